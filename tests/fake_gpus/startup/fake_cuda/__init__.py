@@ -1,0 +1,12 @@
+"""Make a CPU-only torch behave as if it had CUDA."""
+
+import torch
+
+from . import bindings, collectives, memory, sharing, streams, threads
+
+
+def plug_in():
+    if torch.version.cuda or torch.version.hip:
+        raise ImportError(f"fake GPUs work with a CPU-only torch, not with {torch.__version__}")
+    for part in (bindings, streams, memory, sharing, collectives, threads):
+        part.patch()
