@@ -1,0 +1,50 @@
+"""Run each Ray Tune or Optuna trial of a PyTorch Lightning model on several devices.
+
+The names load on first use, so that a trial can start its ranks before it pays for importing torch and Lightning.
+"""
+
+import importlib as _importlib
+import typing as _typing
+
+from lightning_tune_dp import _registration
+
+if _typing.TYPE_CHECKING:
+    from lightning_tune_dp._lightning.pruning import OptunaPruningCallback
+    from lightning_tune_dp._lightning.report_callback import TuneReportCallback
+    from lightning_tune_dp._lightning.sharded_strategy import TuneFSDPStrategy
+    from lightning_tune_dp._lightning.strategy import TuneDDPStrategy
+    from lightning_tune_dp._tune.functions import report, run_on_ranks
+    from lightning_tune_dp._tune.with_devices import with_devices
+
+__all__ = [
+    "OptunaPruningCallback",
+    "TuneDDPStrategy",
+    "TuneFSDPStrategy",
+    "TuneReportCallback",
+    "report",
+    "run_on_ranks",
+    "with_devices",
+]
+
+_HOMES = {
+    "OptunaPruningCallback": "_lightning.pruning",
+    "TuneDDPStrategy": "_lightning.strategy",
+    "TuneFSDPStrategy": "_lightning.sharded_strategy",
+    "TuneReportCallback": "_lightning.report_callback",
+    "report": "_tune.functions",
+    "run_on_ranks": "_tune.functions",
+    "with_devices": "_tune.with_devices",
+}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(_importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return list(__all__)
+
+
+_registration.register()

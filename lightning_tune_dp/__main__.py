@@ -1,0 +1,5 @@
+import sys
+
+from lightning_tune_dp._cli.main import main
+
+sys.exit(main())

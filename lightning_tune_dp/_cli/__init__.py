@@ -1,0 +1,1 @@
+"""The `lightning-tune-dp` command."""

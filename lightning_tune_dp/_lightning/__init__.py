@@ -1,0 +1,1 @@
+"""Strategies, launcher, batches, metrics, predictions and callbacks. Never handles an actor."""

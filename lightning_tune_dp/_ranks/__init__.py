@@ -1,0 +1,1 @@
+"""One call on N processes. Knows Ray and torch, never Lightning."""

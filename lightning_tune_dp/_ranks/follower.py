@@ -1,0 +1,118 @@
+"""A call as the ranks other than 0 live it."""
+
+import os
+import threading
+from contextlib import ExitStack, closing, suppress
+from dataclasses import dataclass
+
+import ray
+
+from lightning_tune_dp._ranks import call, failures, group, payload, pickling, randomness, status
+from lightning_tune_dp._ranks.channel import Channel
+from lightning_tune_dp._ranks.layout import Layout
+from lightning_tune_dp._ranks.line import Address, Line, LineClosedError
+from lightning_tune_dp._ranks.meter import Meter
+from lightning_tune_dp._ranks.process_state import ProcessState
+
+CHANNEL, STATUS = range(2)
+_SECONDS_TO_LEAVE = 5
+
+
+@dataclass(frozen=True)
+class Invitation:
+    rank: int
+    layout: Layout
+    address: Address
+    rendezvous: group.Rendezvous
+    state: ProcessState
+    random_state: randomness.RandomState
+    in_trial: bool
+
+
+def follow(invitation: Invitation) -> None:
+    with ExitStack() as stack:
+        try:
+            line, status_line = (
+                stack.enter_context(closing(invitation.address.dial(invitation.rank, purpose)))
+                for purpose in (CHANNEL, STATUS)
+            )
+        except OSError:
+            if invitation.layout.on_one_machine:
+                return  # rank 0 gave up while this rank was still starting
+            raise
+        reporter = stack.enter_context(closing(_Reporter(status_line)))
+        try:
+            _take_part(invitation, line, reporter, stack)
+        except BaseException as error:
+            reporter.leave(error)
+        reporter.send(status.LEFT)
+
+
+def _take_part(invitation: Invitation, line: Line, reporter: "_Reporter", stack: ExitStack) -> None:
+    layout, rendezvous = invitation.layout, invitation.rendezvous
+    seat = layout.seats[invitation.rank]
+    same_machine = seat.node.elsewhere is None
+    stack.enter_context(invitation.state.adopted(same_machine=same_machine))
+    device = stack.enter_context(call.seated(seat))
+    place = call.locate(seat.rank, device)
+    reporter.send(place)
+    contents, reporter.classes = payload.receive(line, device, same_machine=same_machine)
+    channel = reporter.channel = Channel(seat.rank, [line], pickling.Receiver(device, reporter.classes))
+    places = channel.gather(place)  # a rank that could not unpickle must not leave the others in the rendezvous
+    line.on_silence(rendezvous.timeout.total_seconds(), lambda: reporter.send(status.KEPT_WAITING))
+    invitation.random_state.restore(device)
+    randomness.diverge(seat.rank)
+    meter = Meter(device, restart_peak=invitation.in_trial)
+    this_call = call.Call(
+        layout, seat, device, channel, places, rendezvous.backend, invitation.in_trial, meter, reporter.leave
+    )
+    with group.joined(seat, device, rendezvous, None), call.taking_part(this_call):
+        try:
+            contents.pop("function")(contents)
+            channel.barrier()
+        except BaseException as error:
+            reporter.leave(error)  # before the group goes, so that this error is ahead of its echoes
+            raise
+
+
+class _Reporter:
+    """This rank's end of the status line. Its thread answers even when the rank itself is stuck."""
+
+    def __init__(self, line: Line) -> None:
+        self.channel: Channel | None = None
+        self.classes: list[type] = []
+        self._line = line
+        self._sending = threading.Lock()
+        self._leaving = threading.Event()
+        self._rank_thread = threading.get_ident()
+        self._thread = threading.Thread(target=self._answer, name="lightning_tune_dp status", daemon=True)
+        self._thread.start()
+
+    def send(self, message: object) -> None:
+        with self._sending, suppress(LineClosedError):
+            self._line.send_object(message)
+
+    def leave(self, error: BaseException) -> None:
+        if self._leaving.is_set():
+            return
+        self._leaving.set()
+        if (this_call := call.current()) is not None:
+            this_call.channel.detach()
+            failures.explain_memory(error, this_call.place, this_call.device, this_call.meter.batch_size)
+        self.send(failures.Failure.of(error, self.classes))
+
+    def _answer(self) -> None:
+        with suppress(LineClosedError):
+            while True:
+                self._line.receive()
+                self.send(status.Whereabouts.of(self._rank_thread, self.channel))
+        if not self._leaving.wait(_SECONDS_TO_LEAVE):  # rank 0 has gone, and this rank is stuck
+            with suppress(Exception):
+                ray.kill(ray.get_runtime_context().current_actor)
+            self._leaving.wait(1)
+            os._exit(1)
+
+    def close(self) -> None:
+        self._leaving.set()
+        self._line.hang_up()
+        self._thread.join()

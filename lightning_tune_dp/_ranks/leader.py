@@ -1,0 +1,188 @@
+"""A call as rank 0 lives it: in the caller's own process and thread."""
+
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import ray
+import torch.distributed as dist
+
+from lightning_tune_dp._ranks import call, failures, follower, group, pickling, pool, ray_internals, status
+from lightning_tune_dp._ranks.channel import Channel
+from lightning_tune_dp._ranks.layout import Layout
+from lightning_tune_dp._ranks.line import Line, Listener
+from lightning_tune_dp._ranks.meter import Meter
+from lightning_tune_dp._ranks.payload import Payload
+from lightning_tune_dp._ranks.process_state import ProcessState
+from lightning_tune_dp._ranks.randomness import RandomState
+from lightning_tune_dp._ranks.watchdog import Interrupted, Watchdog
+
+T = TypeVar("T")
+_one_at_a_time = threading.Lock()
+
+
+def run(
+    function: Callable[[dict[str, Any]], T],
+    contents: Mapping[str, Any],
+    layout: Layout,
+    *,
+    backend: str | None = None,
+    timeout: timedelta = group.DEFAULT_TIMEOUT,
+    while_pickling: Callable[[], AbstractContextManager[Any]] = nullcontext,
+    needs_group: bool = True,
+) -> T:
+    """Call `function(contents)` on every rank of `layout`, and return the result of rank 0, which is this process.
+
+    The keys of `contents` name its parts in errors. Only a single rank can do without the group.
+    """
+    seat = layout.seats[0]
+    backend = group.choose_backend(layout, backend)
+    in_trial = ray_internals.tune_session() is not None
+    with _exclusively(), call.seated(seat) as device, ExitStack() as stack:
+        place = call.locate(0, device)
+        meter = Meter(device, restart_peak=in_trial)
+        channel = Channel(0, [], pickling.Receiver(device))
+        this_call = call.Call(layout, seat, device, channel, [place], backend, in_trial, meter)
+
+        def take_part() -> T:
+            try:
+                with call.taking_part(this_call):
+                    result = function(dict(contents))
+                    this_call.channel.barrier()
+                    return result
+            except BaseException as error:
+                failures.explain_memory(error, place, device, meter.batch_size)
+                raise
+
+        if not needs_group:
+            return take_part()
+        store, rendezvous = group.open_store(layout, backend, timeout)
+        in_group = group.joined(seat, device, rendezvous, store)
+        del store  # a traceback that kept it would keep its port open
+        if layout.world_size == 1:
+            with in_group:
+                return take_part()
+        if layout.nodes[0].bundle is None and not layout.on_one_machine:
+            stack.callback(pool.dismiss)  # outside a trial, warm ranks would keep other nodes' GPUs from everyone
+        with while_pickling():
+            payload = Payload({**contents, "function": function}, same_machine=layout.on_one_machine)
+        stack.callback(payload.close)
+        return _lead(this_call, payload, rendezvous, in_group, take_part, stack)
+
+
+def _lead(
+    this_call: call.Call,
+    payload: Payload,
+    rendezvous: group.Rendezvous,
+    in_group: AbstractContextManager[None],
+    take_part: Callable[[], T],
+    stack: ExitStack,
+) -> T:
+    lines, board = _invite(this_call, rendezvous, stack)
+    channel = this_call.channel = Channel(0, lines, pickling.Receiver(this_call.device, payload.classes))
+    place = board.places[0] = this_call.places[0]
+    watchdog = Watchdog(board, channel, lines, payload.classes, rendezvous.backend)
+    with ExitStack() as membership:
+        try:
+            try:
+                for step in (payload.announce, payload.hand_over):
+                    for line in lines:
+                        step(line)
+                payload.close()
+                this_call.places = channel.gather(place)
+                _check_cards_differ(this_call)
+                for line in lines:
+                    line.on_silence(rendezvous.timeout.total_seconds(), lambda: setattr(board, "kept_waiting", True))
+                membership.enter_context(in_group)
+                return take_part()
+            finally:
+                watchdog.stop()
+        except BaseException as error:
+            watchdog.stop()  # again, since it may have interrupted the first attempt
+            if not (isinstance(error, Interrupted) or failures.is_echo(error)):
+                for line in [*lines, *board.lines.values()]:  # that tells the others to leave; they stay warm
+                    line.hang_up()
+                if isinstance(error, Exception) and not type(error).__module__.startswith("optuna"):
+                    failures.append(error, f"Raised on {place}.")
+                raise
+            verdict = watchdog.verdict or board.verdict(payload.classes, error, None)
+            board.let_failed_ranks_clean_up()
+            pool.dismiss()
+            raise verdict from verdict.__cause__
+
+
+def _invite(this_call: call.Call, rendezvous: group.Rendezvous, stack: ExitStack) -> tuple[list[Line], status.Board]:
+    """Hand the call to the pool and wait until each rank has dialled in. Ranks that died while idle are replaced."""
+    layout = this_call.layout
+    state, random_state = ProcessState.capture(), RandomState.capture(this_call.device)
+    for is_last_try in (False, True):
+        lines: dict[tuple[int, int], Line] = {}
+        with closing(Listener(rendezvous.host)) as listener:
+            tasks = {
+                rank: peer.take_part.remote(
+                    follower.Invitation(
+                        rank, layout, listener.address, rendezvous, state, random_state, this_call.in_trial
+                    )
+                )
+                for rank, peer in pool.peers_for(layout).items()
+            }
+            lost = None
+            while len(lines) < 2 * len(tasks) and lost is None:
+                if (caller := listener.accept(0.05)) is not None:
+                    rank, purpose, line = caller
+                    lines[rank, purpose] = stack.enter_context(closing(line))
+                else:
+                    lost = _first_lost(tasks)
+        if lost is None:
+            board = status.Board({rank: lines[rank, follower.STATUS] for rank in tasks}, tasks, rendezvous.timeout)
+            stack.callback(board.selector.close)
+            return [lines[rank, follower.CHANNEL] for rank in tasks], board
+        pool.dismiss()
+        if is_last_try:
+            raise lost
+    raise AssertionError("unreachable")
+
+
+def _first_lost(tasks: Mapping[int, Any]) -> RuntimeError | None:
+    for rank, task in tasks.items():
+        if ray.wait([task], timeout=0)[0]:
+            try:
+                ray.get(task)
+            except ray.exceptions.RayError as error:
+                return RuntimeError(f"Could not start rank {rank}: {error}")
+            return RuntimeError(f"Could not start rank {rank}: it cannot connect to rank 0.")
+    return None
+
+
+def _check_cards_differ(this_call: call.Call) -> None:
+    if "nccl" not in this_call.backend:
+        return
+    seen: dict[str | None, call.Place] = {}
+    for place in this_call.places:
+        if (other := seen.setdefault(place.uuid, place)) is not place:
+            raise RuntimeError(
+                f"{other} and {place} are on the same card, which NCCL refuses. If the machine has cards of different "
+                "kinds, set CUDA_DEVICE_ORDER=PCI_BUS_ID before Ray starts. To share a card on purpose, pass "
+                '`process_group_backend="gloo"` to the strategy.'
+            )
+
+
+@contextmanager
+def _exclusively() -> Iterator[None]:
+    if not _one_at_a_time.acquire(blocking=False):
+        raise RuntimeError(
+            "This process is already running a call on its ranks, and it has only one process group. That happens "
+            "with Optuna's `n_jobs` above 1, whose trials are threads. Use `n_jobs=1`, or run trials side by side with "
+            "Ray Tune: `tune.Tuner(with_devices(train, 2), tune_config=tune.TuneConfig(search_alg=OptunaSearch()))`."
+        )
+    try:
+        if dist.is_initialized():
+            raise RuntimeError(
+                "This process already has a process group, as under torchrun, but lightning_tune_dp starts its own "
+                'ranks. Run the script with plain `python`, or use Lightning\'s `strategy="ddp"`.'
+            )
+        yield
+    finally:
+        _one_at_a_time.release()

@@ -1,0 +1,134 @@
+"""A TCP connection between rank 0 and one other rank, for the length of a call."""
+
+import hmac
+import os
+import pickle
+import secrets
+import socket
+import struct
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+from weakref import WeakSet
+
+_LENGTH = struct.Struct("!Q")
+_GREETING = struct.Struct("!32sIB")
+_GREETING_SECONDS = 5
+_open_sockets: WeakSet[socket.socket] = WeakSet()
+
+
+class LineClosedError(ConnectionError):
+    """The rank at the other end has left the call."""
+
+
+class Line:
+    def __init__(self, connection: socket.socket) -> None:
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        connection.settimeout(None)
+        _open_sockets.add(connection)
+        self._socket = connection
+        self._on_silence: Callable[[], None] = lambda: None
+
+    def fileno(self) -> int:
+        return self._socket.fileno()
+
+    def on_silence(self, seconds: float, action: Callable[[], None]) -> None:
+        """Call `action` whenever the other end has kept this one waiting for so long. The wait then goes on."""
+        self._socket.settimeout(seconds)
+        self._on_silence = action
+
+    def send(self, data: Any) -> None:
+        header = _LENGTH.pack(len(data))
+        for piece in [header + bytes(data)] if len(data) < 2**16 else [header, data]:
+            self._transfer(self._socket.send, piece)
+
+    def receive(self) -> bytearray:
+        (length,) = _LENGTH.unpack(self._read(_LENGTH.size))
+        return self._read(length)
+
+    def send_object(self, value: Any) -> None:
+        self.send(pickle.dumps(value))
+
+    def receive_object(self) -> Any:
+        return pickle.loads(self.receive())
+
+    def _read(self, size: int) -> bytearray:
+        buffer = bytearray(size)
+        self._transfer(self._socket.recv_into, buffer)
+        return buffer
+
+    def _transfer(self, move: Callable[[memoryview], int], buffer: Any) -> None:
+        with memoryview(buffer) as view:
+            done = 0
+            while done < len(view):
+                try:
+                    moved = move(view[done:])
+                except OSError as error:
+                    if isinstance(error, TimeoutError) and error.errno is None:
+                        self._on_silence()
+                        continue
+                    moved = 0
+                if not moved:
+                    raise LineClosedError("another rank has left the call")
+                done += moved
+
+    def hang_up(self) -> None:
+        """Wakes both ends. Any thread may call it."""
+        with suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)
+
+    def close(self) -> None:
+        self.hang_up()
+        self._socket.close()
+
+
+@dataclass(frozen=True)
+class Address:
+    host: str
+    port: int
+    secret: bytes
+    """Travels through Ray. Nothing is unpickled from a connection that has not shown it."""
+
+    def dial(self, rank: int, purpose: int) -> Line:
+        connection = socket.create_connection((self.host, self.port))
+        connection.sendall(_GREETING.pack(self.secret, rank, purpose))
+        return Line(connection)
+
+
+def listen(host: str) -> socket.socket:
+    """Port 0, because looking for a free port and then binding it races with other trials."""
+    return socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET, backlog=1024)
+
+
+class Listener:
+    def __init__(self, host: str) -> None:
+        self._socket = listen(host)
+        self.address = Address(host, self._socket.getsockname()[1], secrets.token_bytes(32))
+
+    def accept(self, seconds: float) -> tuple[int, int, Line] | None:
+        """The rank, purpose and line of the next caller, or None if no rank called in time."""
+        self._socket.settimeout(seconds)
+        try:
+            connection, _ = self._socket.accept()
+        except TimeoutError:
+            return None
+        connection.settimeout(_GREETING_SECONDS)
+        with suppress(OSError, struct.error):
+            secret, rank, purpose = _GREETING.unpack(connection.recv(_GREETING.size, socket.MSG_WAITALL))
+            if hmac.compare_digest(secret, self.address.secret):
+                return rank, purpose, Line(connection)
+        connection.close()
+        return None
+
+    def close(self) -> None:
+        self._socket.close()
+
+
+def _close_inherited() -> None:
+    """A forked loader worker that kept a line open would hide the death of its rank."""
+    for connection in list(_open_sockets):
+        connection.close()
+
+
+os.register_at_fork(after_in_child=_close_inherited)

@@ -1,0 +1,53 @@
+"""Ranks outside any trial: the Ray that carries them, and where they sit."""
+
+import logging
+import os
+
+import ray
+import torch
+
+from lightning_tune_dp._log import count
+from lightning_tune_dp._ranks import environment, ray_internals
+from lightning_tune_dp._ranks.layout import Layout, Node, ranks_on
+
+
+def start() -> None:
+    """Unless a Ray is running or named by RAY_ADDRESS, start one that serves this machine alone."""
+    if ray.is_initialized():
+        return
+    if os.environ.get("RAY_ADDRESS"):
+        ray.init()
+        return
+    private = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+    with environment.changed(private), ray_internals.starting_on_loopback():
+        ray.init(address="local", include_dashboard=False, logging_level=logging.WARNING)
+
+
+def layout_for(devices: tuple[int | None, ...], num_nodes: int = 1) -> Layout:
+    """This process and its neighbours on `devices`, and as many again on each of `num_nodes - 1` other nodes."""
+    here = Node(devices, threads=max(1, torch.get_num_threads() // len(devices)))
+    if num_nodes == 1:
+        if len(devices) > 1:
+            start()
+        return Layout((here,))
+    if not ray.is_initialized():
+        ray.init(address=os.environ.get("RAY_ADDRESS", "auto"))
+    gpus = 0 if devices[0] is None else len(devices)
+    own = ray.get_runtime_context().get_node_id()
+    others = [
+        Node(
+            ranks_on(len(devices), gpu=gpus > 0),
+            threads=max(1, int(node["Resources"].get("CPU", 1)) // len(devices)),
+            elsewhere=node["NodeID"],
+            gpus_to_claim=gpus,
+        )
+        for node in ray.nodes()
+        if node["Alive"] and node["NodeID"] != own and node["Resources"].get("GPU", 0) >= gpus
+    ]
+    if len(others) < num_nodes - 1:
+        kind = f" with {count(gpus, 'GPU')}" if gpus else ""
+        raise ValueError(
+            f"`Trainer(num_nodes={num_nodes})` needs {num_nodes} nodes{kind}, but the Ray cluster has "
+            f"{len(others) + 1}. Add nodes with `ray start --address=...`, or pass `num_nodes={len(others) + 1}`."
+        )
+    return Layout((here, *others[: num_nodes - 1]))

@@ -1,0 +1,77 @@
+"""The Ray actor behind each rank other than 0. It imports torch only once its mask is set."""
+
+import ctypes
+import gc
+import importlib
+import os
+import signal
+import sys
+import threading
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+from lightning_tune_dp._ranks import environment
+from lightning_tune_dp._ranks.layout import Seat
+from lightning_tune_dp._ranks.process_state import ProcessState
+
+if TYPE_CHECKING:
+    from lightning_tune_dp._ranks.follower import Invitation
+
+_PR_SET_PDEATHSIG = 1
+
+
+class Peer:
+    def __init__(self, mask: str | None, *, keep_mask: bool) -> None:
+        if not keep_mask:
+            environment.write({environment.MASK: mask})
+        self._modules_frozen = 0
+        if sys.platform == "linux":
+            _end_forks_with_this_process()
+
+    def __repr__(self) -> str:
+        """Ray puts this in front of whatever the rank prints."""
+        return "rank"
+
+    def mask(self) -> str | None:
+        return os.environ.get(environment.MASK)
+
+    def warm_up(self, seat: Seat, state: ProcessState, modules: list[str]) -> None:
+        """Import what the first call will need, while rank 0 does the same. That call reports whatever fails here."""
+        with state.adopted(same_machine=seat.node.elsewhere is None), suppress(Exception):
+            from lightning_tune_dp._ranks import call
+
+            call.take_card(seat)  # first, in case a module uses CUDA as it is imported
+            for module in ("lightning_tune_dp._ranks.follower", *modules):
+                importlib.import_module(module)
+        self._collect_garbage()
+
+    def take_part(self, invitation: "Invitation") -> None:
+        import torch
+
+        from lightning_tune_dp._ranks.follower import follow
+
+        follow(invitation)
+        self._collect_garbage()
+        torch.cuda.empty_cache()
+
+    def _collect_garbage(self) -> None:
+        """A Trainer is full of cycles, so only this frees the model and the data.
+
+        Walking the objects of torch's modules would take longer than a short trial, so those are set aside.
+        """
+        gc.collect()
+        if len(sys.modules) > self._modules_frozen + 200:
+            self._modules_frozen = len(sys.modules)
+            gc.freeze()
+
+
+def _end_forks_with_this_process() -> None:
+    """Loader workers inherit gloo's sockets. Until they too are gone, nobody notices that their rank was killed."""
+    prctl = ctypes.CDLL(None).prctl
+    main_thread = threading.get_ident()
+
+    def in_child() -> None:
+        if threading.get_ident() == main_thread:  # the signal comes when the forking thread ends
+            prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+    os.register_at_fork(after_in_child=in_child)

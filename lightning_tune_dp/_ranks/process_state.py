@@ -1,0 +1,80 @@
+"""What a program sets for its whole process, and a rank started elsewhere would otherwise lack."""
+
+import logging
+import os
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from typing import Any
+
+from lightning_tune_dp._log import log
+from lightning_tune_dp._ranks import environment
+
+_AT_IMPORT = dict(os.environ)
+
+
+@dataclass(frozen=True)
+class ProcessState:
+    variables: dict[str, str]
+    set_by_the_program: frozenset[str]
+    """Only these go to another machine, where the likes of PATH and HOSTNAME have values of their own."""
+    directory: str
+    import_path: tuple[str, ...]
+    log_level: int
+    torch_settings: dict[str, Any]
+
+    @classmethod
+    def capture(cls) -> "ProcessState":
+        variables = {name: value for name, value in os.environ.items() if _travels(name)}
+        new = {name for name, value in variables.items() if _AT_IMPORT.get(name) != value}
+        settings = {name: get() for name, (get, _) in _torch_settings().items()} if "torch" in sys.modules else {}
+        level = logging.CRITICAL if log.disabled else log.getEffectiveLevel()
+        path = tuple(os.path.abspath(entry) for entry in sys.path)
+        return cls(variables, frozenset(new | {*environment.SET_BY_LIGHTNING}), os.getcwd(), path, level, settings)
+
+    @contextmanager
+    def adopted(self, *, same_machine: bool) -> Iterator[None]:
+        names = {*self.variables, *filter(_travels, os.environ)} if same_machine else self.set_by_the_program
+        own_path, own_directory = sys.path[:], os.getcwd()
+        sys.path[:] = dict.fromkeys([*self.import_path, *own_path] if same_machine else [*own_path, *self.import_path])
+        with suppress(OSError):  # another machine may have no such directory
+            os.chdir(self.directory)
+        log.setLevel(self.log_level)
+        try:
+            with environment.changed({name: self.variables.get(name) for name in names}):
+                for name, value in self.torch_settings.items():
+                    get, put = _torch_settings()[name]
+                    if get() != value:
+                        put(value)
+                yield
+        finally:
+            sys.path[:] = own_path
+            with suppress(OSError):
+                os.chdir(own_directory)
+
+
+def _travels(name: str) -> bool:
+    return name != environment.MASK and not name.startswith("RAY_")
+
+
+def _torch_settings() -> dict[str, tuple[Callable[[], Any], Callable[[Any], Any]]]:
+    import torch
+
+    def attribute(owner: Any, name: str) -> tuple[Callable[[], Any], Callable[[Any], Any]]:
+        return lambda: getattr(owner, name), lambda value: setattr(owner, name, value)
+
+    return {
+        "dtype": (torch.get_default_dtype, torch.set_default_dtype),
+        "deterministic": (torch.get_deterministic_debug_mode, torch.set_deterministic_debug_mode),
+        "anomaly": (torch.is_anomaly_enabled, torch.set_anomaly_enabled),
+        "sharing": (torch.multiprocessing.get_sharing_strategy, torch.multiprocessing.set_sharing_strategy),
+        "cudnn.enabled": attribute(torch.backends.cudnn, "enabled"),
+        "cudnn.benchmark": attribute(torch.backends.cudnn, "benchmark"),
+        "cudnn.deterministic": attribute(torch.backends.cudnn, "deterministic"),
+        # The older switches for TF32 write through to these, and raise when read after these were set.
+        "matmul": attribute(torch.backends.cuda.matmul, "fp32_precision"),
+        "matmul on the CPU": attribute(torch.backends.mkldnn.matmul, "fp32_precision"),
+        "conv": attribute(torch.backends.cudnn.conv, "fp32_precision"),  # type: ignore[attr-defined]
+        "rnn": attribute(torch.backends.cudnn.rnn, "fp32_precision"),  # type: ignore[attr-defined]
+    }

@@ -1,0 +1,1 @@
+"""What a trial asks for and holds: reservation, capacity, leases, reporting."""

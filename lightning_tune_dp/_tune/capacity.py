@@ -1,0 +1,81 @@
+"""Ask the live cluster whether a trial can ever run. Tune itself would wait for ever."""
+
+import os
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import psutil
+import ray
+import yaml
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from lightning_tune_dp._ranks import cards, ray_internals
+from lightning_tune_dp._tune.plan import Plan, Resources
+from lightning_tune_dp._tune.request import Config, Request
+
+
+def plan_for(request: Request, config: Config) -> Plan:
+    """Raises ValueError if the cluster has no room for such a trial, and cannot grow to have any."""
+    nodes = {node["NodeID"]: node["Resources"] for node in ray.nodes() if node["Alive"]}
+    plan = Plan(request, request.devices_for(config), list(nodes.values()))
+    if not plan.trials_at_once:
+        head = next((node for node, resources in nodes.items() if ray_internals.HEAD_NODE in resources), None)
+        future = [] if head is None else _ask(head, _nodes_to_come, ray.get_runtime_context().gcs_address)
+        if future is not None and not replace(plan, nodes=[*plan.nodes, *future]).trials_at_once:
+            raise ValueError(plan.shortfall())
+    elif plan.leases_cards and request.gpu_memory_gb is not None:
+        with_cards = [node for node, resources in nodes.items() if resources.get("GPU") and plan.suits(resources)]
+        _check_memory(
+            request, max((card.total_gb for node in with_cards for card in _ask(node, cards.survey)), default=0)
+        )
+    return plan
+
+
+def _check_memory(request: Request, largest_gb: float) -> None:
+    needed, allowed = request.gpu_memory_gb or 0, largest_gb * request.gpu_fraction
+    if needed > largest_gb:
+        raise ValueError(
+            f"Each rank asks for `gpu_memory_gb={needed:g}`, but the largest card has {largest_gb:.3g} GB. Ask for "
+            "less, and spread the work over more devices with `split_batches=True` or `TuneFSDPStrategy`."
+        )
+    if needed > allowed:
+        raise ValueError(
+            f"Each rank asks for `gpu_memory_gb={needed:g}`, but `gpu_fraction={request.gpu_fraction:g}` of the "
+            f"largest card is {allowed:.3g} GB. Pass a `gpu_fraction` of at least {needed / largest_gb:.3g}."
+        )
+
+
+@cache
+def _ask(node: str, question: Callable[..., Any], *arguments: Any) -> Any:
+    if node == ray.get_runtime_context().get_node_id():
+        return question(*arguments)
+    there: Any = NodeAffinitySchedulingStrategy(node, soft=False)
+    return ray.get(ray.remote(num_cpus=0, scheduling_strategy=there)(question).remote(*arguments))
+
+
+def _nodes_to_come(gcs_address: str) -> list[Resources] | None:
+    """Run on the head node: the nodes that the autoscaler may add, or None if it may add some that we cannot know.
+
+    Ray has no call for this. A cluster autoscales if its monitor was given a config, or if KubeRay runs the monitor.
+    """
+    if "--no-monitor" in os.environ.get("KUBERAY_GEN_RAY_START_CMD", ""):
+        return None
+    for process in psutil.process_iter(["cmdline"]):
+        options = dict(word.split("=", 1) for word in process.info["cmdline"] or () if "=" in word)
+        port = options.get("--gcs-address", "").rpartition(":")[2]
+        if "--autoscaling-config" in options and port == gcs_address.rpartition(":")[2]:
+            try:
+                return _nodes_in(yaml.safe_load(Path(options["--autoscaling-config"]).expanduser().read_text()))
+            except (OSError, KeyError, yaml.YAMLError):
+                return None
+    return []
+
+
+def _nodes_in(config: dict[str, Any]) -> list[Resources] | None:
+    kinds = [kind for kind in config["available_node_types"].values() if kind.get("max_workers", 1)]
+    if not all(kind.get("resources") for kind in kinds):
+        return None  # Ray fills them in from the cloud's instance type
+    return [kind["resources"] for kind in kinds for _ in range(kind.get("max_workers", config.get("max_workers", 1)))]

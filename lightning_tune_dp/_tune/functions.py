@@ -1,0 +1,98 @@
+"""Ranks for code that is not a Lightning Trainer."""
+
+import os
+import sys
+from collections.abc import Callable, Mapping
+from contextlib import nullcontext
+from typing import Any, TypeVar
+
+import torch
+from ray import tune
+
+from lightning_tune_dp._log import count
+from lightning_tune_dp._ranks import call, environment, leader, local_ray
+from lightning_tune_dp._ranks.layout import Layout, ranks_on
+from lightning_tune_dp._tune import reporting, trial
+from lightning_tune_dp._tune.request import check_count
+
+T = TypeVar("T")
+
+
+def run_on_ranks(function: Callable[..., T], *args: Any, devices: int | None = None) -> T:
+    """Call `function(*args)` on every rank, as torchrun would, and return the result of rank 0.
+
+    Each rank finds torchrun's variables set, the process group ready, and its card as the current CUDA device. Rank 0
+    is the calling process and gets the arguments themselves; the others get copies. A Trainer with one of our
+    strategies, built inside `function`, uses these ranks.
+
+    Args:
+        function: What to run.
+        args: Its arguments.
+        devices: The number of ranks outside a trial: that many GPUs, or CPU ranks where there is no GPU. By default
+            all GPUs, or one CPU rank. In a trial the reservation decides.
+    """
+    if not callable(function):
+        raise TypeError(f"`run_on_ranks` takes a function, but got {function!r}. Write `run_on_ranks(train, config)`.")
+    if devices is not None:
+        check_count("devices", devices)
+    contents = {"run": function} | {f"args[{index}]": argument for index, argument in enumerate(args)}
+    this_trial = trial.current()
+    if this_trial is None:
+        return leader.run(_call_function, contents, _layout_outside_a_trial(devices))  # type: ignore[no-any-return]
+    this_trial.used_its_ranks = True
+    layout = this_trial.layout(gpu=this_trial.can_use_its_gpus(), devices=devices or 1)
+    with nullcontext() if this_trial.holds_gpus else environment.changed({environment.MASK: ""}):
+        return leader.run(_call_function, contents, layout)  # type: ignore[no-any-return]
+
+
+def _layout_outside_a_trial(devices: int | None) -> Layout:
+    gpus = torch.cuda.device_count()
+    if gpus and devices and devices > gpus:
+        raise ValueError(
+            f"`run_on_ranks(..., devices={devices})` needs {devices} GPUs, but this process sees {count(gpus, 'GPU')}. "
+            f'Pass `devices={gpus}`, or set CUDA_VISIBLE_DEVICES="" for CPU ranks.'
+        )
+    return local_ray.layout_for(ranks_on(devices or gpus or 1, gpu=gpus > 0))
+
+
+def _call_function(contents: dict[str, Any]) -> Any:
+    this_call = call.current()
+    assert this_call is not None
+    this_call.builds_its_own_model = True
+    reporting.announce("run_on_ranks")
+    before = dict(os.environ)
+    if this_call.device.type == "cpu":  # without it, accelerate takes CPU ranks for separate programs
+        os.environ["ACCELERATE_USE_CPU"] = "true"
+    _reset_accelerate()
+    try:
+        return contents.pop("run")(*contents.values())
+    finally:
+        _reset_accelerate()
+        environment.write(dict.fromkeys(os.environ) | before)
+
+
+def _reset_accelerate() -> None:
+    """Its state is global, and would describe this call's group to the next one. It has no public way to reset."""
+    if (state := sys.modules.get("accelerate.state")) is not None:
+        for singleton in (state.AcceleratorState, state.PartialState, state.GradientState):
+            singleton._reset_state()
+
+
+def report(metrics: Mapping[str, Any], checkpoint: "tune.Checkpoint | str | os.PathLike[str] | None" = None) -> None:
+    """`tune.report` for code inside `run_on_ranks`. Every rank calls it, and Tune gets one result.
+
+    If a scheduler stops the trial, the function ends here on all ranks. Outside a trial nothing is reported.
+
+    Args:
+        metrics: Those of rank 0 are reported, so reduce them first. Tensors of one element become numbers.
+        checkpoint: A `tune.Checkpoint` or a directory. That of rank 0 is stored.
+    """
+    if not isinstance(metrics, Mapping):
+        raise TypeError(f'`report` takes a dict of metrics, but got {metrics!r}. Write `report({{"loss": loss}})`.')
+    readings = reporting.read_meters()
+    if trial.current() is not None:
+        if isinstance(checkpoint, str | os.PathLike):
+            checkpoint = tune.Checkpoint(os.path.abspath(checkpoint))
+        plain = {name: value.tolist() if isinstance(value, torch.Tensor) else value for name, value in metrics.items()}
+        reporting.send(plain, checkpoint, readings)
+    reporting.wait_for_rank_0()

@@ -1,0 +1,60 @@
+"""What the package tells people and Tune about a call."""
+
+import time
+from typing import Any
+
+from ray import tune
+
+from lightning_tune_dp._log import count, log
+from lightning_tune_dp._ranks import call
+from lightning_tune_dp._tune import trial
+
+Reading = tuple[float, float | None]
+
+
+def announce(kind: str, batch: str = "") -> None:
+    """One line on rank 0 that says what runs where. A trial says the same thing only once."""
+    this_call, this_trial = call.current(), trial.current()
+    if this_call is None or this_call.seat.rank:
+        return
+    nodes: dict[str, list[str]] = {}
+    for place in this_call.places:
+        nodes.setdefault(place.node, []).append(f"rank {place.rank} on {place.card}")
+    where = "; ".join(f"{', '.join(ranks)} of {node}" for node, ranks in nodes.items())
+    ranks = count(len(this_call.places), "rank")
+    line = f"{kind}, {ranks} over {this_call.backend}: {where}{f'; {batch}' if batch else ''}."
+    if this_trial is None:
+        log.info(line)
+    elif this_trial.is_new(line):
+        log.info("Trial %s: %s", this_trial.id, line)
+
+
+def read_meters() -> list[Reading]:
+    """Every rank calls this."""
+    this_call = call.current()
+    return [] if this_call is None else this_call.channel.gather(this_call.meter.read())
+
+
+def send(metrics: dict[str, Any], checkpoint: tune.Checkpoint | None, readings: list[Reading]) -> None:
+    """`tune.report`, with the fields that say where the trial runs. Users store those, so their names are fixed."""
+    this_call, this_trial = call.current(), trial.current()
+    fields: dict[str, Any] = {}
+    if this_call is not None and this_trial is not None:
+        fields = {
+            "ranks/world_size": len(this_call.places),
+            "ranks/cards": ",".join(f"{place.node}/{place.card}" for place in this_call.places),
+            "ranks/gpu_fraction": float(this_call.layout.gpu_fraction),
+            "ranks/started_at": this_trial.started_at,
+            "ranks/reported_at": time.time(),
+        }
+        for rank, (memory, speed) in enumerate(readings):
+            fields[f"ranks/peak_memory_gb/{rank}"] = memory
+            if speed is not None:
+                fields[f"ranks/samples_per_second/{rank}"] = speed
+    tune.report({**metrics, **fields}, checkpoint=checkpoint)
+
+
+def wait_for_rank_0() -> None:
+    """Every rank calls this after a report. If Tune has stopped the trial, this is where the others find out."""
+    if (this_call := call.current()) is not None:
+        this_call.channel.barrier()

@@ -1,0 +1,77 @@
+"""The arguments of `with_devices`, checked."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from numbers import Integral, Real
+from typing import Any
+
+Config = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Request:
+    devices: int | Callable[[Config], int]
+    accelerator: str
+    num_nodes: int
+    cpus_per_device: float
+    accelerator_type: str | None
+    gpu_fraction: float
+    gpu_memory_gb: float | None
+
+    def __post_init__(self) -> None:
+        if not callable(self.devices):
+            check_count("devices", self.devices)
+        check_count("num_nodes", self.num_nodes)
+        _check_amount("cpus_per_device", self.cpus_per_device, "above 0", "1")
+        _check_amount("gpu_fraction", self.gpu_fraction, "above 0 and at most 1", "0.25", most=1)
+        if self.gpu_memory_gb is not None:
+            _check_amount("gpu_memory_gb", self.gpu_memory_gb, "above 0", "10")
+        if self.accelerator not in ("auto", "gpu", "cpu"):
+            raise ValueError(
+                f'`accelerator` must be "auto", "gpu" or "cpu", but got `accelerator={self.accelerator!r}`. Pass '
+                '`accelerator="auto"` for GPUs where the cluster has any, and CPU ranks otherwise.'
+            )
+        if not (self.accelerator_type is None or (isinstance(self.accelerator_type, str) and self.accelerator_type)):
+            raise ValueError(
+                f"`accelerator_type` must be Ray's name for a kind of card, but got {self.accelerator_type!r}. Pass, "
+                'for example, `accelerator_type="A100"`.'
+            )
+        if self.accelerator == "cpu" and (self.leases_cards or self.accelerator_type):
+            raise ValueError(
+                '`gpu_fraction`, `gpu_memory_gb` and `accelerator_type` are about GPUs, but got `accelerator="cpu"`. '
+                'Leave them out, or pass `accelerator="gpu"`.'
+            )
+        if self.leases_cards and self.num_nodes > 1:
+            raise ValueError(
+                "`gpu_fraction` and `gpu_memory_gb` choose among the cards of one node, but got "
+                f"`num_nodes={self.num_nodes}`. Pass `num_nodes=1`; the trials still spread over all nodes."
+            )
+
+    @property
+    def leases_cards(self) -> bool:
+        """Ray can neither spread shares over cards nor see other people's memory, so then we choose the cards."""
+        return self.gpu_fraction < 1 or self.gpu_memory_gb is not None
+
+    def devices_for(self, config: Config) -> int:
+        if not callable(self.devices):
+            return int(self.devices)
+        devices = self.devices(config)
+        check_count("devices", devices, source=" from the function of the config")
+        return int(devices)
+
+
+def check_count(name: str, value: object, source: str = "") -> None:
+    if isinstance(value, Integral) and not isinstance(value, bool) and int(value) >= 1:
+        return
+    advice = f"Pass, for example, `{name}=2`."
+    if name == "devices" and isinstance(value, float) and not value.is_integer():
+        advice += " For part of each card, add `gpu_fraction=0.5` to `with_devices`."
+    raise ValueError(f"`{name}` must be a whole number, 1 or more, but got `{name}={value!r}`{source}. {advice}")
+
+
+def _check_amount(name: str, value: object, rule: str, example: str, most: float = math.inf) -> None:
+    if isinstance(value, bool) or not isinstance(value, Real) or not 0 < float(value) <= most or value == math.inf:
+        raise ValueError(
+            f"`{name}` must be a number {rule}, but got `{name}={value!r}`. Pass, for example, `{name}={example}`."
+        )

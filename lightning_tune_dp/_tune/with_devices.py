@@ -1,0 +1,80 @@
+"""`with_devices`, as the driver sees it."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from ray import tune
+
+from lightning_tune_dp._log import log
+from lightning_tune_dp._tune import capacity
+from lightning_tune_dp._tune.request import Config, Request
+from lightning_tune_dp._tune.trainable import Trainable
+
+_announced: set[tuple[str, str]] = set()
+
+
+def with_devices(
+    trainable: Callable[..., Any],
+    devices: int | Callable[[Config], int],
+    *,
+    accelerator: str = "auto",
+    num_nodes: int = 1,
+    cpus_per_device: float = 1,
+    accelerator_type: str | None = None,
+    gpu_fraction: float = 1.0,
+    gpu_memory_gb: float | None = None,
+) -> Callable[..., Any]:
+    """Return a trainable whose trials each get `devices` devices, with one rank on each. `trainable` is left alone.
+
+    A request that the cluster can never meet ends the search with a `ValueError` as it starts. If `devices` is a
+    function, only the trials that ask for too much fail.
+
+    Args:
+        trainable: The function of the config that Tune would otherwise be given.
+        devices: Devices on each node: a number, or a function of the config.
+        accelerator: "gpu", "cpu", or "auto" for GPUs if the cluster has any.
+        num_nodes: The number of nodes that one trial spans.
+        cpus_per_device: CPUs reserved for each rank, for its threads and its loader workers.
+        accelerator_type: Ray's name for the kind of card to run on, such as "A100".
+        gpu_fraction: The share of each of its cards that a trial holds. Its memory is capped at that share.
+        gpu_memory_gb: The memory that each rank needs. Trials go to the cards with the most room, and wait if too
+            few have this much free.
+    """
+    if inspect.isclass(trainable) or not callable(trainable):
+        raise TypeError(
+            f"`with_devices` takes a function of the config, but got {trainable!r}. Write `def train(config): ...` "
+            "and pass `with_devices(train, 2)`."
+        )
+    request = Request(devices, accelerator, num_nodes, cpus_per_device, accelerator_type, gpu_fraction, gpu_memory_gb)
+    wrapped = Trainable(trainable, request)
+
+    def run(config: Config, **parameters: Any) -> Any:
+        with wrapped.in_trial(config) as function:
+            return function(config, **parameters)
+
+    def run_and_yield(config: Config, **parameters: Any) -> Any:
+        with wrapped.in_trial(config) as function:
+            yield from function(config, **parameters)
+
+    result = run_and_yield if inspect.isgeneratorfunction(trainable) else run
+    result.__name__ = getattr(getattr(trainable, "func", trainable), "__name__", type(trainable).__name__)
+    return tune.with_resources(result, lambda config: _reserve(wrapped, config))  # type: ignore[no-any-return]
+
+
+def _reserve(trainable: Trainable, config: Config) -> tune.PlacementGroupFactory:
+    request = trainable.request
+    try:
+        plan = capacity.plan_for(request, config)
+    except ValueError:
+        if not callable(request.devices):
+            raise
+        return tune.PlacementGroupFactory([{"CPU": 0.01}])  # the trial raises it again, and the search goes on
+    if plan.trials_at_once:
+        say, line = log.info, plan.describe()
+    else:
+        say, line = log.warning, f"Waiting for the cluster to grow. {plan.shortfall()}"
+    if (trainable.search, line) not in _announced:
+        _announced.add((trainable.search, line))
+        say(line)
+    return tune.PlacementGroupFactory([plan.bundle] * request.num_nodes, strategy="STRICT_SPREAD")
