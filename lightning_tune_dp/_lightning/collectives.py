@@ -42,7 +42,8 @@ class Collectives:
         name = "SUM" if operation is None else str(getattr(operation, "name", operation)).upper().replace("MEAN", "AVG")
         small = self.in_evaluation_batch or tensor.numel() <= _LARGEST_FOR_THE_CHANNEL
         if _is_world(group) and name in _REDUCTIONS and (small or self._call.seat.world_size == 1):
-            parts = list(self.exchange(_compact(tensor), "reduce").values())
+            sent = self.exchange(None if self.standing_in else _compact(tensor), "reduce")
+            parts = [part for part in sent.values() if part is not None] or [tensor.detach()]
             result, ranks = _REDUCTIONS[name](torch.stack(parts), dim=0).to(tensor.device, tensor.dtype), len(parts)
         else:
             self.uses += 1
@@ -58,6 +59,7 @@ class Collectives:
             return (tensor if sync_grads else tensor.detach()).unsqueeze(0)
         present = self.exchange((tensor.shape, self.standing_in), "all_gather")
         shapes = {rank: shape for rank, (shape, standing_in) in present.items() if not standing_in}
+        shapes = shapes or {rank: shape for rank, (shape, _) in present.items()}
         everyone = len(present) == self._call.seat.world_size
         if everyone and len({shape for shape, _ in present.values()}) == 1:
             rows = stock(tensor, group, sync_grads)

@@ -9,7 +9,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-from lightning_tune_dp._lightning import loaders, streams
+from lightning_tune_dp._lightning import lightning_internals, loaders, streams
 from lightning_tune_dp._ranks.call import Call
 
 ELSEWHERE = object()
@@ -39,8 +39,7 @@ class _IndexedLoader(loaders.RankLoader):
             indices = loaders.index_source(self.original)
             mine = list(islice(indices, len(self))) if self.call.seat.rank == 0 else []
             self._batches = self.call.channel.gather(mine)[0]
-            if hasattr(indices, "seen_batch_indices"):  # what a prediction writer is told
-                indices.seen_batch_indices = self._batches
+            lightning_internals.tell_prediction_writers(indices, self._batches)
         return self._batches
 
     def _own(self) -> Iterator[Any]:

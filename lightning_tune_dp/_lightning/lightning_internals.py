@@ -38,6 +38,11 @@ def replaced(owner: object, name: str, value: object) -> Iterator[None]:
             vars(owner)[name] = before
 
 
+def tell_prediction_writers(batch_sampler: Any, batches: list[Any]) -> None:
+    if type(batch_sampler).__name__ == "_IndexBatchSamplerWrapper":
+        batch_sampler.seen_batch_indices = batches
+
+
 @dataclass(frozen=True)
 class Seam:
     owner: Any

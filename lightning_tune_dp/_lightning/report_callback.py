@@ -59,6 +59,12 @@ class TuneReportCallback(Callback):
         self._filename, self._save_checkpoints, self._checkpoint_every = filename, save_checkpoints, checkpoint_every
         self._forget_call()
 
+    def _end_call(self) -> None:
+        self._postponed.close()
+        if self._progress is not None:
+            self._progress.changes.close()
+        self._forget_call()
+
     def _forget_call(self) -> None:
         self._progress: resuming.Progress | None = None
         self._postponed = ExitStack()
@@ -91,8 +97,7 @@ class TuneReportCallback(Callback):
     @override
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
         progress = self._progress
-        self._postponed.close()
-        self._forget_call()
+        self._end_call()
         if progress is None or progress.is_silent or progress.reports or stage != "fit" or not trainer.is_global_zero:
             return
         if self._metrics and not set(self._metrics.values()) & set(trainer.callback_metrics) and self._reports_in_fit:
@@ -111,8 +116,7 @@ class TuneReportCallback(Callback):
 
     @override
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
-        self._postponed.close()
-        self._forget_call()
+        self._end_call()
 
     @override
     def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:

@@ -5,20 +5,15 @@ wrote it. Calls before that one run again in silence, since the code after them 
 """
 
 import os
-import tempfile
-import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from numbers import Real
 from typing import Any
 from weakref import WeakKeyDictionary
 
-import fsspec
-import pyarrow.fs
 import torch
-from ray import tune
 
-from lightning_tune_dp._lightning.lightning_internals import Inside, namespace_of
+from lightning_tune_dp._lightning.lightning_internals import Inside, namespace_of, replaced
 from lightning_tune_dp._ranks import torch_internals
 from lightning_tune_dp._tune import trial
 
@@ -35,6 +30,8 @@ class Progress:
     def __init__(self, trainer: Any, *, leads: bool) -> None:
         """Every rank calls this, during `setup`. If a Trainer has several report callbacks, the first one `leads`."""
         self.reports = 0
+        self.changes = ExitStack()
+        """What has been changed in the Trainer for this call."""
         self.record_being_saved: dict[str, Any] | None = None
         self._loaded: dict[str, Any] | None = None
         self._restored: dict[str, Any] | None = None
@@ -49,7 +46,7 @@ class Progress:
         resumes = note is not None and self._fits and note["fit"] == self._number
         self.is_silent = self._trial_id is None or (note is not None and not resumes and self._number <= note["call"])
         if resumes and leads:
-            with _directory_of(this.checkpoint if this else None) as directory:
+            with this.checkpoint.as_directory() if this else nullcontext("") as directory:  # only rank 0 reads
                 self._loaded = Inside(trainer).preload_checkpoint(os.path.join(directory, note["filename"]))
 
     def on_load(self, checkpoint: dict[str, Any]) -> None:
@@ -67,6 +64,8 @@ class Progress:
         if self._restored is not None:
             self.reports, trainer.should_stop = self._restored["reports"], self._restored["should_stop"]
             trainer.callback_metrics.update(self._restored["metrics"])
+            # A sanity check would clear them, and the fit that wrote the checkpoint has passed it.
+            self.changes.enter_context(replaced(trainer, "num_sanity_val_steps", 0))
 
     def on_train_start(self, trainer: Any) -> None:
         record, self._restored = self._restored, None
@@ -83,7 +82,7 @@ class Progress:
         inside.resume_at_epoch_start()
 
     @contextmanager
-    def checkpoint(self, trainer: Any, filename: str, *, epoch_ended: bool) -> Iterator[tune.Checkpoint | None]:
+    def checkpoint(self, trainer: Any, filename: str, *, epoch_ended: bool) -> Iterator[Any]:
         """Every rank calls this, and rank 0 gets the checkpoint."""
         fit, settings = _last_fit.get(trainer, (None, []))
         self.record_being_saved = {
@@ -100,44 +99,23 @@ class Progress:
             "optimizer_settings": settings,
             "random_state": torch.get_rng_state(),
         }
-        with _scratch(trainer) as (url, checkpoint):
+        with ExitStack() as stack:
+            url, checkpoint = stack.enter_context(_scratch(trainer)) if trainer.is_global_zero else (None, None)
             try:
-                trainer.save_checkpoint(f"{url}/{filename}", weights_only=False)
+                trainer.save_checkpoint(f"{trainer.strategy.broadcast(url)}/{filename}", weights_only=False)
             finally:
                 self.record_being_saved = None
-            if not trainer.is_global_zero:
-                yield None
-                return
-            checkpoint.set_metadata({KEY: {"format": _FORMAT, "call": self._number, "fit": fit, "filename": filename}})
+            if checkpoint is not None:
+                note = {"format": _FORMAT, "call": self._number, "fit": fit, "filename": filename}
+                checkpoint.set_metadata({KEY: note})
             yield checkpoint
 
 
-@contextmanager
-def _directory_of(checkpoint: tune.Checkpoint | None) -> Iterator[str]:
-    if checkpoint is None:
-        yield "rank 0"  # which reads the file for everyone
-    else:
-        with checkpoint.as_directory() as directory:
-            yield directory
+def _scratch(trainer: Any) -> AbstractContextManager[tuple[str, Any]]:
+    from lightning_tune_dp._tune import scratch  # imports ray.tune, which the other ranks do without
 
-
-@contextmanager
-def _scratch(trainer: Any) -> Iterator[tuple[str, tune.Checkpoint]]:
-    """Somewhere to write until Tune has copied the file.
-
-    That is in memory where Lightning can write there: Tune may end the process inside `report`, with no clean-up.
-    """
-    writer = trainer.strategy.checkpoint_io
-    if type(writer).save_checkpoint is namespace_of(trainer).plugins.TorchCheckpointIO.save_checkpoint:
-        memory, path = fsspec.filesystem("memory"), f"/{KEY}-{uuid.uuid4().hex}"
-        memory.mkdir(path)
-        try:
-            yield f"memory://{path}", tune.Checkpoint(path, pyarrow.fs.PyFileSystem(pyarrow.fs.FSSpecHandler(memory)))
-        finally:
-            memory.rm(path, recursive=True)
-    else:
-        with tempfile.TemporaryDirectory() as directory:
-            yield directory, tune.Checkpoint(directory)
+    writer, stock = type(trainer.strategy.checkpoint_io), namespace_of(trainer).plugins.TorchCheckpointIO
+    return scratch.in_memory() if writer.save_checkpoint is stock.save_checkpoint else scratch.on_disk()
 
 
 def _numbers_in(group: dict[str, Any]) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """`TuneFSDPStrategy`."""
 
 import copy
+import gc
 import inspect
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -84,6 +85,7 @@ class TuneFSDPStrategy(TuneDDPStrategy):
     def taking_part(self, trainer: Any, this_call: call.Call) -> Iterator[None]:
         module = trainer.lightning_module
         with ExitStack() as stack:
+            stack.callback(gc.collect)  # FSDP's cycles hold the shards, and the group's ports and threads
             # Once a rank has left, its shard is lost. Weights on the meta device make any later use fail plainly.
             stack.callback(self._unshard, lambda value: None)
             stack.enter_context(lightning_internals.replaced(this_call.channel, "while_sitting_out", self._stand_in))

@@ -2,6 +2,7 @@
 
 import os
 import threading
+import time
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
 
@@ -16,6 +17,7 @@ from lightning_tune_dp._ranks.process_state import ProcessState
 
 CHANNEL, STATUS = range(2)
 _SECONDS_TO_LEAVE = 5
+_SECONDS_TO_CLEAN_UP = 30
 
 
 @dataclass(frozen=True)
@@ -83,7 +85,7 @@ class _Reporter:
         self.classes: list[type] = []
         self._line = line
         self._sending = threading.Lock()
-        self._leaving = threading.Event()
+        self._leaving, self._closed = threading.Event(), threading.Event()
         self._rank_thread = threading.get_ident()
         self._thread = threading.Thread(target=self._answer, name="lightning_tune_dp status", daemon=True)
         self._thread.start()
@@ -106,13 +108,15 @@ class _Reporter:
             while True:
                 self._line.receive()
                 self.send(status.Whereabouts.of(self._rank_thread, self.channel))
-        if not self._leaving.wait(_SECONDS_TO_LEAVE):  # rank 0 has gone, and this rank is stuck
+        # Rank 0 has gone. A rank that stayed stuck would hold up the next call.
+        if not (self._leaving.wait(_SECONDS_TO_LEAVE) and self._closed.wait(_SECONDS_TO_CLEAN_UP)):
             with suppress(Exception):
-                ray.kill(ray.get_runtime_context().current_actor)
-            self._leaving.wait(1)
+                ray.kill(ray.get_runtime_context().current_actor)  # unlike an exit, this alarms nobody
+                time.sleep(1)
             os._exit(1)
 
     def close(self) -> None:
         self._leaving.set()
+        self._closed.set()
         self._line.hang_up()
         self._thread.join()

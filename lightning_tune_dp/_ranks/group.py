@@ -69,6 +69,7 @@ def joined(seat: Seat, device: torch.device, rendezvous: Rendezvous, store: dist
                 timeout=rendezvous.timeout,
                 device_id=device if uses_nccl and seat.world_size > 1 else None,
             )
+            del store  # a traceback that kept it would keep its port open
             yield
         except BaseException:
             if uses_nccl:  # an orderly shutdown would wait for collectives that will never finish

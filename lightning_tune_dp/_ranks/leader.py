@@ -107,9 +107,9 @@ def _lead(
                 if isinstance(error, Exception) and not type(error).__module__.startswith("optuna"):
                     failures.append(error, f"Raised on {place}.")
                 raise
-            verdict = watchdog.verdict or board.verdict(payload.classes, error, None)
-            board.let_failed_ranks_clean_up()
-            pool.dismiss()
+            if (verdict := watchdog.verdict) is None:
+                verdict = board.verdict(payload.classes, error, None)
+                watchdog.send_others_away()
             raise verdict from verdict.__cause__
 
 

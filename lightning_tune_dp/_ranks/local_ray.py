@@ -11,16 +11,16 @@ from lightning_tune_dp._ranks import environment, ray_internals
 from lightning_tune_dp._ranks.layout import Layout, Node, ranks_on
 
 
-def start() -> None:
+def start(*, log_to_driver: bool = True) -> None:
     """Unless a Ray is running or named by RAY_ADDRESS, start one that serves this machine alone."""
     if ray.is_initialized():
         return
     if os.environ.get("RAY_ADDRESS"):
-        ray.init()
+        ray.init(log_to_driver=log_to_driver)
         return
     private = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
     with environment.changed(private), ray_internals.starting_on_loopback():
-        ray.init(address="local", include_dashboard=False, logging_level=logging.WARNING)
+        ray.init(address="local", include_dashboard=False, logging_level=logging.WARNING, log_to_driver=log_to_driver)
 
 
 def layout_for(devices: tuple[int | None, ...], num_nodes: int = 1) -> Layout:

@@ -10,7 +10,7 @@ import threading
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
-from lightning_tune_dp._ranks import environment
+from lightning_tune_dp._ranks import environment, importing
 from lightning_tune_dp._ranks.layout import Seat
 from lightning_tune_dp._ranks.process_state import ProcessState
 
@@ -21,7 +21,8 @@ _PR_SET_PDEATHSIG = 1
 
 
 class Peer:
-    def __init__(self, mask: str | None, *, keep_mask: bool) -> None:
+    def __init__(self, rank: int, mask: str | None, *, keep_mask: bool) -> None:
+        self._rank = rank
         if not keep_mask:
             environment.write({environment.MASK: mask})
         self._modules_frozen = 0
@@ -30,20 +31,20 @@ class Peer:
 
     def __repr__(self) -> str:
         """Ray puts this in front of whatever the rank prints."""
-        return "rank"
+        return f"rank {self._rank}"
 
     def mask(self) -> str | None:
         return os.environ.get(environment.MASK)
 
     def warm_up(self, seat: Seat, state: ProcessState, modules: list[str]) -> None:
         """Import what the first call will need, while rank 0 does the same. That call reports whatever fails here."""
-        with state.adopted(same_machine=seat.node.elsewhere is None), suppress(Exception):
+        with state.adopted(same_machine=seat.node.elsewhere is None), importing.quickly(), suppress(Exception):
             from lightning_tune_dp._ranks import call
 
             call.take_card(seat)  # first, in case a module uses CUDA as it is imported
             for module in ("lightning_tune_dp._ranks.follower", *modules):
                 importlib.import_module(module)
-        self._collect_garbage()
+        self._modules_frozen = len(sys.modules)
 
     def take_part(self, invitation: "Invitation") -> None:
         import torch

@@ -4,6 +4,7 @@ Beyond cloudpickle: a storage is written once however many views it has, and wha
 receiver's.
 """
 
+import importlib
 import io
 import mmap
 import pickle
@@ -11,7 +12,7 @@ import sys
 from collections.abc import Callable, Iterable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
-from types import FunctionType
+from types import FunctionType, ModuleType
 from typing import Any
 
 import cloudpickle
@@ -65,6 +66,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         elif kind.__name__ == "Trial" and kind.__module__.startswith("optuna."):
             # A live trial would draw other values on each rank, and write to the study from all of them.
             return sys.modules["optuna"].trial.FixedTrial, (obj.params, obj.number)
+        elif isinstance(obj, ModuleType) and kind is not ModuleType and sys.modules.get(obj.__name__) is obj:
+            return importlib.import_module, (obj.__name__,)  # such as torch.backends.cudnn, which cloudpickle refuses
         elif isinstance(obj, type):
             return self._reduce_class(obj)
         return super().reducer_override(obj)

@@ -4,6 +4,7 @@ The pool belongs to the process, because libraries such as darts copy a strategy
 actors are never detached or restarted, so they end with this process however it ends.
 """
 
+import sys
 from typing import Any
 
 import ray
@@ -33,9 +34,16 @@ def peers_for(layout: Layout, preload: list[str] | None = None) -> dict[int, Any
             masks[seat.node_rank] = peers[seat.rank - seat.local_rank].mask.remote()
         if seat.rank not in _peers:
             _peers[seat.rank] = circumstances, _start(seat, masks.get(seat.node_rank, ""))
-            _peers[seat.rank][1].warm_up.remote(seat, ProcessState.capture(), preload or [])
+            _peers[seat.rank][1].warm_up.remote(
+                seat, ProcessState.capture(), _heavy_modules() if preload is None else preload
+            )
         peers[seat.rank] = _peers[seat.rank][1]
     return peers
+
+
+def _heavy_modules() -> list[str]:
+    """What of this package the caller has loaded, the ranks will need too."""
+    return [name for name in list(sys.modules) if name.startswith("lightning_tune_dp._lightning.")]
 
 
 def _start(seat: Seat, mask: Any) -> Any:
@@ -48,7 +56,7 @@ def _start(seat: Seat, mask: Any) -> Any:
     # The trial's own actor holds all of the first bundle, so an actor that asked for anything there would never start.
     gpus = node.gpus_to_claim if seat.local_rank == 0 else 0
     actor = ray.remote(num_cpus=0, num_gpus=gpus, max_restarts=0, scheduling_strategy=placement)(Peer)
-    return actor.remote(mask, keep_mask=gpus > 0)
+    return actor.remote(seat.rank, mask, keep_mask=gpus > 0)
 
 
 def dismiss(*ranks: int) -> None:

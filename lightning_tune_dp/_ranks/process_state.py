@@ -3,6 +3,7 @@
 import logging
 import os
 import sys
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -12,6 +13,8 @@ from lightning_tune_dp._log import log
 from lightning_tune_dp._ranks import environment
 
 _AT_IMPORT = dict(os.environ)
+_Filter = tuple[Any, str, str, str, str, int]
+_filters_in_force: tuple[_Filter, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -23,6 +26,7 @@ class ProcessState:
     import_path: tuple[str, ...]
     log_level: int
     torch_settings: dict[str, Any]
+    warning_filters: tuple[_Filter, ...]
 
     @classmethod
     def capture(cls) -> "ProcessState":
@@ -31,7 +35,15 @@ class ProcessState:
         settings = {name: get() for name, (get, _) in _torch_settings().items()} if "torch" in sys.modules else {}
         level = logging.CRITICAL if log.disabled else log.getEffectiveLevel()
         path = tuple(os.path.abspath(entry) for entry in sys.path)
-        return cls(variables, frozenset(new | {*environment.SET_BY_LIGHTNING}), os.getcwd(), path, level, settings)
+        return cls(
+            variables,
+            frozenset(new | {*environment.SET_BY_LIGHTNING}),
+            os.getcwd(),
+            path,
+            level,
+            settings,
+            _warning_filters(),
+        )
 
     @contextmanager
     def adopted(self, *, same_machine: bool) -> Iterator[None]:
@@ -41,6 +53,7 @@ class ProcessState:
         with suppress(OSError):  # another machine may have no such directory
             os.chdir(self.directory)
         log.setLevel(self.log_level)
+        _adopt_warning_filters(self.warning_filters)
         try:
             with environment.changed({name: self.variables.get(name) for name in names}):
                 for name, value in self.torch_settings.items():
@@ -56,6 +69,30 @@ class ProcessState:
 
 def _travels(name: str) -> bool:
     return name != environment.MASK and not name.startswith("RAY_")
+
+
+def _warning_filters() -> tuple[_Filter, ...]:
+    """With categories by name, since a rank may not be able to import them."""
+
+    def text(pattern: Any) -> str:
+        return getattr(pattern, "pattern", pattern) or ""
+
+    return tuple(
+        (action, text(message), category.__module__, category.__qualname__, text(module), line)
+        for action, message, category, module, line in warnings.filters
+    )
+
+
+def _adopt_warning_filters(filters: tuple[_Filter, ...]) -> None:
+    """Only when they have changed, since setting them makes Python show each warning anew."""
+    global _filters_in_force
+    if filters == _filters_in_force:
+        return
+    _filters_in_force = filters
+    warnings.resetwarnings()
+    for action, message, home, name, module, line in filters:
+        if (category := getattr(sys.modules.get(home), name, None)) is not None:
+            warnings.filterwarnings(action, message, category, module, line, append=True)
 
 
 def _torch_settings() -> dict[str, tuple[Callable[[], Any], Callable[[Any], Any]]]:

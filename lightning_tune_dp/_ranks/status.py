@@ -18,6 +18,7 @@ from lightning_tune_dp._ranks.channel import Channel
 from lightning_tune_dp._ranks.line import Line, LineClosedError
 
 LEFT, KEPT_WAITING = "left", "kept waiting"
+_SECONDS_TO_CLEAN_UP = 0.7
 _SECONDS_FOR_THE_CAUSE = 2.0
 """How long an echo waits for the failure behind it."""
 
@@ -95,8 +96,10 @@ class Board:
         while not condition() and (remaining := deadline - time.monotonic()) > 0:
             self.listen(min(remaining, 0.2))
 
-    def let_failed_ranks_clean_up(self) -> None:
-        self._listen_until(lambda: self._left.union(self._dead).issuperset(self._failures), 0.5)
+    def all_leave(self) -> bool:
+        """Give the ranks a moment to clean up. Returns whether all did, and so are fit for another call."""
+        self._listen_until(lambda: self._left.union(self._dead).issuperset(self.lines), _SECONDS_TO_CLEAN_UP)
+        return self._left.issuperset(self.lines)
 
     def verdict(
         self, classes: Sequence[type], own_error: BaseException | None, own_whereabouts: Whereabouts | None

@@ -73,22 +73,23 @@ def strip_fsdp(module: torch.nn.Module) -> None:
     from torch.distributed import _composable_state, fsdp
     from torch.distributed._composable.contract import REGISTRY_KEY, STATE_KEY
 
-    if not isinstance(module, fsdp.FSDPModule):
-        return
-    state = module._get_fsdp_state()
-    handles = [state._pre_forward_hook_handle, state._post_forward_hook_handle]
-    for group in state._fsdp_param_groups:
-        handles += group._module_to_pre_save_state_dict_hook_handle.values()
-        handles += group._module_to_pre_load_state_dict_hook_handle.values()
-    for handle in handles:
-        handle.remove()
-    for submodule in module.modules():
-        for key in ("_is_fsdp_managed_module", "_fsdp_use_orig_params"):
-            vars(submodule).pop(key, None)
-    for key in (STATE_KEY, REGISTRY_KEY):
+    for name, hooks in vars(module).items():
+        if name.endswith("_hooks") and hooks:
+            for key, hook in list(hooks.items()):
+                if getattr(getattr(hook, "hook", hook), "__module__", "").startswith("torch.distributed.fsdp"):
+                    del hooks[key]
+    for key in ("_is_fsdp_managed_module", "_fsdp_use_orig_params"):
         vars(module).pop(key, None)
-    _composable_state._module_state_mapping.pop(module, None)
-    module.__class__ = type(module).__bases__[-1]
+    if isinstance(module, fsdp.FSDPModule):
+        state = module._get_fsdp_state()
+        state._pre_forward_hook_handle.remove()
+        state._post_forward_hook_handle.remove()
+        for group in state._fsdp_param_groups:  # DTensor's caches keep a mesh for good, and it would keep the group
+            group.mesh_info.mesh._get_root_mesh()._pg_registry.clear()
+        for key in (STATE_KEY, REGISTRY_KEY):
+            vars(module).pop(key, None)
+        _composable_state._module_state_mapping.pop(module, None)
+        module.__class__ = type(module).__bases__[-1]
 
 
 def initializer_of(layer: torch.nn.Module) -> Any:

@@ -67,11 +67,15 @@ class Watchdog:
                 self._free_rank_0(self.verdict)
                 return
 
-    def _free_rank_0(self, verdict: BaseException) -> None:
-        self._board.let_failed_ranks_clean_up()
-        pool.dismiss()
+    def send_others_away(self) -> None:
+        """After a failure. A CUDA error may have spoilt a process for good, so ranks on cards are never kept."""
         for line in self._lines:
             line.hang_up()
+        if not self._board.all_leave() or any(place.uuid for place in self._board.places.values()):
+            pool.dismiss()
+
+    def _free_rank_0(self, verdict: BaseException) -> None:
+        self.send_others_away()
         if self._stays_out(_SECONDS_UNTIL_INTERRUPT):
             return
         if self._uses_nccl:  # in a thread of its own, since it can block too

@@ -48,12 +48,15 @@ def _check_memory(request: Request, largest_gb: float) -> None:
         )
 
 
-@cache
-def _ask(node: str, question: Callable[..., Any], *arguments: Any) -> Any:
+def ask(node: str, question: Callable[..., Any], *arguments: Any) -> Any:
+    """Run a function on that node."""
     if node == ray.get_runtime_context().get_node_id():
         return question(*arguments)
     there: Any = NodeAffinitySchedulingStrategy(node, soft=False)
     return ray.get(ray.remote(num_cpus=0, scheduling_strategy=there)(question).remote(*arguments))
+
+
+_ask = cache(ask)  # for what does not change, since each trial is planned anew
 
 
 def _nodes_to_come(gcs_address: str) -> list[Resources] | None:

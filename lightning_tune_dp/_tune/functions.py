@@ -4,16 +4,18 @@ import os
 import sys
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
-from ray import tune
 
 from lightning_tune_dp._log import count
 from lightning_tune_dp._ranks import call, environment, leader, local_ray
 from lightning_tune_dp._ranks.layout import Layout, ranks_on
 from lightning_tune_dp._tune import reporting, trial
 from lightning_tune_dp._tune.request import check_count
+
+if TYPE_CHECKING:
+    from ray import tune
 
 T = TypeVar("T")
 
@@ -91,8 +93,6 @@ def report(metrics: Mapping[str, Any], checkpoint: "tune.Checkpoint | str | os.P
         raise TypeError(f'`report` takes a dict of metrics, but got {metrics!r}. Write `report({{"loss": loss}})`.')
     readings = reporting.read_meters()
     if trial.current() is not None:
-        if isinstance(checkpoint, str | os.PathLike):
-            checkpoint = tune.Checkpoint(os.path.abspath(checkpoint))
         plain = {name: value.tolist() if isinstance(value, torch.Tensor) else value for name, value in metrics.items()}
         reporting.send(plain, checkpoint, readings)
     reporting.wait_for_rank_0()

@@ -1,9 +1,8 @@
 """What the package tells people and Tune about a call."""
 
+import os
 import time
 from typing import Any
-
-from ray import tune
 
 from lightning_tune_dp._log import count, log
 from lightning_tune_dp._ranks import call
@@ -35,9 +34,14 @@ def read_meters() -> list[Reading]:
     return [] if this_call is None else this_call.channel.gather(this_call.meter.read())
 
 
-def send(metrics: dict[str, Any], checkpoint: tune.Checkpoint | None, readings: list[Reading]) -> None:
+def send(metrics: dict[str, Any], checkpoint: Any, readings: list[Reading]) -> None:
     """`tune.report`, with the fields that say where the trial runs. Users store those, so their names are fixed."""
+    import ray.train
+    from ray import tune  # takes a second, and only rank 0 of a trial needs it
+
     this_call, this_trial = call.current(), trial.current()
+    if not isinstance(checkpoint, ray.train.Checkpoint | None):
+        checkpoint = tune.Checkpoint(os.path.abspath(checkpoint))
     fields: dict[str, Any] = {}
     if this_call is not None and this_trial is not None:
         fields = {

@@ -14,10 +14,12 @@ import psutil
 from ray import cloudpickle
 
 from lightning_tune_dp._log import log
-from lightning_tune_dp._ranks import environment, pool, ray_internals
+from lightning_tune_dp._ranks import environment, importing, pool, ray_internals
 from lightning_tune_dp._tune import capacity, leases, trial
 from lightning_tune_dp._tune.ledger import Need
 from lightning_tune_dp._tune.request import Config, Request
+
+_LIGHTNING = ("lightning.", "pytorch_lightning")
 
 
 class Trainable:
@@ -78,7 +80,8 @@ class Trainable:
 
     def _unpickled(self) -> Callable[..., Any]:
         if self._function is None:
-            self._function = pickle.loads(self._pickled)
+            with importing.quickly():
+                self._function = pickle.loads(self._pickled)
         return self._function
 
     def _take_devices(self, this: trial.Trial, config: Config) -> None:
@@ -137,8 +140,6 @@ class _ModuleNoter(cloudpickle.CloudPickler):
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file)
         self.modules: dict[str, None] = {}
-        if {"lightning.pytorch", "pytorch_lightning"} & sys.modules.keys():
-            self.modules["lightning_tune_dp._lightning.strategy"] = None
 
     def reducer_override(self, obj: Any) -> Any:
         reduction = super().reducer_override(obj)
@@ -146,4 +147,6 @@ class _ModuleNoter(cloudpickle.CloudPickler):
             self.modules[obj.__name__] = None
         elif isinstance(obj, type | FunctionType) and reduction is NotImplemented:
             self.modules[obj.__module__] = None
+        elif isinstance(obj, FunctionType):  # what it imports when it runs
+            self.modules |= {name: None for name in obj.__code__.co_names if name.startswith(_LIGHTNING)}
         return reduction

@@ -1,0 +1,85 @@
+"""A search over darts LSTMs on the Mauna Loa CO2 record, with `lr_find` in each trial.
+
+With 8 GPUs, `--devices 1` runs 8 trials at once and `--devices 2` runs 4. Needs the `darts` extra.
+"""
+
+import argparse
+import os
+import tempfile
+
+import numpy as np
+import statsmodels.api as sm
+from darts import TimeSeries
+from darts.dataprocessing.transformers import Scaler
+from darts.metrics import mae
+from darts.models import RNNModel
+from ray import tune
+
+from lightning_tune_dp import TuneDDPStrategy, TuneReportCallback, with_devices
+
+WINDOW = 24
+
+
+def monthly_changes() -> tuple[TimeSeries, TimeSeries]:
+    frame = sm.datasets.co2.load_pandas().data.resample("MS").mean().interpolate().diff().dropna()
+    series = TimeSeries.from_dataframe(frame).astype(np.float32)
+    train, val = series.split_before(0.8)
+    scaler = Scaler().fit(train)
+    return scaler.transform(train), scaler.transform(val)
+
+
+def make_model(config: dict, lr: float = 1e-3, **trainer_arguments) -> RNNModel:
+    return RNNModel(
+        model="LSTM",
+        input_chunk_length=WINDOW // 2,
+        training_length=WINDOW,
+        hidden_dim=config["hidden_dim"],
+        n_rnn_layers=config["layers"],
+        n_epochs=config["epochs"],
+        optimizer_kwargs={"lr": lr},
+        random_state=0,
+        pl_trainer_kwargs={"enable_progress_bar": False, "enable_model_summary": False, **trainer_arguments},
+    )
+
+
+def train(config: dict, train_series: TimeSeries, val_series: TimeSeries) -> None:
+    strategy = TuneDDPStrategy(split_batches=True)
+    finder = make_model(config, strategy=strategy).lr_find(train_series, min_lr=1e-4, max_lr=0.1, num_training=30)
+    model = make_model(config, finder.suggestion() or 1e-3, strategy=strategy, callbacks=[TuneReportCallback()])
+    model.fit(train_series, val_series=val_series)
+
+
+def load_best(result: tune.Result, train_series: TimeSeries) -> RNNModel:
+    """The checkpoint is an ordinary Lightning file, so this works on a machine with any number of devices."""
+    model = make_model(result.config | {"epochs": 1}, accelerator="cpu", limit_train_batches=0)
+    model.fit(train_series)  # trains nothing, but darts builds its network here
+    with result.checkpoint.as_directory() as directory:
+        path = os.path.join(directory, "checkpoint")
+        model.model = type(model.model).load_from_checkpoint(path, map_location="cpu", weights_only=False)
+    return model
+
+
+def main(devices: int, trials: int, epochs: int, storage: str) -> None:
+    train_series, val_series = monthly_changes()
+    results = tune.Tuner(
+        # The series go into Ray's object store once, and not into each trial's config.
+        tune.with_parameters(with_devices(train, devices), train_series=train_series, val_series=val_series),
+        param_space={"hidden_dim": tune.choice([16, 32, 64]), "layers": tune.choice([1, 2]), "epochs": epochs},
+        tune_config=tune.TuneConfig(metric="val_loss", mode="min", num_samples=trials, reuse_actors=True),
+        run_config=tune.RunConfig(name="darts_search", storage_path=os.path.abspath(storage), verbose=0),
+    ).fit()
+    best = results.get_best_result()
+    forecast = load_best(best, train_series).predict(12, train_series)
+    print(f"{len(results) - results.num_errors} trials finished. Best config: {best.config}")
+    print(f"Its error over the next 12 months: {mae(val_series, forecast):.3f}")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--devices", type=int, default=1, help="for each trial")
+    parser.add_argument("--trials", type=int, default=16)
+    parser.add_argument("--epochs", type=int, default=20)
+    parser.add_argument("--storage", help="a folder in which to keep the results")
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        main(arguments.devices, arguments.trials, arguments.epochs, arguments.storage or scratch)

@@ -1,0 +1,228 @@
+"""The strategy outside any trial: the caller keeps a one-process program."""
+
+import copy
+import os
+import pickle
+import threading
+from datetime import timedelta
+from pathlib import Path
+
+import lightning.pytorch
+import numpy as np
+import psutil
+import pytest
+import pytorch_lightning
+import torch
+import torchmetrics
+from torch import nn
+from torch.utils.data import DataLoader
+
+from lightning_tune_dp import TuneDDPStrategy, TuneReportCallback, run_on_ranks
+from tests.models import Regression, Witness, assert_same_weights, build, from_every_rank, loader, rows, trainer_for
+
+pytestmark = pytest.mark.usefixtures("cluster")
+PL = lightning.pytorch
+
+
+def test_every_entry_point_in_any_order_on_the_same_ranks(pl):
+    class Model(Witness):
+        def setup(self, stage):
+            self.ranks = from_every_rank(os.getpid())
+
+    model, trainer, seen = build(pl, Model), trainer_for(pl, 2, callbacks=[TuneReportCallback()]), set()
+    for method in ("predict", "test", "fit", "validate", "fit", "predict", "test"):
+        trainer.fit_loop.max_epochs += method == "fit"
+        getattr(trainer, method)(model, loader(9, 2))
+        seen.add(tuple(model.ranks))
+    assert len(seen) == 1
+    assert model.ranks[0] == os.getpid() != model.ranks[1]
+    assert trainer.current_epoch == 5
+
+
+def test_afterwards_the_caller_holds_everything(pl, tmp_path):
+    model, trainer = build(pl, Witness), trainer_for(pl, 2)
+    attributes = set(vars(model))
+    trainer.fit(model, data := loader(9, 2), loader(5, 2))
+    torch.testing.assert_close(list(model.parameters()), model.weights[1], rtol=0, atol=0)
+    assert trainer.optimizers[0].state[model.net[0].weight]["step"] == 9
+    assert {"train_loss", "val_loss"} <= set(trainer.callback_metrics)
+    assert trainer.train_dataloader is data
+    assert not any(callable(vars(model)[name]) for name in set(vars(model)) - attributes)
+    trainer.save_checkpoint(tmp_path / "saved.ckpt")
+    assert_same_weights(type(model).load_from_checkpoint(tmp_path / "saved.ckpt"), model, tolerance=0)
+    assert trainer.log_dir == str(tmp_path)
+    assert torchmetrics.SumMetric()(3) == 3
+    assert not torch.distributed.is_initialized()
+
+
+def test_one_instance_serves_any_number_of_trainers():
+    strategy = TuneDDPStrategy(split_batches=True, timeout=timedelta(minutes=2))
+    size = len(pickle.dumps(strategy))
+    setups = [(PL, 2), (pytorch_lightning, 3), (pytorch_lightning, 1), (PL, 2)]
+    trainers = [trainer_for(pl, ranks, strategy=strategy) for pl, ranks in setups]
+    for (pl, ranks), trainer in zip(setups, trainers, strict=True):
+        trainer.fit(model := build(pl, Witness), loader(9, 6))
+        assert len(set(model.pids)) == ranks == trainer.world_size
+        assert isinstance(trainer.strategy, TuneDDPStrategy)
+        assert isinstance(trainer.strategy, pl.strategies.DDPStrategy)
+    assert len(pickle.dumps(strategy)) == size
+    assert repr(copy.deepcopy(strategy)) == repr(strategy)
+
+
+@pytest.mark.parametrize(("name", "first_step"), [("tune_ddp", 8), ("tune_ddp_split_batches", 4), ("tune_fsdp", 8)])
+def test_registered_names(pl, name, first_step):
+    trainer_for(pl, 2, strategy=name, max_epochs=1).fit(model := build(pl, Witness), loader(9, 4))
+    assert len(model.steps[0]) == first_step
+
+
+def test_a_subclass_keeps_its_behaviour(pl):
+    class Counting(TuneDDPStrategy):
+        def __init__(self, start):
+            super().__init__(split_batches=True)
+            self.count = start
+
+        def training_step(self, *args):
+            self.count += 1
+            return super().training_step(*args)
+
+    trainer = trainer_for(pl, 2, strategy=Counting(10))
+    trainer.fit(build(pl), loader(8, 4))
+    assert trainer.strategy.count == 16
+
+
+def test_loggers_and_progress_bars_act_once(pl, tmp_path, capfd):
+    loggers = [pl.loggers.CSVLogger(tmp_path, "csv"), pl.loggers.TensorBoardLogger(tmp_path, "board")]
+
+    class Model(Regression):
+        def on_train_end(self):
+            self.bars = from_every_rank(self.trainer.progress_bar_callback.is_enabled)
+
+    options = {"logger": loggers, "log_every_n_steps": 1, "enable_progress_bar": True, "enable_checkpointing": True}
+    trainer = trainer_for(pl, 2, **options)
+    trainer.fit(model := build(pl, Model), loader(8, 2), loader(5, 2))
+    assert model.bars == [True, False]
+    assert [path.name for path in tmp_path.glob("*/version_*")] == ["version_0"] * 2
+    assert len(list(tmp_path.rglob("events.out.*"))) == len(list(tmp_path.rglob("*.ckpt"))) == 1
+    assert len((tmp_path / "csv/version_0/metrics.csv").read_text().splitlines()) == 1 + 6 + 3 + 3
+
+
+def test_mixed_precision(pl):
+    class Model(Witness):
+        def __init__(self):
+            super().__init__()
+            self.float()
+
+        def forward(self, x):
+            output = self.net(x.float())
+            assert output.dtype == torch.bfloat16
+            return output
+
+    trainer_for(pl, 2, precision="bf16-mixed").fit(model := build(pl, Model), loader(9, 2), loader(5, 2))
+    torch.testing.assert_close(*model.weights, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("part", ["model", "layer", "function"])
+def test_torch_compile(part):
+    class Model(Regression):
+        def forward(self, x):
+            assert torch.compiler.is_compiling() or part != "model"
+            return self.activation(self.net(x))
+
+        def training_step(self, batch, batch_idx):
+            return self.loss(batch)  # Lightning's `self.log` does not compile here, on one device either
+
+    def fitted(ranks):
+        model = build(PL, Model)
+        model.activation = torch.compile(lambda x: x.tanh(), backend="eager") if part == "function" else nn.Tanh()
+        if part == "layer":
+            model.net = torch.compile(model.net, backend="eager")
+        compiled = torch.compile(model, backend="eager") if part == "model" else model
+        trainer = trainer_for(PL, ranks, split=True)
+        trainer.fit(compiled, loader(8, 4), loader(4, 2))
+        trainer.test(compiled, loader(4, 2), verbose=False)
+        return model
+
+    assert_same_weights(fitted(2), fitted(None))
+
+
+def test_ranks_follow_the_callers_settings(tmp_path, monkeypatch):
+    def look():
+        settings = (os.getcwd(), os.environ.get("A_SETTING"), torch.get_default_dtype())
+        return from_every_rank(
+            (*settings, torch.are_deterministic_algorithms_enabled(), torch.backends.cuda.matmul.fp32_precision)
+        )
+
+    before = run_on_ranks(look, devices=2)
+    with monkeypatch.context() as patch:
+        patch.setenv("A_SETTING", "on")
+        patch.chdir(tmp_path.parent)
+        patch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32")
+        torch.set_default_dtype(torch.float64)
+        torch.use_deterministic_algorithms(True)
+        try:
+            assert run_on_ranks(look, devices=2) == [(str(tmp_path.parent), "on", torch.float64, True, "tf32")] * 2
+        finally:
+            torch.set_default_dtype(torch.float32)
+            torch.use_deterministic_algorithms(False)
+    assert run_on_ranks(look, devices=2) == before == [before[0]] * 2
+
+
+def test_large_data_is_shared_and_a_write_stays_private():
+    def write(tensor, view, array):
+        rank = torch.distributed.get_rank()
+        tensor[0] += rank
+        array[0] += rank
+        torch.distributed.barrier()
+        mapped = any("memfd:ranks" in entry.path for entry in psutil.Process().memory_maps())
+        return from_every_rank((view[0].item(), array[0], mapped))
+
+    tensor = torch.zeros(100_000)
+    outcome = run_on_ranks(write, tensor, tensor[:2], np.zeros(100_000), devices=3)
+    assert outcome == [(0, 0, False), (1, 1, True), (2, 2, True)]
+    assert run_on_ranks(write, torch.zeros(2), torch.zeros(2), np.zeros(2), devices=3)[1][2] is False  # let go again
+
+
+def test_a_used_trainer_does_not_send_its_old_data():
+    class Unsendable(torch.utils.data.Subset):
+        sendable = True
+
+        def __getstate__(self):
+            assert self.sendable
+            return vars(self)
+
+    model, trainer, data = build(PL), trainer_for(PL, 2), Unsendable(rows(8), range(8))
+    trainer.fit(model, DataLoader(data, batch_size=2))
+    data.sendable = False
+    assert len(trainer.predict(model, loader(8, 2))) == 4
+
+
+def test_a_call_leaves_no_thread_file_or_port_and_listens_on_loopback_only():
+    class Model(Regression):
+        def on_train_end(self):
+            listening = [each.laddr.ip for each in psutil.Process().net_connections() if each.status == "LISTEN"]
+            self.addresses = from_every_rank(listening)
+
+    def held():
+        process = psutil.Process()
+        files = {Path(f"/proc/self/fd/{name}").resolve() for name in os.listdir("/proc/self/fd")}
+        listening = {each.laddr for each in process.net_connections() if each.status == "LISTEN"}
+        names = [Path(f"/proc/self/task/{task.id}/comm").read_text() for task in process.threads()]
+        ours = [name for name in names if "gloo" in name or "tcpstore" in name]
+        return {path for path in files if "memfd" in str(path)}, listening, ours, threading.active_count()
+
+    trainer_for(PL, 2).fit(build(PL), loader(8, 2))
+    before = held()
+    trainer_for(PL, 2).fit(model := build(PL, Model), loader(20_000, 10_000))
+    assert held() == before
+    assert before[2] == []
+    assert len(model.addresses[0]) >= len(before[1]) + 2  # the store and gloo
+    assert {address.removeprefix("::ffff:") for rank in model.addresses for address in rank} == {"127.0.0.1"}
+
+
+def test_one_line_says_what_runs_where(caplog):
+    trainer_for(PL, 2, split=True).fit(build(PL), loader(9, 5))
+    lines = [record.message for record in caplog.records if record.name == "lightning_tune_dp"]
+    assert lines == [
+        "DDP with split batches, 2 ranks over gloo: rank 0 on cpu, rank 1 on cpu of 127.0.0.1; "
+        "batch 2 or 3 for each rank, 5 for each step."
+    ]

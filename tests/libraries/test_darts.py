@@ -1,0 +1,109 @@
+"""darts, unpatched."""
+
+import numpy as np
+import pytest
+import torch
+from darts.models import NHiTSModel, RNNModel, TFTModel, TiDEModel
+from darts.utils.likelihood_models import GaussianLikelihood
+from darts.utils.timeseries_generation import linear_timeseries, sine_timeseries
+from torchmetrics import MeanAbsoluteError
+
+from lightning_tune_dp import TuneDDPStrategy, TuneReportCallback
+from tests.searches import run_example, run_python
+
+pytestmark = pytest.mark.usefixtures("cluster")
+QUIET = {"accelerator": "cpu", "enable_progress_bar": False, "enable_model_summary": False}
+SERIES = [sine_timeseries(length=30, value_frequency=0.05 + number / 300) for number in range(50)]
+COVARIATE = linear_timeseries(length=60)
+MODELS = {
+    RNNModel: ({"model": "LSTM", "training_length": 8}, "future_covariates"),
+    NHiTSModel: ({"output_chunk_length": 2, "layer_widths": 8, "num_stacks": 2}, "past_covariates"),
+    TFTModel: (
+        {"output_chunk_length": 2, "hidden_size": 4, "num_attention_heads": 1, "likelihood": None},
+        "future_covariates",
+    ),
+    TiDEModel: ({"output_chunk_length": 2, "hidden_size": 8}, "past_covariates"),
+}
+
+
+def make(kind=RNNModel, strategy=None, **options):
+    ranks = {} if strategy is None else {"strategy": strategy, "devices": 2, "callbacks": [TuneReportCallback()]}
+    shared = {"input_chunk_length": 6, "dropout": 0.0, "n_epochs": 2, "batch_size": 7, "random_state": 0}
+    if kind is TFTModel:
+        options["loss_fn"] = torch.nn.MSELoss()
+    return kind(**shared | MODELS[kind][0] | options, pl_trainer_kwargs=QUIET | ranks)
+
+
+def assert_same(actual, expected):
+    assert len(actual) == len(expected)
+    for one, other in zip(actual, expected, strict=True):
+        assert one.time_index.equals(other.time_index)
+        np.testing.assert_allclose(one.all_values(), other.all_values(), rtol=0, atol=1e-9)
+
+
+@pytest.mark.parametrize("kind", MODELS)
+def test_fit_and_predict_equal_one_devices(kind):
+    name, outcomes = MODELS[kind][1], []
+    for strategy in (None, TuneDDPStrategy(split_batches=True)):
+        model = make(kind, strategy, torch_metrics=MeanAbsoluteError())
+        model.fit(SERIES[:2], val_series=SERIES[2:3], **{name: [COVARIATE] * 2, f"val_{name}": [COVARIATE]})
+        metrics = {key: float(value) for key, value in model.trainer.callback_metrics.items()}
+        forecasts = [model.predict(3, SERIES[:n], batch_size=2, **{name: [COVARIATE] * n}) for n in (1, 5, 50)]
+        outcomes.append((metrics, forecasts))
+    (expected_metrics, expected), (metrics, actual) = outcomes
+    assert metrics == pytest.approx(expected_metrics, abs=1e-6)
+    assert list(map(len, actual)) == [1, 5, 50]
+    for forecasts, wanted in zip(actual, expected, strict=True):
+        assert_same(forecasts, wanted)
+
+
+def test_lr_find_then_fit_and_backtests():
+    outcomes = []
+    for strategy in (None, "tune_ddp_split_batches"):
+        model = make(strategy=strategy, n_epochs=1)
+        rate = model.lr_find(SERIES[0], num_training=20).suggestion()
+        model.fit(SERIES[0])
+        history = [model.historical_forecasts(SERIES[1], start=28, retrain=True)]
+        history += [
+            model.historical_forecasts(SERIES[1], retrain=False, enable_optimization=fast) for fast in (True, False)
+        ]
+        scores = [model.backtest(SERIES[1] + 2, start=28, retrain=retrain) for retrain in (True, False)]
+        outcomes.append((rate, scores, history))
+    assert outcomes[1][0] == outcomes[0][0]
+    assert outcomes[1][1] == pytest.approx(outcomes[0][1], abs=1e-6)
+    assert_same(outcomes[1][2], outcomes[0][2])
+
+
+def test_probabilistic_predict():
+    model = make(strategy="tune_ddp", likelihood=GaussianLikelihood()).fit(SERIES[0])
+    first, again = (model.predict(3, [SERIES[0]] * 2, num_samples=20, batch_size=1, random_state=1) for _ in range(2))
+    assert [forecast.all_values().shape for forecast in first] == [(3, 1, 20)] * 2
+    assert not np.allclose(first[0].all_values(), first[1].all_values())  # the ranks draw different samples
+    assert_same(again, first)
+
+
+def test_saved_models_load_in_a_new_process_without_trust(tmp_path):
+    for label, strategy in {"name": "tune_ddp", "instance": TuneDDPStrategy()}.items():
+        model = make(strategy=strategy, save_checkpoints=True, model_name=label, work_dir=str(tmp_path))
+        model.fit(SERIES[0], val_series=SERIES[1])
+        model.save(f"{label}.pt")
+        expected = model.predict(3)
+        np.save(label, expected.values())
+        assert_same([RNNModel.load_from_checkpoint(label, str(tmp_path), best=False).predict(3, SERIES[0])], [expected])
+    program = """if True:
+        import sys, numpy, lightning_tune_dp
+        assert not {"darts", "neuralforecast", "transformers", "torch"} & set(sys.modules)
+        from darts.models import RNNModel
+        for label in ("name", "instance"):
+            for options in (None, {"accelerator": "cpu"}):
+                forecast = RNNModel.load(f"{label}.pt", pl_trainer_kwargs=options).predict(3)
+                numpy.testing.assert_allclose(forecast.values(), numpy.load(f"{label}.npy"))
+    """
+    run_python("-c", program)
+
+
+def test_the_example(capfd):
+    run_example("darts_search.py", "--devices", 2, "--trials", 1, "--epochs", 3)
+    output = capfd.readouterr().out
+    assert "1 trials finished" in output
+    assert float(output.split("12 months: ")[1].split()[0]) < 0.5

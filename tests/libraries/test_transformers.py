@@ -1,0 +1,54 @@
+"""The Hugging Face example, on a tiny model built from a config."""
+
+import runpy
+from functools import partial
+
+import pytest
+from ray import tune
+from tokenizers import Tokenizer, models, pre_tokenizers
+from transformers import AutoModelForCausalLM, GPT2Config, GPT2LMHeadModel, PreTrainedTokenizerFast, set_seed
+
+from lightning_tune_dp import with_devices
+from tests.loopback import ROOT
+from tests.searches import assert_no_errors, run_example, search
+
+pytestmark = pytest.mark.usefixtures("cluster")
+
+
+@pytest.fixture
+def tiny_model(tmp_path):
+    set_seed(0)
+    no_dropout = dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), 0.0)
+    GPT2LMHeadModel(
+        GPT2Config(vocab_size=8, n_positions=32, n_embd=8, n_layer=1, n_head=1, **no_dropout)
+    ).save_pretrained(tmp_path)
+    words = Tokenizer(models.WordLevel({word: n for n, word in enumerate(["?", "the", "a", "is", "of", "to"])}, "?"))
+    words.pre_tokenizer = pre_tokenizers.Whitespace()
+    PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(tmp_path)
+    return tmp_path
+
+
+def test_two_reused_trials_take_one_devices_steps_and_reach_its_loss(tiny_model, monkeypatch, capfd):
+    example = runpy.run_path(str(ROOT / "examples/hf_trainer.py"))
+    config, tokens = {"lr": 0.01, "epochs": 2}, [number * number % 7 for number in range(32 * 48)]
+    load_model = partial(AutoModelForCausalLM.from_pretrained, tiny_model)
+    trainable = tune.with_parameters(
+        with_devices(example["train"], 2, cpus_per_device=4), load_model=load_model, tokens=tokens
+    )
+    results = search(trainable, config, num_samples=2)
+    assert_no_errors(results)
+    assert results[0].metrics["pid"] == results[1].metrics["pid"]
+    assert "DistributedDataParallel on 2 ranks, whole batch 8" in capfd.readouterr().out
+
+    alone = []
+    monkeypatch.setitem(example["train"].__globals__, "report", alone.append)
+    example["train"](config, load_model, tokens)
+    assert alone[-1]["eval_loss"] < alone[0]["eval_loss"] - 0.01
+    for result in results:
+        assert result.metrics["steps"] == alone[-1]["steps"] == 8
+        assert result.metrics["eval_loss"] == pytest.approx(alone[-1]["eval_loss"], abs=1e-4)
+
+
+def test_the_example_as_a_script(tiny_model, capfd):
+    run_example("hf_trainer.py", "--model", tiny_model, "--devices", 1, "--trials", 1, "--texts", 32)
+    assert "after 4 steps" in capfd.readouterr().out

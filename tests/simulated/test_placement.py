@@ -1,0 +1,127 @@
+"""Which process touches which card. This file imports no Lightning, so that trials which need none start quickly."""
+
+import os
+
+import pytest
+import ray
+import torch
+from ray import tune
+from ray.cluster_utils import Cluster
+
+from lightning_tune_dp import report, run_on_ranks, with_devices
+from lightning_tune_dp._ranks.cards import survey
+from tests.models import Witness, build, from_every_rank, loader
+from tests.searches import assert_no_errors, meet, note, notes, search
+from tests.simulated import cards
+
+
+def use_card(folder, ranks):
+    total = torch.ones(1).cuda()
+    torch.distributed.all_reduce(total)
+    meet(folder, ranks)
+    report({"total": total})
+    return from_every_rank(os.getpid())
+
+
+def test_four_trials_of_two_run_side_by_side_and_give_the_one_device_answer(cluster, tmp_path, caplog):
+    from tests.simulated import scenarios
+
+    def train(config):
+        scenarios.ALL[config["number"]]()
+        if config["number"] == 1:
+            scenarios.running_out_of_memory()
+        note(tmp_path / "pids", run_on_ranks(use_card, tmp_path / "met", 8))
+
+    results = search(with_devices(train, 2), {"number": tune.grid_search(list(range(4)))})
+    assert_no_errors(results)
+    trials = notes(tmp_path / "pids")
+    pids = [pid for trial in trials for pid in trial]
+    assert sorted(cards.one_card_each(pids)) == list(range(8))
+    assert not cards.touched(os.getpid())
+    assert {event["pid"] for event in cards.events("nccl", pids)} == set(pids)
+    assert ["out of memory" in event["detail"] for event in cards.events("error", pids)] == [True]
+    reported = {result.metrics["pid"]: result.metrics["ranks/cards"] for result in results}
+    assert reported == {
+        trial[0]: ",".join(f"127.0.0.1/gpu{card}" for card in cards.one_card_each(trial)) for trial in trials
+    }
+    assert "8 GPUs, 2 for each trial: 4 trials at a time." in caplog.text
+
+
+def test_eight_trials_of_one_start_no_other_process(cluster, tmp_path):
+    def train(config):
+        note(tmp_path / "pids", run_on_ranks(use_card, tmp_path / "met", 8)[0])
+        actors = ray._private.state.actors().values()
+        return {"peers": sum(actor["ActorClassName"] == "Peer" and actor["State"] != "DEAD" for actor in actors)}
+
+    results = search(with_devices(train, 1), num_samples=8)
+    assert_no_errors(results)
+    assert sorted(cards.one_card_each(notes(tmp_path / "pids"))) == list(range(8))
+    assert {result.metrics["peers"] for result in results} == {0}
+
+
+def test_a_trial_that_holds_no_gpu_touches_none(cluster):
+    def train(config):
+        import lightning.pytorch as pl
+
+        from lightning_tune_dp import TuneDDPStrategy
+
+        assert torch.cuda.device_count() == 8
+        with pytest.raises(ValueError, match=r"`accelerator='gpu'`, but this trial reserved no GPU"):
+            pl.Trainer(strategy=TuneDDPStrategy(), accelerator="gpu")
+        with pytest.raises(ValueError, match=r"`devices=3` needs 3 CPUs, but this trial reserved 2"):
+            pl.Trainer(strategy=TuneDDPStrategy(), devices=3)
+        trainer = pl.Trainer(strategy=TuneDDPStrategy(), devices=2, precision="16-mixed", max_epochs=1, barebones=True)
+        trainer.fit(model := build(pl, Witness), loader(8, 2, pin_memory=True))
+        return {"pids": model.pids, "precision": trainer.precision}
+
+    results = search(tune.with_resources(train, {"cpu": 2}))
+    assert_no_errors(results)
+    assert [cards.touched(pid) for pid in results[0].metrics["pids"]] == [set(), set()]
+    assert results[0].metrics["precision"] == "bf16-mixed"
+
+
+@pytest.mark.parametrize("by_uuid", [False, True])
+def test_ray_started_under_a_mask_and_a_plain_reservation(no_cluster, monkeypatch, tmp_path, by_uuid):
+    mask = [survey()[card].uuid if by_uuid else str(card) for card in (6, 3, 7, 1)]
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", ",".join(mask))
+    ray.init(num_cpus=4, include_dashboard=False)
+
+    def train(config):
+        torch.zeros(1).cuda()
+        note(tmp_path / "pids", run_on_ranks(use_card, tmp_path / "met", 4))
+
+    trainable = with_devices(train, 2) if by_uuid else tune.with_resources(train, {"gpu": 2})
+    assert_no_errors(search(trainable, num_samples=2))
+    assert sorted(cards.one_card_each([pid for trial in notes(tmp_path / "pids") for pid in trial])) == [1, 3, 6, 7]
+
+
+def test_two_nodes_of_the_wanted_kind(no_cluster, monkeypatch, tmp_path):
+    def describe():
+        pids = use_card(tmp_path / "met", 4)
+        names = ("RANK", "LOCAL_RANK", "NODE_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "CUDA_VISIBLE_DEVICES")
+        return pids, from_every_rank([*map(os.environ.get, names), ray.get_runtime_context().get_node_id()])
+
+    nodes = Cluster()
+    try:
+        for mask, resources in (
+            ("0,1", {}),
+            ("5,2", {"accelerator_type:BIG": 1}),
+            ("4,7", {"accelerator_type:BIG": 1}),
+        ):
+            monkeypatch.setenv("CUDA_VISIBLE_DEVICES", mask)
+            nodes.add_node(num_cpus=2, num_gpus=2, resources=resources, include_dashboard=False)
+        ray.init(address=nodes.address)
+        trainable = with_devices(
+            lambda config: note(tmp_path / "seen", run_on_ranks(describe)), 2, num_nodes=2, accelerator_type="BIG"
+        )
+        assert_no_errors(search(trainable))
+        with pytest.raises(ValueError, match=r"3 nodes with 2 devices each, but the cluster has 2 such nodes"):
+            search(with_devices(lambda config: None, 2, num_nodes=3, accelerator_type="BIG"))
+    finally:
+        ray.shutdown()
+        nodes.shutdown()
+    pids, ranks = notes(tmp_path / "seen")[0]
+    assert [rank[:5] for rank in ranks] == [[str(n), str(n % 2), str(n // 2), "4", "2"] for n in range(4)]
+    assert ranks[0][5:] == ranks[1][5:] != ranks[2][5:] == ranks[3][5:]
+    assert cards.one_card_each(pids) == [int(rank[5].split(",")[int(rank[1])]) for rank in ranks]
+    assert sorted(cards.one_card_each(pids)) == [2, 4, 5, 7]
