@@ -6,14 +6,14 @@ time. Here `self.log` stays local, whatever `sync_dist` says, and the values are
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
 import torch
 
 from lightning_tune_dp._lightning import metric_objects
-from lightning_tune_dp._lightning.lightning_internals import Inside, Seam
+from lightning_tune_dp._lightning.lightning_internals import Inside, Seam, replaced
 from lightning_tune_dp._ranks.channel import Channel
 
 Part = tuple[float, float]
@@ -40,6 +40,7 @@ class LoggedValues:
         self._muted = False
         self._recipes: dict[str, tuple[str, str, dict[str, Any], torch.dtype]] = {}
         """For each key, what a rank that has not logged it needs to do so."""
+        self._devices: dict[str, torch.device] = {}
         self._new_step_keys: set[str] = set()
 
     @contextmanager
@@ -65,8 +66,12 @@ class LoggedValues:
         if self._muted:
             return
         options |= {"sync_dist": True, "sync_dist_fn": _unchanged, "sync_dist_group": None}
-        log(hook, name, value, **options)
         key = self._inside.key_of(results, hook, name, options["add_dataloader_idx"])
+        # Lightning moves the entry to the value's device each time, which is most of what `self.log` costs.
+        stays = key in results and self._devices.get(key) == value.device
+        with replaced(results[key], "to", _unchanged) if stays else nullcontext():
+            log(hook, name, value, **options)
+        self._devices[key] = value.device
         self._recipes[key] = hook, name, options, value.dtype
         if options["on_step"] and results.training:
             self._new_step_keys.add(key)
@@ -137,6 +142,7 @@ class LoggedValues:
             value = value.double() if dtype == torch.float64 else value  # or ranks would round the result differently
         else:
             value = module.get_submodule(options["metric_attribute"])
+        self._devices.pop(key, None)
         type(results).log(results, hook, name, value, **options | {"batch_size": 0})
 
 

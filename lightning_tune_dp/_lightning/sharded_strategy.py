@@ -2,7 +2,6 @@
 
 import copy
 import gc
-import inspect
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from datetime import timedelta
@@ -12,11 +11,11 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import FSDPModule, fully_shard, register_fsdp_forward_method
+from torch.distributed.fsdp import FSDPModule, register_fsdp_forward_method
 from torch.distributed.tensor import DTensor
 from typing_extensions import override
 
-from lightning_tune_dp._lightning import lightning_internals, sharding
+from lightning_tune_dp._lightning import arguments, lightning_internals, sharding
 from lightning_tune_dp._lightning.strategy import TuneDDPStrategy
 from lightning_tune_dp._ranks import call, group
 
@@ -52,20 +51,7 @@ class TuneFSDPStrategy(TuneDDPStrategy):
         timeout: timedelta = group.DEFAULT_TIMEOUT,
         **fully_shard_arguments: Any,
     ) -> None:
-        known = sorted(set(inspect.signature(fully_shard).parameters) - {"module", "mesh"})
-        if unknown := sorted(set(fully_shard_arguments) - set(known)):
-            raise TypeError(
-                f"TuneFSDPStrategy got `{unknown[0]}`, but what it passes to `fully_shard` is {', '.join(known)}."
-            )
-        policy = auto_wrap_policy
-        is_classes = isinstance(policy, set | frozenset | list | tuple) and all(
-            isinstance(each, type) for each in policy
-        )
-        if not (policy is None or is_classes or (callable(policy) and not isinstance(policy, type))):
-            raise TypeError(
-                f"`auto_wrap_policy` must be a set of classes or a function of the module, but got {policy!r}. Pass, "
-                "for example, `auto_wrap_policy={nn.TransformerEncoderLayer}`."
-            )
+        arguments.check_fsdp(auto_wrap_policy, fully_shard_arguments)
         super().__init__(split_batches=split_batches, process_group_backend=process_group_backend, timeout=timeout)
         self.auto_wrap_policy = auto_wrap_policy
         self.fully_shard_arguments = fully_shard_arguments

@@ -20,7 +20,8 @@ _LARGE_UNIT = 10_000_000
 def shard(model: nn.Module, policy: Policy, options: dict[str, Any]) -> None:
     """Only one unit at a time is whole on the device. What `configure_model` has sharded stays as it is."""
     sizes = [value.numel() for value in model.parameters()]
-    owners = Counter(value for _, value in model.named_parameters(remove_duplicate=False))
+    # By id, since a reference would keep each parameter whole on the device after it has been sharded.
+    owners = Counter(id(value) for _, value in model.named_parameters(remove_duplicate=False))
     chosen = _as_function(policy, threshold=min(sum(sizes) // 16, _LARGE_UNIT))
 
     def visit(module: nn.Module, in_container: bool) -> None:
@@ -38,7 +39,7 @@ def shard(model: nn.Module, policy: Policy, options: dict[str, Any]) -> None:
             value for _, value in module.named_parameters(remove_duplicate=False) if not isinstance(value, DTensor)
         )
         is_called = type(module).forward is not nn.Module.forward
-        shares_none = all(owners[value] == uses for value, uses in whole.items())  # tied weights need one unit
+        shares_none = all(owners[id(value)] == uses for value, uses in whole.items())  # tied weights need one unit
         size = sum(value.numel() for value in whole)
         if module is model or (size and is_called and shares_none and chosen(module, size, in_container)):
             materialize(module)

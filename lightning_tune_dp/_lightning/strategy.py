@@ -4,7 +4,6 @@ import copy
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from datetime import timedelta
 from typing import Any
 
 import pytorch_lightning
@@ -13,7 +12,7 @@ from lightning.pytorch.strategies import DDPStrategy
 from torch.nn.parallel import DistributedDataParallel
 from typing_extensions import override
 
-from lightning_tune_dp._lightning import binding, gradients, lightning_internals, metric_objects
+from lightning_tune_dp._lightning import arguments, binding, gradients, lightning_internals, metric_objects
 from lightning_tune_dp._lightning.launcher import Launcher
 from lightning_tune_dp._lightning.rank_run import RankRun
 from lightning_tune_dp._log import log
@@ -42,15 +41,7 @@ class TuneDDPStrategy(lightning_internals.StrategyHooks, DDPStrategy):
     """Whether rank 0 can run a prediction of one batch without the others."""
 
     def __init__(self, *, split_batches: bool = False, **ddp_arguments: Any) -> None:
-        if not isinstance(split_batches, bool):
-            raise TypeError(f"`split_batches` must be True or False, but got {split_batches!r}.")
-        if not isinstance(ddp_arguments.get("timeout"), timedelta | None):
-            timeout = ddp_arguments["timeout"]
-            raise TypeError(
-                f"`timeout` must be a timedelta, but got {timeout!r}. Pass `timeout=timedelta(seconds=60)`."
-            )
-        if ddp_arguments.get("cluster_environment") is not None:
-            raise ValueError("The ranks come from Ray, so there is no `cluster_environment` to choose. Leave it out.")
+        arguments.check_ddp(split_batches, ddp_arguments)
         self._arguments = {"split_batches": split_batches, **ddp_arguments}
         ddp_arguments.pop("find_unused_parameters", None)  # they are always found
         super().__init__(**ddp_arguments)

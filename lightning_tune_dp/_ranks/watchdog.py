@@ -10,8 +10,10 @@ import os
 import selectors
 import socket
 import threading
+import time
 import traceback
 from collections.abc import Sequence
+from contextlib import suppress
 
 from lightning_tune_dp._log import log
 from lightning_tune_dp._ranks import group, pool, ray_internals, status
@@ -36,6 +38,7 @@ class Watchdog:
         self._rank_thread = threading.get_ident()
         self._out = threading.Event()
         self._interrupting = threading.Lock()
+        self._has_interrupted = False
         self._bell, self._bell_pull = socket.socketpair()
         board.selector.register(self._bell, selectors.EVENT_READ)
         self._thread = threading.Thread(target=self._watch, name="lightning_tune_dp watchdog", daemon=True)
@@ -44,9 +47,14 @@ class Watchdog:
     def stop(self) -> None:
         """Rank 0 is out of the user's code. May be called again."""
         with self._interrupting:
-            if not self._out.is_set():
-                self._out.set()
-                _raise_in(self._rank_thread, None)
+            self._out.set()
+        if self._has_interrupted:
+            # It may not have been delivered yet. Withdrawing it would make Python 3.11 spin under a debugger.
+            self._has_interrupted = False
+            with suppress(Interrupted):
+                _interrupt(self._rank_thread)
+                while True:
+                    time.sleep(0)
         if self._bell.fileno() >= 0:
             self._bell_pull.send(b"!")
             self._thread.join()
@@ -82,7 +90,8 @@ class Watchdog:
             threading.Thread(target=group.abort, daemon=True).start()
         with self._interrupting:
             if not self._out.is_set():
-                _raise_in(self._rank_thread, Interrupted)
+                self._has_interrupted = True
+                _interrupt(self._rank_thread)
         if self._stays_out(_SECONDS_UNTIL_EXIT):
             return
         cause = "".join(traceback.format_exception_only(verdict))
@@ -100,6 +109,5 @@ class Watchdog:
         return True
 
 
-def _raise_in(thread: int, kind: type[BaseException] | None) -> None:
-    """None withdraws an exception that has not been delivered yet."""
-    ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread), ctypes.py_object(kind) if kind else None)
+def _interrupt(thread: int) -> None:
+    ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread), ctypes.py_object(Interrupted))

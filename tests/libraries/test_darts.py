@@ -13,8 +13,8 @@ from tests.searches import run_example, run_python
 
 pytestmark = pytest.mark.usefixtures("cluster")
 QUIET = {"accelerator": "cpu", "enable_progress_bar": False, "enable_model_summary": False}
-SERIES = [sine_timeseries(length=30, value_frequency=0.05 + number / 300) for number in range(50)]
-COVARIATE = linear_timeseries(length=60)
+SERIES = [sine_timeseries(start=0, length=30, value_frequency=0.05 + number / 300) for number in range(50)]
+COVARIATE = linear_timeseries(start=0, length=60)
 MODELS = {
     RNNModel: ({"model": "LSTM", "training_length": 8}, "future_covariates"),
     NHiTSModel: ({"output_chunk_length": 2, "layer_widths": 8, "num_stacks": 2}, "past_covariates"),

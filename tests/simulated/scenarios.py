@@ -36,8 +36,7 @@ class Reducing(Witness):
             )
 
 
-def cuda_used_before_the_trainer_and_the_model_already_on_it():
-    torch.zeros(1).cuda()
+def a_model_that_is_already_on_the_card():
     expected = trainer_for(pytorch_lightning, None)
     expected.fit(alone := build(pytorch_lightning, Reducing), loader(29, 7, shuffle=True), loader(11, 3))
     model = build(pytorch_lightning, Reducing).cuda()
@@ -119,9 +118,10 @@ def sharding_and_even_load():
 def running_out_of_memory():
     class Greedy(Regression):
         def training_step(self, batch, batch_idx):
-            self.hoard = torch.empty(2**20 if self.global_rank else 2**35, dtype=torch.uint8, device=self.device)
+            self.hoard = torch.empty(1 if self.global_rank else 2**28, dtype=torch.uint8, device=self.device)
             return super().training_step(batch, batch_idx)
 
+    torch.cuda.set_per_process_memory_fraction(0.01)
     with pytest.raises(torch.OutOfMemoryError) as caught:
         on_cards(pl, TuneDDPStrategy()).fit(build(pl, Greedy), loader(16, 4))
     card = os.environ["CUDA_VISIBLE_DEVICES"].split(",")[0]
@@ -131,6 +131,7 @@ def running_out_of_memory():
         "a batch of 4 on each rank",
         "this trial holds 0.00 GB",
         f"hold {others}.00 GB",
+        "limits the trial to 0.16 GB",
         "`split_batches=True`",
         "`TuneFSDPStrategy`",
     ):
@@ -138,7 +139,7 @@ def running_out_of_memory():
 
 
 ALL = [
-    cuda_used_before_the_trainer_and_the_model_already_on_it,
+    a_model_that_is_already_on_the_card,
     evaluation_prediction_and_checkpoints,
     unused_parameters_seeds_lr_find_and_precision,
     sharding_and_even_load,

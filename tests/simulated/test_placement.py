@@ -27,10 +27,12 @@ def test_four_trials_of_two_run_side_by_side_and_give_the_one_device_answer(clus
     from tests.simulated import scenarios
 
     def train(config):
+        torch.zeros(1).cuda()
+        note(tmp_path / "pids", pids := run_on_ranks(use_card, tmp_path / "met", 8))
         scenarios.ALL[config["number"]]()
+        assert run_on_ranks(use_card, tmp_path / "met", 8) == pids
         if config["number"] == 1:
             scenarios.running_out_of_memory()
-        note(tmp_path / "pids", run_on_ranks(use_card, tmp_path / "met", 8))
 
     results = search(with_devices(train, 2), {"number": tune.grid_search(list(range(4)))})
     assert_no_errors(results)

@@ -1,0 +1,107 @@
+"""`make soak`: a long search in which ranks are killed at random. Fails if a trial is lost or anything piles up."""
+
+import argparse
+import logging
+import os
+import random
+import signal
+import statistics
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import lightning.pytorch as pl
+import psutil
+import ray
+from ray import tune
+
+from benchmarks import job
+from lightning_tune_dp import TuneDDPStrategy, TuneReportCallback, with_devices
+
+
+class Killer(pl.Callback):
+    def __init__(self, fate, marker):
+        self.fate, self.marker = fate, marker
+
+    def on_train_batch_start(self, trainer, *args):
+        if (trainer.global_rank, trainer.global_step) == self.fate and not self.marker.exists():
+            self.marker.write_text(str(time.time()))
+            os.kill(os.getpid(), signal.SIGKILL)
+
+
+class Watcher(tune.Callback):
+    def __init__(self, markers):
+        self.markers, self.samples, self.noticed, self.reports = markers, [], [], {}
+
+    def on_trial_result(self, iteration, trials, trial, result, **info):
+        self.reports.setdefault(trial.trial_id, []).append(result["training_iteration"])
+        if result["training_iteration"] == job.EPOCHS:
+            self.samples.append(census())
+
+    def on_trial_recover(self, iteration, trials, trial, **info):
+        self.noticed.append(time.time() - float((self.markers / trial.trial_id).read_text()))
+
+
+def census():
+    """Processes, descriptors and GB of the driver and all below it."""
+    processes = descriptors = memory = 0
+    for process in [psutil.Process(), *psutil.Process().children(recursive=True)]:
+        try:
+            descriptors, memory = descriptors + process.num_fds(), memory + process.memory_info().rss / 2**30
+            processes += process.status() != psutil.STATUS_ZOMBIE
+        except psutil.Error:
+            continue
+    return processes, descriptors, memory
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--trials", type=int, default=200)
+    parser.add_argument("--kill-share", type=float, default=0.1)
+    parser.add_argument("--seed", type=int, default=0)
+    options = parser.parse_args()
+    chance = random.Random(options.seed)
+    doomed = chance.sample(range(options.trials), round(options.trials * options.kill_share))
+    fates = {number: (chance.randrange(job.RANKS), chance.randrange(33)) for number in doomed}
+
+    ray.init(num_cpus=job.RANKS, include_dashboard=False, log_to_driver=False, logging_level=logging.CRITICAL)
+    with tempfile.TemporaryDirectory() as storage:
+        markers = Path(storage)
+
+        def train(config):
+            killer = Killer(fates.get(config["number"]), markers / tune.get_context().get_trial_id())
+            callbacks = [killer, TuneReportCallback()]
+            trainer = pl.Trainer(max_epochs=job.EPOCHS, strategy=TuneDDPStrategy(), callbacks=callbacks, **job.QUIET)
+            trainer.fit(job.Classifier(), *job.loaders())
+
+        watcher = Watcher(markers)
+        logging.getLogger("ray.tune").setLevel(logging.CRITICAL)
+        results = tune.Tuner(
+            with_devices(train, job.RANKS, accelerator="cpu"),
+            param_space={"number": tune.grid_search(list(range(options.trials)))},
+            tune_config=tune.TuneConfig(reuse_actors=True, time_budget_s=30 * options.trials),
+            run_config=tune.RunConfig(
+                storage_path=storage, verbose=0, callbacks=[watcher], failure_config=tune.FailureConfig(max_failures=1)
+            ),
+        ).fit()
+
+    whole = sum(reports == list(range(1, job.EPOCHS + 1)) for reports in watcher.reports.values())
+    print(f"{whole} of {options.trials} trials reported each epoch once; {results.num_errors} failed")
+    on_rank_0 = sum(rank == 0 for rank, _ in fates.values())
+    print(f"{len(watcher.noticed)} kills, {on_rank_0} of them of rank 0")
+    print(
+        f"From a kill to Tune's retry: median {statistics.median(watcher.noticed):.2f} s, most {max(watcher.noticed):.2f} s"
+    )
+    quarter, flat = len(watcher.samples) // 4, True
+    for name, values in zip(
+        ("Processes", "Descriptors", "Memory in GB"), zip(*watcher.samples, strict=True), strict=True
+    ):
+        first, last = statistics.median(values[:quarter]), statistics.median(values[-quarter:])
+        print(f"{name}: {first:.3g} in the first quarter, {last:.3g} in the last")
+        flat &= last <= 1.15 * first
+    sys.exit(0 if flat and whole == options.trials and len(watcher.noticed) == len(fates) else 1)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,145 @@
+"""CPU ranks on a cluster of several raylets."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+import threading
+from pathlib import Path
+
+import lightning.pytorch as pl
+
+import pytest
+import ray
+import torch
+from ray import tune
+from ray.cluster_utils import Cluster
+
+from lightning_tune_dp import TuneDDPStrategy, TuneReportCallback, run_on_ranks, with_devices
+from lightning_tune_dp._cli.main import main
+from tests.models import QUIET, Regression, assert_same_weights, build, from_every_rank, loader, trainer_for
+from tests.searches import assert_no_errors, first_time, history, note, notes, search, wait_until
+
+pytestmark = pytest.mark.usefixtures("no_cluster")
+
+
+class OnlyRank0HasTheDisk(pl.plugins.TorchCheckpointIO):
+    def load_checkpoint(self, *args, **kwargs):
+        assert os.environ["RANK"] == "0"
+        return super().load_checkpoint(*args, **kwargs)
+
+
+@pytest.fixture
+def nodes():
+    cluster = Cluster()
+    try:
+        cluster.add_node(num_cpus=0, include_dashboard=False)
+        workers = {node.node_id: node for node in (cluster.add_node(num_cpus=1) for _ in range(3))}
+        ray.init(address=cluster.address)
+        yield cluster, workers
+    finally:
+        ray.shutdown()
+        cluster.shutdown()
+
+
+def test_a_trial_that_loses_a_node_resumes_on_another_with_no_shared_disk(nodes, tmp_path):
+    class Model(Regression):
+        def on_train_epoch_start(self):
+            seats = from_every_rank(
+                [self.global_rank, self.local_rank, self.node_rank, ray.get_runtime_context().get_node_id()]
+            )
+            if self.global_rank == 0 and self.trainer.checkpoint_callback:
+                note(tmp_path / "epochs", [self.current_epoch, seats])
+            if self.global_rank == 1 and self.current_epoch == 2 and first_time(tmp_path / "doomed"):
+                note(tmp_path / "to lose", seats[1][3])
+                wait_until(lambda: False)
+
+    def train(config):
+        def trainer(**options):
+            return pl.Trainer(
+                strategy=TuneDDPStrategy(split_batches=True), plugins=[OnlyRank0HasTheDisk()], **QUIET | options
+            )
+
+        pl.tuner.Tuner(trainer()).lr_find(build(pl), loader(20_000, 7), num_training=3)
+        fitting = trainer(max_epochs=4, callbacks=[TuneReportCallback()], enable_checkpointing=True)
+        fitting.fit(build(pl, Model), loader(29, 7), loader(11, 3))
+        note(tmp_path / "tested", fitting.test(dataloaders=loader(11, 3), ckpt_path="best", verbose=False))
+
+    cluster, workers = nodes
+    remover = threading.Thread(
+        target=lambda: cluster.remove_node(
+            workers[wait_until(lambda: notes(tmp_path / "to lose"))[0]], allow_graceful=False
+        )
+    )
+    remover.start()
+    results = search(with_devices(train, 1, num_nodes=2), failures=2)
+    remover.join()
+    assert_no_errors(results)
+    epochs = notes(tmp_path / "epochs")
+    assert [epoch for epoch, _ in epochs] == [0, 1, 2, 2, 3]
+    assert all(
+        [seat[:3] for seat in seats] == [[0, 0, 0], [1, 0, 1]] and seats[0][3] != seats[1][3] for _, seats in epochs
+    )
+    assert notes(tmp_path / "to lose")[0] not in [seat[3] for seat in epochs[-1][1]]
+    assert [row["training_iteration"] for row in history(results[0])] == [1, 2, 3, 4]
+    trainer_for(pl, None, max_epochs=4).fit(alone := build(pl), loader(29, 7))
+    assert_same_weights(torch.load(Path(results[0].checkpoint.path, "checkpoint"))["state_dict"], alone)
+    assert notes(tmp_path / "tested")[0][0]["test_loss"] == pytest.approx(results[0].metrics["val_loss"])
+
+    # Outside a trial, the Trainer's own `num_nodes` counts.
+    trainer_for(pl, 1, split=True, num_nodes=2, max_epochs=4).fit(together := build(pl), loader(29, 7))
+    assert_same_weights(together, alone)
+    with pytest.raises(ValueError, match=r"needs 9 nodes, but the Ray cluster has \d"):
+        trainer_for(pl, 1, num_nodes=9).fit(build(pl), loader(29, 7))
+
+
+def test_a_cluster_that_can_grow_is_waited_for(tmp_path, caplog):
+    """Ray's own test cluster for autoscaling ends every Ray on the machine, so the node is added by hand."""
+    kinds = {"worker": {"resources": {"CPU": 2}, "max_workers": 1}}
+    (tmp_path / "autoscaling.yaml").write_text(json.dumps({"available_node_types": kinds}))
+    cluster = Cluster()
+    cluster.add_node(num_cpus=1, include_dashboard=False)
+    options = [f"--gcs-address={cluster.address}", f"--autoscaling-config={tmp_path}/autoscaling.yaml"]
+    monitor = subprocess.Popen([sys.executable, "-c", "import time; time.sleep(400)", *options])
+
+    class Autoscaler(tune.Callback):
+        def on_step_end(self, iteration, trials, **info):
+            if "Waiting for the cluster to grow" in caplog.text and first_time(tmp_path / "grown"):
+                cluster.add_node(num_cpus=2)
+
+    try:
+        ray.init(address=cluster.address)
+        with pytest.raises(ValueError, match="asks for 3 CPUs"):
+            search(with_devices(lambda config: None, 3))
+        trainable = with_devices(lambda config: {"ranks": run_on_ranks(torch.distributed.get_world_size)}, 2)
+        analysis = tune.run(
+            trainable, callbacks=[Autoscaler()], storage_path=str(tmp_path), time_budget_s=200, verbose=0
+        )
+    finally:
+        monitor.kill()
+        monitor.wait()
+        ray.shutdown()
+        cluster.shutdown()
+    assert analysis.trials[0].last_result["ranks"] == 2
+    assert "asks for 2 CPUs on a node (2 devices with 1 each), but the largest node has 1" in caplog.text
+
+
+def test_gpus_that_torch_cannot_use_become_cpu_ranks(capfd):
+    if torch.cuda.is_available():
+        pytest.skip("torch can use this machine's GPUs")
+    ray.init(num_cpus=2, num_gpus=2, include_dashboard=False)
+
+    def train(config):
+        trainer = pl.Trainer(strategy="tune_ddp", max_epochs=1, callbacks=[TuneReportCallback()], **QUIET)
+        trainer.fit(build(pl), loader(8, 2), loader(4, 2))
+
+    results = search(tune.with_resources(train, {"gpu": 2}))
+    assert results[0].metrics["ranks/cards"] == "127.0.0.1/cpu,127.0.0.1/cpu"
+    cause = "finds no working NVIDIA driver or card" if torch.backends.cuda.is_built() else "was built without CUDA"
+    assert re.search(rf"holds 2 GPUs, but torch .*{cause}. It runs 2 CPU ranks instead", capfd.readouterr().err)
+
+    assert main(["check"]) == 1
+    assert "FAILED  each rank has its own card" in (table := capfd.readouterr().out)
+    assert "Install a CUDA build" in table
+    assert "ok      split batches match one device" in table

@@ -1,0 +1,63 @@
+"""Dealing, splitting and pooling, for any size, batch size and rank count."""
+
+import math
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from lightning_tune_dp._lightning import dealing
+from lightning_tune_dp._lightning.logged_values import pool
+
+seeded = settings(derandomize=True, max_examples=200, deadline=None, database=None)
+sizes, batch_sizes, rank_counts = st.integers(0, 200), st.integers(1, 40), st.integers(1, 9)
+
+
+def batches_of(size, batch_size):
+    return [list(range(start, min(start + batch_size, size))) for start in range(0, size, batch_size)]
+
+
+@seeded
+@given(sizes, batch_sizes, rank_counts, st.booleans(), st.booleans(), st.integers(1, 2))
+def test_training_steps_hold_each_sample_once_and_in_order(size, batch_size, ranks, split, regroup, smallest):
+    batches, dealer = batches_of(size, batch_size), dealing.Dealer(ranks, split, smallest, regroup)
+    steps = list(dealer.steps(batches))
+    assert [sample for parts in steps for part in parts for sample in part] == list(range(size))
+    assert len(steps) == dealer.count_steps(len(batches))
+    assert all(1 <= len(parts) <= ranks and all(parts) for parts in steps)
+    if split:
+        assert [[sample for part in parts for sample in part] for parts in steps] == batches
+
+
+@seeded
+@given(sizes, batch_sizes, rank_counts)
+def test_drop_last_drops_a_short_step_but_never_the_only_one(size, batch_size, ranks):
+    batches, dealer = batches_of(size - size % batch_size, batch_size), dealing.Dealer(ranks, False, drop_last=True)
+    steps = list(dealer.steps(batches))
+    assert len(steps) == dealer.count_steps(len(batches)) == max(len(batches) // ranks, min(len(batches), 1))
+
+
+@seeded
+@given(st.integers(1, 100), rank_counts, st.integers(1, 2))
+def test_weighted_slices_average_to_the_mean_of_the_batch(size, ranks, smallest):
+    batch = [math.sin(sample) for sample in range(size)]
+    parts = dealing.split(batch, ranks, smallest)
+    assert max(map(len, parts)) - min(map(len, parts)) <= 1
+    assert min(map(len, parts)) >= min(smallest, size)
+    shares = [dealing.share_of(parts, rank, ranks) for rank in range(ranks)]
+    means = [(sum(share.samples) / len(share.samples), share.weight) for share in shares]
+    assert sum(mean * weight for mean, weight in means) / ranks == pytest.approx(sum(batch) / size)
+    assert pool(means, "mean") == pytest.approx(sum(batch) / size)
+
+
+@seeded
+@given(sizes, batch_sizes, rank_counts)
+def test_interleaving_undoes_the_dealing_of_evaluation(size, batch_size, ranks):
+    batches = batches_of(size, batch_size)
+    assert dealing.interleave([batches[rank::ranks] for rank in range(ranks)]) == batches
+
+
+def test_pooling_ignores_ranks_without_data_and_keeps_nan():
+    assert pool([(1.0, 5), (1.0, 4)], "mean") == 1
+    assert [pool([(2.0, 1), (9.0, 0), (3.0, 1)], how) for how in ("mean", "sum", "max", "min")] == [2.5, 5, 3, 2]
+    assert math.isnan(pool([(2.0, 1), (math.nan, 1)], "max"))
