@@ -7,20 +7,22 @@ CORE_TESTS := tests/unit/test_upstream.py tests/unit/test_arguments.py \
 	$(addprefix tests/integration/test_,$(addsuffix .py,strategy evaluation training split_batches sharding trials resume)) \
 	tests/libraries/test_optuna.py
 
-.PHONY: demo test test-oldest lint bench soak
+.PHONY: demo test test-slow test-oldest lint bench soak
 
 demo: $(VENV)/.demo
 	$(VENV)/bin/python examples/quickstart.py
 
 # The second run is on a simulated machine. The simulation needs a CPU build of torch.
-test: $(VENV)/.dev
-	$(VENV)/bin/python -m pytest
+test: MARKS = not slow
+test-slow: MARKS = slow
+test test-slow: $(VENV)/.dev
+	$(VENV)/bin/python -m pytest -m '$(MARKS)'
 	@if $(VENV)/bin/python -c 'import sys, torch; sys.exit(torch.backends.cuda.is_built())'; then \
-		$(SIMULATED_GPUS) $(VENV)/bin/python -m pytest; \
+		$(SIMULATED_GPUS) $(VENV)/bin/python -m pytest -m '$(MARKS)'; \
 	else echo "Skipping tests/simulated: this torch is a CUDA build. See CONTRIBUTING.md."; fi
 
 test-oldest: $(OLDEST)/.dev
-	$(OLDEST)/bin/python -m pytest $(CORE_TESTS)
+	$(OLDEST)/bin/python -m pytest -m 'not slow' $(CORE_TESTS)
 
 lint: $(VENV)/.dev
 	$(VENV)/bin/ruff check .

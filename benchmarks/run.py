@@ -45,8 +45,8 @@ def against_ray_train(accelerator, repeats):
 
 
 def trials(accelerator, repeats):
-    warm = search(searches.ours(accelerator), 40).trial
-    floor = search(searches.tune_alone(), 40).trial
+    warm = search(searches.ours(accelerator), 20).trial
+    floor = search(searches.tune_alone(), 20).trial
     stock, ours = medians(5 * repeats, lambda: calls.stock_fit(accelerator), lambda: calls.fit(accelerator))
     pool.dismiss()
     show("A trial on reused actors, against the fit under stock DDP", warm, stock)
@@ -57,9 +57,9 @@ def trials(accelerator, repeats):
 
 
 def steps(accelerator, repeats):
-    for name, hidden, count in (("the MLP", (128,), 300), ("10 million parameters", calls.TEN_MILLION, 8)):
+    for name, hidden, count in (("the MLP", (128,), 150), ("10 million parameters", calls.TEN_MILLION, 6)):
         stock, *ours = medians(
-            5 * repeats,
+            3 * repeats,
             lambda hidden=hidden, count=count: calls.stock_step(accelerator, hidden, count),
             *(
                 lambda strategy=strategy, hidden=hidden, count=count: calls.step(accelerator, strategy, hidden, count)
@@ -106,7 +106,7 @@ def growth(accelerator, repeats):
         for ranks, seconds in list(zip(counts, times, strict=True))[1:]:
             show(f"{name} launch of {ranks} ranks, against 2", seconds, times[0])
     arms = ({}, {"hidden": (1280,)}, {"copies": 10})
-    base, model, data = medians(repeats, *(lambda arm=arm: calls.fit(accelerator, **arm) for arm in arms))
+    base, model, data = medians(2 * repeats, *(lambda arm=arm: calls.fit(accelerator, **arm) for arm in arms))
     show("A fit with 10 times the model", model, base)
     show("A fit with 10 times the data", data, base)
     pool.dismiss()
@@ -121,7 +121,7 @@ PARTS = {part.__name__: part for part in (against_ray_train, trials, steps, foot
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--accelerator", choices=["cpu", "gpu"], default="cpu")
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--repeats", type=int, default=2)
     parser.add_argument("--ray-train-repeats", type=int, default=1, help="of the 12-trial search, some minutes each")
     parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS))
     options = parser.parse_args()

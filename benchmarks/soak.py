@@ -90,9 +90,7 @@ def main():
     print(f"{whole} of {options.trials} trials reported each epoch once; {results.num_errors} failed")
     on_rank_0 = sum(rank == 0 for rank, _ in fates.values())
     print(f"{len(watcher.noticed)} kills, {on_rank_0} of them of rank 0")
-    print(
-        f"From a kill to Tune's retry: median {statistics.median(watcher.noticed):.2f} s, most {max(watcher.noticed):.2f} s"
-    )
+    print(f"From kill to retry: median {statistics.median(watcher.noticed):.2f} s, most {max(watcher.noticed):.2f} s")
     quarter, flat = len(watcher.samples) // 4, True
     for name, values in zip(
         ("Processes", "Descriptors", "Memory in GB"), zip(*watcher.samples, strict=True), strict=True

@@ -30,13 +30,13 @@ class _Diary(tune.Callback):
         )
 
 
-def search(trainable, space=None, *, failures=0, stop=None, **options):
+def search(trainable, space=None, *, failures=0, stop=None, callbacks=(), **options):
     run = tune.RunConfig(
         name="search",
         storage_path=os.getcwd(),
         verbose=0,
         stop=stop,
-        callbacks=[_Diary()],
+        callbacks=[_Diary(), *callbacks],
         failure_config=tune.FailureConfig(max_failures=failures),
     )
     config = tune.TuneConfig(**{"reuse_actors": True, "time_budget_s": DEADLINE} | options)

@@ -17,7 +17,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        target: [lint, test, test-oldest, demo]
+        target: [lint, test, test-slow, test-oldest, demo]
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5

@@ -85,6 +85,7 @@ class StrategyHooks:
     """The private methods that our strategies override, under public names."""
 
     _launcher: Any
+    _layer_sync: Any
     _timeout: Any
 
     def make_launcher(self) -> Any:
@@ -98,6 +99,10 @@ class StrategyHooks:
 
     def _setup_model(self, model: torch.nn.Module) -> Any:
         return self.wrap_model(model)
+
+    def apply_sync_batchnorm(self, model: torch.nn.Module) -> None:
+        if self._layer_sync is not None:
+            self._layer_sync.apply(model)
 
     @property
     def timeout(self) -> Any:

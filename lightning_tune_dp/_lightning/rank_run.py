@@ -6,6 +6,8 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
+from torch.nn import BatchNorm1d
+
 from lightning_tune_dp._lightning import evaluation_loaders, metric_objects, training_loaders
 from lightning_tune_dp._lightning.collectives import Collectives
 from lightning_tune_dp._lightning.evaluation import Evaluation
@@ -13,7 +15,7 @@ from lightning_tune_dp._lightning.lightning_internals import Inside, replaced
 from lightning_tune_dp._lightning.loaders import RankLoader
 from lightning_tune_dp._lightning.logged_values import LoggedValues
 from lightning_tune_dp._lightning.training import Training
-from lightning_tune_dp._ranks import randomness, torch_internals
+from lightning_tune_dp._ranks import randomness
 from lightning_tune_dp._ranks.call import Call
 
 
@@ -42,6 +44,7 @@ class RankRun:
                 stack.enter_context(inside.checkpoint_choice.wrapped(self._choose_checkpoint))
                 stack.enter_context(self.training.attached())
                 stack.enter_context(self.evaluation.attached())
+                stack.enter_context(replaced(self.call, "exchange", self.collectives.exchange))
                 stack.callback(metric_objects.release, self._trainer.lightning_module)
                 stack.callback(self._give_loaders_back)
                 for loop in inside.data_loops:
@@ -105,8 +108,9 @@ class RankRun:
         return True
 
     def _smallest_slice(self) -> int:
-        """BatchNorm cannot train on one sample."""
-        return 2 if any(map(torch_internals.is_batch_norm, self._trainer.lightning_module.modules())) else 1
+        """BatchNorm1d cannot train on one sample of plain features."""
+        layers = self._trainer.lightning_module.modules()
+        return 2 if any(isinstance(layer, BatchNorm1d) and layer.training for layer in layers) else 1
 
     def _set_up_loaders(self, loop: Any, set_up: Callable[[], None]) -> None:
         set_up()

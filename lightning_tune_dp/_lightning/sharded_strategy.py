@@ -89,10 +89,12 @@ class TuneFSDPStrategy(TuneDDPStrategy):
 
     @override
     def setup(self, trainer: Any) -> None:
+        if self._shared and trainer.state.fn == "fit":
+            self.apply_sync_batchnorm(trainer.lightning_module)
         lightning_internals.namespace_of(self).strategies.Strategy.setup(self, trainer)
         if run := self._shared:
             run.training.needs_every_rank = True
-            self._check_batch_norm(trainer, run)
+            self._look_at_model(trainer, run)
 
     @override
     def model_to_device(self) -> None:
@@ -144,6 +146,13 @@ class TuneFSDPStrategy(TuneDDPStrategy):
         if run is None or not run.inside.trainer.lightning_module.automatic_optimization:
             return output
         return output if all(run.call.channel.gather(run.training.has_loss)) else run.training.no_loss()
+
+    @override
+    def on_validation_start(self) -> None:
+        """Validate with the running statistics that a checkpoint would hold."""
+        if self._shared and self.lightning_module is not None:
+            for buffer in self.lightning_module.buffers():
+                dist.broadcast(buffer, src=0)
 
     def _evaluate(self, name: str, *args: Any) -> Any:
         if run := self._shared:

@@ -172,9 +172,10 @@ class TuneDDPStrategy(lightning_internals.StrategyHooks, DDPStrategy):
             lightning_internals.namespace_of(self).strategies.Strategy.setup(self, trainer)
             return
         super().setup(trainer)
-        self._check_batch_norm(trainer, self._shared)
+        self._look_at_model(trainer, self._shared)
 
-    def _check_batch_norm(self, trainer: Any, run: RankRun) -> None:
+    def _look_at_model(self, trainer: Any, run: RankRun) -> None:
+        metric_objects.take_over_syncing(trainer.lightning_module)
         layers = [layer for layer in trainer.lightning_module.modules() if torch_internals.is_batch_norm(layer)]
         local = [layer for layer in layers if not isinstance(layer, torch.nn.SyncBatchNorm)]
         run.training.needs_every_rank |= len(local) < len(layers)

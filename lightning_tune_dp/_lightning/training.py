@@ -1,6 +1,6 @@
 """Keeps the ranks' training steps together, and makes each the step that one device would have taken."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -114,7 +114,8 @@ class Training:
         else:
             with replaced(module, "training_step", lambda *args, **kwargs: None):
                 output = run()
-        self.needs_every_rank |= self._collectives.uses > uses
+        has_extras = isinstance(output, Mapping) and len(output) > 1  # which `on_train_batch_end` will look for
+        self.needs_every_rank |= has_extras or self._collectives.uses > uses
         self.has_loss = output is not None
         return self.no_loss() if output is None and module.automatic_optimization else output
 

@@ -23,6 +23,7 @@ def for_training(loader: Any, call: Call, *, deal: bool, split_batches: bool, sm
     deal = not loaders.shards_itself(loader, call) and deal
     ranks = call.seat.world_size
     size = batch_size_of(loader)
+    smallest = min(smallest, size or smallest)
     if deal and split_batches and size is not None and size < ranks:
         raise ValueError(
             f"`split_batches=True` divides each batch among {ranks} ranks, but the training loader has "

@@ -6,6 +6,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from typing import Any
 
 import ray
 import torch
@@ -52,6 +53,8 @@ class Call:
     """Tell rank 0 of an error now, ahead of clean-up that may be slow or never end."""
     thread: int = field(default_factory=threading.get_ident)
     has_trainer: bool = False
+    exchange: Callable[[Any, str], dict[int, Any]] | None = None
+    """A Trainer's own way to gather values, which knows which ranks to wait for."""
     builds_its_own_model: bool = False
     """True under `run_on_ranks`. Otherwise the other ranks work on copies of what rank 0 holds."""
 

@@ -18,6 +18,7 @@ from typing import Any
 import cloudpickle
 import numpy as np
 import torch
+from torch.nn.utils import parametrize
 
 from lightning_tune_dp._ranks import torch_internals
 
@@ -68,6 +69,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return sys.modules["optuna"].trial.FixedTrial, (obj.params, obj.number)
         elif isinstance(obj, ModuleType) and kind is not ModuleType and sys.modules.get(obj.__name__) is obj:
             return importlib.import_module, (obj.__name__,)  # such as torch.backends.cudnn, which cloudpickle refuses
+        elif isinstance(obj, torch.nn.Module) and parametrize.is_parametrized(obj):  # these refuse to be pickled
+            return object.__new__, (kind,), vars(obj)
         elif isinstance(obj, type):
             return self._reduce_class(obj)
         return super().reducer_override(obj)

@@ -32,7 +32,7 @@ class ProcessState:
     def capture(cls) -> "ProcessState":
         variables = {name: value for name, value in os.environ.items() if _travels(name)}
         new = {name for name, value in variables.items() if _AT_IMPORT.get(name) != value}
-        settings = {name: get() for name, (get, _) in _torch_settings().items()} if "torch" in sys.modules else {}
+        settings = {name: _read(get) for name, (get, _) in _torch_settings().items()} if "torch" in sys.modules else {}
         level = logging.CRITICAL if log.disabled else log.getEffectiveLevel()
         path = tuple(os.path.abspath(entry) for entry in sys.path)
         return cls(
@@ -58,7 +58,7 @@ class ProcessState:
             with environment.changed({name: self.variables.get(name) for name in names}):
                 for name, value in self.torch_settings.items():
                     get, put = _torch_settings()[name]
-                    if get() != value:
+                    if value is not None and _read(get) != value:
                         put(value)
                 yield
         finally:
@@ -95,6 +95,13 @@ def _adopt_warning_filters(filters: tuple[_Filter, ...]) -> None:
             warnings.filterwarnings(action, message, category, module, line, append=True)
 
 
+def _read(get: Callable[[], Any]) -> Any:
+    """torch's older switches for TF32 raise when they disagree with the newer ones."""
+    with suppress(RuntimeError):
+        return get()
+    return None
+
+
 def _torch_settings() -> dict[str, tuple[Callable[[], Any], Callable[[Any], Any]]]:
     import torch
 
@@ -109,7 +116,8 @@ def _torch_settings() -> dict[str, tuple[Callable[[], Any], Callable[[Any], Any]
         "cudnn.enabled": attribute(torch.backends.cudnn, "enabled"),
         "cudnn.benchmark": attribute(torch.backends.cudnn, "benchmark"),
         "cudnn.deterministic": attribute(torch.backends.cudnn, "deterministic"),
-        # The older switches for TF32 write through to these, and raise when read after these were set.
+        "matmul, the older way": (torch.get_float32_matmul_precision, torch.set_float32_matmul_precision),
+        "cudnn, the older way": attribute(torch.backends.cudnn, "allow_tf32"),
         "matmul": attribute(torch.backends.cuda.matmul, "fp32_precision"),
         "matmul on the CPU": attribute(torch.backends.mkldnn.matmul, "fp32_precision"),
         "conv": attribute(torch.backends.cudnn.conv, "fp32_precision"),  # type: ignore[attr-defined]

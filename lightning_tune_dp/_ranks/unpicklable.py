@@ -14,8 +14,8 @@ def explain(contents: Mapping[str, Any], error: Exception) -> TypeError:
     path, culprit = _search("the call", contents, list(contents.items()), set())
     return TypeError(
         f"Cannot send `{path}` ({type(culprit).__name__}) to the other ranks: {error}. Create it in `setup()`, which "
-        "runs on every rank; leave it out in `__getstate__`; or build everything inside "
-        "`lightning_tune_dp.run_on_ranks(function)`, so that nothing has to be sent."
+        "runs on every rank, and drop it in `teardown()`; leave it out in `__getstate__`; or build everything "
+        "inside `lightning_tune_dp.run_on_ranks(function)`, so that nothing has to be sent."
     )
 
 

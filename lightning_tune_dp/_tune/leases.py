@@ -7,6 +7,7 @@ soon after the last has gone.
 """
 
 import os
+import sys
 import threading
 import time
 from contextlib import suppress
@@ -44,7 +45,18 @@ def acquire(need: Need) -> int:
             log.warning("Waiting for %s%s: %s.", count(need.devices, "GPU"), memory, reason)
             said_at = time.monotonic()
         time.sleep(_POLL_SECONDS)
+    _check_mask_took_effect()
     return len(_held)
+
+
+def _check_mask_took_effect() -> None:
+    torch = sys.modules.get("torch")
+    if torch and torch.cuda.device_count() and f"GPU-{torch.cuda.get_device_properties(0).uuid}" != _held[0].uuid:
+        raise RuntimeError(
+            "CUDA was started in this trial's process before the trial had leased its cards, so it cannot use them. "
+            "A module behind the config or `tune.with_parameters` uses CUDA as it is imported. Move that into the "
+            "function, or write `with_devices(tune.with_parameters(train, ...), ...)`."
+        )
 
 
 def _ask_broker(need: Need) -> str | None:

@@ -54,7 +54,7 @@ class Plan:
             # A node has 1.0 of this. With leased cards, taking a part of it makes Tune start no more trials there
             # than the cards can carry; the rest is left for others who ask for the kind.
             trials = max([1, *map(self._fit_by_gpus, self.nodes)])
-            bundle[self._kind] = max(int(9900 / trials), 1) / 10000 if self.leases_cards else 0.001
+            bundle[self._kind] = max(int(9990 / trials), 1) / 10000 if self.leases_cards else 0.001
         return bundle
 
     def _fit_by_gpus(self, node: Resources) -> int:

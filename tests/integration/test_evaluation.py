@@ -211,3 +211,31 @@ def test_a_metric_computed_after_the_call_covers_all_ranks(pl):
     assert together.ranking.compute() == alone.ranking.compute()
     trainer_for(pl, 3).test(together, loader(7, 5))
     assert together.count.compute() == 30
+
+
+def test_a_metric_with_one_item_for_each_sample_keeps_the_empty_ones():
+    class Detections(torchmetrics.Metric):
+        def __init__(self):
+            super().__init__()
+            self.add_state("found", [], dist_reduce_fx=None)
+            self.add_state("wanted", [], dist_reduce_fx=None)
+
+        def update(self, row):
+            self.found.append(torch.ones(row % 3))
+            self.wanted.append(torch.tensor([row]))
+
+        def compute(self):
+            return sum(len(found) * wanted.sum() for found, wanted in zip(self.found, self.wanted, strict=True))
+
+    class Model(Regression):
+        def __init__(self):
+            super().__init__()
+            self.detections = Detections()
+
+        def test_step(self, batch):
+            for row in batch[2].tolist():
+                self.detections.update(row)
+            self.log("score", self.detections)
+
+    (_, expected), (_, actual) = run_both(lightning.pytorch, 3, "test", Model, lambda: loader(8, 5))
+    assert actual == expected

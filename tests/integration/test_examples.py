@@ -43,6 +43,7 @@ def test_the_readmes_code():
     assert (best.metrics["ranks/world_size"], best.metrics["training_iteration"]) == (2, 10)
 
 
+@pytest.mark.slow
 def test_check_without_gpus_says_so(capfd, monkeypatch):
     monkeypatch.setattr(check, "_MOST_CPU_TRIALS", 1)
     assert main(["check"]) == 0

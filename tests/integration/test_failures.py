@@ -104,6 +104,7 @@ def test_a_killed_rank_takes_its_loader_workers_along():
     wait_until(lambda: not any(map(is_running, children)), seconds=10)
 
 
+@pytest.mark.slow
 def test_an_exit_on_another_rank_is_an_error():
     assert "SystemExit: 0" in str(fail("setup", 1, lambda: sys.exit(0), RuntimeError))
 
@@ -128,6 +129,7 @@ def sleep_for_ever():
 
 
 @pytest.mark.parametrize(("stage", "rank"), [("step", 1), ("validation", 1), ("validation", 0)])
+@pytest.mark.slow
 def test_a_rank_that_hangs_is_named_at_the_timeout(stage, rank):
     strategy = TuneDDPStrategy(timeout=timedelta(seconds=4))
     message = str(fail(stage, rank, sleep_for_ever, TimeoutError, strategy=strategy))
@@ -167,6 +169,7 @@ def test_warm_ranks_hold_no_model_or_data():
     assert run_on_ranks(leftovers, devices=2)[1] == 0
 
 
+@pytest.mark.slow
 def test_a_rank_0_that_nothing_can_free_is_ended_and_retried(tmp_path):
     """As in an NCCL kernel that waits for a dead peer: blocked in native code, deaf to sockets and exceptions."""
 
@@ -191,6 +194,7 @@ def test_a_rank_0_that_nothing_can_free_is_ended_and_retried(tmp_path):
     assert len(set(notes(tmp_path / "attempts"))) == 2
 
 
+@pytest.mark.slow
 def test_a_failed_trial_keeps_its_error_and_the_search_goes_on(tmp_path):
     def train(config):
         model = build(PL, Faulty, "step", config["rank"], lambda: 1 / 0, tmp_path / "struck")

@@ -5,11 +5,9 @@ import os
 import re
 import subprocess
 import sys
-import threading
 from pathlib import Path
 
 import lightning.pytorch as pl
-
 import pytest
 import ray
 import torch
@@ -43,11 +41,12 @@ def nodes():
         cluster.shutdown()
 
 
+@pytest.mark.slow
 def test_a_trial_that_loses_a_node_resumes_on_another_with_no_shared_disk(nodes, tmp_path):
     class Model(Regression):
         def on_train_epoch_start(self):
             seats = from_every_rank(
-                [self.global_rank, self.local_rank, self.node_rank, ray.get_runtime_context().get_node_id()]
+                [self.global_rank, self.local_rank, self.trainer.node_rank, ray.get_runtime_context().get_node_id()]
             )
             if self.global_rank == 0 and self.trainer.checkpoint_callback:
                 note(tmp_path / "epochs", [self.current_epoch, seats])
@@ -67,14 +66,16 @@ def test_a_trial_that_loses_a_node_resumes_on_another_with_no_shared_disk(nodes,
         note(tmp_path / "tested", fitting.test(dataloaders=loader(11, 3), ckpt_path="best", verbose=False))
 
     cluster, workers = nodes
-    remover = threading.Thread(
-        target=lambda: cluster.remove_node(
-            workers[wait_until(lambda: notes(tmp_path / "to lose"))[0]], allow_graceful=False
-        )
-    )
-    remover.start()
-    results = search(with_devices(train, 1, num_nodes=2), failures=2)
-    remover.join()
+
+    class Outage(tune.Callback):
+        def __reduce__(self):
+            return tune.Callback, ()  # Tune saves its callbacks, and this one holds the cluster
+
+        def on_step_end(self, **info):
+            if (lost := notes(tmp_path / "to lose")) and lost[0] in workers:
+                cluster.remove_node(workers.pop(lost[0]), allow_graceful=False)
+
+    results = search(with_devices(train, 1, num_nodes=2), failures=1, callbacks=[Outage()])
     assert_no_errors(results)
     epochs = notes(tmp_path / "epochs")
     assert [epoch for epoch, _ in epochs] == [0, 1, 2, 2, 3]
@@ -94,6 +95,7 @@ def test_a_trial_that_loses_a_node_resumes_on_another_with_no_shared_disk(nodes,
         trainer_for(pl, 1, num_nodes=9).fit(build(pl), loader(29, 7))
 
 
+@pytest.mark.slow
 def test_a_cluster_that_can_grow_is_waited_for(tmp_path, caplog):
     """Ray's own test cluster for autoscaling ends every Ray on the machine, so the node is added by hand."""
     kinds = {"worker": {"resources": {"CPU": 2}, "max_workers": 1}}

@@ -103,6 +103,7 @@ def test_pauses_change_nothing_and_an_explicit_ckpt_path_wins(tmp_path):
         assert [row["training_iteration"] for row in history(result)] == list(range(1, reports + 1)), case
 
 
+@pytest.mark.slow
 def test_a_kill_while_writing_resumes_only_the_fit_that_wrote_the_checkpoint(tmp_path):
     class Fatal:
         """Ends the process when the checkpoint's writer reaches it."""
@@ -138,6 +139,7 @@ def test_a_kill_while_writing_resumes_only_the_fit_that_wrote_the_checkpoint(tmp
     run_python("-c", f"{program}; assert 'lightning_tune_dp' not in sys.modules")
 
 
+@pytest.mark.slow
 def test_it_resumes_on_another_device_count(tmp_path):
     def grow(controller, trial, result, scheduler):
         return tune.PlacementGroupFactory([{"CPU": 1}, {"CPU": 1}]) if result["training_iteration"] == 2 else None

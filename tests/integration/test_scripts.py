@@ -49,7 +49,8 @@ assert seen[0][0] == os.getpid() != seen[1][0]
 family = [psutil.Process(), *psutil.Process().children(recursive=True)]
 listening = {{each.laddr.ip for process in family for each in process.net_connections() if each.status == "LISTEN"}}
 print("listening on", *sorted({{address.removeprefix("::ffff:") for address in listening}}), ".")
-print("usage stats", *{{each.environ().get("RAY_USAGE_STATS_ENABLED") for each in family if each.name() == "gcs_server"}})
+(server,) = (each for each in family if each.name() == "gcs_server")
+print("usage stats", server.environ().get("RAY_USAGE_STATS_ENABLED"))
 print("dashboard", repr(ray._private.worker.global_worker.node.webui_url or None))
 open("pids", "w").write(str([process.pid for process in family]))
 """
@@ -66,6 +67,7 @@ open("pids", "w").write(str([process.pid for process in family]))
     wait_until(lambda: not any(map(is_running, notes("pids")[0])), seconds=10)
 
 
+@pytest.mark.slow
 def test_a_notebook_redefines_its_model_and_fits_again():
     cells = [MODEL.replace("VERSION", "1"), "first = fit()", MODEL.replace("VERSION", "2"), "second = fit()"]
     cells += ["print([row[1] for row in first + second], first[1][0] == second[1][0])"]
@@ -112,11 +114,13 @@ ray.init(address=sys.argv[1])
 if os.path.exists("search"):
     tuner = tune.Tuner.restore(f"{HERE}/search", with_devices(train, 2))
 else:
-    tuner = tune.Tuner(with_devices(train, 2), run_config=tune.RunConfig(name="search", storage_path=HERE, callbacks=[Saved()]))
+    run = tune.RunConfig(name="search", storage_path=HERE, callbacks=[Saved()])
+    tuner = tune.Tuner(with_devices(train, 2), run_config=run)
 tuner.fit()
 """
 
 
+@pytest.mark.slow
 def test_a_killed_driver_and_ctrl_c_leave_nothing_and_the_search_is_restored(monkeypatch):
     monkeypatch.setenv("TUNE_GLOBAL_CHECKPOINT_S", "0")
     (scratch := Path("scratch").resolve()).mkdir()

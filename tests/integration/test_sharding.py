@@ -143,3 +143,15 @@ def test_inside_run_on_ranks_every_rank_starts_from_rank_0s_weights():
     trainer_for(PL, None).fit(alone := build(PL), loader(9, 4))
     for state in run_on_ranks(train, devices=2):
         assert_same_weights(state, alone)
+
+
+def test_validation_uses_the_running_statistics_of_the_checkpoint():
+    class Normed(Regression):
+        def __init__(self):
+            super().__init__()
+            self.net.insert(1, nn.BatchNorm1d(8).double())
+
+    trainer = sharded(PL, 2)
+    trainer.fit(model := build(PL, Normed), loader(16, 8), loader(11, 3))
+    alone = trainer_for(PL, None).validate(model, loader(11, 3), verbose=False)[0]["val_loss"]
+    assert trainer.callback_metrics["val_loss"].item() == pytest.approx(alone, abs=1e-9)

@@ -3,6 +3,7 @@
 import lightning.pytorch
 import pytest
 import torch
+import torchmetrics
 from torch import nn
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset, RandomSampler, WeightedRandomSampler
 
@@ -200,3 +201,34 @@ def test_the_documented_recipes_for_summed_and_token_losses():
 
     for mixin in (Summed, Tokens):
         fit_both(lightning.pytorch, 3, mixin, lambda: loader(29, 7))
+
+
+def test_parametrized_layers_extra_outputs_and_metrics_that_sync_in_the_step():
+    class Model(Regression):
+        def __init__(self):
+            super().__init__()
+            nn.utils.parametrizations.weight_norm(self.net[0])
+            self.rows = torchmetrics.SumMetric(dist_sync_on_step=True)
+
+        def training_step(self, batch, batch_idx):
+            return {"loss": self.loss(batch), "rows": batch[2]}
+
+        def on_train_batch_end(self, outputs, batch, batch_idx):
+            assert torch.equal(outputs["rows"], batch[2])
+
+        def validation_step(self, batch, batch_idx):
+            assert self.rows(len(batch[0])) >= len(batch[0])
+            self.log("rows", self.rows)
+
+    _, together = fit_both(lightning.pytorch, 3, Model, lambda: loader(29, 7))
+    assert together.metrics["rows"] == 11
+
+
+def test_batch_norm_over_images_uses_every_rank():
+    class Model(Witness):
+        def __init__(self):
+            super().__init__()
+            self.net = nn.Sequential(nn.Unflatten(1, (1, 2, 2)), nn.BatchNorm2d(1), nn.Flatten(), self.net).double()
+
+    trainer_for(lightning.pytorch, 2, split=True).fit(model := build(lightning.pytorch, Model), loader(4, 2))
+    assert model.slices[0] == [[0], [1]]

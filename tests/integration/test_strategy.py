@@ -156,7 +156,7 @@ def test_ranks_follow_the_callers_settings(tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setenv("A_SETTING", "on")
         patch.chdir(tmp_path.parent)
-        patch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32")
+        torch.backends.cuda.matmul.fp32_precision = "tf32"
         torch.set_default_dtype(torch.float64)
         torch.use_deterministic_algorithms(True)
         try:
@@ -164,7 +164,16 @@ def test_ranks_follow_the_callers_settings(tmp_path, monkeypatch):
         finally:
             torch.set_default_dtype(torch.float32)
             torch.use_deterministic_algorithms(False)
+            torch.backends.cuda.matmul.fp32_precision = before[0][-1]
     assert run_on_ranks(look, devices=2) == before == [before[0]] * 2
+
+
+def test_ranks_follow_the_older_switch_for_matmul_precision():
+    torch.set_float32_matmul_precision("medium")
+    try:
+        assert run_on_ranks(lambda: from_every_rank(torch.get_float32_matmul_precision()), devices=2) == ["medium"] * 2
+    finally:
+        torch.set_float32_matmul_precision("highest")
 
 
 def test_large_data_is_shared_and_a_write_stays_private():

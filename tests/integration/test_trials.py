@@ -230,6 +230,7 @@ def test_ways_to_report_and_to_be_stopped_keep_the_ranks_warm(tmp_path):
     assert "DDP with split batches, 2 ranks over gloo" in said[on_test_end]
 
 
+@pytest.mark.slow
 def test_without_reuse_each_trial_has_its_own_ranks_and_one_hint_is_given(tmp_path):
     def train(config):
         logging.getLogger("lightning_tune_dp").addHandler(logging.FileHandler(tmp_path / "said"))

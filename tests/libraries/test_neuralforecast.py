@@ -40,6 +40,7 @@ def test_fit_and_predict(kind, valid_batch_size):
     np.testing.assert_allclose(together, forecaster.predict()[kind.__name__], rtol=1e-6)
 
 
+@pytest.mark.slow
 def test_an_auto_model_searches_on_two_ranks_and_refits(capfd):
     config = SMALL | {"learning_rate": tune.loguniform(1e-3, 1e-2), "strategy": TuneDDPStrategy(), "devices": 2}
     options = RayOptions(cpus=2, gpus=0, run_config=tune.RunConfig(storage_path=os.getcwd(), verbose=0))

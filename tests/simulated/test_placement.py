@@ -97,6 +97,7 @@ def test_ray_started_under_a_mask_and_a_plain_reservation(no_cluster, monkeypatc
     assert sorted(cards.one_card_each([pid for trial in notes(tmp_path / "pids") for pid in trial])) == [1, 3, 6, 7]
 
 
+@pytest.mark.slow
 def test_two_nodes_of_the_wanted_kind(no_cluster, monkeypatch, tmp_path):
     def describe():
         pids = use_card(tmp_path / "met", 4)

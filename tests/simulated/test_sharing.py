@@ -59,6 +59,7 @@ def test_shares_are_spread_capped_reused_and_given_back(no_cluster, monkeypatch,
     wait_until(lambda: ray.available_resources().get("GPU") == 3, seconds=10)
 
 
+@pytest.mark.slow
 def test_trials_avoid_busy_cards_and_wait_for_room(cluster, tmp_path):
     def worker_logs():
         logs = Path(os.environ["RAY_TMPDIR"], "ray/session_latest/logs")
@@ -85,6 +86,7 @@ def test_more_memory_than_any_card_has_is_refused(cluster):
         search(with_devices(lambda config: None, 10))
 
 
+@pytest.mark.slow
 def test_the_example(cluster, capfd):
     run_example("shared_gpus.py", "--devices", 2, "--trials", 1, "--memory-gb", 3)
     assert "on 127.0.0.1/gpu1,127.0.0.1/gpu2" in capfd.readouterr().out

@@ -1,7 +1,7 @@
 """Bad arguments get one message: what was asked, what was found, what to type."""
 
-import lightning.pytorch as pl
 import pytest
+from lightning.pytorch.plugins.environments import SLURMEnvironment
 from ray import tune
 from torch import nn
 
@@ -52,7 +52,7 @@ def test_with_devices(arguments, message):
         (lambda: TuneDDPStrategy(split_batches="yes"), "True or False"),
         (lambda: TuneDDPStrategy(timeout=60), r"timedelta\(seconds=60\)"),
         (lambda: TuneDDPStrategy(split_batch=True), "got `split_batch`.*Did you mean `split_batches`"),
-        (lambda: TuneDDPStrategy(cluster_environment=pl.plugins.environments.SLURMEnvironment()), "Leave it out"),
+        (lambda: TuneDDPStrategy(cluster_environment=SLURMEnvironment()), "Leave it out"),
         (lambda: TuneFSDPStrategy(cpu_offload=True), "got `cpu_offload`.*offload_policy"),
         (lambda: TuneFSDPStrategy(auto_wrap_policy=nn.Linear), "a set of classes"),
         (lambda: TuneReportCallback(on="on_validation_end"), 'the hooks are .* `on="validation_end"`'),

@@ -16,8 +16,8 @@ HOMES = {
     "_ranks/ray_internals.py": {"ray": ["_private", "experimental", "train/_internal"]},
     "_ranks/torch_internals.py": {"torch": ["distributed", "nn", "optim", "utils/data", "_dynamo", "storage.py"]},
 }
-# Lightning 2.4 has no such method, and the package does without.
-MAY_BE_ABSENT = {"_broadcast_sigterm_tensor"}
+# Lightning 2.4 has no such method, and the package does without. The second is Python's own.
+MAY_BE_ABSENT = {"_broadcast_sigterm_tensor", "_current_frames"}
 
 
 def private_names(path):
@@ -29,9 +29,7 @@ def private_names(path):
             (own if is_own and isinstance(node.ctx, ast.Store) else found).add(node.attr)
         elif isinstance(node, ast.Constant) and isinstance(node.value, str):
             found.add(node.value)
-        elif isinstance(node, ast.FunctionDef):
-            found.add(node.name)
-        elif isinstance(node, ast.alias):
+        elif isinstance(node, (ast.FunctionDef, ast.alias)):
             found.add(node.name)
     return {name for name in found - own if re.fullmatch(r"_[A-Za-z]\w*", name)}
 
