@@ -310,6 +310,11 @@ class Inside:
         if not any(hasattr(loader, "load_state_dict") for loader in self.loaders_of(self.trainer.fit_loop)):
             fetcher.fetched -= sum(1 for _ in zip(range(done), fetcher, strict=False))
         self.trainer.fit_loop._restarting = False  # or the plateau scheduler would skip this epoch
+        validation = self.validation_in_fit.owner
+        if not hasattr(self.epoch.owner, "_skip_next_val") and validation.batch_progress.is_last_batch:
+            # Older releases would repeat the validation that wrote the checkpoint, and so its report.
+            once = ExitStack()
+            once.enter_context(replaced(validation, "run", once.close))
 
     def restart_loaders(self) -> Any:
         fit = self.trainer.fit_loop

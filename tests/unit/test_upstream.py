@@ -16,8 +16,8 @@ HOMES = {
     "_ranks/ray_internals.py": {"ray": ["_private", "experimental", "train/_internal"]},
     "_ranks/torch_internals.py": {"torch": ["distributed", "nn", "optim", "utils/data", "_dynamo", "storage.py"]},
 }
-# Lightning 2.4 has no such method, and the package does without. The second is Python's own.
-MAY_BE_ABSENT = {"_broadcast_sigterm_tensor", "_current_frames"}
+# The package does without the first two, which Lightning 2.4 lacks. The third is Python's own.
+MAY_BE_ABSENT = {"_broadcast_sigterm_tensor", "_skip_next_val", "_current_frames"}
 
 
 def private_names(path):
