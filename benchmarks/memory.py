@@ -1,5 +1,7 @@
 """What the ranks hold."""
 
+import ctypes
+
 import lightning.pytorch as pl
 import numpy as np
 import psutil
@@ -52,6 +54,7 @@ class _Weighed(job.Classifier):
         state = self.optimizers().state
         tensors = [each for value in self.parameters() for each in (value, value.grad, *state[value].values())]
         held = sum(getattr(each, "to_local", each.detach)().nbytes for each in tensors)
+        ctypes.CDLL(None).malloc_trim(0)  # or memory that has been freed would still count
         process = (
             torch.cuda.memory_allocated() if self.device.type == "cuda" else psutil.Process().memory_full_info().pss
         )
