@@ -79,7 +79,8 @@ def _warning_filters() -> tuple[_Filter, ...]:
 
     return tuple(
         (action, text(message), category.__module__, category.__qualname__, text(module), line)
-        for action, message, category, module, line in warnings.filters
+        for action, message, categories, module, line in warnings.filters
+        for category in (categories if isinstance(categories, tuple) else [categories])
     )
 
 
@@ -105,6 +106,8 @@ def _read(get: Callable[[], Any]) -> Any:
 def _torch_settings() -> dict[str, tuple[Callable[[], Any], Callable[[Any], Any]]]:
     import torch
 
+    backends: Any = torch.backends
+
     def attribute(owner: Any, name: str) -> tuple[Callable[[], Any], Callable[[Any], Any]]:
         return lambda: getattr(owner, name), lambda value: setattr(owner, name, value)
 
@@ -113,13 +116,13 @@ def _torch_settings() -> dict[str, tuple[Callable[[], Any], Callable[[Any], Any]
         "deterministic": (torch.get_deterministic_debug_mode, torch.set_deterministic_debug_mode),
         "anomaly": (torch.is_anomaly_enabled, torch.set_anomaly_enabled),
         "sharing": (torch.multiprocessing.get_sharing_strategy, torch.multiprocessing.set_sharing_strategy),
-        "cudnn.enabled": attribute(torch.backends.cudnn, "enabled"),
-        "cudnn.benchmark": attribute(torch.backends.cudnn, "benchmark"),
-        "cudnn.deterministic": attribute(torch.backends.cudnn, "deterministic"),
+        "cudnn.enabled": attribute(backends.cudnn, "enabled"),
+        "cudnn.benchmark": attribute(backends.cudnn, "benchmark"),
+        "cudnn.deterministic": attribute(backends.cudnn, "deterministic"),
         "matmul, the older way": (torch.get_float32_matmul_precision, torch.set_float32_matmul_precision),
-        "cudnn, the older way": attribute(torch.backends.cudnn, "allow_tf32"),
-        "matmul": attribute(torch.backends.cuda.matmul, "fp32_precision"),
-        "matmul on the CPU": attribute(torch.backends.mkldnn.matmul, "fp32_precision"),
-        "conv": attribute(torch.backends.cudnn.conv, "fp32_precision"),  # type: ignore[attr-defined]
-        "rnn": attribute(torch.backends.cudnn.rnn, "fp32_precision"),  # type: ignore[attr-defined]
+        "cudnn, the older way": attribute(backends.cudnn, "allow_tf32"),
+        "matmul": attribute(backends.cuda.matmul, "fp32_precision"),
+        "matmul on the CPU": attribute(backends.mkldnn.matmul, "fp32_precision"),
+        "conv": attribute(backends.cudnn.conv, "fp32_precision"),
+        "rnn": attribute(backends.cudnn.rnn, "fp32_precision"),
     }
