@@ -11,7 +11,7 @@ from lightning_tune_dp._lightning import resuming
 from lightning_tune_dp._lightning.callback_base import Callback, describe_logged
 from lightning_tune_dp._lightning.lightning_internals import Inside
 from lightning_tune_dp._log import log
-from lightning_tune_dp._tune import reporting
+from lightning_tune_dp._tune import reporting, trial
 from lightning_tune_dp._tune.request import check_count
 
 _HOOKS = sorted(
@@ -126,7 +126,7 @@ class TuneReportCallback(Callback):
     @override
     def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         if self._progress is not None and (record := self._progress.record_being_saved) is not None:
-            checkpoint[resuming.KEY] = record
+            checkpoint[trial.KEY] = record
             checkpoint["epoch"] -= record["epoch_ended"]  # the epoch that it is from, as in ModelCheckpoint's files
 
     def _at(self, hook: str, trainer: Any) -> None:
@@ -169,8 +169,10 @@ class TuneReportCallback(Callback):
             if saves
             else nullcontext() as checkpoint
         ):
-            if trainer.is_global_zero:
-                reporting.send(metrics, checkpoint, readings)
+            if trainer.is_global_zero and (this_trial := trial.current()) is not None:
+                from lightning_tune_dp._tune import forgotten  # imports ray.tune, which the other ranks do without
+
+                forgotten.report(this_trial, reporting.result_of(metrics, readings), checkpoint)
         reporting.wait_for_rank_0()
 
     def _choose_metrics(self, trainer: Any, epoch_ended: bool) -> dict[str, float]:

@@ -16,9 +16,8 @@ import torch
 from lightning_tune_dp._lightning.lightning_internals import Inside, namespace_of, replaced
 from lightning_tune_dp._ranks import torch_internals
 from lightning_tune_dp._tune import trial
+from lightning_tune_dp._tune.trial import KEY
 
-KEY = "lightning_tune_dp"
-"""Our entry, both in the Lightning file and in the metadata of Tune's checkpoint. Users store these."""
 _FORMAT = 1
 _last_fit: WeakKeyDictionary[Any, tuple[int, list[Any]]] = WeakKeyDictionary()
 """For each Trainer: the number of its last fit, and the optimizer settings that the model then asked for."""

@@ -1,5 +1,6 @@
 """Every private or developer-only name of Ray that the package uses."""
 
+import copy
 import sys
 import traceback
 from collections.abc import Iterator
@@ -28,6 +29,13 @@ def trial_slot(key: str, default: Any) -> Any:
     if session.get_state(key) is None:
         session.set_state(key, default)
     return session.get_state(key)
+
+
+def place_of_next_checkpoint() -> tuple[str, Any]:
+    """The path to which Tune will copy the current trial's next checkpoint, and its filesystem."""
+    storage = copy.copy(tune_session().storage)
+    storage._update_checkpoint_index({})
+    return storage.checkpoint_fs_path, storage.storage_filesystem
 
 
 def waits_for_tune(thread_id: int) -> bool:

@@ -93,6 +93,11 @@ def report(metrics: Mapping[str, Any], checkpoint: "tune.Checkpoint | str | os.P
         raise TypeError(f'`report` takes a dict of metrics, but got {metrics!r}. Write `report({{"loss": loss}})`.')
     readings = reporting.read_meters()
     if trial.current() is not None:
+        import ray.train
+        from ray import tune  # takes a second, and only rank 0 of a trial needs it
+
+        if not isinstance(checkpoint, ray.train.Checkpoint | None):
+            checkpoint = tune.Checkpoint(os.path.abspath(checkpoint))
         plain = {name: value.tolist() if isinstance(value, torch.Tensor) else value for name, value in metrics.items()}
-        reporting.send(plain, checkpoint, readings)
+        tune.report(reporting.result_of(plain, readings), checkpoint=checkpoint)
     reporting.wait_for_rank_0()

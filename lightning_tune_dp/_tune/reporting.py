@@ -1,7 +1,7 @@
 """What the package tells people and Tune about a call."""
 
-import os
 import time
+from collections.abc import Mapping
 from typing import Any
 
 from lightning_tune_dp._log import count, log
@@ -34,28 +34,23 @@ def read_meters() -> list[Reading]:
     return [] if this_call is None else this_call.channel.gather(this_call.meter.read())
 
 
-def send(metrics: dict[str, Any], checkpoint: Any, readings: list[Reading]) -> None:
-    """`tune.report`, with the fields that say where the trial runs. Users store those, so their names are fixed."""
-    import ray.train
-    from ray import tune  # takes a second, and only rank 0 of a trial needs it
-
-    this_call, this_trial = call.current(), trial.current()
-    if not isinstance(checkpoint, ray.train.Checkpoint | None):
-        checkpoint = tune.Checkpoint(os.path.abspath(checkpoint))
-    fields: dict[str, Any] = {}
-    if this_call is not None and this_trial is not None:
-        fields = {
-            "ranks/world_size": len(this_call.places),
-            "ranks/cards": ",".join(f"{place.node}/{place.card}" for place in this_call.places),
-            "ranks/gpu_fraction": float(this_call.layout.gpu_fraction),
-            "ranks/started_at": this_trial.started_at,
-            "ranks/reported_at": time.time(),
-        }
-        for rank, (memory, speed) in enumerate(readings):
-            fields[f"ranks/peak_memory_gb/{rank}"] = memory
-            if speed is not None:
-                fields[f"ranks/samples_per_second/{rank}"] = speed
-    tune.report({**metrics, **fields}, checkpoint=checkpoint)
+def result_of(metrics: Mapping[str, Any], readings: list[Reading]) -> dict[str, Any]:
+    """The metrics, with the fields that say where the trial runs. Users store those, so their names are fixed."""
+    this_call, this_trial, result = call.current(), trial.current(), dict(metrics)
+    if this_call is None or this_trial is None:
+        return result
+    result |= {
+        "ranks/world_size": len(this_call.places),
+        "ranks/cards": ",".join(f"{place.node}/{place.card}" for place in this_call.places),
+        "ranks/gpu_fraction": float(this_call.layout.gpu_fraction),
+        "ranks/started_at": this_trial.started_at,
+        "ranks/reported_at": time.time(),
+    }
+    for rank, (memory, speed) in enumerate(readings):
+        result[f"ranks/peak_memory_gb/{rank}"] = memory
+        if speed is not None:
+            result[f"ranks/samples_per_second/{rank}"] = speed
+    return result
 
 
 def wait_for_rank_0() -> None:

@@ -15,7 +15,7 @@ from ray import cloudpickle
 
 from lightning_tune_dp._log import log
 from lightning_tune_dp._ranks import environment, importing, pool, ray_internals
-from lightning_tune_dp._tune import capacity, leases, trial
+from lightning_tune_dp._tune import capacity, forgotten, leases, trial
 from lightning_tune_dp._tune.ledger import Need
 from lightning_tune_dp._tune.request import Config, Request
 
@@ -54,6 +54,7 @@ class Trainable:
             yield self._unpickled()
             return
         log.setLevel(self._log_level)
+        forgotten.catch_up(this)
         is_cold = self._function is None
         self._take_devices(this, config)
         variables = environment.without_outer_job()

@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections import deque
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,6 +12,9 @@ from lightning_tune_dp._log import count, log
 from lightning_tune_dp._ranks import ray_internals
 from lightning_tune_dp._ranks.layout import Layout, Node, ranks_on
 from lightning_tune_dp._tune.request import Request
+
+KEY = "lightning_tune_dp"
+"""Our entry, both in a Lightning file and in the metadata of Tune's checkpoint. Users store these."""
 
 
 @dataclass
@@ -25,6 +29,10 @@ class Trial:
     leased_cards: int = 0
     used_its_ranks: bool = False
     reporting_calls: int = 0
+    last_checkpoint_id: str | None = None
+    """The trial's own id before its first checkpoint, and None after one that it did not write."""
+    unsaved_results: deque[dict[str, Any]] = field(default_factory=lambda: deque(maxlen=1000))
+    """Those reported since the last checkpoint. The limit is for trials that never write one."""
     _said: set[str] = field(default_factory=set)
 
     @property

@@ -1,6 +1,7 @@
 """A trial that Tune starts again goes on where it was."""
 
 import os
+import shutil
 import signal
 from pathlib import Path
 
@@ -12,7 +13,7 @@ from ray.tune.schedulers import FIFOScheduler, PopulationBasedTraining, Resource
 
 from lightning_tune_dp import TuneDDPStrategy, TuneFSDPStrategy, TuneReportCallback, with_devices
 from tests.models import QUIET, Regression, assert_same_weights, build, from_every_rank, loader, trainer_for
-from tests.searches import assert_no_errors, first_time, history, note, notes, run_python, search
+from tests.searches import assert_no_errors, first_time, history, note, notes, run_python, search, wait_until
 
 pytestmark = pytest.mark.usefixtures("cluster")
 PL = lightning.pytorch
@@ -137,6 +138,46 @@ def test_a_kill_while_writing_resumes_only_the_fit_that_wrote_the_checkpoint(tmp
     assert_same_weights(final_weights(results[0]), unbroken())
     program = f"import sys, torch; torch.load({results[0].checkpoint.path + '/checkpoint'!r}, weights_only=True)"
     run_python("-c", f"{program}; assert 'lightning_tune_dp' not in sys.modules")
+
+
+def test_a_restored_search_gets_back_the_whole_checkpoints_that_it_had_forgotten(tmp_path, monkeypatch):
+    monkeypatch.setenv("TUNE_GLOBAL_CHECKPOINT_S", "1000")
+    epochs_again = {"whole": [], "every third": [3], "cut short": [2, 3], "mixed up": [1, 2, 3], "no metadata": [3]}
+
+    class KeepFirstState(tune.Callback):
+        def on_trial_result(self, **info):
+            if first_time(tmp_path / "kept"):
+                (state,) = wait_until(lambda: list(tmp_path.glob("search/experiment_state-*")))
+                shutil.copy(state, tmp_path / "kept")
+
+    def train(config):
+        reporter = TuneReportCallback(checkpoint_every=3 if config["case"] == "every third" else 1)
+        trainer = PL.Trainer(strategy="tune_ddp_split_batches", callbacks=[reporter], max_epochs=4, **QUIET)
+        trainer.fit(build(PL, Scheduled, tmp_path / config["case"]), loader(29, 7), loader(11, 3))
+
+    trainable = with_devices(train, 2, cpus_per_device=4)
+    first = search(trainable, {"case": tune.grid_search(list(epochs_again))}, callbacks=[KeepFirstState()])
+    assert_no_errors(first)
+    folders = {result.config["case"]: sorted(Path(result.path).glob("checkpoint_*")) for result in first}
+    scores = {result.config["case"]: [row["val_loss"] for row in history(result)] for result in first}
+    shutil.rmtree(folders["every third"][1])
+    os.truncate(folders["cut short"][2] / "checkpoint", 1000)
+    shutil.copy(folders["mixed up"][2] / "checkpoint", folders["mixed up"][1])
+    os.truncate(folders["no metadata"][3] / ".metadata.json", 10)
+    shutil.copy("kept", *tmp_path.glob("search/experiment_state-*"))
+    for path in [*epochs_again, *tmp_path.glob("*.results")]:
+        os.remove(path)
+
+    restored = tune.Tuner.restore(str(tmp_path / "search"), trainable).fit()
+    assert_no_errors(restored)
+    assert len(restored) == len(epochs_again)
+    for result in restored:
+        case = result.config["case"]
+        assert [epoch for epoch, batch in notes(case) if batch == 0] == epochs_again[case], case
+        assert [(row["training_iteration"], row["val_loss"]) for row in history(result)] == [
+            *enumerate(scores[case], 1)
+        ], case
+        assert_same_weights(final_weights(result), unbroken(max_epochs=4))
 
 
 @pytest.mark.slow

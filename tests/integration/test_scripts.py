@@ -100,21 +100,15 @@ def train(config):
     trainer = pl.Trainer(strategy="tune_ddp", callbacks=[TuneReportCallback()], max_epochs=4, **QUIET)
     trainer.fit(build(pl, Model), loader(8, 2, num_workers=1), loader(4, 2))
 
-class Saved(tune.Callback):
-    steps = 0
-
-    def on_step_end(self, trials, **info):
-        # Tune writes its own state in each step here, and a restored search goes on from that.
-        if trials and trials[0].checkpoint and trials[0].last_result["training_iteration"] >= 2:
-            self.steps += 1
-            if self.steps == 20:
-                note(f"{HERE}/saved", True)
+class Told(tune.Callback):
+    def on_trial_result(self, iteration, trials, trial, result, **info):
+        note(f"{HERE}/told", result["training_iteration"])
 
 ray.init(address=sys.argv[1])
 if os.path.exists("search"):
     tuner = tune.Tuner.restore(f"{HERE}/search", with_devices(train, 2))
 else:
-    run = tune.RunConfig(name="search", storage_path=HERE, callbacks=[Saved()])
+    run = tune.RunConfig(name="search", storage_path=HERE, callbacks=[Told()])
     tuner = tune.Tuner(with_devices(train, 2), run_config=run)
 tuner.fit()
 """
@@ -122,7 +116,7 @@ tuner.fit()
 
 @pytest.mark.slow
 def test_a_killed_driver_and_ctrl_c_leave_nothing_and_the_search_is_restored(monkeypatch):
-    monkeypatch.setenv("TUNE_GLOBAL_CHECKPOINT_S", "0")
+    monkeypatch.setenv("TUNE_GLOBAL_CHECKPOINT_S", "1000")  # so the killed driver has saved no result
     (scratch := Path("scratch").resolve()).mkdir()
     monkeypatch.setenv("TMPDIR", str(scratch))
     address = ray.init(num_cpus=2, include_dashboard=False).address_info["address"]
@@ -130,7 +124,7 @@ def test_a_killed_driver_and_ctrl_c_leave_nothing_and_the_search_is_restored(mon
         with open("output", "a") as output:
             driver = subprocess.Popen([sys.executable, write_script(SEARCH), address], stdout=output, stderr=output)
         try:
-            pids = wait_until(lambda epoch=epoch: notes("saved") and notes(f"pids {epoch}"))[0]
+            pids = wait_until(lambda epoch=epoch: notes(f"pids {epoch}"))[0]
             assert len(pids) == 4  # two ranks and their loader workers
             driver.send_signal(signal_number)
             driver.wait(60)
@@ -139,4 +133,5 @@ def test_a_killed_driver_and_ctrl_c_leave_nothing_and_the_search_is_restored(mon
         wait_until(lambda pids=pids: not any(map(is_running, pids)), seconds=10)
         wait_until(lambda: ray.available_resources().get("CPU") == 2, seconds=10)
     assert notes("epochs") == [0, 1, 2, 2, 3]
+    assert notes("told") == [1, 2, 1, 2, 3]  # each once to the killed driver, and once to the one that took over
     assert not list(scratch.rglob("checkpoint*"))
