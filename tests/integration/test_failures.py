@@ -1,7 +1,7 @@
 """Whatever a rank does, the call ends with the right error and the next one works."""
 
-import ctypes
 import gc
+import logging
 import os
 import signal
 import sys
@@ -16,6 +16,7 @@ import torch
 from ray import tune
 
 from lightning_tune_dp import TuneDDPStrategy, TuneReportCallback, run_on_ranks, with_devices
+from tests.faults import close_the_sockets, die_unnoticed, kill_self
 from tests.models import Regression, Witness, build, from_every_rank, loader, trainer_for
 from tests.searches import assert_no_errors, first_time, is_running, note, notes, search, wait_until
 
@@ -63,10 +64,6 @@ def fail(stage, rank, fault, kind, *, ranks=2, strategy=None, workers=0):
     assert time.time() - notes(marker)[0]["time"] < SOON
     assert not torch.distributed.is_initialized()
     return caught.value
-
-
-def kill_self():
-    os.kill(os.getpid(), signal.SIGKILL)
 
 
 class NeedsTwoError(Exception):
@@ -170,28 +167,28 @@ def test_warm_ranks_hold_no_model_or_data():
 
 
 @pytest.mark.slow
-def test_a_rank_0_that_nothing_can_free_is_ended_and_retried(tmp_path):
-    """As in an NCCL kernel that waits for a dead peer: blocked in native code, deaf to sockets and exceptions."""
-
+def test_a_rank_0_that_stays_blocked_in_a_collective_is_ended_and_retried(tmp_path):
     def function():
-        if torch.distributed.get_rank() == 1:
-            if (tmp_path / "blocked").exists() or wait_until((tmp_path / "blocked").exists):
-                return kill_self() if first_time(tmp_path / "killed") else None
-        elif first_time(tmp_path / "blocked"):
-            libc, mutex = ctypes.CDLL(None), ctypes.create_string_buffer(64)
-            libc.pthread_mutex_lock(mutex)
-            libc.pthread_mutex_lock(mutex)
-        return None
+        torch.distributed.barrier()
+        if torch.distributed.get_rank() == 1 and first_time(tmp_path / "once"):
+            die_unnoticed(tmp_path / "death")
+        torch.distributed.all_reduce(total := torch.ones(()))
+        return total.item()
 
     def train(config):
+        logging.getLogger("lightning_tune_dp").addHandler(logging.FileHandler(tmp_path / "said"))
         note(tmp_path / "attempts", os.getpid())
-        run_on_ranks(function)
-        return {"finished": True}
+        return {"total": run_on_ranks(function)}
 
-    results = search(with_devices(train, 2), failures=1)
+    try:
+        results = search(with_devices(train, 2), failures=1)
+        assert is_running(notes("death")[0]["holder"])
+    finally:
+        close_the_sockets("death")
     assert_no_errors(results)
-    assert results[0].metrics["finished"]
-    assert len(set(notes(tmp_path / "attempts"))) == 2
+    assert results[0].metrics["total"] == 2
+    assert len(set(notes("attempts"))) == 2
+    assert "process ends. The cause was RuntimeError: The process of rank 1" in (tmp_path / "said").read_text()
 
 
 @pytest.mark.slow

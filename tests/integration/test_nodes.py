@@ -3,11 +3,12 @@
 import json
 import os
 import re
-import subprocess
-import sys
+import socket
+from contextlib import suppress
 from pathlib import Path
 
 import lightning.pytorch as pl
+import psutil
 import pytest
 import ray
 import torch
@@ -96,35 +97,53 @@ def test_a_trial_that_loses_a_node_resumes_on_another_with_no_shared_disk(nodes,
 
 
 @pytest.mark.slow
-def test_a_cluster_that_can_grow_is_waited_for(tmp_path, caplog):
-    """Ray's own test cluster for autoscaling ends every Ray on the machine, so the node is added by hand."""
-    kinds = {"worker": {"resources": {"CPU": 2}, "max_workers": 1}}
-    (tmp_path / "autoscaling.yaml").write_text(json.dumps({"available_node_types": kinds}))
+def test_a_cluster_that_can_grow_is_waited_for(tmp_path, caplog, monkeypatch):
+    """With Ray's autoscaler, and its provider that starts raylets here. Its `AutoscalingCluster` runs `ray stop`."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    config = {
+        "cluster_name": "growing",
+        "max_workers": 1,
+        "provider": {
+            "type": "fake_multinode",
+            "gcs_address": f"127.0.0.1:{port}",
+            "use_node_id_as_ip": True,
+            "disable_node_updaters": True,
+            "disable_launch_config_check": True,
+        },
+        "head_node_type": "ray.head.default",
+        "available_node_types": {
+            "ray.head.default": {"resources": {"CPU": 1}, "node_config": {}, "max_workers": 0},
+            "worker": {"resources": {"CPU": 2}, "node_config": {}, "min_workers": 0, "max_workers": 1},
+        },
+    }
+    config |= {"auth": {}, "file_mounts": {}, "cluster_synced_files": [], "idle_timeout_minutes": 5}
+    config |= {"worker_setup_commands": [], "worker_start_ray_commands": []}
+    (tmp_path / "autoscaling.yaml").write_text(json.dumps(config))
+    monkeypatch.setenv("RAY_FAKE_CLUSTER", "1")
+    monkeypatch.setenv("AUTOSCALER_UPDATE_INTERVAL_S", "1")
     cluster = Cluster()
-    cluster.add_node(num_cpus=1, include_dashboard=False)
-    options = [f"--gcs-address={cluster.address}", f"--autoscaling-config={tmp_path}/autoscaling.yaml"]
-    monitor = subprocess.Popen([sys.executable, "-c", "import time; time.sleep(400)", *options])
-
-    class Autoscaler(tune.Callback):
-        def on_step_end(self, iteration, trials, **info):
-            if "Waiting for the cluster to grow" in caplog.text and first_time(tmp_path / "grown"):
-                cluster.add_node(num_cpus=2)
-
     try:
+        cluster.add_node(
+            num_cpus=1,
+            include_dashboard=False,
+            gcs_server_port=port,
+            no_monitor=False,
+            autoscaling_config=str(tmp_path / "autoscaling.yaml"),
+        )
         ray.init(address=cluster.address)
         with pytest.raises(ValueError, match="asks for 3 CPUs"):
             search(with_devices(lambda config: None, 3))
-        trainable = with_devices(lambda config: {"ranks": run_on_ranks(torch.distributed.get_world_size)}, 2)
-        analysis = tune.run(
-            trainable, callbacks=[Autoscaler()], storage_path=str(tmp_path), time_budget_s=200, verbose=0
-        )
+        results = search(with_devices(lambda config: {"ranks": run_on_ranks(torch.distributed.get_world_size)}, 2))
     finally:
-        monitor.kill()
-        monitor.wait()
+        started = psutil.Process().children(recursive=True)
         ray.shutdown()
         cluster.shutdown()
-    assert analysis.trials[0].last_result["ranks"] == 2
-    assert "asks for 2 CPUs on a node (2 devices with 1 each), but the largest node has 1" in caplog.text
+        for process in started:  # the cluster does not know the autoscaler's nodes
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+    assert results[0].metrics["ranks"] == 2
+    assert "Waiting for the cluster to grow. Each trial asks for 2 CPUs on a node" in caplog.text
 
 
 def test_gpus_that_torch_cannot_use_become_cpu_ranks(capfd):

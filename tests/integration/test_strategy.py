@@ -223,6 +223,7 @@ def test_a_call_leaves_no_thread_file_or_port_and_listens_on_loopback_only():
     trainer_for(PL, 2).fit(build(PL), loader(8, 2))
     gc.collect()  # tracebacks of earlier tests' errors may still hold their groups
     before = held()
+    assert before[2] == []
     trainer_for(PL, 2).fit(model := build(PL, Model), loader(20_000, 10_000))
     assert held() == before
     assert len(model.addresses[0]) >= len(before[1]) + 2  # the store and gloo

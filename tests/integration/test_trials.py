@@ -59,7 +59,7 @@ def test_ten_reused_trials_under_asha_and_optuna(tmp_path):
         pl = (PL, pytorch_lightning)[len(notes(tmp_path / "before")) % 2]
         model = build(pl, Model, config["lr"])
         pl.seed_everything(1, workers=True)
-        logger = pl.loggers.CSVLogger(tmp_path, "runs")
+        logger = [pl.loggers.CSVLogger(tmp_path, "runs"), pl.loggers.TensorBoardLogger(tmp_path, "boards")]
         trainer_in_trial(pl, max_epochs=4, logger=logger).fit(
             model, torch.utils.data.DataLoader(data, 7), loader(11, 3)
         )
@@ -77,7 +77,9 @@ def test_ten_reused_trials_under_asha_and_optuna(tmp_path):
     lengths = [result.metrics["training_iteration"] for result in results]
     assert (min(lengths), max(lengths)) == (1, 4)
     ranks, before = notes(tmp_path / "ranks"), notes(tmp_path / "before")
-    assert len(ranks) == len(list(tmp_path.glob("runs/version_*"))) == 10
+    assert len(ranks) == 10
+    for folder, name in (("runs", "metrics.csv"), ("boards", "events.*")):
+        assert [len(list(run.glob(name))) for run in (tmp_path / folder).iterdir()] == [1] * 10
     assert len({tuple(rank["pid"] for rank in trial) for trial in ranks}) == 1
     assert {rank["threads"] for trial in ranks for rank in trial} == {4}
     assert all(first["directory"] == second["directory"] for first, second in ranks)

@@ -1,15 +1,18 @@
 """darts, unpatched."""
 
+import os
+
 import numpy as np
 import pytest
 import torch
 from darts.models import NHiTSModel, RNNModel, TFTModel, TiDEModel
 from darts.utils.likelihood_models import GaussianLikelihood
 from darts.utils.timeseries_generation import linear_timeseries, sine_timeseries
+from ray import tune
 from torchmetrics import MeanAbsoluteError
 
-from lightning_tune_dp import TuneDDPStrategy, TuneReportCallback
-from tests.searches import run_example, run_python
+from lightning_tune_dp import TuneDDPStrategy, TuneReportCallback, with_devices
+from tests.searches import assert_no_errors, run_example, run_python, search
 
 pytestmark = pytest.mark.usefixtures("cluster")
 QUIET = {"accelerator": "cpu", "enable_progress_bar": False, "enable_model_summary": False}
@@ -100,6 +103,21 @@ def test_saved_models_load_in_a_new_process_without_trust(tmp_path):
                 numpy.testing.assert_allclose(forecast.values(), numpy.load(f"{label}.npy"))
     """
     run_python("-c", program)
+
+
+@pytest.mark.slow
+def test_the_name_and_an_instance_in_a_trial():
+    def train(config):
+        model = make(strategy="tune_ddp" if config["by_name"] else TuneDDPStrategy())
+        model.fit(SERIES[:2], val_series=SERIES[2])
+        np.save(config["file"] + str(config["by_name"]), [each.values() for each in model.predict(3, SERIES[:5])])
+
+    space = {"by_name": tune.grid_search([True, False]), "file": os.path.abspath("by name ")}
+    results = search(with_devices(train, 2, cpus_per_device=4), space)
+    assert_no_errors(results)
+    assert [(each.metrics["ranks/world_size"], each.metrics["training_iteration"]) for each in results] == [(2, 2)] * 2
+    assert np.load("by name True.npy").shape == (5, 3, 1)
+    np.testing.assert_array_equal(np.load("by name True.npy"), np.load("by name False.npy"))
 
 
 def test_the_example(capfd):

@@ -7,7 +7,7 @@ import pytest
 from neuralforecast import NeuralForecast
 from neuralforecast.auto import AutoNHITS
 from neuralforecast.common._base_auto import RayOptions
-from neuralforecast.models import NHITS, NBEATSx
+from neuralforecast.models import NHITS, MLPMultivariate, NBEATSx
 from neuralforecast.utils import generate_series
 from ray import tune
 
@@ -38,6 +38,16 @@ def test_fit_and_predict(kind, valid_batch_size):
     assert fitted.valid_trajectories[-1] == (6, pytest.approx(fitted.metrics["valid_loss"].item(), rel=1e-5))
     fitted.trainer_kwargs |= {"strategy": "auto", "devices": 1}
     np.testing.assert_allclose(together, forecaster.predict()[kind.__name__], rtol=1e-6)
+
+
+def test_a_multivariate_model_keeps_its_whole_batch():
+    options = {name: value for name, value in SMALL.items() if name != "mlp_units"}
+    model = MLPMultivariate(4, n_series=5, hidden_size=8, strategy="tune_ddp", devices=2, **options)
+    forecaster = NeuralForecast([model], freq="D")
+    forecaster.fit(FRAME, val_size=4)
+    together = forecaster.predict()["MLPMultivariate"]
+    forecaster.models[0].trainer_kwargs |= {"strategy": "auto", "devices": 1}
+    np.testing.assert_allclose(together, forecaster.predict()["MLPMultivariate"], rtol=1e-6)
 
 
 @pytest.mark.slow

@@ -1,6 +1,7 @@
 """Which process touches which card. This file imports no Lightning, so that trials which need none start quickly."""
 
 import os
+import time
 
 import pytest
 import ray
@@ -10,6 +11,7 @@ from ray.cluster_utils import Cluster
 
 from lightning_tune_dp import report, run_on_ranks, with_devices
 from lightning_tune_dp._ranks.cards import survey
+from tests.faults import close_the_sockets, die_unnoticed
 from tests.models import Witness, build, from_every_rank, loader
 from tests.searches import assert_no_errors, meet, note, notes, search
 from tests.simulated import cards
@@ -59,6 +61,32 @@ def test_eight_trials_of_one_start_no_other_process(cluster, tmp_path):
     assert_no_errors(results)
     assert sorted(cards.one_card_each(notes(tmp_path / "pids"))) == list(range(8))
     assert {result.metrics["peers"] for result in results} == {0}
+
+
+def test_aborting_the_group_frees_rank_0_from_a_dead_peer(cluster, tmp_path):
+    def function():
+        torch.distributed.all_reduce(torch.ones(1).cuda())
+        if torch.distributed.get_rank() == 1:
+            die_unnoticed(tmp_path / "death")
+        torch.distributed.all_reduce(torch.ones(1).cuda())
+
+    def abort_as_nccl_does(group):
+        note(tmp_path / "aborted", time.time())
+        close_the_sockets(tmp_path / "death")
+
+    def train(config):
+        torch.distributed.ProcessGroup.abort = abort_as_nccl_does
+        with pytest.raises(RuntimeError, match=r"process of rank 1 \(node 127.0.0.1, gpu\d, pid \d+\) died"):
+            run_on_ranks(function)
+        note(tmp_path / "freed", time.time())
+        note(tmp_path / "pids", run_on_ranks(use_card, tmp_path / "met", 2))
+
+    try:
+        assert_no_errors(search(with_devices(train, 2)))
+    finally:
+        close_the_sockets("death")
+    assert notes("death")[0]["time"] < notes("aborted")[0] < notes("freed")[0]
+    assert len(set(cards.one_card_each(notes("pids")[0]))) == 2
 
 
 def test_a_trial_that_holds_no_gpu_touches_none(cluster):

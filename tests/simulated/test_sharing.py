@@ -79,6 +79,17 @@ def test_trials_avoid_busy_cards_and_wait_for_room(cluster, tmp_path):
     assert not cards.touched(os.getpid())
 
 
+def test_a_lease_after_cuda_has_started_is_an_error(cluster):
+    class StartsCuda:
+        def __reduce__(self):
+            return torch.cuda.init, ()
+
+    trainable = tune.with_parameters(with_devices(lambda config, data: None, 1, gpu_memory_gb=8), data=StartsCuda())
+    (error,) = search(trainable).errors
+    assert "CUDA was started in this trial's process before the trial had leased its cards" in str(error)
+    wait_until(lambda: ray.available_resources().get("GPU") == 8, seconds=10)
+
+
 def test_more_memory_than_any_card_has_is_refused(cluster):
     with pytest.raises(ValueError, match=r"`gpu_memory_gb=17`, but the largest card has 16 GB"):
         search(with_devices(lambda config: None, 1, gpu_memory_gb=17))
