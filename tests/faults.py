@@ -1,4 +1,4 @@
-"""Ways for a rank to die."""
+"""Ways for a rank to fail."""
 
 import os
 import signal
@@ -8,7 +8,42 @@ from contextlib import suppress
 
 import psutil
 
+from tests.models import Regression
 from tests.searches import note, notes
+
+STAGES = ("unpickling", "setup", "step", "validation", "checkpoint")
+
+
+class Faulty(Regression):
+    """Notes the time in the file `marker` and calls `fault`, on one rank and at one of the stages."""
+
+    def __init__(self, stage, rank, fault, marker):
+        super().__init__()
+        self.fault = (stage, rank, fault, marker)
+
+    def strike(self, now, rank=None):
+        stage, faulty_rank, fault, marker = self.fault
+        if now == stage and faulty_rank == (self.global_rank if rank is None else rank):
+            note(marker, {"time": time.time(), "children": [child.pid for child in psutil.Process().children()]})
+            fault()
+
+    def __setstate__(self, state):
+        super().__setstate__(state)
+        self.strike("unpickling", rank=1)
+
+    def setup(self, stage):
+        self.strike("setup")
+
+    def training_step(self, batch, batch_idx):
+        if batch_idx == 1:
+            self.strike("step")
+        return super().training_step(batch, batch_idx)
+
+    def validation_step(self, batch, batch_idx):
+        self.strike("validation")
+
+    def on_save_checkpoint(self, checkpoint):
+        self.strike("checkpoint")
 
 
 def kill_self():

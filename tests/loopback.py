@@ -28,5 +28,6 @@ def confine():
         GLOO_SOCKET_IFNAME="lo",
         RES_OPTIONS="attempts:0",  # torch's store asks DNS for the name of 127.0.0.1
         HF_HUB_OFFLINE="1",
+        USE_HUB_KERNELS="0",  # on a card, transformers would download some
         PYTHONPATH=os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(ROOT)])),
     )

@@ -20,6 +20,9 @@ class Card:
         """Whether an entry of `CUDA_VISIBLE_DEVICES`, or an id from Ray, means this card."""
         return entry == str(self.index) or (entry.startswith("GPU-") and self.uuid.startswith(entry))
 
+    def describe_busy(self, room_gb: float) -> str:
+        return f"gpu{self.index} is busy, with {room_gb:.1f} of {self.total_gb:.1f} GB free"
+
 
 def survey() -> list[Card]:
     """Every card of this machine, whatever the mask. Empty where there is no NVIDIA driver."""

@@ -79,7 +79,7 @@ def _room_again(need: Need) -> str | None:
     if need.memory_gb is None:
         return None
     busy = [
-        f"gpu{card.index} is busy, with {card.free_gb:.1f} of {card.total_gb:.1f} GB free"
+        card.describe_busy(card.free_gb)
         for card in cards.survey()
         if any(card.uuid == held.uuid for held in _held) and card.free_gb + _OWN_CONTEXT_GB < need.memory_gb
     ]

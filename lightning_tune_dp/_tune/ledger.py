@@ -56,5 +56,5 @@ class Ledger:
             if card not in with_share:
                 notes.append(f"gpu{card.index} is leased to other trials")
             elif room[card.uuid] < (need.memory_gb or 0):
-                notes.append(f"gpu{card.index} is busy, with {room[card.uuid]:.1f} of {card.total_gb:.1f} GB free")
+                notes.append(card.describe_busy(room[card.uuid]))
         return "; ".join(notes)

@@ -10,13 +10,12 @@ import time
 from datetime import timedelta
 
 import lightning.pytorch
-import psutil
 import pytest
 import torch
 from ray import tune
 
 from lightning_tune_dp import TuneDDPStrategy, TuneReportCallback, run_on_ranks, with_devices
-from tests.faults import close_the_sockets, die_unnoticed, kill_self
+from tests.faults import STAGES, Faulty, close_the_sockets, die_unnoticed, kill_self
 from tests.models import Regression, Witness, build, from_every_rank, loader, trainer_for
 from tests.searches import assert_no_errors, first_time, is_running, note, notes, search, wait_until
 
@@ -24,36 +23,6 @@ pytestmark = pytest.mark.usefixtures("cluster")
 PL = lightning.pytorch
 SOON = 15
 """Seconds from a fault to its error. Far above the usual one or two, and far below every timeout in play."""
-
-
-class Faulty(Regression):
-    def __init__(self, stage, rank, fault, marker):
-        super().__init__()
-        self.fault = (stage, rank, fault, marker)
-
-    def strike(self, now, rank=None):
-        stage, faulty_rank, fault, marker = self.fault
-        if now == stage and faulty_rank == (self.global_rank if rank is None else rank):
-            note(marker, {"time": time.time(), "children": [child.pid for child in psutil.Process().children()]})
-            fault()
-
-    def __setstate__(self, state):
-        super().__setstate__(state)
-        self.strike("unpickling", rank=1)
-
-    def setup(self, stage):
-        self.strike("setup")
-
-    def training_step(self, batch, batch_idx):
-        if batch_idx == 1:
-            self.strike("step")
-        return super().training_step(batch, batch_idx)
-
-    def validation_step(self, batch, batch_idx):
-        self.strike("validation")
-
-    def on_save_checkpoint(self, checkpoint):
-        self.strike("checkpoint")
 
 
 def fail(stage, rank, fault, kind, *, ranks=2, strategy=None, workers=0):
@@ -75,7 +44,7 @@ def raise_own():
     raise NeedsTwoError("this", "that")
 
 
-@pytest.mark.parametrize("stage", ["unpickling", "setup", "validation", "checkpoint"])
+@pytest.mark.parametrize("stage", STAGES)
 def test_an_exception_keeps_its_type_and_names_its_rank(stage):
     message = str(fail(stage, 1, raise_own, NeedsTwoError))
     assert message.startswith("this and that\n\nRaised on rank 1 (node 127.0.0.1, cpu, pid")

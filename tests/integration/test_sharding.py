@@ -155,3 +155,19 @@ def test_validation_uses_the_running_statistics_of_the_checkpoint():
     trainer.fit(model := build(PL, Normed), loader(16, 8), loader(11, 3))
     alone = trainer_for(PL, None).validate(model, loader(11, 3), verbose=False)[0]["val_loss"]
     assert trainer.callback_metrics["val_loss"].item() == pytest.approx(alone, abs=1e-9)
+
+
+def test_sync_batchnorm_is_put_in_for_the_fit_and_taken_out_again():
+    class Model(Regression):
+        def __init__(self):
+            super().__init__()
+            self.norm = nn.BatchNorm1d(4).double()
+
+        def on_fit_start(self):
+            self.kinds = from_every_rank(type(self.norm))
+
+    trainer = trainer_for(PL, 2, strategy=TuneFSDPStrategy(), sync_batchnorm=True, limit_train_batches=0)
+    trainer.fit(model := build(PL, Model), loader(8, 4))  # no step, since that layer trains only on real cards
+    assert model.kinds == [nn.SyncBatchNorm] * 2
+    assert not isinstance(model.norm, nn.SyncBatchNorm)
+    assert model.norm.weight.tolist() == [1] * 4

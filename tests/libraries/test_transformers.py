@@ -15,16 +15,20 @@ from tests.searches import assert_no_errors, run_example, search
 pytestmark = pytest.mark.usefixtures("cluster")
 
 
-@pytest.fixture
-def tiny_model(tmp_path):
+def save_tiny_model(folder):
     set_seed(0)
     no_dropout = dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), 0.0)
     GPT2LMHeadModel(
         GPT2Config(vocab_size=8, n_positions=32, n_embd=8, n_layer=1, n_head=1, **no_dropout)
-    ).save_pretrained(tmp_path)
+    ).save_pretrained(folder)
     words = Tokenizer(models.WordLevel({word: n for n, word in enumerate(["?", "the", "a", "is", "of", "to"])}, "?"))
     words.pre_tokenizer = pre_tokenizers.Whitespace()
-    PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(tmp_path)
+    PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(folder)
+
+
+@pytest.fixture
+def tiny_model(tmp_path):
+    save_tiny_model(tmp_path)
     return tmp_path
 
 

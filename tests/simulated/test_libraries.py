@@ -2,13 +2,15 @@
 
 import os
 import runpy
+from functools import partial
 
 import pytest
 from ray import tune
 
-from lightning_tune_dp import with_devices
+from lightning_tune_dp import run_on_ranks, with_devices
 from tests.loopback import ROOT
-from tests.searches import assert_no_errors, meet, search
+from tests.models import from_every_rank
+from tests.searches import assert_no_errors, history, meet, note, notes, search
 from tests.simulated import cards
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("cluster")]
@@ -27,3 +29,25 @@ def test_eight_darts_trials_run_at_once_on_a_card_each(tmp_path):
     assert sorted(cards.one_card_each([result.metrics["pid"] for result in results])) == list(range(8))
     assert all(result.metrics["val_loss"] > 0 for result in results)
     assert not cards.touched(os.getpid())
+
+
+def test_the_hugging_face_and_plain_pytorch_examples(tmp_path, capfd):
+    from transformers import AutoModelForCausalLM
+
+    from tests.libraries.test_transformers import save_tiny_model
+
+    save_tiny_model(tmp_path)
+    example = runpy.run_path(str(ROOT / "examples/hf_trainer.py"))
+    plain = runpy.run_path(str(ROOT / "examples/plain_pytorch.py"))
+
+    def train(config):
+        example["train"](config, partial(AutoModelForCausalLM.from_pretrained, tmp_path), [1, 2] * 16 * 32)
+        plain["train"](config)
+        note(tmp_path / "pids", run_on_ranks(lambda: from_every_rank(os.getpid())))
+
+    results = search(with_devices(train, 2), {"lr": 0.01, "epochs": 2})
+    assert_no_errors(results)
+    assert len(set(cards.one_card_each(notes("pids")[0]))) == 2
+    assert history(results[0])[1]["steps"] == 4
+    assert results[0].metrics["accuracy"] > 0.7
+    assert "DistributedDataParallel on 2 ranks, whole batch 8" in capfd.readouterr().out
