@@ -4,13 +4,10 @@ import tempfile
 import time
 
 import lightning.pytorch as pl
-import torch
 from torch.utils.data import DataLoader, TensorDataset
 
 from benchmarks import job
 from lightning_tune_dp import TuneDDPStrategy, run_on_ranks
-
-TEN_MILLION = (2200, 2200, 2200)
 
 
 def _timed(function):
@@ -36,39 +33,6 @@ def fit(accelerator, strategy="tune_ddp", *, ranks=job.RANKS, hidden=(128,), cop
 
 def stock_fit(accelerator):
     return run_on_ranks(fit, accelerator, "ddp", devices=job.RANKS)
-
-
-class _StepClock(pl.Callback):
-    """The mean over a stretch of steps, so that whatever happens between two steps counts."""
-
-    def __init__(self, first, last):
-        self.marks = {first: 0.0, last: 0.0}
-
-    def on_train_batch_start(self, trainer, module, batch, batch_idx):
-        if batch_idx in self.marks:
-            if module.device.type == "cuda":
-                torch.cuda.synchronize()
-            self.marks[batch_idx] = time.perf_counter()
-
-
-def step(accelerator, strategy, hidden, steps):
-    job.hush()
-    clock = _StepClock(3, 3 + steps)
-    batch = job.BATCH * (job.RANKS if strategy == "tune_ddp_split_batches" else 1)
-    trainer = pl.Trainer(
-        accelerator=accelerator,
-        devices=job.RANKS,
-        strategy=strategy,
-        max_steps=steps + 4,
-        callbacks=[clock],
-        **job.QUIET,
-    )
-    trainer.fit(job.Classifier(hidden), job.loaders(batch, copies=steps // 10 + 2)[0])
-    return (clock.marks[3 + steps] - clock.marks[3]) / steps
-
-
-def stock_step(accelerator, hidden, steps):
-    return run_on_ranks(step, accelerator, "ddp", hidden, steps, devices=job.RANKS)
 
 
 def predict(accelerator, ranks):

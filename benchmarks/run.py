@@ -9,22 +9,23 @@ import os
 import statistics
 import time
 
+import numpy as np
 import ray
 import torch
+from scipy.stats import bootstrap
 
-from benchmarks import calls, job, memory, searches
+from benchmarks import calls, faults, job, memory, searches, steps
 from lightning_tune_dp._ranks import pool
 
 
-def medians(repeats, *arms):
-    """Arms take turns, so that a slow spell of the machine falls on all of them. The first round only warms up."""
-    rounds = [[arm() for arm in arms] for _ in range(repeats + 1)]
-    return [statistics.median(times) for times in zip(*rounds[1:], strict=True)]
+def medians(repeats, *arms, warm_up=True):
+    """Arms take turns, so that a slow spell of the machine falls on all of them."""
+    rounds = [[arm() for arm in arms] for _ in range(repeats + warm_up)]
+    return [statistics.median(times) for times in zip(*rounds[warm_up:], strict=True)]
 
 
-def show(measure, ours, other, unit="s", *, faster=False):
-    ratio = f"{other / ours:.1f} times faster" if faster else f"{ours / other:.2f}"
-    print(f"| {measure} | {ours:.3g} {unit} | {other:.3g} {unit} | {ratio} |", flush=True)
+def show(measure, ours, other, unit="s", ratio=None):
+    print(f"| {measure} | {ours:.3g} {unit} | {other:.3g} {unit} | {ratio or f'{ours / other:.2f}'} |", flush=True)
 
 
 def search(trainable, trials, **options):
@@ -40,34 +41,41 @@ def median_of(timings, name):
 def against_ray_train(accelerator, repeats):
     rounds = [[search(arm(accelerator), 12) for arm in (searches.ours, searches.ray_train)] for _ in range(repeats)]
     for name, measure in (("trial", "A trial on reused actors"), ("search", "The whole 12-trial search")):
-        show(f"{measure}, against Ray Train", *(median_of(arm, name) for arm in zip(*rounds, strict=True)), faster=True)
+        ours, theirs = (median_of(arm, name) for arm in zip(*rounds, strict=True))
+        each = ", ".join(f"{getattr(other, name) / getattr(own, name):.1f}" for own, other in rounds)
+        show(f"{measure}, against Ray Train", ours, theirs, ratio=f"{theirs / ours:.1f} times faster ({each})")
     show("Processes, against Ray Train", *(timing.processes for timing in rounds[0]), unit="")
 
 
 def trials(accelerator, repeats):
-    warm = search(searches.ours(accelerator), 20).trial
-    floor = search(searches.tune_alone(), 20).trial
-    stock, ours = medians(5 * repeats, lambda: calls.stock_fit(accelerator), lambda: calls.fit(accelerator))
-    pool.dismiss()
+    rounds = []
+    for _ in range(repeats):
+        warm = search(searches.ours(accelerator), 20).trial
+        rounds.append([warm, *medians(10, lambda: calls.stock_fit(accelerator), lambda: calls.fit(accelerator))])
+        pool.dismiss()
+    warm, stock, ours = map(statistics.median, zip(*rounds, strict=True))
     show("A trial on reused actors, against the fit under stock DDP", warm, stock)
-    show("The same, against that fit plus a Tune trial that trains nothing", warm, stock + floor)
-    show("The fit without Tune, against the fit under stock DDP", ours, stock)
-    cold = (search(arm(accelerator), repeats + 1, reuse=False).trial for arm in (searches.ours, searches.one_device))
+    show("The fit without Tune, against the same", ours, stock)
+    arms = (searches.ours, searches.one_device)
+    rounds = [[search(arm(accelerator), 3, reuse=False) for arm in arms] for _ in range(repeats)]
+    cold = (median_of(arm, "trial") for arm in zip(*rounds, strict=True))
     show("A trial without `reuse_actors`, against one device", *cold)
 
 
-def steps(accelerator, repeats):
-    for name, hidden, count in (("the MLP", (128,), 150), ("10 million parameters", calls.TEN_MILLION, 6)):
-        stock, *ours = medians(
-            3 * repeats,
-            lambda hidden=hidden, count=count: calls.stock_step(accelerator, hidden, count),
-            *(
-                lambda strategy=strategy, hidden=hidden, count=count: calls.step(accelerator, strategy, hidden, count)
-                for strategy in ("tune_ddp", "tune_ddp_split_batches")
-            ),
-        )
-        for option, seconds in zip(("default options", "`split_batches`"), ours, strict=True):
-            show(f"A step of {name} with {option}, against stock DDP", 1000 * seconds, 1000 * stock, "ms")
+def step(accelerator, repeats):
+    arms = [steps.Arm.remote(accelerator, name) for name in (steps.STOCK, "tune_ddp", "tune_ddp_split_batches")]
+    for name, hidden, stretch in (("the MLP", (128,), 10), ("10 million parameters", job.TEN_MILLION, 1)):
+        fits = [steps.seconds_for_a_step(arms, hidden, turns=15, steps_in_a_turn=stretch) for _ in range(5 * repeats)]
+        stock, *ours = 1000 * np.array(fits).T
+        for option, own in zip(("default options", "`split_batches`"), ours, strict=True):
+            low, high = bootstrap([own / stock], np.median, method="percentile", rng=0).confidence_interval
+            ratio = f"{np.median(own / stock):.2f} ({low:.2f} to {high:.2f})"
+            show(f"A step of {name} with {option}, against stock DDP", np.median(own), np.median(stock), "ms", ratio)
+    for arm in arms:
+        ray.kill(arm)
+
+
+def predict(accelerator, repeats):
     times = medians(3 * repeats, lambda: calls.predict(accelerator, job.RANKS), lambda: calls.predict(accelerator, 1))
     show("`predict` of one batch, against one device", *(1000 * seconds for seconds in times), "ms")
 
@@ -100,7 +108,7 @@ def growth(accelerator, repeats):
 
     counts = rank_counts(accelerator)
     for name, times in (
-        ("Cold", [cold_launch(ranks) for ranks in counts]),
+        ("Cold", medians(repeats, *(lambda ranks=ranks: cold_launch(ranks) for ranks in counts), warm_up=False)),
         ("Warm", medians(3 * repeats, *(lambda ranks=ranks: launch(ranks) for ranks in counts))),
     ):
         for ranks, seconds in list(zip(counts, times, strict=True))[1:]:
@@ -115,14 +123,19 @@ def growth(accelerator, repeats):
     show("One trial of that search", many.trial, few.trial)
 
 
-PARTS = {part.__name__: part for part in (against_ray_train, trials, steps, footprint, growth)}
+def failures(accelerator, repeats):
+    for name, fault in faults.FAULTS.items():
+        slowest = max(faults.seconds_to_the_error(accelerator, fault))
+        show(f"The longest wait for the error when rank 1 {name}, against the target", slowest, 3)
+
+
+PARTS = {part.__name__: part for part in (against_ray_train, trials, step, predict, footprint, growth, failures)}
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--accelerator", choices=["cpu", "gpu"], default="cpu")
-    parser.add_argument("--repeats", type=int, default=2)
-    parser.add_argument("--ray-train-repeats", type=int, default=1, help="of the 12-trial search, some minutes each")
+    parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS))
     options = parser.parse_args()
     os.environ["RAY_TRAIN_HEALTH_CHECK_INTERVAL_S"] = "0.2"  # at its default, Ray Train would idle for seconds
@@ -133,7 +146,7 @@ def main():
     job.hush()
     print("| Measure | Ours | The other | Ratio |\n|---|---|---|---|")
     for name in options.only:
-        PARTS[name](options.accelerator, options.ray_train_repeats if name == "against_ray_train" else options.repeats)
+        PARTS[name](options.accelerator, options.repeats)
         pool.dismiss()
 
 

@@ -1,9 +1,9 @@
 """Whole searches, one trial at a time. A trial's time is the gap between two trials' ends, as the driver sees it."""
 
-import os
 import statistics
 import tempfile
 import time
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -36,7 +36,10 @@ class _Clock(tune.Callback):
 
 
 def _count_actors():
-    titles = (" ".join(process.info["cmdline"] or ()) for process in psutil.process_iter(["cmdline"]))
+    titles = []
+    for process in psutil.Process().children(recursive=True):
+        with suppress(psutil.Error):
+            titles.append(" ".join(process.cmdline()))
     return sum(
         title.startswith("ray::") and not title.startswith(("ray::IDLE", "ray::Dash", "ray::Runtime"))
         for title in titles
@@ -81,19 +84,6 @@ def one_device(accelerator):
         trainer.fit(job.Classifier(), *job.loaders())
 
     return tune.with_resources(train, {"cpu": 1, "gpu": int(accelerator == "gpu")})
-
-
-def tune_alone():
-    """The same reports and checkpoints with no training: what Tune itself costs."""
-
-    def train(config):
-        for _ in range(job.EPOCHS):
-            with tempfile.TemporaryDirectory() as directory:
-                with open(os.path.join(directory, "checkpoint"), "wb") as file:
-                    file.write(bytes(120_000))
-                tune.report({"val_loss": 0.0}, checkpoint=tune.Checkpoint(directory))
-
-    return train
 
 
 def ray_train(accelerator):

@@ -9,6 +9,8 @@ import statistics
 import sys
 import tempfile
 import time
+from collections import Counter
+from contextlib import suppress
 from pathlib import Path
 
 import lightning.pytorch as pl
@@ -43,16 +45,25 @@ class Watcher(tune.Callback):
         self.noticed.append(time.time() - float((self.markers / trial.trial_id).read_text()))
 
 
+LOG_FILES = "Log files that Ray's log monitor has open"
+ALLOWED_GROWTH = {"Processes": 0, "Descriptors": 5, "Memory in GB": 0.2}
+"""From the first quarter of the trials to the last. One descriptor lost for each kill would be more."""
+MOST_LOG_FILES = 200
+"""Ray's log monitor keeps the two logs of every worker that has ever run open, and closes them all at this number."""
+
+
 def census():
-    """Processes, descriptors and GB of the driver and all below it."""
-    processes = descriptors = memory = 0
+    """Of the driver and all below it."""
+    totals = Counter()
     for process in [psutil.Process(), *psutil.Process().children(recursive=True)]:
-        try:
-            descriptors, memory = descriptors + process.num_fds(), memory + process.memory_info().rss / 2**30
-            processes += process.status() != psutil.STATUS_ZOMBIE
-        except psutil.Error:
-            continue
-    return processes, descriptors, memory
+        with suppress(psutil.Error):
+            is_monitor = any(word.endswith("log_monitor.py") for word in process.cmdline())
+            logs = sum("/worker-" in file.path for file in process.open_files()) if is_monitor else 0
+            totals["Processes"] += process.status() != psutil.STATUS_ZOMBIE
+            totals["Descriptors"] += process.num_fds() - logs
+            totals["Memory in GB"] += process.memory_info().rss / 2**30
+            totals[LOG_FILES] += logs
+    return totals
 
 
 def main():
@@ -91,13 +102,12 @@ def main():
     on_rank_0 = sum(rank == 0 for rank, _ in fates.values())
     print(f"{len(watcher.noticed)} kills, {on_rank_0} of them of rank 0")
     print(f"From kill to retry: median {statistics.median(watcher.noticed):.2f} s, most {max(watcher.noticed):.2f} s")
-    quarter, flat = len(watcher.samples) // 4, True
-    for name, values in zip(
-        ("Processes", "Descriptors", "Memory in GB"), zip(*watcher.samples, strict=True), strict=True
-    ):
+    quarter, flat = len(watcher.samples) // 4, max(sample[LOG_FILES] for sample in watcher.samples) <= MOST_LOG_FILES
+    for name in (*ALLOWED_GROWTH, LOG_FILES):
+        values = [sample[name] for sample in watcher.samples]
         first, last = statistics.median(values[:quarter]), statistics.median(values[-quarter:])
         print(f"{name}: {first:.3g} in the first quarter, {last:.3g} in the last")
-        flat &= last <= 1.15 * first
+        flat &= last - first <= ALLOWED_GROWTH.get(name, MOST_LOG_FILES)
     sys.exit(0 if flat and whole == options.trials and len(watcher.noticed) == len(fates) else 1)
 
 
