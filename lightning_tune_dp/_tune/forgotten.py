@@ -66,13 +66,14 @@ def _note_if_whole(checkpoint: tune.Checkpoint) -> dict[str, Any] | None:
 
 def _fingerprint(checkpoint: tune.Checkpoint, filename: str) -> list[list[int]]:
     """The size and a checksum of the end of each file. A checkpoint plugin may write a folder of them."""
-    top = checkpoint.filesystem.get_file_info(f"{checkpoint.path}/{filename}")
+    storage: fs.FileSystem = checkpoint.filesystem
+    top = storage.get_file_info(f"{checkpoint.path}/{filename}")
     is_folder = top.type == fs.FileType.Directory
-    entries = checkpoint.filesystem.get_file_info(fs.FileSelector(top.path, recursive=True)) if is_folder else [top]
+    entries = storage.get_file_info(fs.FileSelector(top.path, recursive=True)) if is_folder else [top]
     prints = []
     for entry in entries:
         if entry.is_file:
-            with checkpoint.filesystem.open_input_file(entry.path) as file:
+            with storage.open_input_file(entry.path) as file:
                 file.seek(max(entry.size - _TAIL_BYTES, 0))
                 prints.append([entry.size, zlib.crc32(file.read(_TAIL_BYTES))])
     return sorted(prints)

@@ -164,10 +164,10 @@ def test_sync_batchnorm_is_put_in_for_the_fit_and_taken_out_again():
             self.norm = nn.BatchNorm1d(4).double()
 
         def on_fit_start(self):
-            self.kinds = from_every_rank(type(self.norm))
+            self.synced = from_every_rank(isinstance(self.norm, nn.SyncBatchNorm))
 
     trainer = trainer_for(PL, 2, strategy=TuneFSDPStrategy(), sync_batchnorm=True, limit_train_batches=0)
     trainer.fit(model := build(PL, Model), loader(8, 4))  # no step, since that layer trains only on real cards
-    assert model.kinds == [nn.SyncBatchNorm] * 2
+    assert model.synced == [True, True]
     assert not isinstance(model.norm, nn.SyncBatchNorm)
     assert model.norm.weight.tolist() == [1] * 4
