@@ -63,16 +63,28 @@ def trials(accelerator, repeats):
 
 
 def step(accelerator, repeats):
-    arms = [steps.Arm.remote(accelerator, name) for name in (steps.STOCK, "tune_ddp", "tune_ddp_split_batches")]
-    for name, hidden, stretch in (("the MLP", (128,), 10), ("10 million parameters", job.TEN_MILLION, 1)):
-        fits = [steps.seconds_for_a_step(arms, hidden, turns=15, steps_in_a_turn=stretch) for _ in range(5 * repeats)]
-        stock, *ours = 1000 * np.array(fits).T
-        for option, own in zip(("default options", "`split_batches`"), ours, strict=True):
-            low, high = bootstrap([own / stock], np.median, method="percentile", rng=0).confidence_interval
-            ratio = f"{np.median(own / stock):.2f} ({low:.2f} to {high:.2f})"
-            show(f"A step of {name} with {option}, against stock DDP", np.median(own), np.median(stock), "ms", ratio)
-    for arm in arms:
-        ray.kill(arm)
+    models = {"the MLP": ((128,), 10), "10 million parameters": (job.TEN_MILLION, 1)}
+    rivals = {
+        "default options": "tune_ddp",
+        "`split_batches`": "tune_ddp_split_batches",
+        "stock DDP (the control)": steps.STOCK,
+    }
+    fits, chance = {name: [] for name in models}, np.random.default_rng(0)
+    for _ in range(repeats):  # new processes each time, or the luck of one would pass for its strategy's
+        arms = [steps.Arm.remote(accelerator, strategy) for strategy in (steps.STOCK, *rivals.values())]
+        for name, (hidden, stretch) in models.items():
+            fits[name] += [
+                steps.seconds_for_a_step(arms, hidden, chance, turns=24, steps_in_a_turn=stretch) for _ in range(8)
+            ]
+        for arm in arms:
+            ray.kill(arm)
+    for name, times in fits.items():
+        stock, *others = 1000 * np.moveaxis(times, -1, 0)
+        for rival, own in zip(rivals, others, strict=True):
+            ratios = np.median(own / stock, axis=1)
+            low, high = bootstrap([ratios], np.median, method="percentile", rng=0).confidence_interval
+            ratio = f"{np.median(ratios):.3f} ({low:.3f} to {high:.3f})"
+            show(f"A step of {name} with {rival}, against stock DDP", np.median(own), np.median(stock), "ms", ratio)
 
 
 def predict(accelerator, repeats):

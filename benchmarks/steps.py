@@ -5,12 +5,12 @@ each strategy has its own processes, all are in mid-fit at once, and only one is
 """
 
 import ctypes
-import statistics
 import time
 from contextlib import ExitStack
 from multiprocessing.connection import Client, Listener, wait
 
 import lightning.pytorch as pl
+import numpy as np
 import ray
 import torch
 
@@ -79,8 +79,8 @@ class Arm:
             _fit(*self.setting, *arguments)
 
 
-def seconds_for_a_step(arms, hidden, *, turns, steps_in_a_turn):
-    """For each arm, the median over the turns of one fit."""
+def seconds_for_a_step(arms, hidden, chance, *, turns, steps_in_a_turn):
+    """Of one fit: a row for each turn and a column for each arm. `chance` orders the arms in a turn."""
     with ExitStack() as stack:
         listeners = [stack.enter_context(Listener(backlog=job.RANKS)) for _ in arms]
         steps = _WARM_UP + turns * steps_in_a_turn + 1
@@ -91,16 +91,16 @@ def seconds_for_a_step(arms, hidden, *, turns, steps_in_a_turn):
         ranks = [[stack.enter_context(listener.accept()) for _ in range(job.RANKS)] for listener in listeners]
         everyone = [connection for connections in ranks for connection in connections]
         _wait_for(everyone)
-        times = [[] for _ in arms]
+        times = np.empty((turns, len(arms)))
         for turn in range(turns):
-            for arm in [(turn + offset) % len(arms) for offset in range(len(arms))]:
+            for arm in chance.permutation(len(arms)):
                 start = time.perf_counter()
                 _let_go(ranks[arm])
                 _wait_for(ranks[arm])
-                times[arm].append(time.perf_counter() - start)
+                times[turn, arm] = time.perf_counter() - start
         _let_go(everyone)
         ray.get(fits, timeout=_DEADLINE)
-    return [statistics.median(each) / steps_in_a_turn for each in times]
+    return times / steps_in_a_turn
 
 
 def _let_go(connections):
