@@ -91,7 +91,8 @@ def main():
         results = tune.Tuner(
             with_devices(train, job.RANKS, accelerator="cpu"),
             param_space={"number": tune.grid_search(list(range(options.trials)))},
-            tune_config=tune.TuneConfig(reuse_actors=True, time_budget_s=30 * options.trials),
+            # Without a limit, retries wait until the end, and Tune's loggers hold five descriptors for each till then.
+            tune_config=tune.TuneConfig(max_concurrent_trials=1, reuse_actors=True, time_budget_s=30 * options.trials),
             run_config=tune.RunConfig(
                 storage_path=storage, verbose=0, callbacks=[watcher], failure_config=tune.FailureConfig(max_failures=1)
             ),
@@ -101,7 +102,8 @@ def main():
     print(f"{whole} of {options.trials} trials reported each epoch once; {results.num_errors} failed")
     on_rank_0 = sum(rank == 0 for rank, _ in fates.values())
     print(f"{len(watcher.noticed)} kills, {on_rank_0} of them of rank 0")
-    print(f"From kill to retry: median {statistics.median(watcher.noticed):.2f} s, most {max(watcher.noticed):.2f} s")
+    delays = f"median {statistics.median(watcher.noticed):.2f} s, most {max(watcher.noticed):.2f} s"
+    print(f"From a kill until Tune has queued the retry: {delays}")
     quarter, flat = len(watcher.samples) // 4, max(sample[LOG_FILES] for sample in watcher.samples) <= MOST_LOG_FILES
     for name in (*ALLOWED_GROWTH, LOG_FILES):
         values = [sample[name] for sample in watcher.samples]
