@@ -7,6 +7,7 @@ import subprocess
 import sys
 import textwrap
 import time
+from contextlib import suppress
 from pathlib import Path
 from unittest import mock
 
@@ -49,6 +50,15 @@ def assert_no_errors(results):
 
 def history(result):
     return notes(f"{result.metrics['trial_id']}.results")
+
+
+def threads_of_process_groups():
+    """Those of gloo and the store in this process. Their ports are open for as long as they run."""
+    names = []
+    for task in psutil.Process().threads():
+        with suppress(OSError):  # it has just ended
+            names.append(Path(f"/proc/self/task/{task.id}/comm").read_text())
+    return [name for name in names if "gloo" in name or "tcpstore" in name]
 
 
 def wait_until(condition, seconds=DEADLINE):

@@ -59,6 +59,7 @@ def joined(seat: Seat, device: torch.device, rendezvous: Rendezvous, store: dist
     if uses_nccl:  # by default a timeout kills the process before anyone can say which rank was late
         variables["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = os.environ.get("TORCH_NCCL_ASYNC_ERROR_HANDLING", "2")
     excepthook = sys.excepthook  # each init_process_group wraps it once more
+    groups = torch_internals.live_groups()
     with environment.changed(variables):
         try:
             dist.init_process_group(
@@ -70,7 +71,11 @@ def joined(seat: Seat, device: torch.device, rendezvous: Rendezvous, store: dist
                 device_id=device if uses_nccl and seat.world_size > 1 else None,
             )
             del store  # a traceback that kept it would keep its port open
-            yield
+            groups |= torch_internals.live_groups()
+            try:
+                yield
+            finally:
+                groups |= torch_internals.live_groups()
         except BaseException:
             if uses_nccl:  # an orderly shutdown would wait for collectives that will never finish
                 abort()
@@ -79,6 +84,7 @@ def joined(seat: Seat, device: torch.device, rendezvous: Rendezvous, store: dist
             sys.excepthook = excepthook
             if dist.is_initialized():  # the user's code may have destroyed it
                 dist.destroy_process_group()
+            torch_internals.free_from_meshes(groups)
 
 
 def abort() -> None:

@@ -1,17 +1,38 @@
 """Every private name of torch and torchmetrics that the package uses."""
 
+import gc
 import importlib
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
+from torch.distributed.device_mesh import DeviceMesh
 from torch.utils.data import DataLoader
 
 
 def abort_process_groups() -> None:
     """Free threads that are blocked in NCCL, and forget the groups. It does not free those blocked in gloo."""
     torch.distributed.distributed_c10d._abort_process_group()
+
+
+def live_groups() -> weakref.WeakSet[torch.distributed.ProcessGroup]:
+    return weakref.WeakSet(torch.distributed.distributed_c10d._world.pg_map)
+
+
+def free_from_meshes(destroyed: weakref.WeakSet[torch.distributed.ProcessGroup]) -> None:
+    """A mesh keeps its groups, with their ports and threads, and DTensor's caches keep meshes for good.
+
+    Each copy of a DTensor has its own mesh, and only the garbage collector knows them all.
+    """
+    if not destroyed:
+        return
+    meshes = [each for each in gc.get_referrers(DeviceMesh) if type(each) is DeviceMesh and each._pg_registry]
+    for mesh in meshes:
+        mesh._pg_registry.clear()
+    if meshes and destroyed:
+        gc.collect()  # FSDP's cycles hold them too
 
 
 def import_what_binds_the_default_group() -> None:
@@ -84,8 +105,6 @@ def strip_fsdp(module: torch.nn.Module) -> None:
         state = module._get_fsdp_state()
         state._pre_forward_hook_handle.remove()
         state._post_forward_hook_handle.remove()
-        for group in state._fsdp_param_groups:  # DTensor's caches keep a mesh for good, and it would keep the group
-            group.mesh_info.mesh._get_root_mesh()._pg_registry.clear()
         for key in (STATE_KEY, REGISTRY_KEY):
             vars(module).pop(key, None)
         _composable_state._module_state_mapping.pop(module, None)

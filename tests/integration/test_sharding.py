@@ -1,15 +1,18 @@
 """`TuneFSDPStrategy` on CPU ranks."""
 
 import copy
+import gc
 
 import lightning.pytorch
 import pytest
 import torch
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FSDPModule, fully_shard
 
 from lightning_tune_dp import TuneFSDPStrategy, run_on_ranks
 from tests.models import Regression, Witness, assert_same_weights, build, from_every_rank, loader, trainer_for
+from tests.searches import threads_of_process_groups, wait_until
 
 pytestmark = pytest.mark.usefixtures("cluster")
 PL = lightning.pytorch
@@ -171,3 +174,29 @@ def test_sync_batchnorm_is_put_in_for_the_fit_and_taken_out_again():
     assert model.synced == [True, True]
     assert not isinstance(model.norm, nn.SyncBatchNorm)
     assert model.norm.weight.tolist() == [1] * 4
+
+
+def test_copies_of_sharded_tensors_do_not_keep_the_group():
+    class Averaging(Regression):
+        def on_train_end(self):
+            self.average = [copy.deepcopy(value.detach()) / 2 for value in self.parameters()]
+            self.threads = threads_of_process_groups()
+
+    gc.collect()  # tracebacks of earlier tests' errors may still hold their groups
+    sharded(PL, 2).fit(model := build(PL, Averaging), loader(8, 4))
+    assert model.threads
+    wait_until(lambda: not threads_of_process_groups(), seconds=10)
+
+
+@pytest.mark.parametrize("shape", [(2,), (1, 2)])
+def test_the_users_own_mesh_does_not_keep_its_groups(shape):
+    def train():
+        mesh = init_device_mesh("cpu", shape, mesh_dim_names=("replicate", "shard")[-len(shape) :])
+        model = fully_shard(nn.Linear(5, 3), mesh=mesh)
+        model(torch.ones(1, 5)).sum().backward()
+        torch.optim.SGD(model.parameters()).step()
+        return threads_of_process_groups()
+
+    gc.collect()
+    assert run_on_ranks(train, devices=2)
+    wait_until(lambda: not threads_of_process_groups(), seconds=10)

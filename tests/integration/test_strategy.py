@@ -20,6 +20,7 @@ from torch.utils.data import DataLoader
 
 from lightning_tune_dp import TuneDDPStrategy, TuneReportCallback, run_on_ranks
 from tests.models import Regression, Witness, assert_same_weights, build, from_every_rank, loader, rows, trainer_for
+from tests.searches import threads_of_process_groups
 
 pytestmark = pytest.mark.usefixtures("cluster")
 PL = lightning.pytorch
@@ -216,8 +217,7 @@ def test_a_call_leaves_no_thread_file_or_port_and_listens_on_loopback_only():
         process = psutil.Process()
         files = {Path(f"/proc/self/fd/{name}").resolve() for name in os.listdir("/proc/self/fd")}
         listening = {each.laddr for each in process.net_connections() if each.status == "LISTEN"}
-        names = [Path(f"/proc/self/task/{task.id}/comm").read_text() for task in process.threads()]
-        ours = [name for name in names if "gloo" in name or "tcpstore" in name]
+        ours = threads_of_process_groups()
         return {path for path in files if "memfd" in str(path)}, listening, ours, threading.active_count()
 
     trainer_for(PL, 2).fit(build(PL), loader(8, 2))
