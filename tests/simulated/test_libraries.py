@@ -18,10 +18,11 @@ pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("cluster")]
 
 def test_eight_darts_trials_run_at_once_on_a_card_each(tmp_path):
     example = runpy.run_path(str(ROOT / "examples/darts_search.py"))
+    train_darts = example["train"]
 
     def train(config, series):
         meet(tmp_path / "met", 8)
-        example["train"](config, *series)
+        train_darts(config, *series)
 
     trainable = tune.with_parameters(with_devices(train, 1), series=example["monthly_changes"]())
     results = search(trainable, {"hidden_dim": 4, "layers": 1, "epochs": 1}, num_samples=8, time_budget_s=350)
@@ -37,12 +38,12 @@ def test_the_hugging_face_and_plain_pytorch_examples(tmp_path, capfd):
     from tests.libraries.test_transformers import save_tiny_model
 
     save_tiny_model(tmp_path)
-    example = runpy.run_path(str(ROOT / "examples/hf_trainer.py"))
-    plain = runpy.run_path(str(ROOT / "examples/plain_pytorch.py"))
+    train_hf = runpy.run_path(str(ROOT / "examples/hf_trainer.py"))["train"]
+    train_plain = runpy.run_path(str(ROOT / "examples/plain_pytorch.py"))["train"]
 
     def train(config):
-        example["train"](config, partial(AutoModelForCausalLM.from_pretrained, tmp_path), [1, 2] * 16 * 32)
-        plain["train"](config)
+        train_hf(config, partial(AutoModelForCausalLM.from_pretrained, tmp_path), [1, 2] * 16 * 32)
+        train_plain(config)
         note(tmp_path / "pids", run_on_ranks(lambda: from_every_rank(os.getpid())))
 
     results = search(with_devices(train, 2), {"lr": 0.01, "epochs": 2})
