@@ -2,6 +2,9 @@
 
 import logging
 import os
+import socket
+from itertools import islice
+from typing import Any
 
 import ray
 import torch
@@ -9,6 +12,8 @@ import torch
 from lightning_tune_dp._log import count
 from lightning_tune_dp._ranks import environment, ray_internals
 from lightning_tune_dp._ranks.layout import Layout, Node, ranks_on
+
+_SECONDS_TO_ANSWER = 5
 
 
 def start(*, log_to_driver: bool = True) -> None:
@@ -34,6 +39,11 @@ def layout_for(devices: tuple[int | None, ...], num_nodes: int = 1) -> Layout:
         ray.init(address=os.environ.get("RAY_ADDRESS", "auto"))
     gpus = 0 if devices[0] is None else len(devices)
     own = ray.get_runtime_context().get_node_id()
+    suitable = (
+        node
+        for node in ray.nodes()
+        if node["Alive"] and node["NodeID"] != own and node["Resources"].get("GPU", 0) >= gpus and _answers(node)
+    )
     others = [
         Node(
             ranks_on(len(devices), gpu=gpus > 0),
@@ -41,8 +51,7 @@ def layout_for(devices: tuple[int | None, ...], num_nodes: int = 1) -> Layout:
             elsewhere=node["NodeID"],
             gpus_to_claim=gpus,
         )
-        for node in ray.nodes()
-        if node["Alive"] and node["NodeID"] != own and node["Resources"].get("GPU", 0) >= gpus
+        for node in islice(suitable, num_nodes - 1)
     ]
     if len(others) < num_nodes - 1:
         kind = f" with {count(gpus, 'GPU')}" if gpus else ""
@@ -50,4 +59,13 @@ def layout_for(devices: tuple[int | None, ...], num_nodes: int = 1) -> Layout:
             f"`Trainer(num_nodes={num_nodes})` needs {num_nodes} nodes{kind}, but the Ray cluster has "
             f"{len(others) + 1}. Add nodes with `ray start --address=...`, or pass `num_nodes={len(others) + 1}`."
         )
-    return Layout((here, *others[: num_nodes - 1]))
+    return Layout((here, *others))
+
+
+def _answers(node: dict[str, Any]) -> bool:
+    """Ray lists a lost node as alive until it has missed several health checks."""
+    try:
+        socket.create_connection((node["NodeManagerAddress"], node["NodeManagerPort"]), _SECONDS_TO_ANSWER).close()
+    except OSError:
+        return False
+    return True

@@ -97,6 +97,20 @@ def test_a_trial_that_loses_a_node_resumes_on_another_with_no_shared_disk(nodes,
 
 
 @pytest.mark.slow
+def test_a_lost_node_that_ray_still_lists_is_passed_over(nodes):
+    class Model(Regression):
+        def on_train_start(self):
+            self.nodes = from_every_rank(ray.get_runtime_context().get_node_id())
+
+    cluster, workers = nodes
+    *lost, spared = [node["NodeID"] for node in ray.nodes() if node["NodeID"] in workers]
+    for node in lost:
+        cluster.remove_node(workers[node], allow_graceful=False)
+    trainer_for(pl, 1, num_nodes=2, max_epochs=1).fit(model := build(pl, Model), loader(8, 2))
+    assert model.nodes == [cluster.head_node.node_id, spared]
+
+
+@pytest.mark.slow
 def test_a_cluster_that_can_grow_is_waited_for(tmp_path, caplog, monkeypatch):
     """With Ray's autoscaler, and its provider that starts raylets here. Its `AutoscalingCluster` runs `ray stop`."""
     with socket.create_server(("127.0.0.1", 0)) as free:
