@@ -26,6 +26,7 @@ def confine():
         RAY_USAGE_STATS_ENABLED="0",
         RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",
         GLOO_SOCKET_IFNAME="lo",
+        NCCL_SOCKET_IFNAME="lo",
         RES_OPTIONS="attempts:0",  # torch's store asks DNS for the name of 127.0.0.1
         HF_HUB_OFFLINE="1",
         USE_HUB_KERNELS="0",  # on a card, transformers would download some

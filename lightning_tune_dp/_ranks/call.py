@@ -26,6 +26,8 @@ class Place:
     pid: int
     card: str
     uuid: str | None
+    nccl_host: str | None = None
+    """NCCL takes ranks whose `NCCL_HOSTID` differs for separate machines, and so lets them share a card."""
 
     def __str__(self) -> str:
         return f"rank {self.rank} (node {self.node}, {self.card}, pid {self.pid})"
@@ -36,7 +38,7 @@ def locate(rank: int, device: torch.device) -> Place:
     if device.type != "cuda":
         return Place(rank, node, os.getpid(), "cpu", None)
     uuid = f"GPU-{torch.cuda.get_device_properties(device).uuid}"
-    return Place(rank, node, os.getpid(), cards.label(uuid), uuid)
+    return Place(rank, node, os.getpid(), cards.label(uuid), uuid, os.environ.get(environment.NCCL_HOST))
 
 
 @dataclass

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from lightning_tune_dp._ranks.layout import Seat
 
 MASK = "CUDA_VISIBLE_DEVICES"
+NCCL_HOST = "NCCL_HOSTID"
 SET_BY_LIGHTNING = ("PL_GLOBAL_SEED", "PL_SEED_WORKERS", "CUBLAS_WORKSPACE_CONFIG", "CUDA_DEVICE_ORDER")
 _OF_AN_OUTER_JOB = (
     *("RANK", "LOCAL_RANK", "NODE_RANK", "GROUP_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"),

@@ -159,9 +159,9 @@ def _first_lost(tasks: Mapping[int, Any]) -> RuntimeError | None:
 def _check_cards_differ(this_call: call.Call) -> None:
     if "nccl" not in this_call.backend:
         return
-    seen: dict[str | None, call.Place] = {}
+    seen: dict[object, call.Place] = {}
     for place in this_call.places:
-        if (other := seen.setdefault(place.uuid, place)) is not place:
+        if (other := seen.setdefault((place.uuid, place.nccl_host), place)) is not place:
             raise RuntimeError(
                 f"{other} and {place} are on the same card, which NCCL refuses. If the machine has cards of different "
                 "kinds, set CUDA_DEVICE_ORDER=PCI_BUS_ID before Ray starts. To share a card on purpose, pass "

@@ -68,7 +68,7 @@ class ProcessState:
 
 
 def _travels(name: str) -> bool:
-    return name != environment.MASK and not name.startswith("RAY_")
+    return name not in (environment.MASK, environment.NCCL_HOST) and not name.startswith("RAY_")
 
 
 def _warning_filters() -> tuple[_Filter, ...]:

@@ -1,5 +1,6 @@
 """What NCCL would accept from one process group."""
 
+import os
 from datetime import timedelta
 
 import torch.distributed as dist
@@ -54,11 +55,11 @@ class NcclRules:
 
     def _exchange(self, card):
         seats = [f"communicator{len(self.communicators)}.rank{rank}" for rank in range(self.size)]
-        self.store.set(seats[self.rank], str(card.physical))
+        self.store.set(seats[self.rank], f"{card.physical} {os.environ.get('NCCL_HOSTID', '')}".strip())
         if self.communicators:  # the first meeting may be slow to fill; a second that stays empty is a bug
             try:
                 self.store.wait(seats, PATIENCE)
             except RuntimeError:
                 text = f"NCCL would hang: no other rank followed rank {self.rank} when it changed to {card.device}"
                 journal.fail(dist.DistBackendError(text))
-        return [int(self.store.get(seat)) for seat in seats]
+        return [self.store.get(seat).decode() for seat in seats]
