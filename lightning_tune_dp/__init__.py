@@ -9,10 +9,10 @@ import typing as _typing
 from lightning_tune_dp import _registration
 
 if _typing.TYPE_CHECKING:
-    from lightning_tune_dp._lightning.pruning import OptunaPruningCallback
-    from lightning_tune_dp._lightning.report_callback import TuneReportCallback
-    from lightning_tune_dp._lightning.sharded_strategy import TuneFSDPStrategy
-    from lightning_tune_dp._lightning.strategy import TuneDDPStrategy
+    from lightning_tune_dp._lightning.callbacks.pruning import OptunaPruningCallback
+    from lightning_tune_dp._lightning.callbacks.report_callback import TuneReportCallback
+    from lightning_tune_dp._lightning.strategies.sharded_strategy import TuneFSDPStrategy
+    from lightning_tune_dp._lightning.strategies.strategy import TuneDDPStrategy
     from lightning_tune_dp._tune.functions import report, run_on_ranks
     from lightning_tune_dp._tune.with_devices import with_devices
 
@@ -27,10 +27,10 @@ __all__ = [
 ]
 
 _HOMES = {
-    "OptunaPruningCallback": "_lightning.pruning",
-    "TuneDDPStrategy": "_lightning.strategy",
-    "TuneFSDPStrategy": "_lightning.sharded_strategy",
-    "TuneReportCallback": "_lightning.report_callback",
+    "OptunaPruningCallback": "_lightning.callbacks.pruning",
+    "TuneDDPStrategy": "_lightning.strategies.strategy",
+    "TuneFSDPStrategy": "_lightning.strategies.sharded_strategy",
+    "TuneReportCallback": "_lightning.callbacks.report_callback",
     "report": "_tune.functions",
     "run_on_ranks": "_tune.functions",
     "with_devices": "_tune.with_devices",

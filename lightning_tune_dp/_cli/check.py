@@ -55,7 +55,7 @@ def run(arguments: argparse.Namespace) -> int:
 def _examine(devices: int | None, seconds: float) -> list[findings.Finding]:
     import ray
 
-    from lightning_tune_dp._ranks import cards
+    from lightning_tune_dp._ranks.process import cards
     from lightning_tune_dp._tune import capacity
     from lightning_tune_dp._tune.request import Request
 

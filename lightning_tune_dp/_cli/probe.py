@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_tune_dp._cli.findings import Observation, RankObservation
-from lightning_tune_dp._lightning.strategy import TuneDDPStrategy
+from lightning_tune_dp._lightning.strategies.strategy import TuneDDPStrategy
 from lightning_tune_dp._ranks import call
 from lightning_tune_dp._tune.functions import run_on_ranks
 

@@ -11,10 +11,10 @@ from typing import Any
 import ray
 import torch
 
-from lightning_tune_dp._ranks import cards, environment
-from lightning_tune_dp._ranks.channel import Channel
-from lightning_tune_dp._ranks.layout import Layout, Seat
-from lightning_tune_dp._ranks.meter import Meter
+from lightning_tune_dp._ranks.process import cards, environment
+from lightning_tune_dp._ranks.process.layout import Layout, Seat
+from lightning_tune_dp._ranks.process.meter import Meter
+from lightning_tune_dp._ranks.transport.channel import Channel
 
 
 @dataclass(frozen=True)

@@ -8,12 +8,15 @@ from dataclasses import dataclass
 
 import ray
 
-from lightning_tune_dp._ranks import call, failures, group, payload, pickling, randomness, status
-from lightning_tune_dp._ranks.channel import Channel
-from lightning_tune_dp._ranks.layout import Layout
-from lightning_tune_dp._ranks.line import Address, Line, LineClosedError
-from lightning_tune_dp._ranks.meter import Meter
-from lightning_tune_dp._ranks.process_state import ProcessState
+from lightning_tune_dp._ranks import call
+from lightning_tune_dp._ranks.failures import failures, status
+from lightning_tune_dp._ranks.process import randomness
+from lightning_tune_dp._ranks.process.layout import Layout
+from lightning_tune_dp._ranks.process.meter import Meter
+from lightning_tune_dp._ranks.process.process_state import ProcessState
+from lightning_tune_dp._ranks.transport import group, payload, pickling
+from lightning_tune_dp._ranks.transport.channel import Channel
+from lightning_tune_dp._ranks.transport.line import Address, Line, LineClosedError
 
 CHANNEL, STATUS = range(2)
 _SECONDS_TO_LEAVE = 5

@@ -9,15 +9,18 @@ from typing import Any, TypeVar
 import ray
 import torch.distributed as dist
 
-from lightning_tune_dp._ranks import call, failures, follower, group, pickling, pool, ray_internals, status
-from lightning_tune_dp._ranks.channel import Channel
-from lightning_tune_dp._ranks.layout import Layout
-from lightning_tune_dp._ranks.line import Line, Listener
-from lightning_tune_dp._ranks.meter import Meter
-from lightning_tune_dp._ranks.payload import Payload
-from lightning_tune_dp._ranks.process_state import ProcessState
-from lightning_tune_dp._ranks.randomness import RandomState
-from lightning_tune_dp._ranks.watchdog import Interrupted, Watchdog
+from lightning_tune_dp._ranks import call, follower, pool
+from lightning_tune_dp._ranks.failures import failures, status
+from lightning_tune_dp._ranks.failures.watchdog import Interrupted, Watchdog
+from lightning_tune_dp._ranks.internals import ray_internals
+from lightning_tune_dp._ranks.process.layout import Layout
+from lightning_tune_dp._ranks.process.meter import Meter
+from lightning_tune_dp._ranks.process.process_state import ProcessState
+from lightning_tune_dp._ranks.process.randomness import RandomState
+from lightning_tune_dp._ranks.transport import group, pickling
+from lightning_tune_dp._ranks.transport.channel import Channel
+from lightning_tune_dp._ranks.transport.line import Line, Listener
+from lightning_tune_dp._ranks.transport.payload import Payload
 
 T = TypeVar("T")
 _one_at_a_time = threading.Lock()

@@ -10,8 +10,9 @@ import ray
 import torch
 
 from lightning_tune_dp._log import count
-from lightning_tune_dp._ranks import environment, ray_internals
-from lightning_tune_dp._ranks.layout import Layout, Node, ranks_on
+from lightning_tune_dp._ranks.internals import ray_internals
+from lightning_tune_dp._ranks.process import environment
+from lightning_tune_dp._ranks.process.layout import Layout, Node, ranks_on
 
 _SECONDS_TO_ANSWER = 5
 

@@ -10,9 +10,9 @@ import threading
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
-from lightning_tune_dp._ranks import environment, importing
-from lightning_tune_dp._ranks.layout import Seat
-from lightning_tune_dp._ranks.process_state import ProcessState
+from lightning_tune_dp._ranks.process import environment, importing
+from lightning_tune_dp._ranks.process.layout import Seat
+from lightning_tune_dp._ranks.process.process_state import ProcessState
 
 if TYPE_CHECKING:
     from lightning_tune_dp._ranks.follower import Invitation

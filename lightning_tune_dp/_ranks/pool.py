@@ -10,10 +10,10 @@ from typing import Any
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
 
-from lightning_tune_dp._ranks import environment
-from lightning_tune_dp._ranks.layout import Layout, Seat
 from lightning_tune_dp._ranks.peer import Peer
-from lightning_tune_dp._ranks.process_state import ProcessState
+from lightning_tune_dp._ranks.process import environment
+from lightning_tune_dp._ranks.process.layout import Layout, Seat
+from lightning_tune_dp._ranks.process.process_state import ProcessState
 
 _peers: dict[int, tuple[object, Any]] = {}
 """For each rank: the circumstances that it was started in, and its actor."""

@@ -12,7 +12,8 @@ import ray
 import yaml
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from lightning_tune_dp._ranks import cards, ray_internals
+from lightning_tune_dp._ranks.internals import ray_internals
+from lightning_tune_dp._ranks.process import cards
 from lightning_tune_dp._tune.plan import Plan, Resources
 from lightning_tune_dp._tune.request import Config, Request
 

@@ -14,7 +14,7 @@ from pyarrow import fs
 from ray import tune
 
 from lightning_tune_dp._log import count, log
-from lightning_tune_dp._ranks import ray_internals
+from lightning_tune_dp._ranks.internals import ray_internals
 from lightning_tune_dp._tune import scratch
 from lightning_tune_dp._tune.trial import KEY, Trial
 

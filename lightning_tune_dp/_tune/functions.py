@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import torch
 
 from lightning_tune_dp._log import count
-from lightning_tune_dp._ranks import call, environment, leader, local_ray
-from lightning_tune_dp._ranks.layout import Layout, ranks_on
+from lightning_tune_dp._ranks import call, leader, local_ray
+from lightning_tune_dp._ranks.process import environment
+from lightning_tune_dp._ranks.process.layout import Layout, ranks_on
 from lightning_tune_dp._tune import reporting, trial
 from lightning_tune_dp._tune.request import check_count
 

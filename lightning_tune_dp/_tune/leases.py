@@ -18,7 +18,8 @@ import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from lightning_tune_dp._log import count, log
-from lightning_tune_dp._ranks import cards, environment, ray_internals
+from lightning_tune_dp._ranks.internals import ray_internals
+from lightning_tune_dp._ranks.process import cards, environment
 from lightning_tune_dp._tune.ledger import Ledger, Need
 
 _POLL_SECONDS = 0.25

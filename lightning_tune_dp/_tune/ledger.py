@@ -3,7 +3,7 @@
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
-from lightning_tune_dp._ranks.cards import Card
+from lightning_tune_dp._ranks.process.cards import Card
 
 _SLACK = 1e-6
 

@@ -14,7 +14,9 @@ import psutil
 from ray import cloudpickle
 
 from lightning_tune_dp._log import log
-from lightning_tune_dp._ranks import environment, importing, pool, ray_internals
+from lightning_tune_dp._ranks import pool
+from lightning_tune_dp._ranks.internals import ray_internals
+from lightning_tune_dp._ranks.process import environment, importing
 from lightning_tune_dp._tune import capacity, forgotten, leases, trial
 from lightning_tune_dp._tune.ledger import Need
 from lightning_tune_dp._tune.request import Config, Request
@@ -129,7 +131,7 @@ class Trainable:
 def _reset_torch() -> None:
     """The next trial in this process must inherit neither a seed nor cached memory."""
     if "torch" in sys.modules:
-        from lightning_tune_dp._ranks import randomness
+        from lightning_tune_dp._ranks.process import randomness
 
         randomness.forget_seeds()
         sys.modules["torch"].cuda.empty_cache()

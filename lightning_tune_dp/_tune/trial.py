@@ -9,8 +9,8 @@ from typing import Any
 import ray
 
 from lightning_tune_dp._log import count, log
-from lightning_tune_dp._ranks import ray_internals
-from lightning_tune_dp._ranks.layout import Layout, Node, ranks_on
+from lightning_tune_dp._ranks.internals import ray_internals
+from lightning_tune_dp._ranks.process.layout import Layout, Node, ranks_on
 from lightning_tune_dp._tune.request import Request
 
 KEY = "lightning_tune_dp"

@@ -10,7 +10,7 @@ from ray import tune
 from ray.cluster_utils import Cluster
 
 from lightning_tune_dp import report, run_on_ranks, with_devices
-from lightning_tune_dp._ranks.cards import survey
+from lightning_tune_dp._ranks.process.cards import survey
 from tests.faults import close_the_sockets, die_unnoticed
 from tests.models import Witness, build, from_every_rank, loader
 from tests.searches import assert_no_errors, meet, note, notes, search

@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 import torch
 
-from lightning_tune_dp._ranks import failures, pickling
+from lightning_tune_dp._ranks.failures import failures
+from lightning_tune_dp._ranks.transport import pickling
 
 CPU = pickling.Receiver(torch.device("cpu"))
 

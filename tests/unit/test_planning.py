@@ -4,7 +4,7 @@ from collections import Counter
 
 import pytest
 
-from lightning_tune_dp._ranks.cards import Card
+from lightning_tune_dp._ranks.process.cards import Card
 from lightning_tune_dp._tune.ledger import Ledger, Need
 from lightning_tune_dp._tune.plan import Plan
 from lightning_tune_dp._tune.request import Request

@@ -8,13 +8,15 @@ from pathlib import Path
 import pytest
 
 import lightning_tune_dp
-from lightning_tune_dp._lightning.lightning_internals import Inside, Seam
+from lightning_tune_dp._lightning.internals.lightning_internals import Inside, Seam
 
 PACKAGE = Path(lightning_tune_dp.__file__).parent
 HOMES = {
-    "_lightning/lightning_internals.py": {"lightning": ["pytorch"], "pytorch_lightning": [""]},
-    "_ranks/ray_internals.py": {"ray": ["_private", "experimental", "train/_internal"]},
-    "_ranks/torch_internals.py": {"torch": ["distributed", "nn", "optim", "utils/data", "_dynamo", "storage.py"]},
+    "_lightning/internals/lightning_internals.py": {"lightning": ["pytorch"], "pytorch_lightning": [""]},
+    "_ranks/internals/ray_internals.py": {"ray": ["_private", "experimental", "train/_internal"]},
+    "_ranks/internals/torch_internals.py": {
+        "torch": ["distributed", "nn", "optim", "utils/data", "_dynamo", "storage.py"]
+    },
 }
 # The package does without the first two, which Lightning 2.4 lacks. The third is Python's own.
 MAY_BE_ABSENT = {"_broadcast_sigterm_tensor", "_skip_next_val", "_current_frames"}

@@ -1,0 +1,1 @@
+"""Reporting, pruning and resuming."""

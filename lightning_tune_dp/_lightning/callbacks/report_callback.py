@@ -1,0 +1,218 @@
+"""`TuneReportCallback`."""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack, nullcontext
+from typing import Any
+
+from typing_extensions import override
+
+from lightning_tune_dp._lightning.callbacks import resuming
+from lightning_tune_dp._lightning.callbacks.callback_base import Callback, describe_logged
+from lightning_tune_dp._lightning.internals.lightning_internals import Inside
+from lightning_tune_dp._log import log
+from lightning_tune_dp._tune import reporting, trial
+from lightning_tune_dp._tune.request import check_count
+
+_HOOKS = sorted(
+    {name.removeprefix("on_") for name, _ in inspect.getmembers(Callback) if name.startswith("on_")}
+    - {"exception", "load_checkpoint", "save_checkpoint"}
+)
+_ON_ONE_RANK = {f"{loop}_batch_{edge}" for loop in ("validation", "test", "predict") for edge in ("start", "end")}
+
+
+class TuneReportCallback(Callback):
+    """Reports to Tune once for all ranks, with a checkpoint from which a restarted trial goes on by itself.
+
+    A report that falls at the end of a training epoch is made once that epoch is complete, so that its checkpoint
+    holds the epoch's scheduler step and callback states. Outside a trial the callback does nothing.
+
+    Args:
+        metrics: The logged metrics to report: a name, a list of names, or a dict from the names that Tune should see
+            to the logged ones. By default all.
+        filename: The name of the Lightning file inside each of Tune's checkpoints.
+        save_checkpoints: Whether reports carry a checkpoint.
+        on: The Lightning hook to report in, without its "on_", or a list of them.
+        checkpoint_every: Only every so many reports carry a checkpoint, and that of the last epoch.
+    """
+
+    __module__ = "lightning_tune_dp"  # saved models hold this name
+
+    def __init__(
+        self,
+        metrics: str | Sequence[str] | Mapping[str, str] | None = None,
+        filename: str = "checkpoint",
+        save_checkpoints: bool = True,
+        on: str | Sequence[str] = "validation_end",
+        *,
+        checkpoint_every: int = 1,
+    ) -> None:
+        self._metrics = _as_mapping(metrics)
+        self._on = [on] if isinstance(on, str) else list(on)
+        if not self._on or not set(self._on) <= set(_HOOKS):
+            raise ValueError(
+                f'Got `on={on!r}`, but the hooks are {", ".join(_HOOKS)}. Pass, for example, `on="validation_end"`.'
+            )
+        if not isinstance(filename, str) or not filename:
+            raise ValueError(f'`filename` must be a name such as "checkpoint", but got {filename!r}.')
+        check_count("checkpoint_every", checkpoint_every)
+        self._filename, self._save_checkpoints, self._checkpoint_every = filename, save_checkpoints, checkpoint_every
+        self._forget_call()
+
+    def _end_call(self) -> None:
+        self._postponed.close()
+        if self._progress is not None:
+            self._progress.changes.close()
+        self._forget_call()
+
+    def _forget_call(self) -> None:
+        self._progress: resuming.Progress | None = None
+        self._postponed = ExitStack()
+        self._warned = False
+
+    @override
+    def __getstate__(self) -> dict[str, Any]:
+        return {
+            name: value
+            for name, value in super().__getstate__().items()
+            if name not in ("_progress", "_postponed", "_warned")
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._forget_call()
+
+    @override
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        self._forget_call()
+        if trainer.world_size > 1 and (hooks := sorted(_ON_ONE_RANK.intersection(self._on))):
+            raise ValueError(
+                f"Got `on={hooks[0]!r}`, but each such batch runs on only one of the {trainer.world_size} ranks, and "
+                f'a report needs all. Pass `on="{hooks[0].partition("_")[0]}_end"`.'
+            )
+        if not Inside(trainer).only_finds_learning_rate:
+            first = next(callback for callback in trainer.callbacks if isinstance(callback, TuneReportCallback))
+            self._progress = resuming.Progress(trainer, leads=first is self)
+
+    @override
+    def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        progress = self._progress
+        self._end_call()
+        if progress is None or progress.is_silent or progress.reports or stage != "fit" or not trainer.is_global_zero:
+            return
+        if self._metrics and not set(self._metrics.values()) & set(trainer.callback_metrics) and self._reports_in_fit:
+            raise ValueError(self._describe_missing(trainer))
+        if self._reports_in_fit:
+            log.warning(
+                "TuneReportCallback has `on=%r` and had nothing to report in this fit: %s. A model with no validation "
+                'needs `on="train_epoch_end"`.',
+                self._on,
+                describe_logged(trainer),
+            )
+
+    @property
+    def _reports_in_fit(self) -> bool:
+        return not all(hook.startswith(("test", "predict")) for hook in self._on)
+
+    @override
+    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        self._end_call()
+
+    @override
+    def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        if self._progress is not None:
+            self._progress.on_load(checkpoint)
+
+    @override
+    def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        if self._progress is not None and (record := self._progress.record_being_saved) is not None:
+            checkpoint[trial.KEY] = record
+            checkpoint["epoch"] -= record["epoch_ended"]  # the epoch that it is from, as in ModelCheckpoint's files
+
+    def _at(self, hook: str, trainer: Any) -> None:
+        progress = self._progress
+        if progress is None:
+            return
+        if hook == "fit_start":
+            progress.on_fit_start(trainer)
+        elif hook == "train_start":
+            progress.on_train_start(trainer)
+        if hook not in self._on or progress.is_silent or trainer.sanity_checking:
+            return
+        inside = Inside(trainer)
+        if hook == "train_epoch_end" or (
+            hook == "validation_end" and trainer.state.fn == "fit" and inside.epoch_is_ending
+        ):
+
+            def complete_and_report(complete: Callable[[], None]) -> None:
+                self._postponed.close()
+                complete()
+                self._report(trainer, progress, epoch_ended=True)
+
+            self._postponed.enter_context(inside.epoch_completed.wrapped(complete_and_report))
+            return
+        if hook.endswith("_epoch_end") and hasattr(trainer.strategy, "pool_logged_values"):
+            trainer.strategy.pool_logged_values()
+        self._report(trainer, progress, epoch_ended=False)
+
+    def _report(self, trainer: Any, progress: resuming.Progress, *, epoch_ended: bool) -> None:
+        metrics = self._choose_metrics(trainer, epoch_ended) if trainer.is_global_zero else {}
+        if not trainer.strategy.broadcast(bool(metrics)):
+            return
+        progress.reports += 1
+        is_last = trainer.current_epoch == trainer.max_epochs or trainer.global_step == trainer.max_steps
+        is_due = progress.reports % self._checkpoint_every == 0 or is_last or trainer.should_stop
+        readings = reporting.read_meters()
+        saves = self._save_checkpoints and trainer.strategy.broadcast(is_due)
+        with (
+            progress.checkpoint(trainer, self._filename, epoch_ended=epoch_ended)
+            if saves
+            else nullcontext() as checkpoint
+        ):
+            if trainer.is_global_zero and (this_trial := trial.current()) is not None:
+                from lightning_tune_dp._tune import forgotten  # imports ray.tune, which the other ranks do without
+
+                forgotten.report(this_trial, reporting.result_of(metrics, readings), checkpoint)
+        reporting.wait_for_rank_0()
+
+    def _choose_metrics(self, trainer: Any, epoch_ended: bool) -> dict[str, float]:
+        logged = trainer.callback_metrics
+        wanted = self._metrics or {name: name for name in logged}
+        found = {name: float(logged[source]) for name, source in wanted.items() if source in logged}
+        if len(found) < len(wanted) and epoch_ended:
+            if not found and self._on == ["validation_end"]:
+                raise ValueError(self._describe_missing(trainer))
+            if found and not self._warned:
+                self._warned = True
+                log.warning(self._describe_missing(trainer))
+        return found
+
+    def _describe_missing(self, trainer: Any) -> str:
+        missing = [source for source in self._metrics.values() if source not in trainer.callback_metrics]
+        return (
+            f"TuneReportCallback was asked to report {', '.join(map(repr, missing))}, but {describe_logged(trainer)}. "
+            f"Pass those names as `metrics`, or call `self.log({missing[0]!r}, ...)`."
+        )
+
+
+def _as_mapping(metrics: Any) -> dict[str, str]:
+    names = [metrics] if isinstance(metrics, str) else metrics or []
+    if isinstance(names, Mapping | list | tuple | set):
+        pairs = list(names.items() if isinstance(names, Mapping) else zip(names, names, strict=True))
+        if all(isinstance(name, str) for pair in pairs for name in pair):
+            return dict(pairs)
+    raise TypeError(
+        f"`metrics` must be a name, a list of names or a dict of names, but got {metrics!r}. Pass, for example, "
+        '`metrics={"loss": "val_loss"}`.'
+    )
+
+
+def _hook_method(hook: str) -> Callable[..., None]:
+    def method(self: TuneReportCallback, trainer: Any, *args: Any, **kwargs: Any) -> None:
+        self._at(hook, trainer)
+
+    return method
+
+
+for _hook in _HOOKS:
+    setattr(TuneReportCallback, f"on_{_hook}", _hook_method(_hook))

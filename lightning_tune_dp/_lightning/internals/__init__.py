@@ -1,0 +1,1 @@
+"""All that leans on Lightning's insides, with one file for each concern."""

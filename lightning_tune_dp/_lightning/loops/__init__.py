@@ -1,0 +1,1 @@
+"""One rank's part in Lightning's loops: the step, evaluation, gradients."""

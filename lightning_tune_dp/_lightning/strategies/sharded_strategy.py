@@ -1,0 +1,222 @@
+"""`TuneFSDPStrategy`."""
+
+import copy
+import gc
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from datetime import timedelta
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import FSDPModule, register_fsdp_forward_method
+from torch.distributed.tensor import DTensor
+from typing_extensions import override
+
+from lightning_tune_dp._lightning.internals import lightning_internals
+from lightning_tune_dp._lightning.strategies import arguments, sharding
+from lightning_tune_dp._lightning.strategies.strategy import TuneDDPStrategy
+from lightning_tune_dp._ranks import call
+from lightning_tune_dp._ranks.transport import group
+
+_STEPS = ("training_step", "validation_step", "test_step", "predict_step")
+_FORWARD, _SPARE = "a sharded forward pass", "its arguments"
+
+
+class TuneFSDPStrategy(TuneDDPStrategy):
+    """`TuneDDPStrategy`, with parameters, gradients and optimizer state sharded over the ranks by `fully_shard`.
+
+    After each call the caller's model is whole again and on the CPU, and checkpoints load on one device.
+
+    Args:
+        split_batches: As in `TuneDDPStrategy`.
+        auto_wrap_policy: Which submodules become units, of which only one at a time is whole on a device: a set of
+            classes, a function of the module, or a policy of `torch.distributed.fsdp.wrap`. By default torch's own
+            layers and the members of containers, once they hold a sixteenth of the parameters or ten million.
+        process_group_backend: As in `DDPStrategy`.
+        timeout: As in `DDPStrategy`.
+        fully_shard_arguments: Passed to `fully_shard`, such as `mp_policy` and `reshard_after_forward`.
+    """
+
+    __module__ = "lightning_tune_dp"  # saved models hold this name
+    strategy_name = "tune_fsdp"
+    predicts_alone = False
+
+    def __init__(
+        self,
+        *,
+        split_batches: bool = False,
+        auto_wrap_policy: sharding.Policy = None,
+        process_group_backend: str | None = None,
+        timeout: timedelta = group.DEFAULT_TIMEOUT,
+        **fully_shard_arguments: Any,
+    ) -> None:
+        arguments.check_fsdp(auto_wrap_policy, fully_shard_arguments)
+        super().__init__(split_batches=split_batches, process_group_backend=process_group_backend, timeout=timeout)
+        self.auto_wrap_policy = auto_wrap_policy
+        self.fully_shard_arguments = fully_shard_arguments
+
+    @property
+    @override
+    def kind(self) -> str:
+        return "FSDP with split batches" if self.split_batches else "FSDP"
+
+    @override
+    def _memory_advice(self) -> str:
+        smaller = "" if self.split_batches else " So would `split_batches=True`, which divides the batch among them."
+        return f"More devices would help, as would an `auto_wrap_policy` with smaller units.{smaller}"
+
+    @contextmanager
+    @override
+    def taking_part(self, trainer: Any, this_call: call.Call) -> Iterator[None]:
+        module = trainer.lightning_module
+        with ExitStack() as stack:
+            stack.callback(gc.collect)  # FSDP's cycles hold the shards, and the group's ports and threads
+            # Once a rank has left, its shard is lost. Weights on the meta device make any later use fail plainly.
+            stack.callback(self._unshard, lambda value: None)
+            stack.enter_context(lightning_internals.replaced(this_call.channel, "while_sitting_out", self._stand_in))
+            for name in _STEPS:  # `register_fsdp_forward_method` overwrites them
+                stack.enter_context(lightning_internals.replaced(module, name, getattr(module, name)))
+            stack.enter_context(super().taking_part(trainer, this_call))
+            yield
+
+    @contextmanager
+    @override
+    def tensor_init_context(self, empty_init: bool | None = None) -> Iterator[None]:
+        """`configure_model` builds on the CPU, or on the meta device if it says so, and never on a card."""
+        with self.precision_plugin.tensor_init_context():
+            yield
+
+    @override
+    def setup(self, trainer: Any) -> None:
+        if self._shared and trainer.state.fn == "fit":
+            self.apply_sync_batchnorm(trainer.lightning_module)
+        lightning_internals.namespace_of(self).strategies.Strategy.setup(self, trainer)
+        if run := self._shared:
+            run.training.needs_every_rank = True
+            self._look_at_model(trainer, run)
+
+    @override
+    def model_to_device(self) -> None:
+        """Not yet: the whole model would not fit."""
+
+    @override
+    def wrap_model(self, model: torch.nn.Module) -> torch.nn.Module:
+        if (run := self._shared) is None:
+            sharding.materialize(model)
+            return model.to(self.root_device)
+        if run.call.builds_its_own_model:
+            for tensor in (*model.parameters(), *model.buffers()):
+                if not (tensor.is_meta or isinstance(tensor, DTensor)):
+                    dist.broadcast(tensor.detach(), src=0)
+        mesh = init_device_mesh(self.root_device.type, (self.world_size,))
+        sharding.shard(model, self.auto_wrap_policy, {"mesh": mesh, **self.fully_shard_arguments})
+        for name in _STEPS:
+            register_fsdp_forward_method(model, name)
+        return model.to(self.root_device)
+
+    @override
+    def finish_together(self) -> None:
+        self._unshard(partial(sharding.whole, keep=self._keeps_whole))
+        super().finish_together()
+
+    @override
+    def teardown(self) -> None:
+        if self._run:
+            self._unshard(partial(sharding.whole, keep=self._keeps_whole))
+        module = self.lightning_module
+        if module is None or not any(value.is_meta for value in module.parameters()):
+            super().teardown()
+
+    @property
+    def _keeps_whole(self) -> bool:
+        return self.is_global_zero or (self._run is not None and self._run.call.builds_its_own_model)
+
+    def _unshard(self, gather: Any) -> None:
+        module = self.lightning_module
+        if module is not None and any(isinstance(part, FSDPModule) for part in module.modules()):
+            sharding.unshard(module, self.optimizers, gather)
+
+    # Every rank takes part in every forward and backward pass
+
+    @override
+    def training_step(self, *args: Any, **kwargs: Any) -> Any:
+        output = super().training_step(*args, **kwargs)
+        run = self._shared
+        if run is None or not run.inside.trainer.lightning_module.automatic_optimization:
+            return output
+        return output if all(run.call.channel.gather(run.training.has_loss)) else run.training.no_loss()
+
+    @override
+    def on_validation_start(self) -> None:
+        """Validate with the running statistics that a checkpoint would hold."""
+        if self._shared and self.lightning_module is not None:
+            for buffer in self.lightning_module.buffers():
+                dist.broadcast(buffer, src=0)
+
+    def _evaluate(self, name: str, *args: Any) -> Any:
+        if run := self._shared:
+            present = run.call.channel.gather_present(None, _FORWARD)
+            if len(present) < self.world_size:
+                run.call.channel.gather_present((name, args) if self.global_rank == min(present) else None, _SPARE)
+        return getattr(super(), name)(*args)
+
+    def _stand_in(self, collective: str) -> None:
+        """This rank has no batch left, but the others need its shards."""
+        if collective == _FORWARD and (run := self._shared):
+            offers: dict[int, Any] = run.call.channel.gather_present(None, _SPARE)
+            name, args = next(offer for offer in offers.values() if offer)
+            with run.evaluation.standing_in(), run.inside.in_hook(name):
+                getattr(super(), name)(*args)
+
+    @override
+    def validation_step(self, *args: Any) -> Any:
+        return self._evaluate("validation_step", *args)
+
+    @override
+    def test_step(self, *args: Any) -> Any:
+        return self._evaluate("test_step", *args)
+
+    @override
+    def predict_step(self, *args: Any) -> Any:
+        return self._evaluate("predict_step", *args)
+
+    # Checkpoints hold whole tensors
+
+    @override
+    def lightning_module_state_dict(self) -> dict[str, Any]:
+        state = super().lightning_module_state_dict()
+        for name, value in state.items():
+            state[name] = sharding.whole(value, keep=self.is_global_zero)
+        return state
+
+    @override
+    def optimizer_state(self, optimizer: Any) -> dict[str, Any]:
+        saved: dict[str, Any] = super().optimizer_state(optimizer)
+        gather = partial(sharding.whole, keep=self.is_global_zero)
+        states = {
+            index: {name: gather(value) for name, value in state.items()} for index, state in saved["state"].items()
+        }
+        return saved | {"state": states}
+
+    @override
+    def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
+        module = self.lightning_module
+        assert module is not None
+        sharding.materialize(module)
+        targets = module.state_dict()
+        state = copy.copy(checkpoint["state_dict"])
+        state.update({name: sharding.sharded_like(state[name], targets[name]) for name in state if name in targets})
+        module.load_state_dict(state, strict=strict)
+
+    @override
+    def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
+        for optimizer, saved in zip(self.optimizers, checkpoint["optimizer_states"], strict=False):
+            parameters = [value for entry in optimizer.param_groups for value in entry["params"]]
+            states = {
+                index: {name: sharding.sharded_like(value, parameters[index]) for name, value in state.items()}
+                for index, state in saved["state"].items()
+            }
+            optimizer.load_state_dict(saved | {"state": states})

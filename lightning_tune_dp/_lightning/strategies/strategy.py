@@ -1,0 +1,314 @@
+"""`TuneDDPStrategy`: what Lightning calls. The work is done by the parts of the `RankRun` that it holds in a call."""
+
+import copy
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import pytorch_lightning
+import torch
+from lightning.pytorch.strategies import DDPStrategy
+from torch.nn.parallel import DistributedDataParallel
+from typing_extensions import override
+
+from lightning_tune_dp._lightning.internals import lightning_internals
+from lightning_tune_dp._lightning.loops import gradients
+from lightning_tune_dp._lightning.loops.rank_run import RankRun
+from lightning_tune_dp._lightning.metrics import metric_objects
+from lightning_tune_dp._lightning.strategies import arguments, binding
+from lightning_tune_dp._lightning.strategies.launcher import Launcher
+from lightning_tune_dp._log import log
+from lightning_tune_dp._ranks import call
+from lightning_tune_dp._ranks.failures import failures
+from lightning_tune_dp._ranks.internals import torch_internals
+from lightning_tune_dp._tune import reporting
+
+_STORED_FORMAT = 1
+
+
+class TuneDDPStrategy(lightning_internals.StrategyHooks, DDPStrategy):
+    """DDP whose ranks are the devices of a Tune trial, and whose results are those of one device.
+
+    The calling process is rank 0, so the script runs once and afterwards holds the fitted model. Outside a trial the
+    Trainer's `devices` and `num_nodes` count, on a local Ray that is started if none is running. One instance serves
+    any number of Trainers, from `lightning.pytorch` or `pytorch_lightning`: each works on a copy, `trainer.strategy`.
+
+    Args:
+        split_batches: Divide each of the loader's batches among the ranks, so that a batch size and a learning rate
+            mean the same on any number of devices. By default each rank takes a whole batch, as in Lightning's DDP.
+        ddp_arguments: Those of Lightning's `DDPStrategy`, such as `timeout` and `process_group_backend`.
+    """
+
+    __module__ = "lightning_tune_dp"  # saved models hold this name
+    strategy_name = "tune_ddp"
+    predicts_alone = True
+    """Whether rank 0 can run a prediction of one batch without the others."""
+
+    def __init__(self, *, split_batches: bool = False, **ddp_arguments: Any) -> None:
+        arguments.check_ddp(split_batches, ddp_arguments)
+        self._arguments = {"split_batches": split_batches, **ddp_arguments}
+        ddp_arguments.pop("find_unused_parameters", None)  # they are always found
+        super().__init__(**ddp_arguments)
+        self.split_batches = split_batches
+        self.cluster_environment = binding.RankEnvironment()
+        self._bound_to: tuple[type, str] | None = None
+        """In a Trainer's copy: the class of the user's instance, and the Trainer's package."""
+        self._run: RankRun | None = None
+        self._announced = False
+        self._own_attributes = {*vars(self), "_own_attributes"}
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({', '.join(f'{name}={value!r}' for name, value in self._arguments.items())})"
+
+    # One instance, many Trainers
+
+    @property
+    @override
+    def accelerator(self) -> Any:
+        return super().accelerator
+
+    @accelerator.setter
+    def accelerator(self, accelerator: Any) -> None:
+        caller = sys._getframe(1)
+        if not lightning_internals.Construction.is_at(caller):
+            DDPStrategy.accelerator.fset(self, accelerator)  # type: ignore[attr-defined]
+            return
+        construction = lightning_internals.Construction(caller)
+        layout = binding.choose_layout(construction)
+        bound_to = (self._bound_to[0] if self._bound_to else type(self), construction.namespace.__name__)
+        strategy = binding.blank(*bound_to)
+        strategy.__setstate__(self._as_made())
+        strategy._bound_to = bound_to
+        strategy.cluster_environment.set_world_size(layout.world_size)
+        construction.go_on_with(strategy, binding.devices_of(layout.nodes[0]), len(layout.nodes))
+
+    def _as_made(self) -> dict[str, Any]:
+        added = {name: value for name, value in vars(self).items() if name not in self._own_attributes}
+        return {"format": _STORED_FORMAT, "arguments": dict(self._arguments), "attributes": added}
+
+    @override
+    def __getstate__(self) -> dict[str, Any]:
+        return self._as_made() if self._bound_to is None else super().__getstate__() | {"_run": None}
+
+    @override
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "_bound_to" in state:
+            super().__setstate__(state)
+        else:
+            TuneDDPStrategy.__init__(self, **copy.copy(state["arguments"]))
+            vars(self).update(state["attributes"])
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        if self._bound_to is None:
+            return super().__reduce_ex__(protocol)
+        return binding.blank, self._bound_to, self.__getstate__()
+
+    # A call
+
+    @property
+    def kind(self) -> str:
+        return "DDP with split batches" if self.split_batches else "DDP"
+
+    @override
+    def make_launcher(self) -> Launcher:
+        return Launcher()
+
+    @override
+    def set_world_ranks(self) -> None:
+        binding.set_rank_zero_only(lightning_internals.namespace_of(self).__name__, self.global_rank)
+
+    @property
+    @override
+    def root_device(self) -> torch.device:
+        return self._run.call.device if self._run else (self.parallel_devices or [torch.device("cpu")])[0]
+
+    @property
+    @override
+    def distributed_sampler_kwargs(self) -> dict[str, Any]:
+        return {"num_replicas": self.world_size, "rank": self.global_rank}
+
+    @property
+    def _shared(self) -> RankRun | None:
+        """The current run, if there are other ranks in it."""
+        return self._run if self._run and self._run.call.seat.world_size > 1 else None
+
+    @contextmanager
+    def taking_part(self, trainer: Any, this_call: call.Call) -> Iterator[None]:
+        module = trainer.lightning_module
+        self._run, self._announced, this_call.has_trainer = RankRun(trainer, this_call), False, True
+        if this_call.seat.rank:
+            self.parallel_devices = binding.devices_of(this_call.seat.node)
+        self.set_world_ranks()
+        metric_objects.start_from_rank_0(module, this_call.seat.rank)
+        try:
+            # DDP's way into `training_step` leaves a `forward` behind on the instance.
+            with self._run.attached(), lightning_internals.replaced(module, "forward", module.forward):
+                yield
+                self.finish_together()
+        except torch.OutOfMemoryError as error:
+            failures.explain_memory(error, this_call.place, this_call.device, this_call.meter.batch_size)
+            failures.append(error, self._memory_advice())
+            raise
+        finally:
+            self._run, this_call.has_trainer = None, False
+
+    def finish_together(self) -> None:
+        """The last collectives of a call that has succeeded."""
+        if self._shared and self.lightning_module is not None:
+            metric_objects.hand_to_rank_0(self.lightning_module, self._shared.call.channel)
+
+    def _memory_advice(self) -> str:
+        weights = sum(value.nbytes for value in self.model.parameters()) / 2**30 if self.model else 0
+        smaller = "more devices" if self.split_batches else "`split_batches=True` on several devices"
+        return (
+            f"The weights take {weights:.2f} GB on every rank, and about {4 * weights:.2f} GB with gradients and "
+            f"Adam's state: if that is most of it, use `TuneFSDPStrategy` and more devices. Otherwise it is the "
+            f"batch, which {smaller} would make smaller on each."
+        )
+
+    @override
+    def setup_distributed(self) -> None:
+        """The group is ready. Lightning's own would also reset the seed, which one device does not."""
+
+    @override
+    def setup(self, trainer: Any) -> None:
+        if self._shared is None:
+            lightning_internals.namespace_of(self).strategies.Strategy.setup(self, trainer)
+            return
+        super().setup(trainer)
+        self._look_at_model(trainer, self._shared)
+
+    def _look_at_model(self, trainer: Any, run: RankRun) -> None:
+        metric_objects.take_over_syncing(trainer.lightning_module)
+        layers = [layer for layer in trainer.lightning_module.modules() if torch_internals.is_batch_norm(layer)]
+        local = [layer for layer in layers if not isinstance(layer, torch.nn.SyncBatchNorm)]
+        run.training.needs_every_rank |= len(local) < len(layers)
+        fits = trainer.state.fn == "fit" and not run.inside.only_finds_learning_rate
+        if self.split_batches and fits and self.is_global_zero and any(layer.training for layer in local):
+            log.warning(
+                "The model has BatchNorm, which with `split_batches=True` sees only one rank's slice of each batch, so "
+                "the results differ from one device's. On GPUs, pass `Trainer(sync_batchnorm=True)`."
+            )
+
+    @override
+    def wrap_model(self, model: torch.nn.Module) -> torch.nn.Module:
+        if self._shared is None or not gradients.trainable(model):
+            return model
+        wrapper = super().wrap_model(model)
+        assert isinstance(wrapper, DistributedDataParallel)
+        self._shared.training.gradients = gradients.Gradients(wrapper)
+        return wrapper
+
+    @override
+    def process_dataloader(self, dataloader: object) -> object:
+        return self._run.process_loader(dataloader) if self._run else dataloader
+
+    @override
+    def load_checkpoint(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        """Only rank 0 reads, since other nodes may not share its disk."""
+        checkpoint = super().load_checkpoint(*args, **kwargs) if self.is_global_zero else {}
+        return self._run.call.channel.broadcast(checkpoint) if self._run else checkpoint
+
+    @override
+    def teardown(self) -> None:
+        if self._run:
+            self._run.training.unwrap()
+        super().teardown()
+
+    # Steps
+
+    @override
+    def on_train_start(self) -> None:
+        if run := self._shared:
+            run.diverge_random_state()  # again, for models that seed themselves in `on_fit_start`
+            run.training.agree_on_stopping()
+            if not self.is_global_zero:
+                run.inside.silence_learning_rate_bar()
+
+    @override
+    def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
+        if self._run is None:
+            return
+        samples = self._run.training.count(batch)
+        self._run.call.meter.count(samples)
+        if not self._announced:
+            self._announced = True
+            sizes = self._run.call.channel.gather(samples)
+            each = " or ".join(map(str, sorted(set(sizes))))
+            reporting.announce(self.kind, f"batch {each} for each rank, {sum(sizes)} for each step")
+
+    @override
+    def training_step(self, *args: Any, **kwargs: Any) -> Any:
+        step = super().training_step
+        return self._shared.training.step(lambda: step(*args, **kwargs)) if self._shared else step(*args, **kwargs)
+
+    @override
+    def backward(self, closure_loss: torch.Tensor, optimizer: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
+        if (run := self._shared) is None:
+            return super().backward(closure_loss, optimizer, *args, **kwargs)
+
+        def weighted(backward: Callable[..., None], loss: torch.Tensor, *rest: Any, **options: Any) -> None:
+            run.training.backward(lambda part: backward(part, *rest, **options), loss, closure_loss)
+
+        # Around the precision plugin's part, so that `on_after_backward` sees finished gradients.
+        with lightning_internals.Seam(self.precision_plugin, "backward").wrapped(weighted):
+            return super().backward(closure_loss, optimizer, *args, **kwargs)
+
+    @override
+    def optimizer_step(self, optimizer: Any, closure: Callable[[], Any], model: Any = None, **kwargs: Any) -> Any:
+        if self._shared:
+            closure = self._shared.training.closure_for(optimizer, closure)
+        return super().optimizer_step(optimizer, closure, model, **kwargs)
+
+    @override
+    def on_validation_start(self) -> None:
+        if isinstance(self.model, DistributedDataParallel):
+            torch_internals.sync_buffers(self.model)
+
+    @override
+    def validation_step(self, *args: Any, **kwargs: Any) -> Any:
+        """Past DDP, whose forward pass is a collective that a rank without a batch would miss."""
+        assert self.lightning_module is not None
+        with self.precision_plugin.val_step_context():
+            return self.lightning_module.validation_step(*args, **kwargs)
+
+    # Collectives. Between calls there is one process, and they do nothing.
+
+    def pool_logged_values(self) -> None:
+        """For a callback that reads what was logged at the end of an epoch before Lightning does."""
+        if (run := self._shared) and run.inside.active_results is not None:
+            run.logged.pool_epoch(
+                run.training.samples_in_epoch if run.inside.trainer.training else run.evaluation.samples
+            )
+
+    @override
+    def barrier(self, name: str | None = None, **kwargs: Any) -> None:
+        if run := self._shared:
+            run.collectives.exchange(None, "barrier")
+            if name == lightning_internals.BARRIER_BEFORE_SETUP:
+                run.align_random_state()
+
+    @override
+    def broadcast(self, obj: Any, src: int = 0) -> Any:
+        return self._shared.collectives.broadcast(obj, src) if self._shared else obj
+
+    @override
+    def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
+        if self._shared and isinstance(tensor, torch.Tensor):
+            return self._shared.collectives.reduce(tensor, group, reduce_op)
+        return tensor
+
+    @override
+    def reduce_boolean_decision(self, decision: bool, all: bool = True) -> bool:
+        if self._shared is None:
+            return decision
+        decisions = self._shared.collectives.exchange(bool(decision), "reduce_boolean_decision").values()
+        return min(decisions) if all else max(decisions)  # type: ignore[no-any-return]
+
+    @override
+    def all_gather(self, tensor: torch.Tensor, group: Any = None, sync_grads: bool = False) -> torch.Tensor:
+        return self._run.collectives.all_gather(tensor, group, sync_grads, super().all_gather) if self._run else tensor
+
+
+pytorch_lightning.strategies.DDPStrategy.register(TuneDDPStrategy)

@@ -1,0 +1,1 @@
+"""Noticing that a rank has failed, and telling the caller why."""

@@ -1,0 +1,148 @@
+"""What ranks tell rank 0 outside their collectives, and the verdict that it draws from that."""
+
+import selectors
+import sys
+import time
+import traceback
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
+
+import ray
+
+from lightning_tune_dp._ranks.call import Place
+from lightning_tune_dp._ranks.failures import failures
+from lightning_tune_dp._ranks.transport.channel import Channel
+from lightning_tune_dp._ranks.transport.line import Line, LineClosedError
+
+LEFT, KEPT_WAITING = "left", "kept waiting"
+_SECONDS_TO_CLEAN_UP = 0.7
+_SECONDS_FOR_THE_CAUSE = 2.0
+"""How long an echo waits for the failure behind it."""
+
+
+@dataclass(frozen=True)
+class Whereabouts:
+    stack: str
+    in_channel: bool
+    in_torch_collective: bool
+
+    @classmethod
+    def of(cls, thread: int, channel: Channel | None) -> "Whereabouts":
+        frames = traceback.extract_stack(sys._current_frames()[thread], limit=12)
+        maybe_collective = any(part in frames[-1].filename for part in ("torch/distributed", "torch/autograd"))
+        return cls("".join(frames.format()).rstrip(), channel is not None and channel.waiting, maybe_collective)
+
+
+class Board:
+    """Rank 0's view of the other ranks. One thread at a time uses it."""
+
+    def __init__(self, lines: Mapping[int, Line], tasks: Mapping[int, Any], timeout: timedelta) -> None:
+        self.places: dict[int, Place] = {}
+        self.kept_waiting = False
+        self.selector = selectors.DefaultSelector()
+        self.lines, self._tasks, self._timeout = lines, tasks, timeout
+        self._failures: dict[int, failures.Failure] = {}
+        self._dead: list[int] = []
+        self._left: set[int] = set()
+        self._whereabouts: dict[int, Whereabouts] = {}
+        for rank, line in lines.items():
+            self.selector.register(line, selectors.EVENT_READ, rank)
+
+    @property
+    def has_failure(self) -> bool:
+        return bool(self._failures or self._dead)
+
+    def listen(self, seconds: float) -> None:
+        events = self.selector.select(seconds)
+        for key, _ in events:
+            if key.data is not None:
+                self._read(key.data)
+        if not events and seconds:
+            self._ask_ray()
+
+    def _read(self, rank: int) -> None:
+        try:
+            message = self.lines[rank].receive_object()
+        except LineClosedError:
+            self.selector.unregister(self.lines[rank])
+            if rank not in self._left:
+                self._dead.append(rank)
+            return
+        if isinstance(message, Place):
+            self.places[rank] = message
+        elif isinstance(message, failures.Failure):
+            self._failures[rank] = message
+        elif isinstance(message, Whereabouts):
+            self._whereabouts[rank] = message
+        elif message == LEFT:
+            self._left.add(rank)
+        else:
+            self.kept_waiting = True
+
+    def _ask_ray(self) -> None:
+        """A machine that vanishes closes no connection."""
+        for rank, task in self._tasks.items():
+            if rank not in self._left and ray.wait([task], timeout=0)[0]:
+                try:
+                    ray.get(task)
+                except ray.exceptions.RayError:
+                    self._dead.append(rank)
+
+    def _listen_until(self, condition: Callable[[], bool], seconds: float) -> None:
+        deadline = time.monotonic() + seconds
+        while not condition() and (remaining := deadline - time.monotonic()) > 0:
+            self.listen(min(remaining, 0.2))
+
+    def all_leave(self) -> bool:
+        """Give the ranks a moment to clean up. Returns whether all did, and so are fit for another call."""
+        self._listen_until(lambda: self._left.union(self._dead).issuperset(self.lines), _SECONDS_TO_CLEAN_UP)
+        return self._left.issuperset(self.lines)
+
+    def verdict(
+        self, classes: Sequence[type], own_error: BaseException | None, own_whereabouts: Whereabouts | None
+    ) -> BaseException:
+        """The first cause of the trouble. Rank 0 gives either the echo that it got, or where it still is."""
+        self._listen_until(lambda: self._cause(classes) is not None, _SECONDS_FOR_THE_CAUSE)
+        if (cause := self._cause(classes)) is not None:
+            return cause
+        timed_out = any(failure.timeout for failure in self._failures.values())
+        if self.kept_waiting or timed_out or (own_error is not None and failures.is_timeout(own_error)):
+            return self._who_hangs(own_whereabouts)
+        for rank, failure in self._failures.items():
+            return failure.rebuild(self._name(rank), classes)
+        return own_error or RuntimeError("The ranks lost contact with each other.")
+
+    def _cause(self, classes: Sequence[type]) -> Exception | None:
+        for rank, failure in self._failures.items():
+            if not failure.echo:
+                return failure.rebuild(self._name(rank), classes)
+        for rank in self._dead:
+            return RuntimeError(
+                f"The process of {self._name(rank)} died without raising an exception. The usual causes are the "
+                "kernel's or Ray's out-of-memory killer, a crash in native code, `os._exit`, and the loss of its node."
+            )
+        return None
+
+    def _who_hangs(self, own_whereabouts: Whereabouts | None) -> TimeoutError:
+        asked = [rank for rank in self.lines if rank not in self._failures]
+        for rank in asked:
+            with suppress(LineClosedError):
+                self.lines[rank].send(b"")
+        self._listen_until(lambda: len(self._whereabouts) == len(asked), _SECONDS_FOR_THE_CAUSE)
+        silent = Whereabouts("  (it does not answer: it is stopped, or stuck in native code)", False, False)
+        found = {0: own_whereabouts} if own_whereabouts else {}
+        found |= {rank: self._whereabouts.get(rank, silent) for rank in asked}
+        absent = {rank: where for rank, where in found.items() if not where.in_channel}
+        absent = {rank: where for rank, where in absent.items() if not where.in_torch_collective} or absent
+        waited = f"The ranks waited for longer than the timeout of {self._timeout.total_seconds():g} s"
+        advice = "If that is only slow, pass a longer `timeout=timedelta(...)` to the strategy."
+        if not absent:
+            return TimeoutError(f"{waited}, all in different collectives. Every rank must make the same ones.")
+        stacks = "\n".join(f"{self._name(rank)} was at:\n{where.stack}" for rank, where in absent.items())
+        return TimeoutError(f"{waited} for {' and '.join(f'rank {rank}' for rank in absent)}. {advice}\n{stacks}")
+
+    def _name(self, rank: int) -> str:
+        return str(self.places.get(rank, f"rank {rank}"))

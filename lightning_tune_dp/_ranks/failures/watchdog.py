@@ -1,0 +1,116 @@
+"""Gets rank 0 out of a call in which another rank has failed.
+
+It tries ever stronger means. Ending the other ranks frees gloo and the channel. Aborting the group frees NCCL, which
+does not notice a dead peer by itself. An exception raised into the thread ends Python code that is merely busy. If all
+that fails in a trial, the process ends, so that Tune can retry it.
+"""
+
+import ctypes
+import os
+import selectors
+import socket
+import threading
+import time
+import traceback
+from collections.abc import Sequence
+from contextlib import suppress
+
+from lightning_tune_dp._log import log
+from lightning_tune_dp._ranks import pool
+from lightning_tune_dp._ranks.failures import status
+from lightning_tune_dp._ranks.internals import ray_internals
+from lightning_tune_dp._ranks.transport import group
+from lightning_tune_dp._ranks.transport.channel import Channel
+from lightning_tune_dp._ranks.transport.line import Line
+
+_SECONDS_UNTIL_INTERRUPT = 1.0
+_SECONDS_UNTIL_EXIT = 8.0
+
+
+class Interrupted(BaseException):
+    """Raised into rank 0. The caller gets the verdict instead."""
+
+
+class Watchdog:
+    def __init__(
+        self, board: status.Board, channel: Channel, lines: Sequence[Line], classes: Sequence[type], backend: str
+    ) -> None:
+        self.verdict: BaseException | None = None
+        self._board, self._channel, self._lines, self._classes = board, channel, lines, classes
+        self._uses_nccl = "nccl" in backend
+        self._rank_thread = threading.get_ident()
+        self._out = threading.Event()
+        self._interrupting = threading.Lock()
+        self._has_interrupted = False
+        self._bell, self._bell_pull = socket.socketpair()
+        board.selector.register(self._bell, selectors.EVENT_READ)
+        self._thread = threading.Thread(target=self._watch, name="lightning_tune_dp watchdog", daemon=True)
+        self._thread.start()
+
+    def stop(self) -> None:
+        """Rank 0 is out of the user's code. May be called again."""
+        with self._interrupting:
+            self._out.set()
+        if self._has_interrupted:
+            # It may not have been delivered yet. Withdrawing it would make Python 3.11 spin under a debugger.
+            self._has_interrupted = False
+            with suppress(Interrupted):
+                _interrupt(self._rank_thread)
+                while True:
+                    time.sleep(0)
+        if self._bell.fileno() >= 0:
+            self._bell_pull.send(b"!")
+            self._thread.join()
+            self._board.selector.unregister(self._bell)
+            self._bell.close()
+            self._bell_pull.close()
+
+    def _watch(self) -> None:
+        board = self._board
+        while not self._out.is_set():
+            board.listen(0.25)
+            if board.kept_waiting and ray_internals.waits_for_tune(self._rank_thread):
+                board.kept_waiting = False
+            if (board.has_failure or board.kept_waiting) and not self._out.is_set():
+                self.verdict = board.verdict(
+                    self._classes, None, status.Whereabouts.of(self._rank_thread, self._channel)
+                )
+                self._free_rank_0(self.verdict)
+                return
+
+    def send_others_away(self) -> None:
+        """After a failure. A CUDA error may have spoilt a process for good, so ranks on cards are never kept."""
+        for line in self._lines:
+            line.hang_up()
+        if not self._board.all_leave() or any(place.uuid for place in self._board.places.values()):
+            pool.dismiss()
+
+    def _free_rank_0(self, verdict: BaseException) -> None:
+        self.send_others_away()
+        if self._stays_out(_SECONDS_UNTIL_INTERRUPT):
+            return
+        if self._uses_nccl:  # in a thread of its own, since it can block too
+            threading.Thread(target=group.abort, daemon=True).start()
+        with self._interrupting:
+            if not self._out.is_set():
+                self._has_interrupted = True
+                _interrupt(self._rank_thread)
+        if self._stays_out(_SECONDS_UNTIL_EXIT):
+            return
+        cause = "".join(traceback.format_exception_only(verdict))
+        if ray_internals.tune_session() is None:
+            log.error("Rank 0 is blocked and cannot be freed; end this process. The cause was %s", cause)
+            return
+        log.error("Rank 0 is blocked and cannot be freed, so the trial's process ends. The cause was %s", cause)
+        os._exit(1)
+
+    def _stays_out(self, seconds: float) -> bool:
+        """Whether rank 0 gets out in time. Time spent in `tune.report` is Tune's and does not count."""
+        while not self._out.wait(seconds):
+            if not ray_internals.waits_for_tune(self._rank_thread):
+                return False
+        return True
+
+
+def _interrupt(thread: int) -> None:
+    ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread), ctypes.py_object(Interrupted))

@@ -1,0 +1,1 @@
+"""One rank's process: its device, environment and random generators."""

@@ -1,0 +1,58 @@
+"""Environment variables: those that tell a rank who it is, and putting them back afterwards."""
+
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+
+from lightning_tune_dp._ranks.process.layout import Seat
+
+MASK = "CUDA_VISIBLE_DEVICES"
+NCCL_HOST = "NCCL_HOSTID"
+SET_BY_LIGHTNING = ("PL_GLOBAL_SEED", "PL_SEED_WORKERS", "CUBLAS_WORKSPACE_CONFIG", "CUDA_DEVICE_ORDER")
+_OF_AN_OUTER_JOB = (
+    *("RANK", "LOCAL_RANK", "NODE_RANK", "GROUP_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"),
+    *("TORCHELASTIC_RUN_ID", "TORCHELASTIC_USE_AGENT_STORE", "SLURM_NTASKS", "SLURM_PROCID", "SLURM_LOCALID"),
+)
+
+Variables = Mapping[str, str | None]
+"""None stands for a variable that is not set."""
+
+
+def read(names: Iterable[str]) -> dict[str, str | None]:
+    return {name: os.environ.get(name) for name in names}
+
+
+def write(variables: Variables) -> None:
+    for name, value in variables.items():
+        if value is None:
+            os.environ.pop(name, None)
+        elif os.environ.get(name) != value:
+            os.environ[name] = value
+
+
+@contextmanager
+def changed(variables: Variables) -> Iterator[None]:
+    before = read(variables)
+    write(variables)
+    try:
+        yield
+    finally:
+        write(before)
+
+
+def without_outer_job() -> dict[str, str | None]:
+    """A Ray that was started under srun or torchrun hands that job's ranks down to every trial."""
+    return dict.fromkeys(_OF_AN_OUTER_JOB)
+
+
+def like_torchrun(seat: Seat, address: str, port: int) -> dict[str, str | None]:
+    return without_outer_job() | {
+        "RANK": str(seat.rank),
+        "LOCAL_RANK": str(seat.local_rank),
+        "NODE_RANK": str(seat.node_rank),
+        "GROUP_RANK": str(seat.node_rank),
+        "WORLD_SIZE": str(seat.world_size),
+        "LOCAL_WORLD_SIZE": str(len(seat.node.devices)),
+        "MASTER_ADDR": address,
+        "MASTER_PORT": str(port),
+    }

@@ -1,0 +1,1 @@
+"""How objects and tensors get from one rank to another."""

@@ -1,0 +1,113 @@
+"""A call's function and arguments, pickled once for all ranks.
+
+Large arrays go into anonymous memory files, which the ranks of the same machine map copy-on-write. So the machine holds
+one more copy of a dataset however many ranks it has, a rank that writes to it changes only its own view, and nothing
+is left behind by a kill.
+"""
+
+import io
+import mmap
+import os
+import pickle
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import torch
+
+from lightning_tune_dp._ranks.transport import pickling, unpicklable
+from lightning_tune_dp._ranks.transport.line import Line
+
+_SMALLEST_SHARED = 64 * 1024
+_ALIGNMENT = 64
+
+
+class Payload:
+    def __init__(self, contents: Mapping[str, Any], *, same_machine: bool) -> None:
+        # Weights are soon overwritten or sharded. In a file of their own they are freed then, and not with the data.
+        self._files = (_MemoryFile(), _MemoryFile())
+        self._places: list[tuple[int, int, int]] = []
+        body = io.BytesIO()
+
+        def stays_in_the_pickle(buffer: pickle.PickleBuffer) -> bool:
+            view = buffer.raw()
+            if view.nbytes < _SMALLEST_SHARED:
+                return True
+            which = int(np.frombuffer(view, np.uint8).ctypes.data in weights)
+            self._places.append((which, self._files[which].append(view), view.nbytes))
+            return False
+
+        pickler = pickling.Pickler(body, buffer_callback=stays_in_the_pickle, same_machine=same_machine)
+        weights = pickler.parameter_addresses
+        try:
+            pickler.dump((contents, pickler.classes_by_value))
+        except Exception as error:
+            self.close()
+            raise unpicklable.explain(contents, error) from error
+        self.classes = pickler.classes_by_value
+        self._body = body.getvalue()
+
+    def announce(self, line: Line) -> None:
+        line.send_object(([file.describe() for file in self._files], self._places))
+        line.send(self._body)
+
+    def hand_over(self, line: Line) -> None:
+        """Send the bytes of the files that the rank could not map. Returns once it needs nothing more from here."""
+        for which in line.receive_object():
+            with self._files[which].content() as content:
+                line.send(content)
+
+    def close(self) -> None:
+        self._body = b""
+        for file in self._files:
+            file.close()
+
+
+def receive(line: Line, device: torch.device, *, same_machine: bool) -> tuple[dict[str, Any], list[type]]:
+    """The other end of `Payload`: its contents, and the classes that came by value."""
+    descriptions, places = line.receive_object()
+    body = line.receive()
+    files = [_map(*description) if same_machine else None for description in descriptions]
+    missing = sorted({which for which, _, _ in places if files[which] is None})
+    line.send_object(missing)
+    for which in missing:
+        files[which] = line.receive()
+    buffers = [memoryview(files[which])[start : start + size] for which, start, size in places]
+    contents, classes = pickling.loads(body, pickling.Receiver(device), buffers)
+    return contents, classes
+
+
+def _map(path: str, inode: int) -> Any:
+    with suppress(OSError, ValueError), open(path, "rb") as file:
+        if os.fstat(file.fileno()).st_ino == inode:  # in another process namespace the path means something else
+            return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
+    return None
+
+
+class _MemoryFile:
+    def __init__(self) -> None:
+        self._file: Any = None
+
+    def append(self, view: memoryview) -> int:
+        if self._file is None:
+            self._file = open(os.memfd_create("ranks"), "r+b") if hasattr(os, "memfd_create") else io.BytesIO()  # noqa: SIM115
+        self._file.write(bytes(-self._file.tell() % _ALIGNMENT))
+        start: int = self._file.tell()
+        self._file.write(view)
+        self._file.flush()
+        return start
+
+    def describe(self) -> tuple[str, int]:
+        if self._file is None or isinstance(self._file, io.BytesIO):
+            return "", 0
+        return f"/proc/{os.getpid()}/fd/{self._file.fileno()}", os.fstat(self._file.fileno()).st_ino
+
+    def content(self) -> Any:
+        if isinstance(self._file, io.BytesIO):
+            return self._file.getbuffer()
+        return mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_READ)
+
+    def close(self) -> None:
+        if self._file is not None:
+            self._file.close()

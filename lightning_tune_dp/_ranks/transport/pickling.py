@@ -1,0 +1,135 @@
+"""Pickling for objects that go from one rank to another.
+
+Beyond cloudpickle: a storage is written once however many views it has, and what was on the sender's card lands on the
+receiver's.
+"""
+
+import importlib
+import io
+import mmap
+import pickle
+import sys
+from collections.abc import Callable, Iterable, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass
+from types import FunctionType, ModuleType
+from typing import Any
+
+import cloudpickle
+import numpy as np
+import torch
+from torch.nn.utils import parametrize
+
+from lightning_tune_dp._ranks.internals import torch_internals
+
+
+@dataclass(frozen=True)
+class Receiver:
+    device: torch.device
+    classes: Sequence[type] = ()
+    """The classes that came by value with the call. Messages refer to these by number, since cloudpickle would
+    overwrite the methods of the caller's own class with the copies that came back."""
+
+
+_receiver: ContextVar[Receiver] = ContextVar("receiver")
+
+
+class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def __init__(
+        self,
+        file: Any,
+        known_classes: Sequence[type] = (),
+        buffer_callback: Callable[[pickle.PickleBuffer], bool] | None = None,
+        *,
+        same_machine: bool = False,
+    ) -> None:
+        super().__init__(file, protocol=5, buffer_callback=buffer_callback)
+        self._known_classes = known_classes
+        self._same_machine = same_machine
+        self.classes_by_value: list[type] = []
+        self.parameter_addresses: set[int] = set()
+
+    def reducer_override(self, obj: Any) -> Any:
+        kind = type(obj)
+        if kind is torch.TypedStorage:
+            return _retyped, (torch_internals.untyped(obj), obj.dtype)
+        if kind is torch.UntypedStorage and obj.device.type in ("cpu", "cuda"):
+            content: Any = torch.empty(0, dtype=torch.uint8, device=obj.device).set_(obj).cpu().numpy()
+            return _storage, (pickle.PickleBuffer(content), torch.serialization.location_tag(obj).startswith("cuda"))
+        if kind is torch.device and obj.type == "cuda" and obj.index is not None:
+            return _own_device, ()
+        if kind is torch.nn.Parameter and obj.layout == torch.strided:
+            self.parameter_addresses.add(obj.data_ptr())
+        elif kind is np.memmap and self._same_machine and isinstance(obj.base, mmap.mmap) and obj.filename:
+            return _reopened(obj)
+        elif kind is FunctionType and (original := torch_internals.compiled_with(obj)) is not None:
+            return torch.compile, (original,)
+        elif kind.__name__ == "Trial" and kind.__module__.startswith("optuna."):
+            # A live trial would draw other values on each rank, and write to the study from all of them.
+            return sys.modules["optuna"].trial.FixedTrial, (obj.params, obj.number)
+        elif isinstance(obj, ModuleType) and kind is not ModuleType and sys.modules.get(obj.__name__) is obj:
+            return importlib.import_module, (obj.__name__,)  # such as torch.backends.cudnn, which cloudpickle refuses
+        elif isinstance(obj, torch.nn.Module) and parametrize.is_parametrized(obj):  # these refuse to be pickled
+            return object.__new__, (kind,), vars(obj)
+        elif isinstance(obj, type):
+            return self._reduce_class(obj)
+        return super().reducer_override(obj)
+
+    def _reduce_class(self, cls: type) -> Any:
+        for number, known in enumerate(self._known_classes):
+            if known is cls:
+                return _known_class, (number,)
+        reduction = super().reducer_override(cls)
+        if reduction is not NotImplemented:
+            self.classes_by_value.append(cls)
+        return reduction
+
+
+def _reopened(array: np.memmap[Any, Any]) -> Any:
+    if array.mode == "c":  # may differ from the file
+        return NotImplemented
+    mode = "r" if array.mode == "r" else "r+"
+    return np.memmap, (
+        array.filename,
+        array.dtype,
+        mode,
+        array.offset,
+        array.shape,
+        "F" if np.isfortran(array) else "C",
+    )
+
+
+def dumps(value: Any, known_classes: Sequence[type] = ()) -> bytes:
+    file = io.BytesIO()
+    Pickler(file, known_classes).dump(value)
+    return file.getvalue()
+
+
+def loads(data: Any, receiver: Receiver, buffers: Iterable[Any] = ()) -> Any:
+    token = _receiver.set(receiver)
+    try:
+        return pickle.loads(data, buffers=buffers)
+    finally:
+        _receiver.reset(token)
+
+
+def _own_device() -> torch.device:
+    return _receiver.get().device
+
+
+def _known_class(number: int) -> type:
+    return _receiver.get().classes[number]
+
+
+def _storage(content: Any, was_on_gpu: bool) -> torch.TypedStorage:
+    """Typed, as the result of unpickling any storage is: torch's functions that rebuild tensors count on it."""
+    tensor = torch.frombuffer(content, dtype=torch.uint8) if len(content) else torch.empty(0, dtype=torch.uint8)
+    if was_on_gpu and _own_device().type == "cuda":
+        tensor = tensor.to(_own_device())
+    elif isinstance(content, bytearray):
+        tensor = tensor.clone()  # aligned and resizable, as if it had been made here
+    return torch_internals.typed(tensor.untyped_storage(), torch.uint8)
+
+
+def _retyped(storage: torch.TypedStorage, dtype: torch.dtype) -> torch.TypedStorage:
+    return torch_internals.typed(torch_internals.untyped(storage), dtype)
