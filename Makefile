@@ -33,6 +33,7 @@ bench: $(VENV)/.dev
 	$(VENV)/bin/python -m benchmarks.run $(ARGS)
 
 soak: $(VENV)/.dev
+	$(VENV)/bin/python -m benchmarks.differential
 	$(VENV)/bin/python -m benchmarks.soak $(ARGS)
 
 $(VENV)/bin/python $(OLDEST)/bin/python:

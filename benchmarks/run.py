@@ -14,7 +14,7 @@ import ray
 import torch
 from scipy.stats import bootstrap
 
-from benchmarks import calls, faults, job, memory, searches, steps
+from benchmarks import calls, faults, job, late_imports, memory, searches, steps
 from lightning_tune_dp._ranks import pool
 
 
@@ -56,14 +56,28 @@ def trials(accelerator, repeats):
     warm, stock, ours = map(statistics.median, zip(*rounds, strict=True))
     show("A trial on reused actors, against the fit under stock DDP", warm, stock)
     show("The fit without Tune, against the same", ours, stock)
-    arms = (searches.ours, searches.one_device)
-    rounds = [[search(arm(accelerator), 3, reuse=False) for arm in arms] for _ in range(repeats)]
-    cold = (median_of(arm, "trial") for arm in zip(*rounds, strict=True))
-    show("A trial without `reuse_actors`, against one device", *cold)
+
+
+def cold(accelerator, repeats):
+    for form, arms in {
+        "": (searches.ours, searches.one_device),
+        " and with its imports inside": (late_imports.ours, late_imports.one_device),
+    }.items():
+        rounds = [[search(arm(accelerator), 4, reuse=False) for arm in arms] for _ in range(repeats)]
+        times = (median_of(arm, "trial") for arm in zip(*rounds, strict=True))
+        show(f"A trial without `reuse_actors`{form}, against one device", *times)
 
 
 def step(accelerator, repeats):
     models = {"the MLP": ((128,), 10), "10 million parameters": (job.TEN_MILLION, 1)}
+    in_turns("A step", accelerator, repeats, models, turns=24)
+
+
+def validation(accelerator, repeats):
+    in_turns("A validation", accelerator, repeats, {"the MLP": ((128,), 1)}, turns=8, validates=True)
+
+
+def in_turns(what, accelerator, repeats, models, **options):
     rivals = {
         "default options": "tune_ddp",
         "`split_batches`": "tune_ddp_split_batches",
@@ -74,7 +88,7 @@ def step(accelerator, repeats):
         arms = [steps.Arm.remote(accelerator, strategy) for strategy in (steps.STOCK, *rivals.values())]
         for name, (hidden, stretch) in models.items():
             fits[name] += [
-                steps.seconds_for_a_step(arms, hidden, chance, turns=24, steps_in_a_turn=stretch) for _ in range(8)
+                steps.seconds_for_a_step(arms, hidden, chance, steps_in_a_turn=stretch, **options) for _ in range(8)
             ]
         for arm in arms:
             ray.kill(arm)
@@ -84,7 +98,7 @@ def step(accelerator, repeats):
             ratios = np.median(own / stock, axis=1)
             low, high = bootstrap([ratios], np.median, method="percentile", rng=0).confidence_interval
             ratio = f"{np.median(ratios):.3f} ({low:.3f} to {high:.3f})"
-            show(f"A step of {name} with {rival}, against stock DDP", np.median(own), np.median(stock), "ms", ratio)
+            show(f"{what} of {name} with {rival}, against stock DDP", np.median(own), np.median(stock), "ms", ratio)
 
 
 def predict(accelerator, repeats):
@@ -141,7 +155,10 @@ def failures(accelerator, repeats):
         show(f"The longest wait for the error when rank 1 {name}, against the target", slowest, 3)
 
 
-PARTS = {part.__name__: part for part in (against_ray_train, trials, step, predict, footprint, growth, failures)}
+PARTS = {
+    part.__name__: part
+    for part in (against_ray_train, trials, cold, step, validation, predict, footprint, growth, failures)
+}
 
 
 def main():

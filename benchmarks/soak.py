@@ -2,9 +2,7 @@
 
 import argparse
 import logging
-import os
 import random
-import signal
 import statistics
 import sys
 import tempfile
@@ -20,6 +18,7 @@ from ray import tune
 
 from benchmarks import job
 from lightning_tune_dp import TuneDDPStrategy, TuneReportCallback, with_devices
+from tests.faults import kill_self
 
 
 class Killer(pl.Callback):
@@ -29,7 +28,7 @@ class Killer(pl.Callback):
     def on_train_batch_start(self, trainer, *args):
         if (trainer.global_rank, trainer.global_step) == self.fate and not self.marker.exists():
             self.marker.write_text(str(time.time()))
-            os.kill(os.getpid(), signal.SIGKILL)
+            kill_self()
 
 
 class Watcher(tune.Callback):

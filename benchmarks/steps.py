@@ -1,18 +1,19 @@
-"""Training steps under several strategies, which take turns every few steps.
+"""Training steps and validations under several strategies, which take turns every few steps.
 
 A shared machine's speed drifts by more than the 3% in question within seconds, so whole fits cannot be compared. Here
 each strategy has its own processes, all are in mid-fit at once, and only one is let go at a time.
 """
 
 import ctypes
+import socket
 import time
 from contextlib import ExitStack
-from multiprocessing.connection import Client, Listener, wait
 
 import lightning.pytorch as pl
 import numpy as np
 import ray
 import torch
+from torch.utils.data import DataLoader, TensorDataset
 
 from benchmarks import job
 from lightning_tune_dp import run_on_ranks
@@ -33,14 +34,15 @@ class _TakesTurns(pl.Callback):
         _keep_freed_memory()  # here, since with our strategy only rank 0 runs `_fit`
 
     def on_train_start(self, trainer, module):
-        self.connection = Client(self.address)
+        self.connection = socket.create_connection(self.address, _DEADLINE)
+        self.connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
 
     def on_train_batch_start(self, trainer, module, batch, batch_idx):
         if batch_idx >= _WARM_UP and (batch_idx - _WARM_UP) % self.steps_in_a_turn == 0:
             if module.device.type == "cuda":
                 torch.cuda.synchronize()
-            self.connection.send("here")
-            self.connection.recv()
+            _let_go([self.connection])
+            _wait_for([self.connection])
 
 
 def _keep_freed_memory():
@@ -50,7 +52,21 @@ def _keep_freed_memory():
     libc.mallopt(_M_MMAP_MAX, 0)
 
 
-def _fit(accelerator, strategy, hidden, callback, steps):
+class _Collecting(job.Classifier):
+    """Keeps its outputs, for a score that needs them all."""
+
+    def on_validation_epoch_start(self):
+        self.outputs = []
+
+    def validation_step(self, batch):
+        self.outputs.append(self.net(batch[0]))
+        self.log("val_loss", torch.nn.functional.cross_entropy(self.outputs[-1], batch[1]), sync_dist=True)
+
+    def on_validation_epoch_end(self):
+        self.log("margin", self.all_gather(torch.cat(self.outputs)).median(), sync_dist=True)
+
+
+def _fit(accelerator, strategy, hidden, callback, steps, validates):
     job.hush()
     torch.manual_seed(0)  # Adam's time depends on how many units are dead
     batch = job.BATCH * (job.RANKS if strategy == "tune_ddp_split_batches" else 1)
@@ -59,10 +75,16 @@ def _fit(accelerator, strategy, hidden, callback, steps):
         devices=job.RANKS,
         strategy=strategy,
         max_steps=steps,
+        val_check_interval=1,
         callbacks=[callback],
         **job.QUIET,
     )
-    trainer.fit(job.Classifier(hidden), job.loaders(batch, copies=steps // 10 + 1)[0])
+    data = job.loaders(batch, copies=steps // 10 + 1)[0]
+    if validates:
+        x, y = (each[:1024].repeat(4, *[1] * (each.ndim - 1)) for each in job.digits())
+        trainer.fit(_Collecting(hidden), data, DataLoader(TensorDataset(x, y), job.BATCH))
+    else:
+        trainer.fit(job.Classifier(hidden), data)
 
 
 @ray.remote(num_cpus=0)
@@ -79,16 +101,19 @@ class Arm:
             _fit(*self.setting, *arguments)
 
 
-def seconds_for_a_step(arms, hidden, chance, *, turns, steps_in_a_turn):
-    """Of one fit: a row for each turn and a column for each arm. `chance` orders the arms in a turn."""
+def seconds_for_a_step(arms, hidden, chance, *, turns, steps_in_a_turn, validates=False):
+    """Of one fit: a row for each turn and a column for each arm. `chance` orders the arms in a turn.
+
+    If it `validates`, each step is followed by a validation of 64 batches, which is most of the time.
+    """
     with ExitStack() as stack:
-        listeners = [stack.enter_context(Listener(backlog=job.RANKS)) for _ in arms]
+        listeners = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in arms]
         steps = _WARM_UP + turns * steps_in_a_turn + 1
         fits = [
-            arm.fit.remote(hidden, _TakesTurns(listener.address, steps_in_a_turn), steps)
+            arm.fit.remote(hidden, _TakesTurns(listener.getsockname(), steps_in_a_turn), steps, validates)
             for arm, listener in zip(arms, listeners, strict=True)
         ]
-        ranks = [[stack.enter_context(listener.accept()) for _ in range(job.RANKS)] for listener in listeners]
+        ranks = [[stack.enter_context(_accept(listener)) for _ in range(job.RANKS)] for listener in listeners]
         everyone = [connection for connections in ranks for connection in connections]
         _wait_for(everyone)
         times = np.empty((turns, len(arms)))
@@ -103,13 +128,20 @@ def seconds_for_a_step(arms, hidden, chance, *, turns, steps_in_a_turn):
     return times / steps_in_a_turn
 
 
+def _accept(listener):
+    listener.settimeout(_DEADLINE)
+    connection, _ = listener.accept()
+    connection.settimeout(_DEADLINE)
+    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return connection
+
+
 def _let_go(connections):
     for connection in connections:
-        connection.send("go")
+        connection.sendall(b"!")
 
 
 def _wait_for(connections):
     for connection in connections:
-        if not wait([connection], _DEADLINE):
-            raise TimeoutError(f"A rank took more than {_DEADLINE} s for its turn.")
-        connection.recv()
+        if not connection.recv(1):
+            raise ConnectionError("The other end has left in mid-fit.")

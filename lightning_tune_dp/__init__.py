@@ -10,9 +10,9 @@ from lightning_tune_dp import _registration
 
 if _typing.TYPE_CHECKING:
     from lightning_tune_dp._lightning.callbacks.pruning import OptunaPruningCallback
-    from lightning_tune_dp._lightning.callbacks.report_callback import TuneReportCallback
-    from lightning_tune_dp._lightning.strategies.sharded_strategy import TuneFSDPStrategy
-    from lightning_tune_dp._lightning.strategies.strategy import TuneDDPStrategy
+    from lightning_tune_dp._lightning.callbacks.report import TuneReportCallback
+    from lightning_tune_dp._lightning.strategies.ddp import TuneDDPStrategy
+    from lightning_tune_dp._lightning.strategies.fsdp import TuneFSDPStrategy
     from lightning_tune_dp._tune.functions import report, run_on_ranks
     from lightning_tune_dp._tune.with_devices import with_devices
 
@@ -28,9 +28,9 @@ __all__ = [
 
 _HOMES = {
     "OptunaPruningCallback": "_lightning.callbacks.pruning",
-    "TuneDDPStrategy": "_lightning.strategies.strategy",
-    "TuneFSDPStrategy": "_lightning.strategies.sharded_strategy",
-    "TuneReportCallback": "_lightning.callbacks.report_callback",
+    "TuneDDPStrategy": "_lightning.strategies.ddp",
+    "TuneFSDPStrategy": "_lightning.strategies.fsdp",
+    "TuneReportCallback": "_lightning.callbacks.report",
     "report": "_tune.functions",
     "run_on_ranks": "_tune.functions",
     "with_devices": "_tune.with_devices",

@@ -49,7 +49,9 @@ def _register_names(strategies: ModuleType) -> None:
 def _allow_in_saved_models(registry: ModuleType) -> None:
     """darts saves its Trainer arguments with a model, and loads only the classes that it has been told about."""
     classes = ("TuneDDPStrategy", "TuneFSDPStrategy", "TuneReportCallback", "OptunaPruningCallback")
-    registry.add_safe_globals([_public(name) for name in classes])
+    from lightning_tune_dp._lightning.stored_paths import IN_OLD_CHECKPOINTS
+
+    registry.add_safe_globals([*map(_public, classes), *IN_OLD_CHECKPOINTS])
 
 
 class _AfterImport:

@@ -3,6 +3,7 @@ import logging
 import os
 
 import pytest
+import torch
 
 from tests import loopback
 
@@ -27,6 +28,7 @@ def _clean_process(tmp_path, monkeypatch):
     for name in ("PL_GLOBAL_SEED", "PL_SEED_WORKERS"):
         os.environ.pop(name, None)
     assert not {"RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_PORT"} & set(os.environ)
+    assert not torch.distributed.is_initialized()
 
 
 @pytest.fixture

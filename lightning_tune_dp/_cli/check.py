@@ -81,7 +81,7 @@ def _examine(devices: int | None, seconds: float) -> list[findings.Finding]:
         if number or not any(gpus)
     ]
     cpus_per_device = max(int(100 * min(1, min(room) if any(gpus) else max(room))) / 100, 0.01)
-    plan = capacity.plan_for(Request(devices, "auto", 1, cpus_per_device, None, 1.0, None), {})
+    plan = capacity.plan_for(Request(devices, "auto", 1, cpus_per_device, None, 1.0, None), devices)
     sizes = [devices] * (plan.trials_at_once if plan.on_gpu else min(plan.trials_at_once, _MOST_CPU_TRIALS))
     if not sizes:
         raise ValueError(f"{plan.shortfall()} The cluster may grow, but the check needs its nodes now.")

@@ -11,8 +11,9 @@ import torch.distributed as dist
 from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_tune_dp._cli.findings import Observation, RankObservation
-from lightning_tune_dp._lightning.strategies.strategy import TuneDDPStrategy
+from lightning_tune_dp._lightning.strategies.ddp import TuneDDPStrategy
 from lightning_tune_dp._ranks import call
+from lightning_tune_dp._ranks.process import devices
 from lightning_tune_dp._tune.functions import run_on_ranks
 
 
@@ -56,8 +57,8 @@ def _observe_ranks() -> list[RankObservation]:
         ones = torch.ones(1, device=kind)  # a bare "cuda", as users write it
         dist.all_reduce(ones)
         sums[kind] = ones.item()
-    where = call.locate(this.seat.rank, torch.zeros(1, device=this.device.type).device)
-    return this.channel.gather(RankObservation(where.node, where.card, where.uuid, sums))
+    where = devices.this_process(this.rank, torch.zeros(1, device=this.device.type).device)
+    return this.channel.gather(RankObservation(where.node, where.card, where.uuid, sums), "check")
 
 
 class _Model(pl.LightningModule):

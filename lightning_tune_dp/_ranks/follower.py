@@ -9,14 +9,14 @@ from dataclasses import dataclass
 import ray
 
 from lightning_tune_dp._ranks import call
-from lightning_tune_dp._ranks.failures import failures, status
-from lightning_tune_dp._ranks.process import randomness
+from lightning_tune_dp._ranks.failures import errors, memory, monitor
+from lightning_tune_dp._ranks.process import devices, randomness
 from lightning_tune_dp._ranks.process.layout import Layout
 from lightning_tune_dp._ranks.process.meter import Meter
 from lightning_tune_dp._ranks.process.process_state import ProcessState
 from lightning_tune_dp._ranks.transport import group, payload, pickling
 from lightning_tune_dp._ranks.transport.channel import Channel
-from lightning_tune_dp._ranks.transport.line import Address, Line, LineClosedError
+from lightning_tune_dp._ranks.transport.connections import Address, Connection, ConnectionClosedError
 
 CHANNEL, STATUS = range(2)
 _SECONDS_TO_LEAVE = 5
@@ -37,7 +37,7 @@ class Invitation:
 def follow(invitation: Invitation) -> None:
     with ExitStack() as stack:
         try:
-            line, status_line = (
+            connection, status_connection = (
                 stack.enter_context(closing(invitation.address.dial(invitation.rank, purpose)))
                 for purpose in (CHANNEL, STATUS)
             )
@@ -45,48 +45,48 @@ def follow(invitation: Invitation) -> None:
             if invitation.layout.on_one_machine:
                 return  # rank 0 gave up while this rank was still starting
             raise
-        reporter = stack.enter_context(closing(_Reporter(status_line)))
+        reporter = stack.enter_context(closing(_Reporter(status_connection)))
         try:
-            _take_part(invitation, line, reporter, stack)
+            _take_part(invitation, connection, reporter, stack)
         except BaseException as error:
             reporter.leave(error)
-        reporter.send(status.LEFT)
+        reporter.send(monitor.LEFT)
 
 
-def _take_part(invitation: Invitation, line: Line, reporter: "_Reporter", stack: ExitStack) -> None:
+def _take_part(invitation: Invitation, connection: Connection, reporter: "_Reporter", stack: ExitStack) -> None:
     layout, rendezvous = invitation.layout, invitation.rendezvous
-    seat = layout.seats[invitation.rank]
-    same_machine = seat.node.elsewhere is None
+    rank = layout.ranks[invitation.rank]
+    same_machine = rank.node.remote_id is None
     stack.enter_context(invitation.state.adopted(same_machine=same_machine))
-    device = stack.enter_context(call.seated(seat))
-    place = call.locate(seat.rank, device)
-    reporter.send(place)
-    contents, reporter.classes = payload.receive(line, device, same_machine=same_machine)
-    channel = reporter.channel = Channel(seat.rank, [line], pickling.Receiver(device, reporter.classes))
-    places = channel.gather(place)  # a rank that could not unpickle must not leave the others in the rendezvous
-    line.on_silence(rendezvous.timeout.total_seconds(), lambda: reporter.send(status.KEPT_WAITING))
+    device = stack.enter_context(devices.taken_by(rank))
+    process = devices.this_process(rank.index, device)
+    reporter.send(process)
+    contents, reporter.classes = payload.receive(connection, device, same_machine=same_machine)
+    channel = reporter.channel = Channel(rank.index, [connection], pickling.Receiver(device, reporter.classes))
+    processes = channel.gather(process, "the start of a call")  # or a failed rank would strand the others in torch
+    connection.on_silence(rendezvous.timeout.total_seconds(), lambda: reporter.send(monitor.KEPT_WAITING))
     invitation.random_state.restore(device)
-    randomness.diverge(seat.rank)
+    randomness.diverge(rank.index)
     meter = Meter(device, restart_peak=invitation.in_trial)
     this_call = call.Call(
-        layout, seat, device, channel, places, rendezvous.backend, invitation.in_trial, meter, reporter.leave
+        layout, rank, device, channel, processes, rendezvous.backend, invitation.in_trial, meter, leave=reporter.leave
     )
-    with group.joined(seat, device, rendezvous, None), call.taking_part(this_call):
+    with group.joined(rank, device, rendezvous, None), call.taking_part(this_call):
         try:
             contents.pop("function")(contents)
-            channel.barrier()
+            channel.barrier("the end of a call")
         except BaseException as error:
             reporter.leave(error)  # before the group goes, so that this error is ahead of its echoes
             raise
 
 
 class _Reporter:
-    """This rank's end of the status line. Its thread answers even when the rank itself is stuck."""
+    """This rank's end of the status connection. Its thread answers even when the rank itself is stuck."""
 
-    def __init__(self, line: Line) -> None:
+    def __init__(self, connection: Connection) -> None:
         self.channel: Channel | None = None
         self.classes: list[type] = []
-        self._line = line
+        self._connection = connection
         self._sending = threading.Lock()
         self._leaving, self._closed = threading.Event(), threading.Event()
         self._rank_thread = threading.get_ident()
@@ -94,8 +94,8 @@ class _Reporter:
         self._thread.start()
 
     def send(self, message: object) -> None:
-        with self._sending, suppress(LineClosedError):
-            self._line.send_object(message)
+        with self._sending, suppress(ConnectionClosedError):
+            self._connection.send_object(message)
 
     def leave(self, error: BaseException) -> None:
         if self._leaving.is_set():
@@ -103,14 +103,14 @@ class _Reporter:
         self._leaving.set()
         if (this_call := call.current()) is not None:
             this_call.channel.detach()
-            failures.explain_memory(error, this_call.place, this_call.device, this_call.meter.batch_size)
-        self.send(failures.Failure.of(error, self.classes))
+            memory.explain(error, this_call)
+        self.send(errors.Failure.of(error, self.classes))
 
     def _answer(self) -> None:
-        with suppress(LineClosedError):
+        with suppress(ConnectionClosedError):
             while True:
-                self._line.receive()
-                self.send(status.Whereabouts.of(self._rank_thread, self.channel))
+                self._connection.receive()
+                self.send(monitor.Whereabouts.of(self._rank_thread, self.channel))
         # Rank 0 has gone. A rank that stayed stuck would hold up the next call.
         if not (self._leaving.wait(_SECONDS_TO_LEAVE) and self._closed.wait(_SECONDS_TO_CLEAN_UP)):
             with suppress(Exception):
@@ -121,5 +121,5 @@ class _Reporter:
     def close(self) -> None:
         self._leaving.set()
         self._closed.set()
-        self._line.hang_up()
+        self._connection.hang_up()
         self._thread.join()

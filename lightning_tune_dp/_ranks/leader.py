@@ -10,16 +10,17 @@ import ray
 import torch.distributed as dist
 
 from lightning_tune_dp._ranks import call, follower, pool
-from lightning_tune_dp._ranks.failures import failures, status
+from lightning_tune_dp._ranks.failures import errors, memory, monitor, traces
 from lightning_tune_dp._ranks.failures.watchdog import Interrupted, Watchdog
 from lightning_tune_dp._ranks.internals import ray_internals
+from lightning_tune_dp._ranks.process import devices
 from lightning_tune_dp._ranks.process.layout import Layout
 from lightning_tune_dp._ranks.process.meter import Meter
 from lightning_tune_dp._ranks.process.process_state import ProcessState
 from lightning_tune_dp._ranks.process.randomness import RandomState
 from lightning_tune_dp._ranks.transport import group, pickling
 from lightning_tune_dp._ranks.transport.channel import Channel
-from lightning_tune_dp._ranks.transport.line import Line, Listener
+from lightning_tune_dp._ranks.transport.connections import Connection, Listener
 from lightning_tune_dp._ranks.transport.payload import Payload
 
 T = TypeVar("T")
@@ -40,29 +41,29 @@ def run(
 
     The keys of `contents` name its parts in errors. Only a single rank can do without the group.
     """
-    seat = layout.seats[0]
+    rank = layout.ranks[0]
     backend = group.choose_backend(layout, backend)
     in_trial = ray_internals.tune_session() is not None
-    with _exclusively(), call.seated(seat) as device, ExitStack() as stack:
-        place = call.locate(0, device)
+    with _exclusively(), devices.taken_by(rank) as device, ExitStack() as stack:
+        process = devices.this_process(0, device)
         meter = Meter(device, restart_peak=in_trial)
         channel = Channel(0, [], pickling.Receiver(device))
-        this_call = call.Call(layout, seat, device, channel, [place], backend, in_trial, meter)
+        this_call = call.Call(layout, rank, device, channel, [process], backend, in_trial, meter)
 
         def take_part() -> T:
             try:
                 with call.taking_part(this_call):
                     result = function(dict(contents))
-                    this_call.channel.barrier()
+                    this_call.channel.barrier("the end of a call")
                     return result
             except BaseException as error:
-                failures.explain_memory(error, place, device, meter.batch_size)
+                memory.explain(error, this_call)
                 raise
 
         if not needs_group:
             return take_part()
         store, rendezvous = group.open_store(layout, backend, timeout)
-        in_group = group.joined(seat, device, rendezvous, store)
+        in_group = group.joined(rank, device, rendezvous, store)
         del store  # a traceback that kept it would keep its port open
         if layout.world_size == 1:
             with in_group:
@@ -83,65 +84,74 @@ def _lead(
     take_part: Callable[[], T],
     stack: ExitStack,
 ) -> T:
-    lines, board = _invite(this_call, rendezvous, stack)
-    channel = this_call.channel = Channel(0, lines, pickling.Receiver(this_call.device, payload.classes))
-    place = board.places[0] = this_call.places[0]
-    watchdog = Watchdog(board, channel, lines, payload.classes, rendezvous.backend)
+    connections, followers = _invite(this_call, rendezvous, stack)
+    channel = this_call.channel = Channel(0, connections, pickling.Receiver(this_call.device, payload.classes))
+    process = followers.processes[0] = this_call.processes[0]
+    watchdog = Watchdog(followers, channel, connections, payload.classes, rendezvous.backend)
     with ExitStack() as membership:
         try:
             try:
                 for step in (payload.announce, payload.hand_over):
-                    for line in lines:
-                        step(line)
+                    for connection in connections:
+                        step(connection)
                 payload.close()
-                this_call.places = channel.gather(place)
+                this_call.processes = channel.gather(process, "the start of a call")
                 _check_cards_differ(this_call)
-                for line in lines:
-                    line.on_silence(rendezvous.timeout.total_seconds(), lambda: setattr(board, "kept_waiting", True))
+                for connection in connections:
+                    connection.on_silence(
+                        rendezvous.timeout.total_seconds(), lambda: setattr(followers, "kept_waiting", True)
+                    )
                 membership.enter_context(in_group)
                 return take_part()
             finally:
                 watchdog.stop()
         except BaseException as error:
             watchdog.stop()  # again, since it may have interrupted the first attempt
-            if not (isinstance(error, Interrupted) or failures.is_echo(error)):
-                for line in [*lines, *board.lines.values()]:  # that tells the others to leave; they stay warm
-                    line.hang_up()
+            if not (isinstance(error, Interrupted) or errors.is_echo(error)):
+                for connection in [
+                    *connections,
+                    *followers.connections.values(),
+                ]:  # that tells the others to leave; they stay warm
+                    connection.hang_up()
                 if isinstance(error, Exception) and not type(error).__module__.startswith("optuna"):
-                    failures.append(error, f"Raised on {place}.")
+                    errors.append(error, f"Raised on {process}{traces.users_line(error)}.")
                 raise
             if (verdict := watchdog.verdict) is None:
-                verdict = board.verdict(payload.classes, error, None)
+                verdict = followers.verdict(payload.classes, error, None)
                 watchdog.send_others_away()
             raise verdict from verdict.__cause__
 
 
-def _invite(this_call: call.Call, rendezvous: group.Rendezvous, stack: ExitStack) -> tuple[list[Line], status.Board]:
+def _invite(
+    this_call: call.Call, rendezvous: group.Rendezvous, stack: ExitStack
+) -> tuple[list[Connection], monitor.Monitor]:
     """Hand the call to the pool and wait until each rank has dialled in. Ranks that died while idle are replaced."""
     layout = this_call.layout
     state, random_state = ProcessState.capture(), RandomState.capture(this_call.device)
     for is_last_try in (False, True):
-        lines: dict[tuple[int, int], Line] = {}
+        connections: dict[tuple[int, int], Connection] = {}
         with closing(Listener(rendezvous.host)) as listener:
             tasks = {
-                rank: peer.take_part.remote(
+                rank: actor.take_part.remote(
                     follower.Invitation(
                         rank, layout, listener.address, rendezvous, state, random_state, this_call.in_trial
                     )
                 )
-                for rank, peer in pool.peers_for(layout).items()
+                for rank, actor in pool.followers_for(layout).items()
             }
             lost = None
-            while len(lines) < 2 * len(tasks) and lost is None:
+            while len(connections) < 2 * len(tasks) and lost is None:
                 if (caller := listener.accept(0.05)) is not None:
-                    rank, purpose, line = caller
-                    lines[rank, purpose] = stack.enter_context(closing(line))
+                    rank, purpose, connection = caller
+                    connections[rank, purpose] = stack.enter_context(closing(connection))
                 else:
                     lost = _first_lost(tasks)
         if lost is None:
-            board = status.Board({rank: lines[rank, follower.STATUS] for rank in tasks}, tasks, rendezvous.timeout)
-            stack.callback(board.selector.close)
-            return [lines[rank, follower.CHANNEL] for rank in tasks], board
+            followers = monitor.Monitor(
+                {rank: connections[rank, follower.STATUS] for rank in tasks}, tasks, rendezvous.timeout
+            )
+            stack.callback(followers.selector.close)
+            return [connections[rank, follower.CHANNEL] for rank in tasks], followers
         pool.dismiss()
         if is_last_try:
             raise lost
@@ -162,13 +172,13 @@ def _first_lost(tasks: Mapping[int, Any]) -> RuntimeError | None:
 def _check_cards_differ(this_call: call.Call) -> None:
     if "nccl" not in this_call.backend:
         return
-    seen: dict[object, call.Place] = {}
-    for place in this_call.places:
-        if (other := seen.setdefault((place.uuid, place.nccl_host), place)) is not place:
+    seen: dict[object, devices.RankProcess] = {}
+    for process in this_call.processes:
+        if (other := seen.setdefault((process.uuid, process.nccl_host), process)) is not process:
             raise RuntimeError(
-                f"{other} and {place} are on the same card, which NCCL refuses. If the machine has cards of different "
-                "kinds, set CUDA_DEVICE_ORDER=PCI_BUS_ID before Ray starts. To share a card on purpose, pass "
-                '`process_group_backend="gloo"` to the strategy.'
+                f"{other} and {process} are on the same card, which NCCL refuses. If the machine has cards of "
+                "different kinds, set CUDA_DEVICE_ORDER=PCI_BUS_ID before Ray starts. To share a card on purpose, "
+                'pass `process_group_backend="gloo"` to the strategy.'
             )
 
 

@@ -12,7 +12,7 @@ import torch
 from lightning_tune_dp._log import count
 from lightning_tune_dp._ranks.internals import ray_internals
 from lightning_tune_dp._ranks.process import environment
-from lightning_tune_dp._ranks.process.layout import Layout, Node, ranks_on
+from lightning_tune_dp._ranks.process.layout import Device, Layout, Node, first_devices
 
 _SECONDS_TO_ANSWER = 5
 
@@ -29,7 +29,7 @@ def start(*, log_to_driver: bool = True) -> None:
         ray.init(address="local", include_dashboard=False, logging_level=logging.WARNING, log_to_driver=log_to_driver)
 
 
-def layout_for(devices: tuple[int | None, ...], num_nodes: int = 1) -> Layout:
+def layout_for(devices: tuple[Device, ...], num_nodes: int = 1) -> Layout:
     """This process and its neighbours on `devices`, and as many again on each of `num_nodes - 1` other nodes."""
     here = Node(devices, threads=max(1, torch.get_num_threads() // len(devices)))
     if num_nodes == 1:
@@ -38,7 +38,7 @@ def layout_for(devices: tuple[int | None, ...], num_nodes: int = 1) -> Layout:
         return Layout((here,))
     if not ray.is_initialized():
         ray.init(address=os.environ.get("RAY_ADDRESS", "auto"))
-    gpus = 0 if devices[0] is None else len(devices)
+    gpus = 0 if devices[0].index is None else len(devices)
     own = ray.get_runtime_context().get_node_id()
     suitable = (
         node
@@ -47,9 +47,9 @@ def layout_for(devices: tuple[int | None, ...], num_nodes: int = 1) -> Layout:
     )
     others = [
         Node(
-            ranks_on(len(devices), gpu=gpus > 0),
+            first_devices(len(devices), gpu=gpus > 0),
             threads=max(1, int(node["Resources"].get("CPU", 1)) // len(devices)),
-            elsewhere=node["NodeID"],
+            remote_id=node["NodeID"],
             gpus_to_claim=gpus,
         )
         for node in islice(suitable, num_nodes - 1)

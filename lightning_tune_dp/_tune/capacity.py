@@ -15,13 +15,17 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from lightning_tune_dp._ranks.internals import ray_internals
 from lightning_tune_dp._ranks.process import cards
 from lightning_tune_dp._tune.plan import Plan, Resources
-from lightning_tune_dp._tune.request import Config, Request
+from lightning_tune_dp._tune.request import Request
 
 
-def plan_for(request: Request, config: Config) -> Plan:
+def live_nodes() -> dict[str, Resources]:
+    return {node["NodeID"]: node["Resources"] for node in ray.nodes() if node["Alive"]}
+
+
+def plan_for(request: Request, devices: int) -> Plan:
     """Raises ValueError if the cluster has no room for such a trial, and cannot grow to have any."""
-    nodes = {node["NodeID"]: node["Resources"] for node in ray.nodes() if node["Alive"]}
-    plan = Plan(request, request.devices_for(config), list(nodes.values()))
+    nodes = live_nodes()
+    plan = Plan(request, devices, list(nodes.values()))
     if not plan.trials_at_once:
         head = next((node for node, resources in nodes.items() if ray_internals.HEAD_NODE in resources), None)
         future = [] if head is None else _ask(head, _nodes_to_come, ray.get_runtime_context().gcs_address)

@@ -11,7 +11,7 @@ import torch
 from lightning_tune_dp._log import count
 from lightning_tune_dp._ranks import call, leader, local_ray
 from lightning_tune_dp._ranks.process import environment
-from lightning_tune_dp._ranks.process.layout import Layout, ranks_on
+from lightning_tune_dp._ranks.process.layout import Layout, first_devices
 from lightning_tune_dp._tune import reporting, trial
 from lightning_tune_dp._tune.request import check_count
 
@@ -43,8 +43,8 @@ def run_on_ranks(function: Callable[..., T], *args: Any, devices: int | None = N
     if this_trial is None:
         return leader.run(_call_function, contents, _layout_outside_a_trial(devices))  # type: ignore[no-any-return]
     this_trial.used_its_ranks = True
-    layout = this_trial.layout(gpu=this_trial.can_use_its_gpus(), devices=devices or 1)
-    with nullcontext() if this_trial.holds_gpus else environment.changed({environment.MASK: ""}):
+    layout = this_trial.reservation.layout(gpu=this_trial.can_use_its_gpus(), devices=devices or 1)
+    with nullcontext() if this_trial.reservation.holds_gpus else environment.changed({environment.MASK: ""}):
         return leader.run(_call_function, contents, layout)  # type: ignore[no-any-return]
 
 
@@ -55,7 +55,7 @@ def _layout_outside_a_trial(devices: int | None) -> Layout:
             f"`run_on_ranks(..., devices={devices})` needs {devices} GPUs, but this process sees {count(gpus, 'GPU')}. "
             f'Pass `devices={gpus}`, or set CUDA_VISIBLE_DEVICES="" for CPU ranks.'
         )
-    return local_ray.layout_for(ranks_on(devices or gpus or 1, gpu=gpus > 0))
+    return local_ray.layout_for(first_devices(devices or gpus or 1, gpu=gpus > 0))
 
 
 def _call_function(contents: dict[str, Any]) -> Any:

@@ -32,8 +32,8 @@ _OWN_CONTEXT_GB = 1.0
 _held: list[cards.Card] = []
 
 
-def acquire(need: Need) -> int:
-    """Wait for the cards, and make them this process's `CUDA_VISIBLE_DEVICES` for good. Returns their number."""
+def acquire(need: Need) -> None:
+    """Wait for the cards, and make them this process's `CUDA_VISIBLE_DEVICES` for good."""
     if not _held and len(cards.survey()) < need.devices:
         raise RuntimeError(
             f"The trial needs {count(need.devices, 'GPU')}, but NVML shows {len(cards.survey())} on node "
@@ -47,7 +47,6 @@ def acquire(need: Need) -> int:
             said_at = time.monotonic()
         time.sleep(_POLL_SECONDS)
     _check_mask_took_effect()
-    return len(_held)
 
 
 def _check_mask_took_effect() -> None:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from lightning_tune_dp._log import count
 from lightning_tune_dp._tune.request import Request
+from lightning_tune_dp._tune.reservation import bundle_for
 
 Resources = Mapping[str, float]
 TYPE_PREFIX = "accelerator_type:"
@@ -19,9 +20,7 @@ class Plan:
 
     @property
     def on_gpu(self) -> bool:
-        if self.request.accelerator == "auto":
-            return self.request.accelerator_type is not None or any(node.get("GPU") for node in self.nodes)
-        return self.request.accelerator == "gpu"
+        return self.request.wants_gpus(self.nodes)
 
     @property
     def leases_cards(self) -> bool:
@@ -47,9 +46,7 @@ class Plan:
     @property
     def bundle(self) -> dict[str, float]:
         """What the trial reserves on each of its nodes."""
-        bundle = {"CPU": self._cpus}
-        if self.on_gpu and not self.leases_cards:
-            bundle["GPU"] = self.devices
+        bundle = bundle_for(self.request, self.devices, takes_gpus=self.on_gpu and not self.leases_cards)
         if self._kind:
             # A node has 1.0 of this. With leased cards, taking a part of it makes Tune start no more trials there
             # than the cards can carry; the rest is left for others who ask for the kind.

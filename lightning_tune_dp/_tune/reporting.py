@@ -14,13 +14,13 @@ Reading = tuple[float, float | None]
 def announce(kind: str, batch: str = "") -> None:
     """One line on rank 0 that says what runs where. A trial says the same thing only once."""
     this_call, this_trial = call.current(), trial.current()
-    if this_call is None or this_call.seat.rank:
+    if this_call is None or this_call.rank:
         return
     nodes: dict[str, list[str]] = {}
-    for place in this_call.places:
-        nodes.setdefault(place.node, []).append(f"rank {place.rank} on {place.card}")
+    for process in this_call.processes:
+        nodes.setdefault(process.node, []).append(f"rank {process.rank} on {process.card}")
     where = "; ".join(f"{', '.join(ranks)} of {node}" for node, ranks in nodes.items())
-    ranks = count(len(this_call.places), "rank")
+    ranks = count(len(this_call.processes), "rank")
     line = f"{kind}, {ranks} over {this_call.backend}: {where}{f'; {batch}' if batch else ''}."
     if this_trial is None:
         log.info(line)
@@ -31,7 +31,7 @@ def announce(kind: str, batch: str = "") -> None:
 def read_meters() -> list[Reading]:
     """Every rank calls this."""
     this_call = call.current()
-    return [] if this_call is None else this_call.channel.gather(this_call.meter.read())
+    return [] if this_call is None else this_call.channel.gather(this_call.meter.read(), "the meters of a report")
 
 
 def result_of(metrics: Mapping[str, Any], readings: list[Reading]) -> dict[str, Any]:
@@ -40,8 +40,8 @@ def result_of(metrics: Mapping[str, Any], readings: list[Reading]) -> dict[str, 
     if this_call is None or this_trial is None:
         return result
     result |= {
-        "ranks/world_size": len(this_call.places),
-        "ranks/cards": ",".join(f"{place.node}/{place.card}" for place in this_call.places),
+        "ranks/world_size": len(this_call.processes),
+        "ranks/cards": ",".join(f"{process.node}/{process.card}" for process in this_call.processes),
         "ranks/gpu_fraction": float(this_call.layout.gpu_fraction),
         "ranks/started_at": this_trial.started_at,
         "ranks/reported_at": time.time(),
@@ -56,4 +56,4 @@ def result_of(metrics: Mapping[str, Any], readings: list[Reading]) -> dict[str, 
 def wait_for_rank_0() -> None:
     """Every rank calls this after a report. If Tune has stopped the trial, this is where the others find out."""
     if (this_call := call.current()) is not None:
-        this_call.channel.barrier()
+        this_call.channel.barrier("the end of a report")

@@ -1,7 +1,7 @@
 """The arguments of `with_devices`, checked."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import Any
@@ -52,6 +52,11 @@ class Request:
     def leases_cards(self) -> bool:
         """Ray can neither spread shares over cards nor see other people's memory, so then we choose the cards."""
         return self.gpu_fraction < 1 or self.gpu_memory_gb is not None
+
+    def wants_gpus(self, nodes: Iterable[Mapping[str, float]]) -> bool:
+        if self.accelerator == "auto":
+            return self.accelerator_type is not None or any(node.get("GPU") for node in nodes)
+        return self.accelerator == "gpu"
 
     def devices_for(self, config: Config) -> int:
         if not callable(self.devices):

@@ -7,7 +7,7 @@ from typing import Any
 from ray import tune
 
 from lightning_tune_dp._log import log
-from lightning_tune_dp._tune import capacity
+from lightning_tune_dp._tune import capacity, reservation
 from lightning_tune_dp._tune.request import Config, Request
 from lightning_tune_dp._tune.trainable import Trainable
 
@@ -65,11 +65,13 @@ def with_devices(
 def _reserve(trainable: Trainable, config: Config) -> tune.PlacementGroupFactory:
     request = trainable.request
     try:
-        plan = capacity.plan_for(request, config)
+        plan = capacity.plan_for(request, request.devices_for(config))
     except ValueError:
         if not callable(request.devices):
             raise
-        return tune.PlacementGroupFactory([{"CPU": 0.01}])  # the trial raises it again, and the search goes on
+        return tune.PlacementGroupFactory(
+            [dict(reservation.REFUSED)]
+        )  # the trial raises it again, and the search goes on
     if plan.trials_at_once:
         say, line = log.info, plan.describe()
     else:

@@ -128,7 +128,7 @@ class Collecting(Regression):
     def validation_step(self, batch, batch_idx):
         errors = (self(batch[0]) - batch[1]).square()[:, 0]
         self.errors.append(errors)
-        assert len(self.all_gather(errors).flatten()) >= len(errors)
+        assert torch.equal(self.all_gather(errors).flatten(), errors)  # the batch is whole on this rank
 
     def on_validation_epoch_end(self):
         own = torch.cat(self.errors)

@@ -180,9 +180,10 @@ def test_batch_norm_gets_one_warning_and_never_a_single_sample(caplog):
     assert model.slices[1] == [[8, 9, 10], []]
 
 
-def test_a_batch_smaller_than_the_ranks_is_refused():
-    with pytest.raises(ValueError, match=r"among 3 ranks.*batch_size=2.*batch_size=3"):
-        trainer_for(lightning.pytorch, 3, split=True).fit(build(lightning.pytorch), loader(9, 2))
+def test_a_batch_smaller_than_the_ranks_leaves_some_idle(caplog):
+    _, together = fit_both(lightning.pytorch, 3, Witness, lambda: loader(9, 2))
+    assert together.slices[0] == [[0], [1], []]
+    assert caplog.text.count("among 3 ranks, but the training loader has `batch_size=2`, so some stay idle") == 1
 
 
 def test_the_documented_recipes_for_summed_and_token_losses():
@@ -208,16 +209,17 @@ def test_parametrized_layers_extra_outputs_and_metrics_that_sync_in_the_step():
         def __init__(self):
             super().__init__()
             nn.utils.parametrizations.weight_norm(self.net[0])
-            self.rows = torchmetrics.SumMetric(dist_sync_on_step=True)
+            self.rows, self.in_training = (torchmetrics.SumMetric(dist_sync_on_step=True) for _ in range(2))
 
         def training_step(self, batch, batch_idx):
             return {"loss": self.loss(batch), "rows": batch[2]}
 
         def on_train_batch_end(self, outputs, batch, batch_idx):
             assert torch.equal(outputs["rows"], batch[2])
+            assert self.in_training(len(batch[0])) == (1 if self.trainer.is_last_batch else 7)
 
         def validation_step(self, batch, batch_idx):
-            assert self.rows(len(batch[0])) >= len(batch[0])
+            assert self.rows(len(batch[0])) == len(batch[0])
             self.log("rows", self.rows)
 
     _, together = fit_both(lightning.pytorch, 3, Model, lambda: loader(29, 7))

@@ -55,7 +55,9 @@ def test_eight_trials_of_one_start_no_other_process(cluster, tmp_path):
     def train(config):
         note(tmp_path / "pids", run_on_ranks(use_card, tmp_path / "met", 8)[0])
         actors = ray._private.state.actors().values()
-        return {"peers": sum(actor["ActorClassName"] == "Peer" and actor["State"] != "DEAD" for actor in actors)}
+        return {
+            "peers": sum(actor["ActorClassName"] == "FollowerActor" and actor["State"] != "DEAD" for actor in actors)
+        }
 
     results = search(with_devices(train, 1), num_samples=8)
     assert_no_errors(results)

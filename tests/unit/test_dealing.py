@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lightning_tune_dp._lightning.data import dealing
-from lightning_tune_dp._lightning.metrics.logged_values import pool
+from lightning_tune_dp._lightning.metrics.pooling import pool
 
 seeded = settings(derandomize=True, max_examples=200, deadline=None, database=None)
 sizes, batch_sizes, rank_counts = st.integers(0, 200), st.integers(1, 40), st.integers(1, 9)
@@ -44,17 +44,10 @@ def test_weighted_slices_average_to_the_mean_of_the_batch(size, ranks, smallest)
     parts = dealing.split(batch, ranks, smallest)
     assert max(map(len, parts)) - min(map(len, parts)) <= 1
     assert min(map(len, parts)) >= min(smallest, size)
-    shares = [dealing.share_of(parts, rank, ranks) for rank in range(ranks)]
-    means = [(sum(share.samples) / len(share.samples), share.weight) for share in shares]
-    assert sum(mean * weight for mean, weight in means) / ranks == pytest.approx(sum(batch) / size)
+    shares = [dealing.share_of(parts, rank) for rank in range(ranks)]
+    means = [(sum(share.indices) / len(share.indices), share.samples) for share in shares]
+    assert sum(mean * samples for mean, samples in means) == pytest.approx(sum(batch))
     assert pool(means, "mean") == pytest.approx(sum(batch) / size)
-
-
-@seeded
-@given(sizes, batch_sizes, rank_counts)
-def test_interleaving_undoes_the_dealing_of_evaluation(size, batch_size, ranks):
-    batches = batches_of(size, batch_size)
-    assert dealing.interleave([batches[rank::ranks] for rank in range(ranks)]) == batches
 
 
 def test_pooling_ignores_ranks_without_data_and_keeps_nan():

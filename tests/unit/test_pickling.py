@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 
-from lightning_tune_dp._ranks.failures import failures
+from lightning_tune_dp._ranks.failures import errors
 from lightning_tune_dp._ranks.transport import pickling
 
 CPU = pickling.Receiver(torch.device("cpu"))
@@ -55,7 +55,7 @@ class HoldsALockError(Exception):
     [KeyError("name"), FileNotFoundError(2, "gone", "file"), HoldsALockError(), ImportError("no"), ValueError()],
 )
 def test_an_exception_crosses_with_its_type_and_says_where_it_came_from(error):
-    rebuilt = failures.Failure.of(error, []).rebuild("rank 2", [])
+    rebuilt = errors.Failure.of(error, []).rebuild("rank 2", [])
     assert type(rebuilt) is type(error)
     assert str(rebuilt).startswith(str(error))
     assert "Raised on rank 2" in "".join(traceback.format_exception(rebuilt))

@@ -1,25 +1,132 @@
 """The private names of other libraries that the package relies on. After an upgrade, look here first."""
 
 import ast
-import inspect
+import operator
 import re
+import sys
+import types
 from pathlib import Path
 
 import pytest
+import ray.experimental.internal_kv
+import ray.train._internal.storage
+import ray.tune
+import torch
+import torchmetrics
+from torch import nn
+from torch.distributed.fsdp import fully_shard
 
 import lightning_tune_dp
-from lightning_tune_dp._lightning.internals.lightning_internals import Inside, Seam
+from lightning_tune_dp import TuneDDPStrategy, _upstream, run_on_ranks
+from lightning_tune_dp._lightning.internals import construction
+from lightning_tune_dp._ranks.internals import ray_internals, torch_internals
+from tests.models import Regression, build, loader, trainer_for
 
 PACKAGE = Path(lightning_tune_dp.__file__).parent
-HOMES = {
-    "_lightning/internals/lightning_internals.py": {"lightning": ["pytorch"], "pytorch_lightning": [""]},
-    "_ranks/internals/ray_internals.py": {"ray": ["_private", "experimental", "train/_internal"]},
-    "_ranks/internals/torch_internals.py": {
-        "torch": ["distributed", "nn", "optim", "utils/data", "_dynamo", "storage.py"]
-    },
+HOMES = sorted(PACKAGE.glob("*/internals/[a-z]*.py"))
+EVALUATION = "_evaluation_step _has_run _is_sequential _results _seen_batches_per_dataloader _store_dataloader_outputs"
+LOADING = "_combined_loader _data_fetcher _data_source"
+OF_LIGHTNING = {
+    "trainer": "_accelerator_connector _results _teardown",
+    "trainer._accelerator_connector": "_accelerator_flag _check_and_init_precision _lazy_init_strategy "
+    "_num_nodes_flag _parallel_devices",
+    "trainer._checkpoint_connector": "_loaded_checkpoint _select_ckpt_path",
+    "trainer._data_connector": "_datahook_selector",
+    "trainer._logger_connector": "log_metrics on_batch_end on_epoch_end",
+    "trainer._signal_connector": "_sigterm_notifier_fn received_sigterm",
+    "trainer.fit_loop": f"_restarting {LOADING}",
+    "trainer.fit_loop._combined_loader": "_flattened _mode",
+    "trainer.fit_loop.epoch_loop": "_num_ready_batches_reached _results _should_check_val_fx",
+    "trainer.fit_loop.epoch_loop.automatic_optimization": "_training_step",
+    "trainer.fit_loop.epoch_loop.val_loop": f"{EVALUATION} {LOADING}",
+    "trainer.predict_loop": f"_predict_step _predictions {LOADING}",
+    "trainer.lightning_module": "_compiler_ctx _current_fx_name",
+    "strategy": "_configure_launcher _ddp_kwargs _launcher _layer_sync _lightning_module _model _model_averager "
+    "_optimizers _register_ddp_hooks _setup_model _timeout",
+    "entry": "_computed _forward_cache",
+    "finder": "_early_exit",
+    "pl.loops.fit_loop": "_set_sampler_epoch",
+    "pl.overrides.distributed": "_IndexBatchSamplerWrapper",
+    "pl.trainer.call": "_call_teardown_hook _interrupt",
+    "pl.tuner.lr_finder": "_LRCallback",
+    "pl.utilities.exceptions": "_TunerExitException",
 }
-# The package does without the first two, which Lightning 2.4 lacks. The third is Python's own.
-MAY_BE_ABSENT = {"_broadcast_sigterm_tensor", "_skip_next_val", "_current_frames"}
+SINCE_LIGHTNING_2_6 = {"trainer.fit_loop.epoch_loop": "_broadcast_sigterm_tensor _skip_next_val"}
+OF_TORCH = {
+    "attention": "_reset_parameters",
+    "compiled": "_torchdynamo_orig_callable",
+    "ddp": "_inside_ddp_forward _remove_autograd_hooks",
+    "ignoring": "_ddp_params_and_buffers_to_ignore",
+    "group": "_get_sequence_number_for_group",
+    "loader._iterator": "_shutdown_workers",
+    "scheduler": "_schedulers",
+    "sharded": "_fsdp_use_orig_params _get_fsdp_state _is_fsdp_managed_module",
+    "sharding": "_post_forward_hook_handle _pre_forward_hook_handle",
+    "storage": "_untyped_storage",
+    "tensor": "_version",
+    "torch.autograd.Variable": "_execution_engine",
+    "torch.distributed._composable_state": "_module_state_mapping",
+    "torch.distributed.distributed_c10d": "_abort_process_group _get_default_group _world",
+    "torch.nn.modules.batchnorm": "_BatchNorm",
+}
+SINCE_TORCH_2_11 = {"mesh": "_pg_registry"}
+OF_THE_OTHERS = {
+    "metric": "_computed _defaults _reductions _should_unsync _to_sync _update_count",
+    "ray.experimental.internal_kv": "_internal_kv_put",
+    "ray.train._internal.storage.StorageContext": "_update_checkpoint_index",
+    "sys": "_current_frames",
+}
+NO_ATTRIBUTES = {"_hooks", "_upstream", "_restart_loaders"}
+
+
+def gone(table, **objects):
+    roots = types.SimpleNamespace(**objects)
+    owners = {path: operator.attrgetter(path)(roots) for path in table}
+    return [f"{path}.{name}" for path in table for name in table[path].split() if not hasattr(owners[path], name)]
+
+
+def test_lightning_has_each_name_on_its_object(pl):
+    class Model(Regression):
+        def on_train_end(self):
+            table = OF_LIGHTNING, SINCE_LIGHTNING_2_6 if pl.__version__ >= "2.6" else {}
+            objects = {"strategy": pl.strategies.DDPStrategy(), "finder": pl.callbacks.LearningRateFinder()}
+            entry = self.trainer._results["training_step.train_loss"]
+            self.gone = [gone(each, trainer=self.trainer, pl=pl, entry=entry, **objects) for each in table]
+
+    trainer_for(pl, None, max_epochs=1).fit(model := build(pl, Model), loader(2, 2), loader(2, 2))
+    assert model.gone == [[], []]
+
+
+def test_torch_has_each_name_on_its_object():
+    def look():
+        optimizer = torch.optim.SGD(nn.Linear(1, 1).parameters())
+        fully_shard(sharded := nn.Linear(2, 2), mesh=(mesh := torch.distributed.init_device_mesh("cpu", (1,))))
+        nn.parallel.DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(ignoring := nn.Module(), [])
+        iter(data := loader(2, 2, num_workers=1, persistent_workers=True))
+        missing = gone(
+            OF_TORCH | (SINCE_TORCH_2_11 if torch.__version__ >= "2.11" else {}),
+            attention=nn.MultiheadAttention(2, 1),
+            compiled=torch.compile(lambda: None, backend="eager"),
+            ddp=nn.parallel.DistributedDataParallel(nn.Linear(1, 1)),
+            ignoring=ignoring,
+            group=torch.distributed.group.WORLD,
+            loader=data,
+            mesh=mesh,
+            scheduler=torch.optim.lr_scheduler.ChainedScheduler([torch.optim.lr_scheduler.StepLR(optimizer, 1)]),
+            sharded=sharded,
+            sharding=fully_shard.state(sharded),
+            storage=torch_internals.typed(torch.UntypedStorage(1), torch.uint8),
+            tensor=torch.ones(1),
+            torch=torch,
+        )
+        torch_internals.stop_workers(data)
+        return missing
+
+    assert run_on_ranks(look, devices=1) == []
+
+
+def test_the_other_libraries_have_each_name_on_its_object():
+    assert gone(OF_THE_OTHERS, metric=torchmetrics.SumMetric(), ray=ray, sys=sys) == []
 
 
 def private_names(path):
@@ -36,41 +143,21 @@ def private_names(path):
     return {name for name in found - own if re.fullmatch(r"_[A-Za-z]\w*", name)}
 
 
-def source_of(library, parts):
-    root = Path(inspect.getfile(__import__(library))).parent
-    files = [
-        file for part in parts for file in ([root / part] if part.endswith(".py") else (root / part).rglob("*.py"))
-    ]
-    return "".join(file.read_text() for file in files)
-
-
-@pytest.mark.parametrize(("home", "library"), [(home, library) for home in HOMES for library in HOMES[home]])
-def test_no_private_name_has_gone(home, library):
-    source = source_of(library, HOMES[home][library]) + source_of("torchmetrics", ["metric.py"])
-    names = private_names(PACKAGE / home) - MAY_BE_ABSENT
-    assert names
-    gone = sorted(name for name in names if name not in source)
-    assert not gone, f"{library} no longer has {', '.join(gone)}, which {home} uses"
-
-
-def test_every_method_that_we_wrap_is_on_its_object(pl):
-    inside = Inside(pl.Trainer(logger=False))
-    seams = [value for value in vars(inside).values() if isinstance(value, Seam)]
-    seams += [seam for loop in inside.evaluation_loops for seam in inside.evaluation_seams(loop)]
-    seams += [seam for loop in inside.data_loops for seam in inside.loader_seams(loop)]
-    assert len(seams) > 20
-    assert not [f"{type(seam.owner).__name__}.{seam.name}" for seam in seams if not hasattr(seam.owner, seam.name)]
+def test_the_tables_above_are_complete():
+    tables = (OF_LIGHTNING, SINCE_LIGHTNING_2_6, OF_TORCH, SINCE_TORCH_2_11, OF_THE_OTHERS)
+    checked = {name for table in tables for path, names in table.items() for name in (*path.split("."), *names.split())}
+    assert set().union(*map(private_names, HOMES)) - checked == NO_ATTRIBUTES
 
 
 def test_the_other_files_use_no_private_attribute_of_another_object():
-    allowed = {"_getframe", "_current_frames", "_exit", "_reset_state"}  # Python's own, and accelerate's
+    allowed = {"_getframe", "_current_frames", "_exit", "_replace", "_reset_state"}  # Python's own, and accelerate's
     defined = {
         name
         for path in PACKAGE.rglob("*.py")
         for name in re.findall(r"self\.(_\w+)(?::.*)? = |def (_\w+)", path.read_text())
         for name in name
     }
-    for path in set(PACKAGE.rglob("*.py")) - {PACKAGE / home for home in HOMES}:
+    for path in set(PACKAGE.rglob("*.py")) - set(HOMES):
         used = {
             node.attr
             for node in ast.walk(ast.parse(path.read_text()))
@@ -79,3 +166,18 @@ def test_the_other_files_use_no_private_attribute_of_another_object():
             and getattr(node.value, "id", "") != "self"
         }
         assert not used - allowed - defined, path
+
+
+def test_a_change_upstream_stops_the_program(pl, monkeypatch):
+    with (
+        pytest.raises(RuntimeError, match=r"SimpleNamespace\.gone`"),
+        _upstream.replaced(types.SimpleNamespace(), "gone", 1),
+    ):
+        pass
+    monkeypatch.setattr(construction, "BINDING_METHOD", "renamed")
+    with pytest.raises(RuntimeError, match=r"relies on the Trainer handing its strategy the accelerator"):
+        trainer_for(pl, 2, strategy=TuneDDPStrategy())
+    assert ray_internals.tune_session() is None
+    monkeypatch.delitem(sys.modules, "ray.train._internal.session")
+    with pytest.raises(RuntimeError, match="keeping its session"):
+        ray_internals.tune_session()

@@ -5,7 +5,8 @@ from typing import Any
 
 from typing_extensions import override
 
-from lightning_tune_dp._lightning.callbacks.callback_base import Callback, describe_logged
+from lightning_tune_dp._lightning.callbacks.base import Callback, describe_logged
+from lightning_tune_dp._lightning.internals.namespaces import LightningModule, Trainer
 
 
 class OptunaPruningCallback(Callback):
@@ -41,16 +42,16 @@ class OptunaPruningCallback(Callback):
         return clone
 
     @override
-    def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.state.fn == "fit" and not trainer.sanity_checking:
             self._report(trainer)
 
     @override
-    def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
-        if not (trainer.enable_validation and sum(trainer.num_val_batches)) and trainer.check_val_every_n_epoch == 1:
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if not (trainer.enable_validation and any(trainer.num_val_batches)) and trainer.check_val_every_n_epoch == 1:
             self._report(trainer)
 
-    def _report(self, trainer: Any) -> None:
+    def _report(self, trainer: Trainer) -> None:
         if trainer.is_global_zero and self._trial is not None:
             if self.monitor not in trainer.callback_metrics:
                 raise ValueError(

@@ -13,10 +13,12 @@ from weakref import WeakKeyDictionary
 
 import torch
 
-from lightning_tune_dp._lightning.internals.lightning_internals import Inside, namespace_of, replaced
+from lightning_tune_dp._lightning.internals import checkpoints
+from lightning_tune_dp._lightning.internals.namespaces import Trainer, namespace_of
 from lightning_tune_dp._ranks.internals import torch_internals
 from lightning_tune_dp._tune import trial
 from lightning_tune_dp._tune.trial import KEY
+from lightning_tune_dp._upstream import replaced
 
 _FORMAT = 1
 _last_fit: WeakKeyDictionary[Any, tuple[int, list[Any]]] = WeakKeyDictionary()
@@ -26,7 +28,7 @@ _last_fit: WeakKeyDictionary[Any, tuple[int, list[Any]]] = WeakKeyDictionary()
 class Progress:
     """One Trainer call's place in its trial, on one rank."""
 
-    def __init__(self, trainer: Any, *, leads: bool) -> None:
+    def __init__(self, trainer: Trainer, *, leads: bool) -> None:
         """Every rank calls this, during `setup`. If a Trainer has several report callbacks, the first one `leads`."""
         self.reports = 0
         self.changes = ExitStack()
@@ -46,7 +48,7 @@ class Progress:
         self.is_silent = self._trial_id is None or (note is not None and not resumes and self._number <= note["call"])
         if resumes and leads:
             with this.checkpoint.as_directory() if this else nullcontext("") as directory:  # only rank 0 reads
-                self._loaded = Inside(trainer).preload_checkpoint(os.path.join(directory, note["filename"]))
+                self._loaded = checkpoints.preload(trainer, os.path.join(directory, note["filename"]))
 
     def on_load(self, checkpoint: dict[str, Any]) -> None:
         """If the user passed a `ckpt_path`, Lightning has loaded that in place of ours."""
@@ -54,7 +56,7 @@ class Progress:
             self._restored = checkpoint[KEY]
         self._loaded = None
 
-    def on_fit_start(self, trainer: Any) -> None:
+    def on_fit_start(self, trainer: Trainer) -> None:
         """The optimizers are as the model made them, and not yet overwritten from the checkpoint."""
         _last_fit[trainer] = (
             self._number,
@@ -66,22 +68,20 @@ class Progress:
             # A sanity check would clear them, and the fit that wrote the checkpoint has passed it.
             self.changes.enter_context(replaced(trainer, "num_sanity_val_steps", 0))
 
-    def on_train_start(self, trainer: Any) -> None:
+    def on_train_start(self, trainer: Trainer) -> None:
         record, self._restored = self._restored, None
         if record is None:
             return
         if record["trial_id"] != self._trial_id:
             _apply_mutations(trainer, record["optimizer_settings"], _last_fit[trainer][1])
-        inside = Inside(trainer)
         if not record["epoch_ended"]:
-            inside.resume_in_mid_epoch()
+            checkpoints.resume_in_mid_epoch(trainer)
             return
-        if trainer.is_global_zero:
-            torch.set_rng_state(record["random_state"].cpu())  # so that the shuffles go on, and do not start over
-        inside.resume_at_epoch_start()
+        torch.set_rng_state(record["random_state"].cpu())  # so that the shuffles go on, and do not start over
+        checkpoints.resume_at_epoch_start(trainer)
 
     @contextmanager
-    def checkpoint(self, trainer: Any, filename: str, *, epoch_ended: bool) -> Iterator[Any]:
+    def checkpoint(self, trainer: Trainer, filename: str, *, epoch_ended: bool) -> Iterator[Any]:
         """Every rank calls this, and rank 0 gets the checkpoint."""
         fit, settings = _last_fit.get(trainer, (None, []))
         self.record_being_saved = {
@@ -99,7 +99,7 @@ class Progress:
             "random_state": torch.get_rng_state(),
         }
         with ExitStack() as stack:
-            url, checkpoint = stack.enter_context(_scratch(trainer)) if trainer.is_global_zero else (None, None)
+            url, checkpoint = stack.enter_context(_staging(trainer)) if trainer.is_global_zero else (None, None)
             try:
                 trainer.save_checkpoint(f"{trainer.strategy.broadcast(url)}/{filename}", weights_only=False)
             finally:
@@ -110,11 +110,15 @@ class Progress:
             yield checkpoint
 
 
-def _scratch(trainer: Any) -> AbstractContextManager[tuple[str, Any]]:
-    from lightning_tune_dp._tune import scratch  # imports ray.tune, which the other ranks do without
+def _staging(trainer: Trainer) -> AbstractContextManager[tuple[str, Any]]:
+    from lightning_tune_dp._tune import checkpoint_staging  # imports ray.tune, which the other ranks do without
 
     writer, stock = type(trainer.strategy.checkpoint_io), namespace_of(trainer).plugins.TorchCheckpointIO
-    return scratch.in_memory() if writer.save_checkpoint is stock.save_checkpoint else scratch.on_disk()
+    return (
+        checkpoint_staging.in_memory()
+        if writer.save_checkpoint is stock.save_checkpoint
+        else checkpoint_staging.on_disk()
+    )
 
 
 def _numbers_in(group: dict[str, Any]) -> dict[str, Any]:
@@ -126,7 +130,7 @@ def _numbers_in(group: dict[str, Any]) -> dict[str, Any]:
     return {name: plain(value) for name, value in group.items() if plain(value) is not None}
 
 
-def _apply_mutations(trainer: Any, donors: list[Any], own: list[Any]) -> None:
+def _apply_mutations(trainer: Trainer, donors: list[Any], own: list[Any]) -> None:
     """The checkpoint is another trial's, as under PBT, and has just overwritten this trial's new settings.
 
     Whatever the model set differently from the donor's is put back. A learning rate keeps its place in its schedule.

@@ -10,10 +10,10 @@ from typing import Any
 class Share:
     """One rank's part of a step."""
 
-    samples: Sequence[Any]
-    """Never empty. A rank with no samples of its own gets some of another's, in case it must run the step."""
-    weight: float
-    """The factor for its mean loss that makes the average over the ranks the mean over all samples. 0 if idle."""
+    indices: Sequence[Any]
+    """Never empty. A rank with no samples of its own gets some of another's, to run the step on."""
+    samples: int
+    """0 in that case."""
 
 
 def split(batch: Sequence[Any], ranks: int, smallest: int = 1) -> list[Sequence[Any]]:
@@ -24,10 +24,8 @@ def split(batch: Sequence[Any], ranks: int, smallest: int = 1) -> list[Sequence[
     return [batch[start:end] for start, end in pairwise(edges)]
 
 
-def share_of(parts: Sequence[Sequence[Any]], rank: int, ranks: int) -> Share:
-    if rank >= len(parts):
-        return Share(parts[-1], 0.0)
-    return Share(parts[rank], len(parts[rank]) * ranks / sum(map(len, parts)))
+def share_of(parts: Sequence[Sequence[Any]], rank: int) -> Share:
+    return Share(parts[rank], len(parts[rank])) if rank < len(parts) else Share(parts[-1], 0)
 
 
 @dataclass(frozen=True)
@@ -60,8 +58,3 @@ class Dealer:
             return batches
         full, rest = divmod(batches, self.ranks)
         return full + (rest > 0 and not (self.drop_last and full))
-
-
-def interleave(shards: Sequence[Sequence[Any]]) -> list[Any]:
-    """Undo the dealing of evaluation, in which batch i goes to rank i % N."""
-    return [shard[turn] for turn in range(max(map(len, shards))) for shard in shards if turn < len(shard)]

@@ -3,71 +3,140 @@
 Every rank passes through every position, so that `batch_idx` and `limit_val_batches` mean what they do on one device.
 """
 
+import math
 from collections.abc import Iterator
-from itertools import chain, islice, repeat
+from itertools import islice, repeat
 from typing import Any
 
+import torch
 from torch.utils.data import DataLoader
 
-from lightning_tune_dp._lightning.data import loaders, streams
-from lightning_tune_dp._lightning.internals import lightning_internals
+from lightning_tune_dp._lightning.data import collating, loaders
+from lightning_tune_dp._lightning.data.noise import Noise
+from lightning_tune_dp._lightning.data.streams import Stream
+from lightning_tune_dp._lightning.internals import data as lightning_data
 from lightning_tune_dp._ranks.call import Call
+from lightning_tune_dp._ranks.internals import torch_internals
+from lightning_tune_dp._ranks.process import randomness
+from lightning_tune_dp._ranks.process.randomness import RandomState
 
 ELSEWHERE = object()
 """Stands for a batch that this rank has not loaded."""
 
 
-def for_evaluation(loader: Any, call: Call, *, deal: bool, read_all: bool) -> loaders.RankLoader:
-    """`read_all` is for loaders that Lightning zips together, whose own positions are not those of the steps."""
+def for_evaluation(loader: Any, call: Call, noise: Noise, *, deal: bool, zipped: bool, watches: bool) -> "Loader":
+    """The positions of loaders that Lightning zips together are not those of the steps, so all ranks read them all."""
     deal = not loaders.shards_itself(loader, call) and deal
-    if deal and not read_all and loaders.has_indices(loader) and streams.length_of(loader) is not None:
-        return _IndexedLoader(loader, call)
-    return _StreamedLoader(loader, call, deal=deal)
+    if deal and not zipped and loaders.has_indices(loader) and loaders.length_of(loader) is not None:
+        return _IndexedLoader(loader, call, noise, watches=watches)
+    return _StreamedLoader(loader, call, noise, deal=deal)
 
 
-class _IndexedLoader(loaders.RankLoader):
-    def __init__(self, loader: DataLoader[Any], call: Call) -> None:
-        super().__init__(loader, call)
-        self.dealt = True
+class _IndexedLoader(loaders.IndexedLoader):
+    repeated = False
+
+    def __init__(self, loader: DataLoader[Any], call: Call, noise: Noise, *, watches: bool) -> None:
+        super().__init__(loader, call, noise)
+        self.limit = math.inf
+        self.wants_all = self.has_all = False
+        """Whether this rank is to load every batch from the next pass on, and whether it does in this one."""
+        self._watches = watches and call.rank == 1
+        self._sampler: Iterator[Any] = iter(())
         self._batches: list[Any] | None = None
-        own = loaders.Indices(self._own, lambda: len(range(call.seat.rank, len(self), call.seat.world_size)), None)
-        self.source = loaders.with_indices(loader, own)
-        self.source.in_order = True
+        self._passes, self._is_rewound = 0, False
+
+    def __len__(self) -> int:
+        return len(self.original)
+
+    def rewind(self) -> bool:
+        """Make the next pass repeat this one. Returns whether this one has drawn all that one device would."""
+        self._is_rewound = True
+        return True
+
+    def __iter__(self) -> Iterator[Any]:
+        self._passes += 1
+        self.has_all, again, self._is_rewound = self.wants_all, self._is_rewound, False
+        if not again:
+            self._batches = None
+        rank = 0 if self.has_all else self.call.rank
+        watches = self._watches and not self.has_all
+        collator = collating.Collator(self, slices=False, counts=False, watches=watches, noise_of=rank)  # type: ignore[arg-type]
+        own = self.load(self._start_sampler, collator, **({"generator": torch.Generator()} if again else {}))
+        if self.deepest:
+            self._agreed()
+        return self._positions(own, self._passes)
+
+    def _start_sampler(self) -> Iterator[Any]:
+        if self._batches is None:
+            self._sampler = loaders.drain(iter(loaders.index_source(self.original)))
+        return self._own_indices()
 
     def _agreed(self) -> list[Any]:
-        """Made at first need, so that the sampler draws its random numbers when it would on one device."""
+        """Read at first need and no further than on one device, so that the sampler draws the same random numbers."""
         if self._batches is None:
-            indices = loaders.index_source(self.original)
-            mine = list(islice(indices, len(self))) if self.call.seat.rank == 0 else []
-            self._batches = self.call.channel.gather(mine)[0]
-            lightning_internals.tell_prediction_writers(indices, self._batches)
+            wanted = int(min(self.limit, len(self)))
+            with self.noise.shared():
+                own = list(islice(self._sampler, wanted + self.deepest))[:wanted]
+            self._batches = self.call.channel.broadcast(own, "dealing out an evaluation")
+            lightning_data.tell_prediction_writers(loaders.index_source(self.original), self._batches)
         return self._batches
 
-    def _own(self) -> Iterator[Any]:
-        yield from self._agreed()[self.call.seat.rank :: self.call.seat.world_size]
+    def _own_indices(self) -> Iterator[Any]:
+        yield from self._agreed() if self.has_all else self._agreed()[self.call.rank :: self.call.world_size]
 
-    def __iter__(self) -> Iterator[Any]:
-        self._batches = None
-        return self._positions(iter(self.source))
-
-    def _positions(self, own: Iterator[Any]) -> Iterator[Any]:
+    def _positions(self, own: Iterator[collating.Collated], this_pass: int) -> Iterator[Any]:
         for position in range(len(self._agreed())):
-            yield next(own) if position % self.call.seat.world_size == self.call.seat.rank else ELSEWHERE
+            is_mine = self.has_all or position % self.call.world_size == self.call.rank
+            yield next(own).batch if is_mine and this_pass == self._passes else ELSEWHERE
 
 
-class _StreamedLoader(loaders.RankLoader):
-    def __init__(self, loader: Any, call: Call, *, deal: bool) -> None:
-        super().__init__(loader, call)
-        self._untouched = not deal
-        self.dealt = None if deal else False
-        self.use_longest_length()
+class _StreamedLoader(Stream):
+    has_all = True
+
+    def __init__(self, loader: Any, call: Call, noise: Noise, *, deal: bool) -> None:
+        super().__init__(loader, call, noise, deal=deal)
+        self.limit = math.inf
+        self.wants_all = False
+        self.repeated = False
+        """Whether it is left alone, although every rank has the same data."""
+        own = [getattr(owner, "generator", None) for owner in (loader, getattr(loader, "sampler", None))]
+        self._generators = [
+            *collating.generators_in(loader),
+            *(each for each in own if isinstance(each, torch.Generator)),
+        ]
+        self._at_start: tuple[RandomState, list[Any]] | None = None
+        self._passes, self._is_read, self._had_workers = 0, False, False
+
+    def rewind(self) -> bool:
+        """Make the next pass repeat this one. Returns whether this one has drawn all that one device would."""
+        assert self._at_start is not None
+        self._at_start[0].restore()
+        for generator, state in zip(self._generators, self._at_start[1], strict=True):
+            randomness.set_state(generator, state)
+        if not self._had_workers:
+            torch_internals.stop_workers(self.source)
+        return self._is_read
 
     def __iter__(self) -> Iterator[Any]:
-        if self._untouched:
-            self.repeated, batches = streams.starts_alike(iter(self.source), self.call.channel)
-        else:
-            batches = self.read_stream()
-        if self.length is not None:
-            return islice(chain(batches, repeat(ELSEWHERE)), self.length)
+        self._passes += 1
+        self._had_workers = loaders.is_plain(self.source) and torch_internals.has_live_workers(self.source)
+        with self.noise.shared():
+            self._at_start = RandomState.capture(), list(map(randomness.state_of, self._generators))
+        self._is_read = False
+        return self._positions(self.read(), self._passes)
+
+    def _positions(self, batches: Iterator[Any], this_pass: int) -> Iterator[Any]:
+        if self.left_alone:
+            self.repeated, batches = self.starts_alike(batches)
+        batches, position = self.look_at(batches), 0
+        while this_pass == self._passes and (taken := list(islice(batches, 1))):
+            position += 1
+            self._is_read = position >= self.limit
+            yield taken[0]
+        self._is_read = True
         # Lightning closes a loader's books only on ranks that have had something from it.
-        return chain(list(islice(batches, 1)) or [ELSEWHERE], batches)
+        missing = (self.length or 1) - position if this_pass != self._passes or not self.dealt else 0
+        yield from repeat(ELSEWHERE, missing)
+
+
+Loader = _IndexedLoader | _StreamedLoader

@@ -1,19 +1,51 @@
 """What stands between Lightning's loops and the user's loaders: the part common to training and evaluation."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from itertools import islice
 from typing import Any
 
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
-from lightning_tune_dp._lightning.data import streams
-from lightning_tune_dp._log import log
+from lightning_tune_dp._lightning.data.collating import Collated, Collator
+from lightning_tune_dp._lightning.data.noise import Noise
 from lightning_tune_dp._ranks.call import Call
 from lightning_tune_dp._ranks.internals import torch_internals
 
 
+def length_of(loader: Any) -> int | None:
+    with suppress(TypeError, NotImplementedError):
+        return len(loader)
+    return None
+
+
+def drain(iterator: Iterator[Any]) -> Iterator[Any]:
+    """A `for` would call `iter` again, and a loader that is its own iterator starts over at that."""
+    while True:
+        try:
+            item = next(iterator)
+        except StopIteration:
+            return
+        yield item
+
+
+def take(iterator: Iterator[Any], limit: float) -> Iterator[Any]:
+    return iterator if limit == math.inf else islice(iterator, int(limit))
+
+
+def is_stateful(loader: Any) -> bool:
+    return hasattr(loader, "state_dict") and hasattr(loader, "load_state_dict")
+
+
+def is_plain(loader: Any) -> bool:
+    """Whether it yields what its `collate_fn` makes, and a copy of it can be read in its place."""
+    return isinstance(loader, DataLoader) and type(loader).__iter__ is DataLoader.__iter__ and not is_stateful(loader)
+
+
 def has_indices(loader: Any) -> bool:
     """Whether a rank can load some of the samples without reading the others."""
-    return isinstance(loader, DataLoader) and not isinstance(loader.dataset, IterableDataset)
+    return is_plain(loader) and not isinstance(loader.dataset, IterableDataset)
 
 
 def index_source(loader: DataLoader[Any]) -> Any:
@@ -21,101 +53,77 @@ def index_source(loader: DataLoader[Any]) -> Any:
     return loader.sampler if loader.batch_sampler is None else loader.batch_sampler
 
 
-def with_indices(loader: DataLoader[Any], indices: Iterable[Any]) -> DataLoader[Any]:
-    return torch_internals.copy_of_loader(
-        loader, **{"sampler" if loader.batch_sampler is None else "batch_sampler": indices}
-    )
+def with_indices(loader: DataLoader[Any], indices: Iterable[Any], **attributes: Any) -> DataLoader[Any]:
+    attributes["sampler" if loader.batch_sampler is None else "batch_sampler"] = indices
+    return torch_internals.copy_of_loader(loader, **attributes)
 
 
 def distributed_sampler_of(loader: Any) -> DistributedSampler[Any] | None:
-    samplers = (getattr(getattr(loader, "batch_sampler", None), "sampler", None), getattr(loader, "sampler", None))
-    return next((sampler for sampler in samplers if isinstance(sampler, DistributedSampler)), None)
+    sampler = getattr(loader, "sampler", None)
+    samplers = (
+        getattr(getattr(loader, "batch_sampler", None), "sampler", None),
+        sampler,
+        getattr(sampler, "sampler", None),
+    )
+    return next((each for each in samplers if isinstance(each, DistributedSampler)), None)
 
 
 def shards_itself(loader: Any, call: Call) -> bool:
-    """Whether the user has given the loader a DistributedSampler. Every rank calls this."""
-    if (sampler := distributed_sampler_of(loader)) is None:
+    """Whether the user has given the loader a DistributedSampler for several ranks. Every rank calls this."""
+    if (sampler := distributed_sampler_of(loader)) is None or sampler.num_replicas == 1:
         return False
-    if len(set(call.channel.gather(sampler.rank))) == 1 and sampler.num_replicas == call.seat.world_size:
-        sampler.rank = call.seat.rank  # it was built before the call, where every rank is still rank 0
+    ranks = call.channel.gather(sampler.rank, "comparing samplers")
+    if len(set(ranks)) == 1 and sampler.num_replicas == call.world_size:
+        sampler.rank = call.rank  # it was built before the call, where every rank is still rank 0
     return True
 
 
-class Indices:
-    """A sampler made of two functions."""
+class RankLoader:
+    """Lightning iterates over this, and reads the attributes of the user's loader through it."""
 
-    def __init__(self, iterate: Callable[[], Iterator[Any]], length: Callable[[], int], sampler: Any) -> None:
-        self._iterate, self._length = iterate, length
-        self.sampler = sampler
+    def __init__(self, original: Any, call: Call, noise: Noise) -> None:
+        self.original, self.call, self.noise = original, call, noise
+        self.dealt: bool | None = True
+        """False if each rank has data of its own. None for a stream that has not been looked at yet."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("original", "_iterator"):
+            raise AttributeError(name)
+        return getattr(self.original, name)
+
+    def close(self) -> None:
+        torch_internals.stop_workers(self.original)
+
+
+class IndexedLoader(RankLoader):
+    """Reads a copy of the user's DataLoader that is given this rank's indices."""
+
+    def __init__(self, original: DataLoader[Any], call: Call, noise: Noise) -> None:
+        super().__init__(original, call, noise)
+        self.depth = original.num_workers * (original.prefetch_factor or 0)
+        """How many batches of indices the loader takes ahead of those that it has yielded."""
+        self.deepest = max(call.channel.gather(self.depth, "comparing loaders"))
+        self._source: DataLoader[Any] | None = None
+
+    def load(self, indices: Callable[[], Iterator[Any]], collator: Collator, **attributes: Any) -> Iterator[Collated]:
+        if self._source is None or not torch_internals.has_live_workers(self._source):
+            attributes |= {"collate_fn": collator, "worker_init_fn": collator.init_worker, "in_order": True}
+            self._source = with_indices(self.original, _Indices(indices), **attributes)
+        with self.noise.shared():  # it draws a seed for its workers
+            return map(self._note_noise, iter(self._source))
+
+    def _note_noise(self, collated: Collated) -> Collated:
+        self.noise.drawn_by_data |= collated.has_drawn
+        return collated
+
+    def close(self) -> None:
+        super().close()
+        torch_internals.stop_workers(self._source)
+
+
+class _Indices:
+    def __init__(self, iterate: Callable[[], Iterator[Any]]) -> None:
+        self._iterate = iterate
 
     def __iter__(self) -> Iterator[Any]:
         return self._iterate()
-
-    def __len__(self) -> int:
-        return self._length()
-
-
-class RankLoader:
-    """Lightning iterates over this. It still reads and sets the attributes of the user's loader."""
-
-    def __init__(self, original: Any, call: Call) -> None:
-        self.original = original
-        self.source = original
-        """What is really read: the original, or a copy of it with this rank's indices."""
-        self.visible = original
-        """What `trainer.train_dataloader` and its like show. A rank may read it alone."""
-        self.call = call
-        self.dealt: bool | None = None
-        """False if each rank has data of its own. None for a stream that has not been looked at yet."""
-        self.repeated = False
-        """Whether it is left alone, although every rank has the same data."""
-        self.length = streams.length_of(original)
-        self._own_worker_init_fn = getattr(original, "worker_init_fn", None)
-
-    def __getattr__(self, name: str) -> Any:
-        if name in ("original", "source", "_iterator"):
-            raise AttributeError(name)
-        return getattr(self.source if name in ("state_dict", "load_state_dict") else self.original, name)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name == "worker_init_fn":
-            # Lightning's seeds each rank's workers apart, but all ranks must find the same order in a stream.
-            if self.dealt is None:
-                value.keywords["rank"] = 0
-            self.source.worker_init_fn = value
-        else:
-            super().__setattr__(name, value)
-
-    def __len__(self) -> int:
-        if self.length is None:
-            raise TypeError("this loader has no length")
-        return self.length
-
-    def use_longest_length(self) -> None:
-        lengths = self.call.channel.gather(self.length)
-        self.length = None if None in lengths else max(length or 0 for length in lengths)
-        if len(set(lengths)) > 1:
-            self.dealt = False
-
-    def read_stream(self) -> Iterator[Any]:
-        """The batches of a loader without indices. Settles whether they are to be dealt out."""
-        batches = streams.read_in_step(self.source, self.call.channel)
-        if self.dealt is None:
-            self.dealt, batches = streams.starts_alike(batches, self.call.channel)
-            name = type(getattr(self.original, "dataset", self.original)).__name__
-            if self.call.seat.rank == 0 and not self.dealt:
-                log.info(
-                    "%s starts with a different batch on each rank, so it is taken to shard itself and is left alone. "
-                    "If it only shuffles with a generator that is not seeded, each sample is seen %d times an epoch.",
-                    name,
-                    self.call.seat.world_size,
-                )
-            elif self.call.seat.rank == 0 and isinstance(self.original, DataLoader):
-                log.info("%s is the same on every rank, so each rank reads all of it and keeps its own part.", name)
-        return batches
-
-    def close(self) -> None:
-        torch_internals.stop_workers(self.source)
-        torch_internals.stop_workers(self.visible)
-        if getattr(self.original, "worker_init_fn", None) is not self._own_worker_init_fn:
-            self.original.worker_init_fn = self._own_worker_init_fn

@@ -1,97 +1,90 @@
-"""Data that can only be read from start to end: iterable datasets, and iterables that are no DataLoader."""
+"""Data that can only be read from start to end: iterable datasets, and loaders that iterate in a way of their own.
 
-import hashlib
-import pickle
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import suppress
+Every rank reads all of it, with the same random numbers, so that a stream that shuffles does so alike on all.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, nullcontext
 from itertools import chain, islice
 from typing import Any
 
-import numpy as np
-import torch
-from lightning_utilities.core.apply_func import apply_to_collection
+from torch.utils.data import DataLoader
 
-from lightning_tune_dp._ranks.process import randomness
-from lightning_tune_dp._ranks.transport.channel import Channel
+from lightning_tune_dp._lightning.data import loaders
+from lightning_tune_dp._lightning.data.collating import WholeAndSlice
+from lightning_tune_dp._lightning.data.noise import Noise
+from lightning_tune_dp._lightning.internals import data as lightning_data
+from lightning_tune_dp._log import log
+from lightning_tune_dp._ranks.call import Call
+from lightning_tune_dp._ranks.internals import torch_internals
+from lightning_tune_dp._ranks.transport.digests import digest
+from lightning_tune_dp._upstream import replaced
 
 
-def length_of(loader: Any) -> int | None:
-    with suppress(TypeError, NotImplementedError):
-        return len(loader)
-    return None
+class Stream(loaders.RankLoader):
+    def __init__(self, original: Any, call: Call, noise: Noise, *, deal: bool) -> None:
+        """Without `deal` it is left alone: each rank takes what it reads, with random numbers of its own."""
+        super().__init__(original, call, noise)
+        lengths = call.channel.gather(loaders.length_of(original), "comparing loaders")
+        self.length = None if None in lengths else max(length or 0 for length in lengths)
+        self.dealt = None if deal and len(set(lengths)) == 1 else False
+        self.left_alone = not deal
+        self.source = torch_internals.copy_of_loader(original) if loaders.is_plain(original) else original
+        self._changes = ExitStack()
+        noise.has_streams |= deal
+        if loaders.is_stateful(original):  # Lightning looks for these without calling `__getattr__`
+            self.state_dict, self.load_state_dict = original.state_dict, self.load_state
 
+    def load_state(self, state: Any) -> None:
+        self.original.load_state_dict(state)
 
-def read_in_step(loader: Iterable[Any], channel: Channel) -> Iterator[Any]:
-    """Iterate with the same random numbers on every rank, so that a stream that shuffles does so alike on all.
+    def __len__(self) -> int:
+        if self.length is None:
+            raise TypeError("this loader has no length")
+        return self.length
 
-    The seed costs rank 0 the one draw that a DataLoader would take on one device, and nothing more.
-    """
-    generator = getattr(loader, "generator", None)
-    draws = isinstance(loader, torch.utils.data.DataLoader) and generator is None
-    with torch.random.fork_rng(devices=[], enabled=not draws):
-        seed = randomness.draw_seed()
-    stream = randomness.PrivateStream(channel.gather(seed)[0])
-    with stream.active():
-        iterator = iter(loader)
+    def read(self, collate_fn: Callable[..., Any] | None = None) -> Iterator[Any]:
+        """Starts the loader now, and reads nothing before it is asked to."""
+        self._changes.close()
+        if (seeding := vars(self).get("worker_init_fn")) is not None:  # Lightning has set it
+            seeding = seeding if self.left_alone else lightning_data.as_on_rank_0(seeding)
+            self._changes.enter_context(replaced(self.source, "worker_init_fn", seeding))
+        with self.noise.shared(), replaced(self.source, "collate_fn", collate_fn) if collate_fn else nullcontext():
+            batches = loaders.drain(iter(self.source))
+        return batches if self.left_alone else self._with_shared_noise(batches)
 
-    def batches() -> Iterator[Any]:
+    def _with_shared_noise(self, batches: Iterator[Any]) -> Iterator[Any]:
         while True:
-            with stream.active():
-                taken = list(islice(iterator, 1))
+            with self.noise.shared():
+                taken = list(islice(batches, 1))
             if not taken:
                 return
             yield taken[0]
 
-    return batches()
+    def look_at(self, batches: Iterator[Any]) -> Iterator[Any]:
+        """Settles whether the batches are to be dealt out, and returns them all."""
+        if self.dealt is not None:
+            return batches
+        self.dealt, batches = self.starts_alike(batches)
+        name = type(getattr(self.original, "dataset", self.original)).__name__
+        if self.call.rank == 0 and not self.dealt:
+            log.warning(
+                "%s starts with a different batch on each rank, so it is taken to shard itself and is left alone. "
+                "If it only shuffles with a generator that is not seeded, each sample is seen %d times an epoch. "
+                "If it does shard itself, say so with `Trainer(use_distributed_sampler=False)`.",
+                name,
+                self.call.world_size,
+            )
+        elif self.call.rank == 0 and isinstance(self.original, DataLoader):
+            log.info("%s is the same on every rank, so each rank reads all of it and keeps its own part.", name)
+        return batches
 
+    def starts_alike(self, batches: Iterator[Any]) -> tuple[bool, Iterator[Any]]:
+        first = list(islice(batches, 1))
+        own = digest([each.whole if isinstance(each, WholeAndSlice) else each for each in first])
+        return len(set(self.call.channel.gather(own, "comparing first batches"))) == 1, chain(first, batches)
 
-def starts_alike(batches: Iterator[Any], channel: Channel) -> tuple[bool, Iterator[Any]]:
-    """Whether every rank has the same first batch, and so the stream does not shard itself. And the whole stream."""
-    first = list(islice(batches, 1))
-    return len(set(channel.gather(_fingerprint(first)))) == 1, chain(first, batches)
-
-
-def _fingerprint(batch: Any) -> bytes:
-    digest = hashlib.blake2b()
-
-    class Digester(pickle.Pickler):
-        def persistent_id(self, obj: Any) -> Any:
-            if isinstance(obj, torch.Tensor):  # the pickle of a tensor holds its address
-                flat = obj.detach().to_dense().cpu().contiguous().view(-1)
-                return flat.view(torch.uint8).numpy().tobytes()
-            return None
-
-    class Sink:
-        write = digest.update
-
-    digester = Digester(Sink())
-    digester.fast = True  # no memo, which would tell equal objects from identical ones
-    with suppress(Exception):  # what was hashed so far still tells most batches apart
-        digester.dump(batch)
-    return digest.digest()
-
-
-def size_of(batch: Any) -> int | None:
-    """The first dimension of the first array in a batch."""
-    if isinstance(batch, torch.Tensor | np.ndarray):
-        return len(batch) if batch.ndim else None
-    parts: Iterable[Any]
-    if isinstance(batch, Mapping):
-        parts = batch.values()
-    else:
-        parts = batch if isinstance(batch, list | tuple) else getattr(batch, "__dict__", {}).values()
-    return next((size for size in map(size_of, parts) if size is not None), None)
-
-
-def rows_of(batch: Any, rows: range, size: int) -> Any:
-    """A batch with only those rows of each array, and of each list of strings or numbers, that has `size` rows."""
-
-    def cut(part: Any) -> Any:
-        if isinstance(part, torch.Tensor | np.ndarray):
-            return part[rows.start : rows.stop] if part.ndim and len(part) == size else part
-        if len(part) == size and all(isinstance(item, str | bytes | int | float) for item in part):
-            return part[rows.start : rows.stop]
-        items = [rows_of(item, rows, size) for item in part]
-        return type(part)(*items) if hasattr(part, "_fields") else type(part)(items)
-
-    return apply_to_collection(batch, (torch.Tensor, np.ndarray, list, tuple), cut, allow_frozen=True)
+    def close(self) -> None:
+        super().close()
+        self._changes.close()
+        torch_internals.stop_workers(self.source)

@@ -1,131 +1,220 @@
-"""Loaders that give every rank the same number of training steps, and each step's weight."""
+"""Loaders that give every rank a piece for each training step, and the same number of steps."""
 
 from collections import deque
-from collections.abc import Iterator
-from dataclasses import dataclass
-from itertools import chain, islice
-from typing import Any
+from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
+from dataclasses import replace
+from itertools import chain, count, islice, repeat
+from typing import Any, NamedTuple
 
+import torch
 from torch.utils.data import BatchSampler, DataLoader
 
-from lightning_tune_dp._lightning.data import dealing, loaders, streams
+from lightning_tune_dp._lightning.data import dealing, loaders
+from lightning_tune_dp._lightning.data.batches import Piece, size_of
+from lightning_tune_dp._lightning.data.collating import Collated, Collator, Slicer, WholeAndSlice
+from lightning_tune_dp._lightning.data.noise import Noise
+from lightning_tune_dp._lightning.data.streams import Stream
+from lightning_tune_dp._lightning.notices import Notices
 from lightning_tune_dp._ranks.call import Call
+from lightning_tune_dp._ranks.transport.channel import Channel
 
 
-@dataclass(frozen=True)
-class Step:
-    batch: Any
-    weight: float
-    """0 if the batch is only a stand-in."""
-
-
-def for_training(loader: Any, call: Call, *, deal: bool, split_batches: bool, smallest: int) -> loaders.RankLoader:
+def for_training(
+    loader: Any, call: Call, noise: Noise, notices: Notices, dealer: dealing.Dealer, *, deal: bool
+) -> loaders.RankLoader:
     deal = not loaders.shards_itself(loader, call) and deal
-    ranks = call.seat.world_size
-    size = batch_size_of(loader)
-    smallest = min(smallest, size or smallest)
-    if deal and split_batches and size is not None and size < ranks:
-        raise ValueError(
-            f"`split_batches=True` divides each batch among {ranks} ranks, but the training loader has "
-            f"`batch_size={size}`. Pass `batch_size={ranks}` or more, use fewer devices, or leave out `split_batches`."
-        )
-    if deal and loaders.has_indices(loader) and loader.batch_sampler is not None:
-        plain = type(loader.batch_sampler) is BatchSampler
-        drop_last = bool(getattr(loader.batch_sampler, "drop_last", False))
-        return _IndexedLoader(loader, call, dealing.Dealer(ranks, split_batches, smallest, plain, drop_last))
-    if deal and loaders.has_indices(loader) and not split_batches:
-        return _IndexedLoader(loader, call, dealing.Dealer(ranks, split_batches=False))
-    return _StreamedLoader(loader, call, dealing.Dealer(ranks, split_batches, smallest), deal=deal)
+    sampler = loaders.index_source(loader) if isinstance(loader, DataLoader) else None
+    size = getattr(sampler, "batch_size", None)
+    if isinstance(size, int):
+        dealer = replace(dealer, smallest=min(dealer.smallest, size))
+        if deal and dealer.split_batches and size < dealer.ranks:
+            notices.warn(
+                "small batch",
+                f"`split_batches=True` divides each batch among {dealer.ranks} ranks, but the training loader has "
+                f"`batch_size={size}`, so some stay idle. Pass `batch_size={dealer.ranks}` or more, or use fewer "
+                "devices.",
+            )
+    if not (deal and loaders.has_indices(loader)):
+        return _StreamedLoader(loader, call, noise, notices, dealer, deal=deal)
+    if loader.batch_sampler is not None or isinstance(sampler, BatchSampler):
+        drop_last = bool(getattr(sampler, "drop_last", False))
+        dealer = replace(dealer, may_regroup=type(sampler) is BatchSampler, drop_last=drop_last)
+    elif dealer.split_batches:
+        _warn_of_whole_batches(loader, notices)
+    return _IndexedLoader(loader, call, noise, dealer)
 
 
-def batch_size_of(loader: Any) -> int | None:
-    size = getattr(getattr(loader, "batch_sampler", None), "batch_size", getattr(loader, "batch_size", None))
-    return size if isinstance(size, int) else None
+def _warn_of_whole_batches(loader: Any, notices: Notices) -> None:
+    notices.warn(
+        "whole batches",
+        f"The training loader, a {type(loader).__name__}, yields finished batches, and nothing says which of their "
+        "axes holds the samples. So `split_batches=True` cannot divide them: the result is right, but no faster and "
+        "no smaller than on one device. Let a DataLoader with a `batch_size` put the samples together.",
+    )
 
 
-class _IndexedLoader(loaders.RankLoader):
-    """Rank 0 reads the user's own sampler, just when one device would, and tells the others each step's indices."""
+class _Loaded(NamedTuple):
+    """What a rank tells the others, where the indices alone do not say what each has."""
 
-    def __init__(self, loader: DataLoader[Any], call: Call, dealer: dealing.Dealer) -> None:
-        super().__init__(loader, call)
-        self.dealt = True
+    samples: int
+    has_batch: bool
+    is_whole: bool = False
+    """Its slice came to nothing, so it has collated the whole batch, which decides."""
+    has_ended: bool = False
+
+
+def _agree(batch: Any, own: _Loaded, channel: Channel) -> Piece | None:
+    """Every rank calls this. None once all have run out."""
+    everyone = channel.gather(own, "loading a training batch")
+    if all(each.has_ended for each in everyone):
+        return None
+    samples = [each.samples for each in everyone]
+    if (whole := next((rank for rank, each in enumerate(everyone) if each.is_whole), None)) is not None:
+        samples = [size if rank == whole else 0 for rank, size in enumerate(samples)]
+    if not any(samples):
+        return Piece(None, 0, 0)
+    if not all(each.has_batch for each in everyone):
+        donor = next(rank for rank, size in enumerate(samples) if size)
+        lent = channel.gather(batch if channel.rank == donor else None, "lending a batch")[donor]
+        batch = lent if batch is None else batch
+    return Piece(batch, samples[channel.rank], sum(samples))
+
+
+def _size(batch: Any) -> int:
+    return 0 if batch is None else size_of(batch) or 1
+
+
+class _IndexedLoader(loaders.IndexedLoader):
+    """Rank 0 reads the user's own sampler, just when one device would, and posts each step's indices to the others."""
+
+    def __init__(self, loader: DataLoader[Any], call: Call, noise: Noise, dealer: dealing.Dealer) -> None:
+        super().__init__(loader, call, noise)
         self._dealer = dealer
-        self._weights: deque[float] = deque()
-        self.length = None if self.length is None else dealer.count_steps(self.length)
-        self.source = loaders.with_indices(loader, loaders.Indices(self._agreed, self.__len__, loader.sampler))
-        self.source.in_order = True  # the weights queue up in that order
-        self.visible = loaders.with_indices(loader, loaders.Indices(self._alone, self.__len__, loader.sampler))
+        self._lists_samples = loader.batch_sampler is not None or isinstance(loader.sampler, BatchSampler)
+        self._topic = f"the indices of loader {call.channel.new_topic()}"
+        self._passes = self._read = 0
+        self._everyone_reads = False
+        self._steps: Iterator[Any] = iter(())
+        self._ahead: deque[Any] = deque()
+        """On rank 0: the steps that it has posted and not yet asked for itself."""
+        self._loading: deque[Any] = deque()
+        """The steps whose batches have not come out of the loader yet."""
 
-    def _steps(self) -> Iterator[Any]:
-        indices = loaders.index_source(self.original)
-        return self._dealer.steps([index] if self.original.batch_sampler is None else list(index) for index in indices)
+    def __len__(self) -> int:
+        return self._dealer.count_steps(len(self.original))
 
-    def _mine(self, parts: Any) -> tuple[Any, float]:
-        share = dealing.share_of(parts, self.call.seat.rank, self.call.seat.world_size)
-        return share.samples[0] if self.original.batch_sampler is None else share.samples, share.weight
+    def __iter__(self) -> Iterator[Piece]:
+        self._passes += 1
+        self._read, self._everyone_reads = 0, self.noise.has_streams
+        self._ahead.clear()
+        self._loading.clear()
+        split, rank = self._dealer.split_batches, self.call.rank
+        collator = Collator(self, slices=split, counts=True, watches=split and rank == 1, noise_of=rank)  # type: ignore[arg-type]
+        batches = self.load(self._start_sampler, collator)
+        self._read_up_to(self.deepest)
+        is_certain = self._lists_samples and (not collator.is_custom or self.original.batch_sampler is None)
+        return (self._piece(each, self._loading.popleft(), is_certain) for each in batches)
 
-    def _alone(self) -> Iterator[Any]:
-        return (self._mine(parts)[0] for parts in self._steps())
+    def _start_sampler(self) -> Iterator[Any]:
+        if self.call.rank == 0 or self._everyone_reads:
+            indices = loaders.drain(iter(loaders.index_source(self.original)))
+            self._steps = self._dealer.steps(list(each) if self._lists_samples else [each] for each in indices)
+        return self._own_indices()
 
-    def _agreed(self) -> Iterator[Any]:
-        steps = self._steps() if self.call.seat.rank == 0 else iter(())
-        while (parts := self.call.channel.broadcast(next(steps, None))) is not None:
-            indices, weight = self._mine(parts)
-            self._weights.append(weight)
-            yield indices
+    def _read_up_to(self, steps: int) -> None:
+        while self._read < steps and (self.call.rank == 0 or self._everyone_reads):
+            with self.noise.shared() if self._everyone_reads else nullcontext():
+                parts = next(self._steps, None)
+            if self.call.rank == 0:
+                self.call.channel.post(self._topic, (self._passes, self._read), parts)
+                self._ahead.append(parts)
+            self._read += 1
 
-    def __iter__(self) -> Iterator[Step]:
-        self._weights.clear()
-        return (Step(batch, self._weights.popleft()) for batch in self.source)
+    def _own_indices(self) -> Iterator[Any]:
+        call = self.call
+        for step in count():
+            self._read_up_to(step + 1 + self.deepest - self.depth)  # no rank ever waits for a step that is not due
+            parts = call.channel.take(self._topic, (self._passes, step))[0] if call.rank else self._ahead.popleft()
+            if parts is None:
+                return
+            self._loading.append(parts)
+            own = dealing.share_of(parts, call.rank).indices
+            yield own if self._lists_samples else own[0]
+
+    def _piece(self, collated: Collated, parts: list[Sequence[Any]], is_certain: bool) -> Piece:
+        batch, samples = collated.batch, dealing.share_of(parts, self.call.rank).samples
+        if is_certain:
+            return Piece(batch, samples, sum(map(len, parts)))
+        is_whole = batch is None and self._dealer.split_batches and self._lists_samples
+        if is_whole:
+            samples = len(indices := [index for part in parts for index in part])
+            collated = self._load_here(indices)
+            batch = collated.batch
+        if samples:
+            samples = samples - collated.left_out if self._lists_samples and batch is not None else _size(batch)
+        piece = _agree(batch, _Loaded(samples, batch is not None, is_whole), self.call.channel)
+        assert piece is not None
+        return piece
+
+    def _load_here(self, indices: list[Any]) -> Collated:
+        collator = Collator(self.original, slices=False, counts=True, watches=False, noise_of=0)
+        options = {"num_workers": 0, "timeout": 0, "generator": torch.Generator(), "collate_fn": collator}
+        return next(iter(loaders.with_indices(self.original, [indices], **options)))  # type: ignore[no-any-return]
 
 
-class _StreamedLoader(loaders.RankLoader):
+class _StreamedLoader(Stream):
     """Each rank reads by itself, and all go on until the last has run out."""
 
-    def __init__(self, loader: Any, call: Call, dealer: dealing.Dealer, *, deal: bool) -> None:
-        super().__init__(loader, call)
-        self._dealer = dealer
-        self._untouched = not deal
+    def __init__(
+        self, loader: Any, call: Call, noise: Noise, notices: Notices, dealer: dealing.Dealer, *, deal: bool
+    ) -> None:
+        super().__init__(loader, call, noise, deal=deal)
+        self._dealer, self._notices = dealer, notices
         self._started: Iterator[Any] | None = None
-        self.dealt = None if deal else False
-        self.use_longest_length()
+        batches_samples = isinstance(loader, DataLoader) and loader.batch_sampler is not None
+        self._collates = batches_samples and type(loader).__iter__.__module__.startswith(("torch.", "torchdata."))
+
+    def load_state(self, state: Any) -> None:
+        self._started = None
+        super().load_state(state)
 
     def __len__(self) -> int:
         batches = super().__len__()
-        if self.dealt is None:  # Lightning asks before it iterates, and the answer depends on the first batch
-            self._started = self.read_stream()
+        if self.dealt is None and not self._dealer.split_batches:  # the number of steps depends on the first batch
+            self._started = self.look_at(self.read())
         return self._dealer.count_steps(batches) if self.dealt else batches
 
-    def __iter__(self) -> Iterator[Step]:
-        batches, self._started = self._started or (iter(self.source) if self._untouched else self.read_stream()), None
-        return self._in_lockstep(self._deal(batches) if self.dealt else ((batch, 1) for batch in batches))
+    def __iter__(self) -> Iterator[Piece]:
+        slices = self._dealer.split_batches and self._collates and self.dealt is not False
+        started, self._started = self._started, None
+        return self._pieces(
+            started or self.read(Slicer(self.original, self._dealer, self.call.rank) if slices else None)
+        )
 
-    def _deal(self, batches: Iterator[Any]) -> Iterator[tuple[Any, int]]:
-        """This rank's batch for each step, and its number of samples: 0 for a stand-in."""
-        rank, ranks = self.call.seat.rank, self.call.seat.world_size
-        if not self._dealer.split_batches:
-            while turn := list(islice(batches, ranks)):
-                yield (turn[rank], streams.size_of(turn[rank]) or 1) if rank < len(turn) else (turn[-1], 0)
-            return
-        for batch in batches:
-            if (size := streams.size_of(batch)) is None:
-                raise TypeError(
-                    f"`split_batches=True` divides a stream's batches by the rows of their tensors, but a "
-                    f"{type(batch).__name__} has none. Yield tensors or arrays, or leave out `split_batches`."
-                )
-            share = dealing.share_of(dealing.split(range(size), ranks, self._dealer.smallest), rank, ranks)
-            assert isinstance(share.samples, range)
-            yield streams.rows_of(batch, share.samples, size), len(share.samples) if share.weight else 0
-
-    def _in_lockstep(self, own: Iterator[tuple[Any, int]]) -> Iterator[Step]:
-        channel, stand_in = self.call.channel, None
-        for position, (batch, size) in enumerate(chain(own, iter(lambda: (None, 0), None))):
-            sizes = channel.gather(size)
-            if not any(sizes):
+    def _pieces(self, batches: Iterator[Any]) -> Iterator[Piece]:
+        ended = repeat((None, _Loaded(0, has_batch=False, has_ended=True)))
+        for batch, own in chain(self._own_batches(self.look_at(batches)), ended):
+            if (piece := _agree(batch, own, self.call.channel)) is None:
                 return
-            if position == 0 and not all(sizes):
-                donor = next(rank for rank, other in enumerate(sizes) if other)
-                stand_in = channel.gather(batch if channel.rank == donor else None)[donor]
-            if size:
-                stand_in = batch
-            yield Step(stand_in, size * len(sizes) / sum(sizes))
+            yield piece
+
+    def _own_batches(self, batches: Iterator[Any]) -> Iterator[tuple[Any, _Loaded]]:
+        rank = self.call.rank
+        if self.dealt and not self._dealer.split_batches:
+            while turn := list(islice(batches, self.call.world_size)):
+                batch = turn[min(rank, len(turn) - 1)]
+                yield batch, _Loaded(_size(batch) if rank < len(turn) else 0, batch is not None)
+            return
+        for item in batches:
+            is_sliced = isinstance(item, WholeAndSlice)
+            whole = item.whole if is_sliced else item
+            if not self.dealt:
+                yield whole, _Loaded(_size(whole), whole is not None)
+            elif is_sliced and whole is not None and item.own.batch is not None:
+                self.noise.drawn_by_data |= item.own.has_drawn
+                yield item.own.batch, _Loaded(item.samples and item.samples - item.own.left_out, has_batch=True)
+            else:
+                if not self._collates:
+                    _warn_of_whole_batches(self.original, self._notices)
+                yield whole, _Loaded(_size(whole), whole is not None, is_whole=True)

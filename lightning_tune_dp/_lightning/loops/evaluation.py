@@ -1,117 +1,259 @@
-"""Runs each batch of a validation, test or prediction on one rank, and puts the results together."""
+"""Validation, test and prediction: each batch runs on one rank, and what the steps leave behind is put together.
+
+Whether that can be done shows only in what the steps do. So the ranks look after their first batches and at the end of
+each loader. If it cannot, they take everything back, and from then on every rank runs every batch.
+"""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from functools import partial
+from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass, field
+from itertools import count
 from typing import Any
 
-from lightning_tune_dp._lightning.data import dealing, streams
-from lightning_tune_dp._lightning.data.evaluation_loaders import ELSEWHERE
-from lightning_tune_dp._lightning.internals.lightning_internals import Inside, Seam, replaced
-from lightning_tune_dp._lightning.loops.collectives import Collectives
-from lightning_tune_dp._lightning.metrics.logged_values import LoggedValues
-from lightning_tune_dp._ranks.call import Call
+from torch.nn.parameter import is_lazy
+
+from lightning_tune_dp._lightning.data import loaders
+from lightning_tune_dp._lightning.data.batches import size_of
+from lightning_tune_dp._lightning.data.evaluation_loaders import ELSEWHERE, Loader
+from lightning_tune_dp._lightning.internals import data as lightning_data
+from lightning_tune_dp._lightning.internals.evaluation import EvaluationLoop
+from lightning_tune_dp._lightning.loops.outputs import Outputs
+from lightning_tune_dp._lightning.loops.parts import Parts
+from lightning_tune_dp._lightning.notices import listed
+from lightning_tune_dp._lightning.state.collected import Collected
+from lightning_tune_dp._lightning.state.inventory import name_of
+from lightning_tune_dp._ranks.process.randomness import RandomState
+from lightning_tune_dp._upstream import replaced
+
+RunBatch = Callable[[Any, int, int, Any], None]
+_MISSING_AN_EARLIER_BATCH = (AttributeError, LookupError, NameError, TypeError)
+"""What a step raises if it counts on something that an earlier batch has set up."""
+
+
+@dataclass
+class _Run:
+    """One pass over one loader, or over several that are zipped."""
+
+    index: int
+    loaders: list[Loader]
+    run_batch: RunBatch
+    collected: Collected | None = None
+    """None if every rank runs every batch."""
+    is_dealt: bool = False
+    """Otherwise each rank has data of its own, and there is no other way to run it."""
+    ways_back: list[Callable[[], None]] = field(default_factory=list)
+    error: str | None = None
+    is_redone: bool = False
 
 
 class Evaluation:
-    def __init__(self, inside: Inside, call: Call, logged: LoggedValues, collectives: Collectives) -> None:
-        self.samples = 0
-        self._inside, self._trainer, self._call = inside, inside.trainer, call
-        self._logged, self._collectives = logged, collectives
-        self._last_batches: dict[int, tuple[Any, ...]] = {}
-        """For each loader, the arguments of this rank's last step."""
+    """For one of Lightning's loops."""
+
+    def __init__(self, parts: Parts, loop: EvaluationLoop) -> None:
+        self._parts, self._loop, self._stage = parts, loop, loop.stage
+        self._outputs = Outputs(parts, loop)
+        self._run: _Run | None = None
+        self._samples = 0
+        self._has_looked = self._cannot_divide = self._is_undivided = False
 
     @contextmanager
     def attached(self) -> Iterator[None]:
-        inside = self._inside
+        loop = self._loop
         with ExitStack() as stack:
-            for loop in inside.evaluation_loops:
-                batch, loader_end, end = inside.evaluation_seams(loop)
-                stack.enter_context(end.wrapped(partial(self._end, getattr(loop, batch.name))))
-                stack.enter_context(batch.wrapped(partial(self._run_batch, loop)))
-                stack.enter_context(loader_end.wrapped(self._pool_and))
-            stack.enter_context(inside.prediction_batch.wrapped(partial(self._run_batch, self._trainer.predict_loop)))
-            stack.enter_context(inside.prediction_end.wrapped(self._collect_predictions))
+            for seam, wrapper in (
+                (loop.run, self._run_pass),
+                (loop.start_loaders, self._start_loaders),
+                (loop.start_hooks, self._start_hooks),
+                (loop.batch, self._take_batch),
+                (loop.loader_end, self._end_loader),
+                (loop.end, self._end_pass),
+            ):
+                if seam is not None:
+                    stack.enter_context(seam.wrapped(wrapper))
+            stack.enter_context(replaced(loop.loop, "inference_mode", False))  # gloo cannot write to such tensors
             yield
 
-    def _run_batch(
-        self, loop: Any, run: Callable[..., None], batch: Any, batch_idx: int, dataloader_idx: int, iterator: Any
-    ) -> None:
-        seat = self._call.seat
-        is_dealt = getattr(self._inside.loaders_of(loop)[dataloader_idx], "dealt", False)
-        if batch is ELSEWHERE or (is_dealt and batch_idx % seat.world_size != seat.rank):
-            self._inside.pass_over_batch(loop, dataloader_idx)
+    def _loaders(self) -> list[Any]:
+        return lightning_data.loaders_of(self._loop.loop)
+
+    def _run_pass(self, run: Callable[[], Any]) -> Any:
+        try:
+            return run()
+        except BaseException:
+            if self._run is not None:
+                self._loop.mark_as_in_a_batch()
+            raise
+        finally:
+            self._run, self._samples = None, 0
+
+    def _start_loaders(self, start: Callable[[], None]) -> None:
+        self._parts.boundary.meet()
+        ours = [each for each in self._loaders() if isinstance(each, loaders.RankLoader)]
+        code = self._parts.hooks.in_steps(self._stage)
+        if {"backward", "step"} <= code.names or {"manual_backward", "step"} <= code.names:
+            self._stop_dividing("they train the model")
+        elif any(isinstance(each.original, Iterator) for each in ours) and not self._parts.hooks.gather_by_hand:
+            self._stop_dividing("the loader is an iterator, which could not be read again if that were needed")
+        self._is_undivided = self._cannot_divide or any(map(is_lazy, self._parts.trainer.lightning_module.parameters()))
+        for loader, limit in zip(ours, self._loop.limits, strict=False):
+            loader.limit, loader.wants_all = limit, self._is_undivided  # type: ignore[attr-defined]
+        start()
+
+    def _start_hooks(self, call_hooks: Callable[[], None]) -> None:
+        call_hooks()
+        self._parts.look_over(self._stage)
+        self._parts.boundary.meet()
+
+    def _stop_dividing(self, reason: str, cure: str = "") -> None:
+        self._cannot_divide = self._is_undivided = True
+        self._parts.notices.warn(
+            f"undivided {self._stage}",
+            f"Every rank runs every batch of the {self._stage} steps, because {reason}. The result is right, but no "
+            f"faster than on one device.{cure}",
+        )
+
+    # One loader
+
+    def _begin(self, run_batch: RunBatch, index: int) -> _Run:
+        parts, found = self._parts, self._loaders()
+        found = found if self._loop.is_zipped else [found[index]]
+        run = self._run = _Run(index, [each for each in found if isinstance(each, loaders.RankLoader)], run_batch)  # type: ignore[misc]
+        are_alike = bool(run.loaders) and all(each.dealt or each.repeated for each in run.loaders)
+        is_repeated = any(each.repeated for each in run.loaders)
+        if are_alike and (is_repeated or (self._is_undivided and all(each.has_all for each in run.loaders))):
+            parts.boundary.meet()
+            return run
+        parts.noise.diverge(self._stage, parts.trainer.current_epoch, parts.trainer.global_step)
+        run.collected = Collected(self._stage, parts.hooks, parts.metrics, parts.channel, can_be_redone=are_alike)
+        run.is_dealt = are_alike
+        run.ways_back = [run.collected.before.restore, parts.metrics.go_back(), self._loop.bookmark()]
+        return run
+
+    def _take_batch(self, run_batch: RunBatch, batch: Any, position: int, index: int, iterator: Any) -> None:
+        call = self._parts.call
+        if self._run is not None and self._run.index != index:
+            self._finish()
+        run = self._run or self._begin(run_batch, index)
+        if self._parts.boundary.got_sigterm:
+            self._parts.loop.note_sigterm()
+        if run.is_redone:
             return
-        self.samples += streams.size_of(batch) or 1
-        self._last_batches[dataloader_idx] = (batch, batch_idx, dataloader_idx, iterator)
-        with replaced(self._collectives, "in_evaluation_batch", True):
-            run(batch, batch_idx, dataloader_idx, iterator)
+        if batch is ELSEWHERE or run.error or (run.is_dealt and position % call.world_size != call.rank):
+            self._outputs.pass_over(position, index)
+        elif run.collected is None:
+            self._run_whole(run, batch, position)
+        else:
+            self._run_own(run, run.collected, batch, position, iterator)
+        if run.is_dealt and position == call.world_size - 1 and not self._has_looked:
+            self._has_looked = True
+            self._look(run)
+
+    def _run_own(self, run: _Run, collected: Collected, batch: Any, position: int, iterator: Any) -> None:
+        parts, samples = self._parts, size_of(batch) or 1
+        needs_others = parts.hooks.in_steps(self._stage).is_written_for_ddp
+        may_hold_errors = run.is_dealt and position and not (needs_others or parts.sharded)
+        try:
+            with parts.collectives.in_evaluation_batch(alone=not needs_others), self._outputs.of_batch(position):
+                run.run_batch(batch, position, run.index, iterator)
+        except _MISSING_AN_EARLIER_BATCH as error:  # a real fault comes again when all ranks run all batches
+            if not may_hold_errors:
+                raise
+            run.error = f"{type(error).__name__}: {error}"
+        collected.end_batch(position, samples)
+
+    def _run_whole(self, run: _Run, batch: Any, position: int) -> None:
+        parts = self._parts
+        self._samples += size_of(batch) or 1
+        alone = not parts.hooks.in_steps(self._stage).is_written_for_ddp
+        with parts.collectives.in_evaluation_batch(alone=alone), replaced(parts.logged, "muted", parts.call.rank > 0):
+            run.run_batch(batch, position, run.index, None)
 
     @contextmanager
     def standing_in(self) -> Iterator[None]:
-        collectives = self._collectives
+        """For a step that this rank runs only because the others need its shards."""
+        parts, collected = self._parts, self._run and self._run.collected
         with (
-            self._logged.muted(),
-            replaced(collectives, "in_evaluation_batch", True),
-            replaced(collectives, "standing_in", True),
+            parts.collectives.in_evaluation_batch(alone=not parts.hooks.in_steps(self._stage).is_written_for_ddp),
+            replaced(parts.collectives, "standing_in", True),
+            replaced(parts.logged, "muted", True),
+            collected.standing_in() if collected else nullcontext(),
         ):
             yield
 
+    def _look(self, run: _Run) -> list[str]:
+        """Every rank calls this. Returns what cannot be merged, if running the loader again would not help."""
+        assert run.collected is not None
+        changed = list(map(name_of, run.collected.compare()))
+        error = next(filter(None, self._parts.channel.gather(run.error, "looking for errors")), None)
+        if not (error or (changed and run.is_dealt and not run.collected.is_gathered_by_hand)):
+            return changed
+        self._redo(run, run.collected)
+        self._stop_dividing(
+            f"they change {listed(changed)}" if changed else f"a batch fails without those before it ({error})",
+            " To divide them, let the steps only call `self.log`, update torchmetrics objects and append to lists.",
+        )
+        return []
+
+    def _redo(self, run: _Run, collected: Collected) -> None:
+        parts = self._parts
+        parts.notices.warn_of(
+            list(map(name_of, collected.before.beyond_restoring())),
+            "{} is too large to keep a copy of, so what the first batches have done to it stays when they run again. "
+            "That is harmless if they assign to it, and wrong if they add to it.",
+        )
+        for go_back in run.ways_back:
+            go_back()
+        self._outputs.forget(run.index)
+        run.collected, run.is_dealt, run.error = None, False, None
+        parts.boundary.meet()
+        for loader in self._loaders():
+            loader.wants_all = True
+        drawn = RandomState.capture()
+        was_read = all([loader.rewind() for loader in reversed(run.loaders)])
+        if self._loop.is_zipped:
+            batches = (batch for batch, _, _ in loaders.drain(self._loop.restart()))
+        else:
+            batches = loaders.take(iter(run.loaders[0]), run.loaders[0].limit)  # type: ignore[assignment]
+        for position, batch in zip(count(), batches):
+            self._run_whole(run, batch, position)
+        if was_read:
+            drawn.restore()
+        run.is_redone = True
+
+    def _finish(self) -> None:
+        if (run := self._run) is None:
+            return
+        unmerged = self._look(run) if run.collected is not None else []
+        self._parts.notices.warn_of(
+            unmerged,
+            f"The {self._stage} steps change {{}}, but each rank sees only its own batches, and such changes cannot be "
+            "put together. You get rank 0's value, which differs from one device's. Append to a list, or use a "
+            "torchmetrics object.",
+        )
+        if run.collected is None:
+            self._parts.look_over(self._stage)
+        else:
+            self._samples += run.collected.samples
+            run.collected.merge()
+            self._outputs.end_loader(run.index)
+        self._parts.gathering.after_steps(self._stage, run.collected)
+        self._run = None
+
+    def _end_loader(self, close_books: Callable[[], None]) -> None:
+        self._finish()
+        self._pool_and(close_books)
+
+    def pool_epoch(self) -> None:
+        self._parts.logged.pool_epoch(self._samples, whole=self._parts.gathering.sees_the_whole(self._stage))
+
     def _pool_and(self, then: Callable[[], None]) -> None:
-        self._logged.pool_epoch(self.samples)
+        self.pool_epoch()
         then()
 
-    def _end(self, run_batch: Callable[..., None], call_hooks: Callable[[], None]) -> None:
-        """A hook that works on the outputs it has collected, as in `torch.stack(outputs)`, fails where there are none.
-
-        Only then does that rank run a batch of another's, and the hook again. What it logs there does not count.
-        """
-        spares = self._borrow_batches()
-
-        def retry(hook: Callable[..., None], *args: Any) -> None:
-            try:
-                hook(*args)
-            except Exception:
-                if not spares:
-                    raise
-                with self.standing_in():
-                    while spares:
-                        run_batch(*spares.pop(0))
-                self._inside.back_to_epoch_end()
-                self._collectives.standing_in = not self.samples
-                hook(*args)
-
-        name = "on_test_epoch_end" if self._trainer.testing else "on_validation_epoch_end"
-        with ExitStack() as stack:
-            stack.enter_context(replaced(self._collectives, "standing_in", False))
-            stack.enter_context(self._inside.epoch_values_taken.wrapped(self._pool_and))
-            for owner in [*self._trainer.callbacks, self._trainer.lightning_module] if spares else []:
-                stack.enter_context(Seam(owner, name).wrapped(retry))
-            call_hooks()
-        self.samples = 0
-        self._last_batches.clear()
-
-    def _borrow_batches(self) -> list[tuple[Any, ...]]:
-        """A batch of each loader from which this rank has had none."""
-        channel, spares = self._call.channel, []
-        had = channel.gather(set(self._last_batches))
-        for loader in sorted(set.union(*had) - set.intersection(*had)):
-            donor = next(rank for rank, theirs in enumerate(had) if loader in theirs)
-            spare = channel.gather(self._last_batches[loader] if channel.rank == donor else None)[donor]
-            if spare is not None and loader not in self._last_batches:
-                spares.append(spare)
-        return spares
-
-    def _collect_predictions(self, call_hooks: Callable[[], Any]) -> Any:
-        loop, channel = self._trainer.predict_loop, self._call.channel
-        channel.barrier()
-        call_hooks()
-        if not loop.return_predictions:
-            return None
-        own = self._inside.predictions_by_loader
-        repeated = [getattr(loader, "repeated", False) for loader in self._inside.loaders_of(loop)]
-        everyone = channel.collect([[] if same else batches for same, batches in zip(repeated, own, strict=True)])
-        for index, same in enumerate(repeated):
-            if not same:
-                own[index] = dealing.interleave([theirs[index] for theirs in everyone])
-        return loop.predictions
+    def _end_pass(self, call_hooks: Callable[[], Any]) -> Any:
+        self._finish()
+        self._parts.boundary.meet()
+        if self._loop.predicts:
+            return self._outputs.end_prediction(call_hooks)
+        with self._loop.epoch_values_taken.wrapped(self._pool_and):
+            return call_hooks()

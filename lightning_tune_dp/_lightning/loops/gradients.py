@@ -1,16 +1,30 @@
-"""Lets DDP finish a backward pass that did not reach every parameter on this rank.
+"""Makes the gradient on every rank the mean of all ranks' gradients.
+
+DDP does that while the backward pass runs, for the dense parameters that were trainable when it was built. Whatever it
+does not cover is averaged afterwards, one tensor at a time, and DDP is built anew when the model has changed.
 
 DDP's `find_unused_parameters` walks the graph in each step and breaks reentrant checkpointing. Here, parameters that
 were left out get a second backward pass with no gradient in it, which is all that DDP was waiting for.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
+import torch.distributed as dist
+from torch import nn
+from torch.autograd.graph import get_gradient_edge
+from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
+from torch.nn.parameter import is_lazy
 
+from lightning_tune_dp._lightning.internals.namespaces import Trainer
 from lightning_tune_dp._ranks.internals import torch_internals
+from lightning_tune_dp._ranks.transport.channel import Channel
+from lightning_tune_dp._upstream import replaced
+
+_IDENTITY = nn.Identity()
 
 
 class _NoGradient(torch.autograd.Function):
@@ -24,54 +38,171 @@ class _NoGradient(torch.autograd.Function):
         return (None,) * ctx.count
 
 
-def trainable(module: torch.nn.Module) -> list[torch.nn.Parameter]:
-    ignored = torch_internals.ignored_by_ddp(module)
-    return [value for name, value in module.named_parameters() if value.requires_grad and name not in ignored]
-
-
 class Gradients:
-    def __init__(self, wrapper: DistributedDataParallel) -> None:
-        self.wrapper = wrapper
-        self._parameters = trainable(wrapper.module)
+    def __init__(self, trainer: Trainer, channel: Channel, *, sharded: bool) -> None:
+        self.accumulating = False
+        """Whether a backward pass leaves its gradients on this rank, for a later one to average."""
+        self._trainer, self._channel, self._sharded = trainer, channel, sharded
+        self._wrapper: DistributedDataParallel | None = None
+        self._covered: dict[torch.Tensor, object] = {}
+        """DDP's parameters, each with the node of the graph on which DDP has its hook."""
+        self._once_trained: set[torch.Tensor] = set()
+        self._others: list[torch.Tensor] = []
         self._reached: set[torch.Tensor] = set()
-        self._hooks = [value.register_post_accumulate_grad_hook(self._reached.add) for value in self._parameters]
+        self._hooks, self._hooks_for_plain_passes = ExitStack(), ExitStack()
+        self._last_look: object = None
+        self._is_stale = self._is_pending = self._is_queued = False
+        self._plain_weight: float | None = None
 
-    @property
-    def covers_all(self) -> bool:
-        """False once a parameter has been unfrozen, as in fine-tuning. DDP would silently not average it."""
-        return set(trainable(self.wrapper.module)) <= set(self._parameters)
+    # DDP
 
-    def start_backward(self) -> None:
+    def wrap(self, module: nn.Module, make: Callable[[nn.Module], Any]) -> nn.Module:
+        coverable = _coverable(module)
+        wanted = [each for each in coverable if each.requires_grad or each in self._once_trained]
+        self._last_look = None
+        if not wanted:
+            return module
+        self._once_trained.update(wanted)
+        tensors = (*module.named_parameters(remove_duplicate=False), *module.named_buffers(remove_duplicate=False))
+        hidden = {name for name, each in tensors if each not in coverable}
+        with torch_internals.hidden_from_ddp(module, hidden), _trainable(wanted):
+            wrapper = self._wrapper = make(module)
+            self._covered = {each: get_gradient_edge(each).node for each in wanted}
+            for each in wanted:
+                self._hooks.callback(each.register_post_accumulate_grad_hook(self._reached.add).remove)
+        return wrapper  # type: ignore[no-any-return]
+
+    def unwrap(self) -> None:
+        self._hooks.close()
+        self._hooks_for_plain_passes.close()
+        self._covered, self._last_look = {}, None
+        if self._wrapper is not None:
+            self._trainer.strategy.model = self._trainer.lightning_module
+            torch_internals.release_group(self._wrapper)
+            self._wrapper = None
+
+    def in_forward(self) -> AbstractContextManager[None]:
+        return nullcontext() if self._wrapper is None else torch_internals.compiling_for(self._wrapper)
+
+    def is_stale(self, *, thoroughly: bool = False) -> bool:
+        """Whether a parameter has been unfrozen, moved, converted or replaced, which DDP would silently miss."""
+        if thoroughly or self._glance() != self._last_look:
+            self._look()
+        return self._is_stale
+
+    def _glance(self) -> object:
+        sizes = [len(group["params"]) for optimizer in self._trainer.optimizers for group in optimizer.param_groups]
+        others = [each.requires_grad and not is_lazy(each) for each in self._others]
+        return [each.data_ptr() for each in self._covered], others, sizes
+
+    def _look(self) -> None:
+        module = self._trainer.lightning_module
+        coverable = {} if self._sharded else _coverable(module)
+        self._is_stale = any(each not in coverable for each in self._covered) or any(
+            each.requires_grad and self._covered.get(each) is not get_gradient_edge(each).node for each in coverable
+        )
+        names = torch_internals.ignored_by_ddp(module)
+        skipped = {*self._covered, *(each for name, each in module.named_parameters() if name in names)}
+        groups = [group["params"] for optimizer in self._trainer.optimizers for group in optimizer.param_groups]
+        known = dict.fromkeys(
+            each for group in [() if self._sharded else module.parameters(), *groups] for each in group
+        )
+        self._others = [each for each in known if each not in skipped and not isinstance(each, DTensor)]
+        self._last_look = self._glance()
+        self._hooks_for_plain_passes.close()
+        for each in () if module.automatic_optimization else (*self._covered, *self._others):
+            if each.requires_grad and not is_lazy(each):
+                self._hooks_for_plain_passes.callback(each.register_post_accumulate_grad_hook(self._queue).remove)
+
+    # Backward passes
+
+    def backward(self, run: Callable[[torch.Tensor], None], loss: torch.Tensor) -> None:
+        """`loss` is weighted already."""
+        self._is_pending = self.accumulating
+        with replaced(self, "_plain_weight", None):
+            if self.accumulating:
+                run(loss)
+                return
+            if self._wrapper is None:
+                run(loss)
+            else:
+                self._backward_through(self._wrapper, run, loss)
+        self.is_stale()
+        if any(each.requires_grad or each.grad is not None for each in self._others if not is_lazy(each)):
+            self._average(self._others, 1.0)
+
+    def _backward_through(
+        self, wrapper: DistributedDataParallel, run: Callable[[torch.Tensor], None], loss: torch.Tensor
+    ) -> None:
         self._reached.clear()
-
-    def finish_backward(self) -> list[int]:
-        """Returns the parameters for which this rank had no gradient."""
-        unused: list[int] = []
-        waiting = self.wrapper.require_backward_grad_sync and not self.wrapper.static_graph
-        if waiting and len(self._reached) < len(self._parameters):
-            missing = [value for value in self._parameters if value not in self._reached]
-            unused = [index for index, value in enumerate(self._parameters) if value.grad is None]
-            frozen = [value.requires_grad_() for value in missing if not value.requires_grad]  # by toggle_optimizer
-            with torch.enable_grad():
+        with replaced(wrapper, "module", _IDENTITY), torch.enable_grad():  # only now does DDP await a backward pass
+            loss = wrapper(loss)
+        run(loss)
+        unused = set()
+        if len(self._reached) < len(self._covered) and not wrapper.static_graph:
+            unused = {index for index, each in enumerate(self._covered) if each.grad is None}
+            missing = [each for each in self._covered if each not in self._reached]
+            with torch.enable_grad(), _trainable(missing):
                 _NoGradient.apply(*missing).backward()
-            for value in frozen:
-                value.requires_grad_(False)
-        self._reached.clear()
-        return unused
+        # DDP has filled in zeros, on which weight decay and momentum would act. One device leaves None.
+        if unused := self._channel.intersect(unused, "the unused parameters"):
+            for index, each in enumerate(self._covered):
+                if index in unused:
+                    each.grad = None
 
-    def drop_unused(self, unused_by_rank: Sequence[list[int]]) -> None:
-        """DDP has filled in zeros, on which weight decay and momentum would act. One device leaves None."""
-        for index in set(unused_by_rank[0]).intersection(*unused_by_rank[1:]):
-            self._parameters[index].grad = None
+    def finish_accumulating(self) -> None:
+        """For a step without a backward pass, in which the optimizer still takes what earlier ones have left."""
+        if self._is_pending and not self.accumulating:
+            self._is_pending = False
+            self.is_stale()
+            self._average([*self._covered, *self._others], 1.0)
 
-    def average_bypassed(self, parameters: Iterable[torch.Tensor], weight: float) -> None:
-        """A manual step that calls `loss.backward()` and not `manual_backward` goes past DDP."""
-        if self._reached:
-            for value in parameters:
-                if value.grad is not None:
-                    torch.distributed.all_reduce(value.grad.mul_(weight / torch.distributed.get_world_size()))
+    def averaging_plain_passes(self, weight: float) -> AbstractContextManager[None]:
+        """For a manual step that calls `loss.backward()` in place of `manual_backward`."""
+        return replaced(self, "_plain_weight", weight)
 
-    def close(self) -> None:
-        for hook in self._hooks:
-            hook.remove()
-        torch_internals.release_group(self.wrapper)
+    def _queue(self, _: torch.Tensor) -> None:
+        if (weight := self._plain_weight) is None or self._is_queued:
+            return
+
+        def average() -> None:
+            self._is_queued = False
+            self._average([*self._covered, *self._others], weight)
+
+        self._is_queued = True
+        torch_internals.at_end_of_backward(average)
+
+    @torch.no_grad()
+    def _average(self, parameters: Sequence[torch.Tensor], weight: float) -> None:
+        """What has been averaged before stays as it is, since the ranks' weights have a mean of 1."""
+        factor = weight / dist.get_world_size()
+        own = [None if is_lazy(each) or each.grad is None else each.grad.is_sparse for each in parameters]
+        everyone = self._channel.gather(own, "averaging gradients")
+        for each, are_sparse in zip(parameters, zip(*everyone, strict=True), strict=True):
+            if False in are_sparse:
+                each.grad = torch.zeros_like(each) if each.grad is None else each.grad.to_dense()
+                total = (each.grad * factor).contiguous()
+                dist.all_reduce(total)
+                each.grad.copy_(total)
+            elif True in are_sparse:  # NCCL takes no sparse tensors
+                part = None if each.grad is None else each.grad.coalesce() * factor
+                first, *rest = (part for part in self._channel.gather(part, "averaging gradients") if part is not None)
+                each.grad = sum(rest, first).coalesce()
+
+
+def _coverable(module: nn.Module) -> dict[torch.Tensor, None]:
+    ignored = torch_internals.ignored_by_ddp(module)
+    embeddings = (layer for layer in module.modules() if isinstance(layer, nn.Embedding | nn.EmbeddingBag))
+    sparse = {layer.weight for layer in embeddings if layer.sparse}
+    parameters = (each for name, each in module.named_parameters() if name not in ignored)
+    return dict.fromkeys(each for each in parameters if not (is_lazy(each) or each in sparse))
+
+
+@contextmanager
+def _trainable(parameters: Iterable[torch.Tensor]) -> Iterator[None]:
+    frozen = [each.requires_grad_() for each in parameters if not each.requires_grad]
+    try:
+        yield
+    finally:
+        for each in frozen:
+            each.requires_grad_(False)

@@ -1,132 +1,93 @@
 """One rank's part in one call of a Trainer: everything that is attached to it for that time."""
 
-import inspect
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
 from typing import Any
 
-from torch.nn import BatchNorm1d
+from torch import nn
 
-from lightning_tune_dp._lightning.data import evaluation_loaders, training_loaders
-from lightning_tune_dp._lightning.data.loaders import RankLoader
-from lightning_tune_dp._lightning.internals.lightning_internals import Inside, replaced
-from lightning_tune_dp._lightning.loops.collectives import Collectives
+from lightning_tune_dp._lightning.internals import checkpoints, sending
+from lightning_tune_dp._lightning.internals import data as lightning_data
+from lightning_tune_dp._lightning.internals.evaluation import EvaluationLoop
+from lightning_tune_dp._lightning.loops import preparing
 from lightning_tune_dp._lightning.loops.evaluation import Evaluation
+from lightning_tune_dp._lightning.loops.loading import Loading
+from lightning_tune_dp._lightning.loops.parts import Parts
 from lightning_tune_dp._lightning.loops.training import Training
-from lightning_tune_dp._lightning.metrics import metric_objects
-from lightning_tune_dp._lightning.metrics.logged_values import LoggedValues
-from lightning_tune_dp._ranks.call import Call
+from lightning_tune_dp._ranks.failures import errors
+from lightning_tune_dp._ranks.internals import torch_internals
 from lightning_tune_dp._ranks.process import randomness
+
+_STAGES = {"fit": "train", "validate": "validation", "test": "test", "predict": "predict"}
 
 
 class RankRun:
-    def __init__(self, trainer: Any, call: Call) -> None:
-        self.call = call
-        self.inside = Inside(trainer)
-        self.collectives = Collectives(call)
-        self.logged = LoggedValues(self.inside, call.channel)
-        self.training = Training(self.inside, call, self.logged, self.collectives)
-        self.evaluation = Evaluation(self.inside, call, self.logged, self.collectives)
-        self._trainer = trainer
-        self._deal = True
-        self._zipped = False
-        self._loop: Any = None
-        self._loaders: list[RankLoader] = []
+    def __init__(self, parts: Parts) -> None:
+        self.parts, self.call, self._trainer = parts, parts.call, parts.trainer
+        self.loading, self.training = Loading(parts), Training(parts)
+        loops = (*lightning_data.evaluation_loops(parts.trainer), parts.trainer.predict_loop)
+        self._evaluations = {
+            name: Evaluation(parts, EvaluationLoop(parts.trainer, loop))
+            for name, loop in zip(_STAGES, loops, strict=True)
+        }
+        self._changes = ExitStack()
+        self._unsent = ""
+
+    @property
+    def _function(self) -> str:
+        assert self._trainer.state.fn is not None
+        return self._trainer.state.fn.value
+
+    @property
+    def evaluation(self) -> Evaluation:
+        return self._evaluations[self._function]
 
     @contextmanager
     def attached(self) -> Iterator[None]:
-        inside = self.inside
-        with ExitStack() as stack:
-            self._deal = stack.enter_context(inside.without_sampler_injection())
-            stack.enter_context(self.logged.attached())
-            if self.call.seat.world_size > 1:
-                stack.enter_context(inside.without_sigterm_broadcast())
-                stack.enter_context(inside.checkpoint_choice.wrapped(self._choose_checkpoint))
+        parts = self.parts
+        with self._changes as stack:
+            stack.enter_context(parts.logged.attached())
+            stack.enter_context(self.loading.attached())
+            if self.call.world_size > 1:
+                stack.callback(parts.metrics.release)
+                stack.enter_context(
+                    parts.loop.sigterm_only_calling(lambda: setattr(parts.boundary, "got_sigterm", True))
+                )
+                stack.enter_context(checkpoints.choice_seam(self._trainer).wrapped(self._choose_checkpoint))
+                stack.enter_context(lightning_data.preparation_seam(self._trainer).wrapped(self._prepare_data))
+                for evaluation in self._evaluations.values():
+                    stack.enter_context(evaluation.attached())
                 stack.enter_context(self.training.attached())
-                stack.enter_context(self.evaluation.attached())
-                stack.enter_context(replaced(self.call, "exchange", self.collectives.exchange))
-                stack.callback(metric_objects.release, self._trainer.lightning_module)
-                stack.callback(self._give_loaders_back)
-                for loop in inside.data_loops:
-                    request, set_up = inside.loader_seams(loop)
-                    stack.enter_context(request.wrapped(partial(self._request_loaders, loop)))
-                    stack.enter_context(set_up.wrapped(partial(self._set_up_loaders, loop)))
-                    stack.enter_context(replaced(loop, "inference_mode", False))  # gloo cannot write to such tensors
-            yield
+            try:
+                yield
+            except Exception as error:
+                if self._unsent:
+                    errors.append(error, self._unsent)
+                raise
+        if self.call.rank and self.call.builds_its_own_model:  # the function goes on as it began
+            randomness.diverge(self.call.rank)
 
     def _choose_checkpoint(self, choose: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """ "last" means looking at the disk, which other nodes may not share."""
-        return self.call.channel.gather(choose(*args, **kwargs) if self.call.seat.rank == 0 else None)[0]
+        return self.call.channel.broadcast(None if self.call.rank else choose(*args, **kwargs), "choosing a checkpoint")
 
-    def align_random_state(self) -> None:
-        """Code that builds data or layers, such as `random_split`, must draw the same numbers on every rank."""
-        call = self.call
-        state = call.channel.broadcast(None if call.seat.rank else randomness.RandomState.capture(call.device))
-        if call.seat.rank and state is not None:
-            state.restore(call.device)
+    def _prepare_data(self, prepare: Callable[[], None]) -> None:
+        self._unsent = preparing.prepare_data(self.parts, prepare)
+        self.parts.boundary.meet()  # `setup` comes next, where `random_split` must draw alike on every rank
 
-    def diverge_random_state(self) -> None:
-        """Steps must draw different noise. Rank 0 keeps the caller's generators, as one device would."""
-        if self.call.seat.rank:
-            randomness.diverge(self.call.seat.rank, self._trainer.global_step)
-
-    def _request_loaders(self, loop: Any, request: Callable[[], Any]) -> Any:
-        self.align_random_state()
-        loaders = request()
-        self.diverge_random_state()
-        self._loop, self._zipped = loop, self.inside.is_zipped(loaders)
-        return loaders
-
-    def process_loader(self, loader: Any) -> Any:
-        if self.call.seat.world_size == 1 or self._takes_iterator():
-            return loader
-        if isinstance(loader, RankLoader):  # in a CombinedLoader that is being reloaded
-            loader = loader.original
-        if self._loop is self._trainer.fit_loop:
-            split = self._trainer.strategy.split_batches
-            wrapped = training_loaders.for_training(
-                loader, self.call, deal=self._deal, split_batches=split, smallest=self._smallest_slice()
+    def look_at_model(self) -> None:
+        """Every rank calls this, once the model is on its device."""
+        parts = self.parts
+        parts.look_over(_STAGES[self._function], quietly=True)
+        parts.gathering.attach(parts.hooks, self._changes, sharded=parts.sharded)
+        if self._function != "fit":
+            return
+        self.training.attach_to_hooks(self._changes)
+        layers = filter(torch_internals.is_batch_norm, self._trainer.lightning_module.modules())
+        sees_a_slice = any(layer.training and not isinstance(layer, nn.SyncBatchNorm) for layer in layers)
+        if parts.split_batches and sees_a_slice and not sending.only_finds_learning_rate(self._trainer):
+            parts.notices.warn(
+                "BatchNorm",
+                "The model has BatchNorm, which with `split_batches=True` sees only one rank's slice of each batch, so "
+                "the results differ from one device's. On GPUs, pass `Trainer(sync_batchnorm=True)`.",
             )
-        else:
-            wrapped = evaluation_loaders.for_evaluation(loader, self.call, deal=self._deal, read_all=self._zipped)
-        self._loaders.append(wrapped)
-        return wrapped
-
-    def _takes_iterator(self) -> bool:
-        module = self._trainer.lightning_module
-        loops = (self._trainer.fit_loop, self._trainer.test_loop, self._trainer.predict_loop)
-        step = dict(zip(loops, ("training_step", "test_step", "predict_step"), strict=True)).get(
-            self._loop, "validation_step"
-        )
-        if "dataloader_iter" not in inspect.signature(getattr(module, step)).parameters:
-            return False
-        if self._deal:
-            raise ValueError(
-                f"`{step}` takes `dataloader_iter`, so its batches cannot be dealt out to the ranks. Shard the data "
-                "yourself, and pass `Trainer(use_distributed_sampler=False)`."
-            )
-        return True
-
-    def _smallest_slice(self) -> int:
-        """BatchNorm1d cannot train on one sample of plain features."""
-        layers = self._trainer.lightning_module.modules()
-        return 2 if any(isinstance(layer, BatchNorm1d) and layer.training for layer in layers) else 1
-
-    def _set_up_loaders(self, loop: Any, set_up: Callable[[], None]) -> None:
-        set_up()
-        iterated = self.inside.loaders_of(loop)
-        self.inside.set_loaders(
-            loop, [each.visible if isinstance(each, RankLoader) else each for each in iterated], iterated
-        )
-        in_use = [loader for other in self.inside.data_loops for loader in self.inside.loaders_of(other)]
-        for loader in [each for each in self._loaders if not any(each is used for used in in_use)]:
-            loader.close()
-            self._loaders.remove(loader)
-
-    def _give_loaders_back(self) -> None:
-        for loop in self.inside.data_loops:
-            own = [each.original if isinstance(each, RankLoader) else each for each in self.inside.loaders_of(loop)]
-            self.inside.set_loaders(loop, own, own)
-        for loader in self._loaders:
-            loader.close()

@@ -1,199 +1,154 @@
-"""Keeps the ranks' training steps together, and makes each the step that one device would have taken."""
+"""Training around the steps: where a run of them begins, and where the ranks become one device again."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
-import torch
-from lightning_utilities.core.apply_func import apply_to_collection
+from torch import nn
 
-from lightning_tune_dp._lightning.data import streams
-from lightning_tune_dp._lightning.data.training_loaders import Step
-from lightning_tune_dp._lightning.internals.lightning_internals import Inside, Seam, replaced
-from lightning_tune_dp._lightning.loops.collectives import Collectives
+from lightning_tune_dp._lightning.data.loaders import RankLoader
+from lightning_tune_dp._lightning.internals import data as lightning_data
+from lightning_tune_dp._lightning.internals.training import Fetcher
+from lightning_tune_dp._lightning.loops.buffers import Buffers
 from lightning_tune_dp._lightning.loops.gradients import Gradients
-from lightning_tune_dp._lightning.metrics import logged_values
-from lightning_tune_dp._ranks.call import Call
+from lightning_tune_dp._lightning.loops.parts import Parts
+from lightning_tune_dp._lightning.loops.step import Step
+from lightning_tune_dp._lightning.state.collected import Collected
+from lightning_tune_dp._lightning.state.inventory import name_of
+from lightning_tune_dp._upstream import Seam
+
+
+@dataclass
+class _Run:
+    """The steps between two validations, or up to the end of an epoch."""
+
+    collected: Collected
+    buffers: Buffers
+    lazy: list[nn.Parameter]
+    """Parameters that get their shape and their random values in a step."""
+    needs_every_rank: bool
+    has_pieces: bool
 
 
 class Training:
-    def __init__(
-        self, inside: Inside, call: Call, logged: logged_values.LoggedValues, collectives: Collectives
-    ) -> None:
-        self.weight = 1.0
-        """This rank's part in the current step. See `dealing.Share`."""
-        self.samples_in_epoch = 0
-        self.gradients: Gradients | None = None
-        self.needs_every_rank = False
-        """Whether a rank without samples must still run the user's step, on a stand-in."""
-        self._inside, self._trainer, self._call = inside, inside.trainer, call
-        self._logged, self._collectives = logged, collectives
-        self._last_batch: Any = ()
-        self.has_loss = False
-        self._pooled_loss: float | None = None
+    def __init__(self, parts: Parts) -> None:
+        self.step: Step | None = None
+        self.gradients = Gradients(parts.trainer, parts.channel, sharded=parts.sharded)
+        self._parts, self._trainer = parts, parts.trainer
+        self._run: _Run | None = None
+        self._samples_in_epoch = 0
 
     @contextmanager
     def attached(self) -> Iterator[None]:
-        inside = self._inside
+        loop = self._parts.loop
         with ExitStack() as stack:
-            stack.callback(self.unwrap)
+            stack.callback(self.gradients.unwrap)
             for seam, wrapper in (
-                (inside.epoch, self._run_epoch),
-                (inside.training_batch, self._run_batch),
-                (inside.automatic_step, self._run_automatic_step),
-                (inside.manual_step, self._run_manual_step),
-                (inside.time_to_validate, self._time_to_validate),
-                (inside.validation_in_fit, self._validate),
-                (inside.epoch_end, self._end_epoch),
+                (loop.epoch, self._run_epoch),
+                (loop.batch, self._run_step),
+                (loop.automatic_forward, partial(self._in_step, Step.forward)),
+                (loop.after_batch_hooks, partial(self._in_step, Step.after_hooks)),
+                (loop.time_to_validate, self._time_to_validate),
+                (loop.validation, self._validate),
+                (loop.epoch_end, self._end_epoch),
             ):
                 stack.enter_context(seam.wrapped(wrapper))
             yield
 
-    def unwrap(self) -> None:
-        if self.gradients is not None:
-            self._trainer.strategy.model = self._trainer.lightning_module
-            self.gradients.close()
-            self.gradients = None
+    def attach_to_hooks(self, stack: ExitStack) -> None:
+        parts, module = self._parts, self._trainer.lightning_module
+        if parts.hooks.can_end_the_epoch or self._has_collectives_in_its_passes():
+            stack.enter_context(Seam(module, "on_train_batch_start").wrapped(partial(self._in_step, Step.start)))
+        if parts.sharded and not module.automatic_optimization and "backward" in parts.hooks.in_steps("train").names:
+            parts.notices.warn(
+                "plain backward",
+                "`training_step` calls `backward`, which under sharding gives slices of unequal size the same weight. "
+                "Call `self.manual_backward(loss)` instead.",
+            )
 
-    def agree_on_stopping(self, wants_validation: bool = False) -> bool:
-        """Any rank's wish is everyone's."""
-        trainer = self._trainer
-        own = (bool(trainer.should_stop), trainer.received_sigterm, bool(wants_validation))
-        stop, sigterm, validate = map(any, zip(*self._logged.exchange_after_step(self.weight, own), strict=True))
-        trainer.should_stop = stop
-        if sigterm:
-            self._inside.note_sigterm()
-        return validate
+    def _has_collectives_in_its_passes(self) -> bool:
+        layers = self._trainer.lightning_module.modules()
+        return self._parts.sharded or any(isinstance(layer, nn.SyncBatchNorm) for layer in layers)
 
-    def _run_epoch(self, run: Callable[[Any], None], fetcher: Any) -> None:
-        self.samples_in_epoch = 0
-        if self.gradients is not None and not self.gradients.covers_all:
-            self.unwrap()
-            self._trainer.strategy.configure_ddp()
-        self.agree_on_stopping()
+    def _in_step(self, method: Callable[..., Any], original: Callable[..., Any], *args: Any) -> Any:
+        return original(*args) if self.step is None else method(self.step, original, *args)
+
+    def _run_epoch(self, run: Callable[[Fetcher], None], fetcher: Fetcher) -> None:
+        self._samples_in_epoch = 0
+        self._parts.boundary.meet()
         run(fetcher)
+        self._end_run()
 
-    def _run_batch(self, advance: Callable[[Any], None], fetcher: Any) -> None:
-        with ExitStack() as stack:
+    def _run_step(self, advance: Callable[[Fetcher], None], fetcher: Fetcher) -> None:
+        parts, run = self._parts, self._run or self._begin_run()
+        run.lazy = list(filter(nn.parameter.is_lazy, run.lazy))
+        parts.noise.diverge(self._trainer.current_epoch, self._trainer.fit_loop.epoch_loop.total_batch_idx)
+        step = self.step = Step(
+            parts, self.gradients, run.buffers, run.collected, needs_every_rank=run.needs_every_rank
+        )
+        on_open = parts.boundary.meet if run.lazy else lambda: None  # so that all ranks give them the same values
+        try:
+            step.run(advance, fetcher, on_open if run.has_pieces else None)
+        finally:
+            self.step = None
+        if step.has_outgrown_ddp:
+            parts.look_over("train")  # DDP would overwrite any drift without a word
+            self._trainer.strategy.configure_ddp()  # type: ignore[attr-defined]
 
-            def open_steps(steps: Any) -> Any:
-                batch = self._open(steps)
-                if not self.weight:
-                    stack.enter_context(self._logged.muted())
-                    stack.enter_context(replaced(self._collectives, "standing_in", True))
-                return batch
+    def _begin_run(self) -> _Run:
+        parts, module = self._parts, self._trainer.lightning_module
+        parts.collectives.ranks_are_alike = False
+        self.gradients.is_stale(thoroughly=True)
+        self._run = _Run(
+            Collected("train", parts.hooks, parts.metrics, parts.channel),
+            Buffers(module, shared=self._trainer.strategy.broadcasts_buffers and not parts.sharded),  # type: ignore[attr-defined]
+            list(module.parameters()),
+            self._has_collectives_in_its_passes(),
+            any(isinstance(each, RankLoader) for each in lightning_data.loaders_of(self._trainer.fit_loop)),
+        )
+        return self._run
 
-            is_ours = any(hasattr(loader, "dealt") for loader in self._inside.loaders_of(self._trainer.fit_loop))
-            advance(_OpeningFetcher(fetcher, open_steps) if is_ours else fetcher)
+    def _end_run(self) -> None:
+        parts, run, self._run = self._parts, self._run, None
+        if run is not None:
+            self._samples_in_epoch += run.collected.samples
+            parts.notices.warn_of(
+                [*map(name_of, run.collected.compare()), *run.buffers.differing()],
+                "The training steps change {}, but each rank sees only its own samples, and such changes cannot be put "
+                "together. You get rank 0's value, which differs from one device's. Append to a list, use a "
+                "torchmetrics object, or update from `self.all_gather` of the samples.",
+            )
+            parts.notices.warn_of(
+                list(map(name_of, run.collected.merge())),
+                "{} holds an entry for each rank's slice, where one device would have one for the batch. Nothing says "
+                "whether such entries add up or are means. Append the loss, or values with a row for each sample.",
+            )
+            parts.gathering.after_steps("train", run.collected)
+        parts.boundary.meet()
 
-    def _open(self, steps: Any) -> Any:
-        """The batch for the user's step. With several loaders, `steps` is a collection."""
-        weights = []
-
-        def batch_of(step: Step) -> Any:
-            weights.append(step.weight)
-            return step.batch
-
-        batch = batch_of(steps) if isinstance(steps, Step) else apply_to_collection(steps, Step, batch_of)
-        self.weight = sum(weights) / len(weights)
-        if batch is None:  # Lightning would skip the step, on this rank alone
-            self.weight = 0.0
-            return self._last_batch
-        self._last_batch = batch
-        return batch
-
-    def count(self, batch: Any) -> int:
-        samples = (streams.size_of(batch) or 1) if self.weight else 0
-        self.samples_in_epoch += samples
-        return samples
-
-    def step(self, run: Callable[[], Any]) -> Any:
-        """Around the user's `training_step`, as called through DDP."""
-        module, uses = self._trainer.lightning_module, self._collectives.uses
-        if self.weight or self.needs_every_rank or not module.automatic_optimization:
-            output = run()
-        else:
-            with replaced(module, "training_step", lambda *args, **kwargs: None):
-                output = run()
-        has_extras = isinstance(output, Mapping) and len(output) > 1  # which `on_train_batch_end` will look for
-        self.needs_every_rank |= has_extras or self._collectives.uses > uses
-        self.has_loss = output is not None
-        return self.no_loss() if output is None and module.automatic_optimization else output
-
-    def no_loss(self) -> torch.Tensor:
-        """In place of None, so that Lightning goes on to the backward pass, where the other ranks are."""
-        self.has_loss = False
-        return torch.zeros((), device=self._call.device, requires_grad=True)
-
-    def backward(self, run: Callable[[torch.Tensor], None], loss: torch.Tensor, unscaled: torch.Tensor) -> None:
-        """`unscaled` is the loss before mixed precision had a hand in it."""
-        if self.gradients is not None:
-            self.gradients.start_backward()
-        run(loss if self.weight == 1 else loss * self.weight)
-        unused = [] if self.gradients is None else self.gradients.finish_backward()
-        own = (unscaled.item() if unscaled.numel() == 1 else 0.0, self.weight * self.has_loss)
-        everyone = self._logged.exchange_after_step(self.weight, (own, unused))
-        parts = [part for part, _ in everyone]
-        self._pooled_loss = logged_values.pool(parts, "mean") if any(weight for _, weight in parts) else None
-        if unused and self.gradients is not None:
-            self.gradients.drop_unused([theirs for _, theirs in everyone])
-
-    def closure_for(self, optimizer: torch.optim.Optimizer, closure: Callable[[], Any]) -> Callable[[], Any]:
-        """An optimizer that looks at the loss, such as LBFGS, must see the same one on every rank."""
-
-        def pooled() -> Any:
-            loss = closure()
-            if self._trainer.lightning_module.automatic_optimization:
-                return self._pooled_like(loss)
-            if self.gradients is not None:
-                parameters = (value for group in optimizer.param_groups for value in group["params"])
-                self.gradients.average_bypassed(parameters, self.weight)
-            return self._pooled_like(loss) if isinstance(loss, torch.Tensor) and self._pooled_loss is not None else loss
-
-        return pooled
-
-    def _pooled_like(self, loss: torch.Tensor | None) -> torch.Tensor | None:
-        return None if loss is None or self._pooled_loss is None else torch.full_like(loss, self._pooled_loss)
-
-    def _run_automatic_step(self, run: Callable[..., dict[str, Any]], *args: Any) -> dict[str, Any]:
-        outputs = run(*args)
-        loss = self._pooled_like(outputs.get("loss"))
-        return {} if loss is None else outputs | {"loss": loss}
-
-    def _run_manual_step(self, run: Callable[..., Any], *args: Any) -> Any:
-        self.has_loss, self._pooled_loss = True, None
-        outputs = run(*args)
-        self._logged.exchange_after_step(self.weight, None)
-        return outputs
-
-    def _time_to_validate(self, decide: Callable[[Any], bool], fetcher: Any) -> bool:
-        return self.agree_on_stopping(decide(fetcher))
+    def _time_to_validate(self, decide: Callable[[Fetcher], bool], fetcher: Fetcher) -> bool:
+        if not self._parts.loop.validates_by_the_clock:
+            return decide(fetcher)
+        return any(self._parts.channel.gather(decide(fetcher), "looking at the clock"))
 
     def _validate(self, run: Callable[[], Any]) -> Any:
+        self._end_run()
         outputs = run()
-        self._trainer.should_stop = any(self._call.channel.gather(bool(self._trainer.should_stop)))
+        self._parts.boundary.meet()
         return outputs
+
+    def pool_epoch(self) -> None:
+        self._parts.logged.pool_epoch(self._samples_in_epoch, whole=self._parts.gathering.sees_the_whole("train"))
 
     def _end_epoch(self, end: Callable[[], None]) -> None:
         def pooled_after(hook: Callable[[], None]) -> None:
             hook()
-            self._logged.pool_epoch(self.samples_in_epoch)  # EarlyStopping and ModelCheckpoint come next
+            self.pool_epoch()  # EarlyStopping and ModelCheckpoint come next
 
-        self._logged.pool_epoch(self.samples_in_epoch)
+        self._parts.look_over("train")
+        self.pool_epoch()
         with Seam(self._trainer.lightning_module, "on_train_epoch_end").wrapped(pooled_after):
             end()
-        self.agree_on_stopping()
-
-
-class _OpeningFetcher:
-    """The weight travels with its batch, since Lightning may fetch one batch ahead."""
-
-    def __init__(self, fetcher: Any, open_steps: Callable[[Any], Any]) -> None:
-        self._fetcher, self._open_steps = fetcher, open_steps
-
-    def __next__(self) -> tuple[Any, int, int]:
-        steps, batch_idx, dataloader_idx = next(self._fetcher)
-        return self._open_steps(steps), batch_idx, dataloader_idx
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._fetcher, name)
+        self._parts.boundary.meet()

@@ -5,154 +5,198 @@ time. Here `self.log` stays local, whatever `sync_dist` says, and the values are
 """
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
-from lightning_tune_dp._lightning.internals.lightning_internals import Inside, Seam, replaced
-from lightning_tune_dp._lightning.metrics import metric_objects
+from lightning_tune_dp._lightning.internals import results as lightning_results
+from lightning_tune_dp._lightning.internals.namespaces import Trainer
+from lightning_tune_dp._lightning.internals.results import Entry, Results
+from lightning_tune_dp._lightning.metrics.pooling import Part, pool
 from lightning_tune_dp._ranks.transport.channel import Channel
+from lightning_tune_dp._upstream import Seam, replaced
 
-Part = tuple[float, float]
-"""One rank's value, and its weight. A weight of 0 means that the rank had no data for it."""
 _NEUTRAL = {"mean": 0.0, "sum": 0.0, "max": -math.inf, "min": math.inf}
 _HOOKS_FOR_EACH_BATCH = ("step", "batch", "backward", "zero_grad")
 
 
-def pool(parts: Sequence[Part], reduction: str) -> float:
-    counted = [part for part in parts if part[1]] or parts[:1]
-    values = [value for value, _ in counted]
-    if reduction == "sum":
-        return sum(values)
-    if any(map(math.isnan, values)):
-        return math.nan
-    if reduction != "mean" or len(set(values)) == 1:
-        return max(values) if reduction == "max" else min(values)
-    return sum(value * weight for value, weight in counted) / sum(weight for _, weight in counted)
+class Recipe(NamedTuple):
+    """What a rank that has not logged a key needs to do so."""
+
+    hook: str
+    name: str
+    options: dict[str, Any]
+    dtype: torch.dtype
+    asks_for_sync: bool
+
+    @property
+    def reduction(self) -> str:
+        given = self.options["reduce_fx"]
+        return str(getattr(given, "__name__", given)).lower().replace("avg", "mean")
+
+
+Keys = dict[str, Recipe | None]
+"""Each key's recipe comes along the first time."""
+
+
+@dataclass
+class _EqualSteps:
+    """A training mean in which all steps weigh the same, as they do when `batch_size` is a constant of the user's."""
+
+    total: Any = 0.0
+    shares: float = 0.0
+    sizes: set[tuple[int, int]] = field(default_factory=set)
+    """Each `batch_size` that was logged, with the number of samples that the rank really had."""
 
 
 class LoggedValues:
-    def __init__(self, inside: Inside, channel: Channel) -> None:
-        self._inside, self._channel = inside, channel
-        self._muted = False
-        self._recipes: dict[str, tuple[str, str, dict[str, Any], torch.dtype]] = {}
-        """For each key, what a rank that has not logged it needs to do so."""
+    def __init__(self, trainer: Trainer, channel: Channel) -> None:
+        self.muted = False
+        """For a batch that counts on another rank."""
+        self.slice: tuple[int, float] | None = None
+        """In a training step: this rank's samples, and their share of the step's."""
+        self._trainer, self._channel = trainer, channel
+        self._recipes: dict[str, Recipe] = {}
+        self._told: set[str] = set()
         self._devices: dict[str, torch.device] = {}
-        self._new_step_keys: set[str] = set()
+        self._new_step_keys: dict[str, None] = {}
+        self._equal_steps: dict[str, _EqualSteps] = {}
 
     @contextmanager
     def attached(self) -> Iterator[None]:
         with ExitStack() as stack:
-            for results in self._inside.results:
+            for results in lightning_results.of_all_loops(self._trainer):
                 stack.callback(results.clear)  # Lightning would compare later calls with how we logged these
                 stack.enter_context(Seam(results, "log").wrapped(partial(self._log, results)))
             yield
 
-    @contextmanager
-    def muted(self) -> Iterator[None]:
-        """For a stand-in batch: neither `self.log` nor a torchmetrics object takes note of it."""
-        self._muted = True
-        try:
-            with metric_objects.not_counting(self._inside.trainer.lightning_module):
-                yield
-        finally:
-            self._muted = False
-
     @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def _log(self, results: Any, log: Callable[..., None], hook: str, name: str, value: Any, **options: Any) -> None:
-        if self._muted:
+    def _log(
+        self, results: Results, log: Callable[..., None], hook: str, name: str, value: Any, **options: Any
+    ) -> None:
+        if self.muted:
             return
+        asks_for_sync = options["sync_dist"]
         options |= {"sync_dist": True, "sync_dist_fn": _unchanged, "sync_dist_group": None}
-        key = self._inside.key_of(results, hook, name, options["add_dataloader_idx"])
+        key = lightning_results.key_of(results, hook, name, options["add_dataloader_idx"])
+        is_new = key not in results or results[key].has_reset
         # Lightning moves the entry to the value's device each time, which is most of what `self.log` costs.
         stays = key in results and self._devices.get(key) == value.device
         with replaced(results[key], "to", _unchanged) if stays else nullcontext():
             log(hook, name, value, **options)
         self._devices[key] = value.device
-        self._recipes[key] = hook, name, options, value.dtype
-        if options["on_step"] and results.training:
-            self._new_step_keys.add(key)
+        recipe = self._recipes[key] = Recipe(hook, name, options, value.dtype, asks_for_sync)
+        if self.slice is None or not results.training:
+            return
+        if options["on_step"]:
+            self._new_step_keys[key] = None
+        if options["on_epoch"] and recipe.reduction == "mean" and isinstance(value, torch.Tensor):
+            mean = self._equal_steps[key] = _EqualSteps() if is_new else self._equal_steps.get(key, _EqualSteps())
+            samples, share = self.slice
+            mean.total, mean.shares = mean.total + value.detach().double() * share, mean.shares + share
+            mean.sizes.add((options["batch_size"] or results.batch_size or 1, samples))
 
-    def exchange_after_step(self, weight: float, extra: Any) -> list[Any]:
-        """Pool the step values logged since the last time. `extra` rides along, and every rank's is returned."""
-        results, own = self._inside.active_results, {}
-        for key in self._new_step_keys:
-            value = self._inside.step_value(results[key])
+    # The values of a training step
+
+    def take_step_values(self) -> tuple[Keys, dict[str, torch.Tensor]]:
+        """Those logged since the last time."""
+        results, values = lightning_results.active(self._trainer), {}
+        for key in filter(self._counts, self._new_step_keys):
+            value = lightning_results.step_value(results[key])
             if isinstance(value, torch.Tensor) and value.numel() == 1:
-                own[key] = (value.item(), weight if self._counts(key) else 0.0)
+                values[key] = value
         self._new_step_keys.clear()
-        everyone = self._channel.gather((own, extra))
-        for key, parts in self._by_key(results, [theirs for theirs, _ in everyone]).items():
-            like = self._inside.step_value(results[key])
-            self._inside.set_step_value(results[key], _tensor(pool(parts, _reduction(results[key])), like))
-        return [theirs for _, theirs in everyone]
+        return self._tell(values), values
 
-    def pool_epoch(self, samples: float) -> None:
-        """Pool the epoch values. `samples` is how much of the epoch this rank has seen. May be called again."""
-        results = self._inside.active_results
-        metric_objects.prepare_to_compute(self._inside.trainer.lightning_module, self._channel)
+    def agree_on(self, everyone: Sequence[Keys]) -> dict[str, str]:
+        """The keys of all ranks, with their reductions. A rank that lacks one logs a neutral value, to have the key."""
+        for theirs in everyone:
+            self._recipes = {key: recipe for key, recipe in theirs.items() if recipe is not None} | self._recipes
+        keys = sorted({key for theirs in everyone for key in theirs})
+        for key in keys:
+            if key not in everyone[self._channel.rank]:
+                self._log_neutral(key)
+        return {key: self._recipes[key].reduction for key in keys}
+
+    def set_step_value(self, key: str, value: torch.Tensor) -> None:
+        entry = lightning_results.active(self._trainer)[key]
+        own = lightning_results.step_value(entry)
+        keeps_type = isinstance(own, torch.Tensor) and own.is_floating_point()
+        lightning_results.set_step_value(entry, value.to(own.dtype if keeps_type else torch.get_default_dtype()))
+
+    # The values of an epoch
+
+    def pool_epoch(self, samples: float, *, whole: bool = True) -> None:
+        """Every rank calls this, and may do so again.
+
+        Args:
+            samples: How much of the epoch this rank has seen.
+            whole: Whether the hooks after the steps have seen what one device would.
+        """
+        results = lightning_results.active(self._trainer)
         own = {key: self._part(key, entry, samples) for key, entry in results.valid_items() if entry.meta.on_epoch}
-        for key, parts in self._by_key(results, self._channel.gather(own)).items():
-            entry = results[key]
-            if entry.is_tensor:
-                for_each_rank = any(word in entry.meta.fx for word in (*_HOOKS_FOR_EACH_BATCH, "epoch_end"))
-                reduction = _reduction(entry) if for_each_rank or _reduction(entry) != "sum" else "mean"
-                self._inside.set_epoch_value(entry, _tensor(pool(parts, reduction), entry.value))
-            elif not all(is_computed for is_computed, _ in parts) or not self._inside.has_epoch_value(entry):
-                self._inside.set_epoch_value(entry, None)
-                entry.compute()  # a collective, so it must not be left to whoever reads the value first
+        means = {key: mean for key, mean in self._equal_steps.items() if key in own and results.training}
+        by_step = {key: (mean.sizes, (float(mean.total) / mean.shares, mean.shares)) for key, mean in means.items()}
+        everyone = self._channel.gather((self._tell(own), own, by_step), "pooling logged values")
+        for key, reduction in self.agree_on([keys for keys, _, _ in everyone]).items():
+            entry, recipe = results[key], self._recipes[key]
+            parts = [theirs[key] for _, theirs, _ in everyone if key in theirs]
+            if not entry.is_tensor:  # someone may have read it on rank 0 alone, and reset the metric since
+                if parts[0] is not None:
+                    lightning_results.set_epoch_value(entry, parts[0])
+                continue
+            stepwise = [theirs[key] for _, _, theirs in everyone if key in theirs]
+            if _is_a_constant({size for sizes, _ in stepwise for size in sizes}):
+                parts = [part for _, part in stepwise]
+            for_each_batch = any(word in recipe.hook for word in _HOOKS_FOR_EACH_BATCH)
+            if reduction == "sum" and not for_each_batch and (whole or not recipe.asks_for_sync):
+                reduction = "mean" if len({value for value, _ in parts}) == 1 or "end" not in recipe.hook else "sum"
+            lightning_results.set_epoch_value(entry, entry.value.new_full((), pool(parts, reduction)))
 
-    def _part(self, key: str, entry: Any, samples: float) -> Part:
+    def _part(self, key: str, entry: Entry, samples: float) -> Any:
         if not entry.is_tensor:
-            return float(self._inside.has_epoch_value(entry)), 1.0
+            return lightning_results.epoch_value(entry)
         value, weight = entry.value.item(), 1.0
-        if _reduction(entry) == "mean":
+        if self._recipes[key].reduction == "mean":
             weight = entry.cumulated_batch_size.item()
             value = value / weight if weight else 0.0
-        if "epoch_end" in entry.meta.fx and (not samples or self._recipes[key][2]["batch_size"] is None):
+        if "epoch_end" in entry.meta.fx and (not samples or self._recipes[key].options["batch_size"] is None):
             weight = samples if weight else 0.0
-        return value, weight if self._counts(key) else 0.0
+        part: Part = value, weight if self._counts(key) else 0.0
+        return part
 
     def _counts(self, key: str) -> bool:
-        return self._channel.rank == 0 or not self._recipes[key][2]["rank_zero_only"]
+        return self._channel.rank == 0 or not self._recipes[key].options["rank_zero_only"]
 
-    def _by_key(self, results: Any, everyone: list[dict[str, Part]]) -> dict[str, list[Part]]:
-        """The ranks' parts of each value. A rank that lacks a value logs a neutral one, so that it has the key."""
-        keys = sorted({key for theirs in everyone for key in theirs})
-        own = everyone[self._channel.rank]
-        if any(len(theirs) < len(keys) for theirs in everyone):
-            for theirs in self._channel.gather({key: self._recipes[key] for key in own}):
-                self._recipes = theirs | self._recipes
-            for key in keys:
-                if key not in own:
-                    self._log_neutral(results, key)
-        return {key: [theirs.get(key, (0.0, 0.0)) for theirs in everyone] for key in keys}
+    def _tell(self, own: Mapping[str, Any]) -> Keys:
+        keys = {key: None if key in self._told else self._recipes[key] for key in own}
+        self._told.update(own)
+        return keys
 
-    def _log_neutral(self, results: Any, key: str) -> None:
-        hook, name, options, dtype = self._recipes[key]
-        module = self._inside.trainer.lightning_module
+    def _log_neutral(self, key: str) -> None:
+        recipe, module = self._recipes[key], self._trainer.lightning_module
+        results = lightning_results.active(self._trainer)
         value: Any
-        if options["metric_attribute"] is None:
-            reduction = getattr(options["reduce_fx"], "__name__", options["reduce_fx"]).lower()
+        if recipe.options["metric_attribute"] is None:
             device = results[key].value.device if key in results else module.device
-            value = torch.tensor(_NEUTRAL.get(reduction, 0.0), device=device)
-            value = value.double() if dtype == torch.float64 else value  # or ranks would round the result differently
+            dtype = torch.float64 if recipe.dtype == torch.float64 else None  # or ranks would round it differently
+            value = torch.full((), _NEUTRAL[recipe.reduction], dtype=dtype, device=device)
         else:
-            value = module.get_submodule(options["metric_attribute"])
+            value = module.get_submodule(recipe.options["metric_attribute"])
         self._devices.pop(key, None)
-        type(results).log(results, hook, name, value, **options | {"batch_size": 0})
+        if key in results and results[key].has_reset:
+            self._equal_steps.pop(key, None)
+        type(results).log(results, recipe.hook, recipe.name, value, **recipe.options | {"batch_size": 0})
 
 
 def _unchanged(value: Any, *args: Any, **kwargs: Any) -> Any:
     return value
 
 
-def _reduction(entry: Any) -> str:
-    return str(entry.meta.reduce_fx.__name__)
-
-
-def _tensor(value: float, like: Any) -> torch.Tensor:
-    return like.new_full((), value) if isinstance(like, torch.Tensor) else torch.tensor(value)
+def _is_a_constant(sizes: set[tuple[int, int]]) -> bool:
+    """Whether the logged `batch_size` never changed, and was not simply the size of each slice."""
+    return len({logged for logged, _ in sizes}) == 1 and any(logged != real for logged, real in sizes)

@@ -1,115 +1,236 @@
-"""torchmetrics objects on ranks that hold unequal amounts of data, or none."""
+"""torchmetrics objects. In the steps each rank counts its own part, and between the steps every rank holds the whole.
 
-from collections.abc import Iterator
+So `compute` needs no other rank. torchmetrics' own syncing is kept off: it would count the whole once for each rank,
+and it crashes gloo if one rank's state is empty.
+"""
+
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from dataclasses import dataclass, field, replace
+from functools import partial, reduce
+from typing import Any, TypeVar
 
 import torch
-from torchmetrics import Metric
+from torchmetrics import Metric, MetricCollection
+from torchmetrics.wrappers import Running
 
-from lightning_tune_dp._ranks import call
-from lightning_tune_dp._ranks.internals import torch_internals
-from lightning_tune_dp._ranks.transport.channel import Channel
+from lightning_tune_dp._ranks.call import Call
+from lightning_tune_dp._ranks.internals import torchmetrics_internals as internals
+from lightning_tune_dp._upstream import Seam
 
-_PADDING = (0, 0, 0, 0, 0)
-"""The shape of an item that only fills up a list."""
-
-
-def _metrics_of(module: torch.nn.Module) -> dict[str, Metric]:
-    return {name: part for name, part in module.named_modules() if isinstance(part, Metric)}
+Key = TypeVar("Key", bound=Hashable)
+_EXACT: dict[str, Callable[[Any, Any], Any]] = {"sum": torch.add, "max": torch.maximum, "min": torch.minimum}
 
 
-def _gather_items(tensor: torch.Tensor, group: Any = None) -> list[torch.Tensor]:
-    """For metrics that keep a list with one item for each sample, where an empty item still means something."""
-    this_call = call.current()
-    if this_call is None or this_call.exchange is None:
-        return [tensor]
-    parts = this_call.exchange(tensor.detach().to("cpu", copy=True), "a torchmetrics compute()").values()
-    return [part.to(tensor.device) for part in parts if _is_real(part)]
+@dataclass(frozen=True)
+class Share:
+    """What one rank's copy of a metric has counted."""
+
+    states: dict[str, Any]
+    updates: int
+    ends: dict[int, dict[str, int]] = field(default_factory=dict)
+    """The lengths of its list states after each batch, by the batch's position."""
+    read_in_a_step: bool = False
+
+    @classmethod
+    def of(cls, metric: Metric) -> "Share":
+        states = metric.metric_state.items()
+        return cls(
+            {name: list(s) if isinstance(s, list) else s.detach().clone() for name, s in states}, metric.update_count
+        )
+
+    def install(self, metric: Metric) -> None:
+        states = {name: list(s) if isinstance(s, list) else s.clone() for name, s in self.states.items()}
+        internals.set_states(metric, states, self.updates)
 
 
-def _gather(tensor: torch.Tensor, group: Any = None) -> list[torch.Tensor]:
-    """torchmetrics' own way crashes gloo if one rank's state is empty, and so of another shape and type."""
-    return [part for part in _gather_items(tensor) if part.numel()] or [tensor]
+class MetricObjects:
+    def __init__(self, call: Call) -> None:
+        self._call = call
+        self._adopted: dict[int, ExitStack] = {}
+        self._stacked: dict[int, tuple[Share, dict[str, Any]]] = {}
+        """For metrics whose whole cannot be updated further: this rank's share, and the whole that replaced it."""
+        self._metrics: dict[Any, Metric] = {}
+        self._everything: dict[int, Metric] = {}
+        self._collections: Sequence[MetricCollection] = ()
+        self._wholes: dict[Any, Share] = {}
+        self._ends: dict[Any, dict[int, dict[str, int]]] = {}
+        self._stage: str | None = None
+        self._read_in_a_step: set[int] = set()
+        self._before_stand_in: dict[int, Share] = {}
 
+    def adopt(self, metrics: Mapping[Any, Metric]) -> None:
+        """A metric's `compute` is an attribute that torchmetrics leaves out of pickles, so none of this is stored."""
+        for metric in metrics.values():
+            if id(metric) not in self._adopted and metric.process_group is None:
+                if (leftover := self._call.leftovers.pop(id(metric), None)) is not None:
+                    leftover.close()
+                self._everything[id(metric)], self._adopted[id(metric)] = metric, ExitStack()
+                self._adopted[id(metric)].enter_context(Seam(metric, "compute").wrapped(partial(self._compute, metric)))
 
-def take_over_syncing(module: torch.nn.Module) -> None:
-    for metric in _metrics_of(module).values():
-        if metric.process_group is None and metric.dist_sync_fn is None:
-            metric.dist_sync_fn = _gather_items if _list_lengths(metric) else _gather
+    def release(self) -> None:
+        """Under `run_on_ranks` the group outlives the Trainer's call, so a metric stays ours until its next update."""
+        self._stage = None
+        for key, changes in self._adopted.items():
+            if self._call.builds_its_own_model:
+                metric = self._everything[key]
+                changes.enter_context(Seam(metric, "update").wrapped(partial(self._hand_back, metric)))
+                self._call.leftovers[key] = changes
+            else:
+                changes.close()
 
+    def _hand_back(self, metric: Metric, update: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        self._call.leftovers.pop(id(metric)).close()
+        self._keep_own_share(metric)
+        update(*args, **kwargs)
 
-def start_from_rank_0(module: torch.nn.Module, rank: int) -> None:
-    """What a metric had counted before the call has been copied to every rank, and must count only once."""
-    if rank:
-        for metric in _metrics_of(module).values():
-            metric.reset()
+    # A run of steps
 
+    def divide(self, metrics: Mapping[Any, Metric], groups: Sequence[MetricCollection], *, in_training: bool) -> None:
+        self.adopt(metrics)
+        self._metrics = {key: metric for key, metric in metrics.items() if id(metric) in self._adopted}
+        self._collections, self._stage = groups, "training" if in_training else "evaluation"
+        self._read_in_a_step.clear()
+        self._wholes = {key: Share.of(metric) for key, metric in self._metrics.items()}
+        for metric in self._metrics.values():
+            self._keep_own_share(metric)
+        self._ends = {key: {} for key, whole in self._wholes.items() if _lengths(whole.states)}
+        self.end_batch(-1)
 
-def prepare_to_compute(module: torch.nn.Module, channel: Channel) -> None:
-    """Make every rank take the same steps in `compute`. Every rank calls this."""
-    take_over_syncing(module)  # of any that have been made since `setup`
-    metrics = _metrics_of(module)
-    own = {name: (metric.update_called, _list_lengths(metric)) for name, metric in metrics.items()}
-    everyone = channel.gather(own) if metrics else []
-    for name, metric in metrics.items():
-        if metric.process_group is not None or not metric.sync_on_compute:
-            continue
-        torch_internals.forget_computed(metric)
-        if any(theirs[name][0] for theirs in everyone):
-            torch_internals.mark_updated(metric)
-        for state, length in own[name][1].items():  # these are gathered one item at a time
-            missing = max(theirs[name][1][state] for theirs in everyone) - length
-            getattr(metric, state).extend([torch.empty(_PADDING, device=metric.device)] * missing)
+    def _keep_own_share(self, metric: Metric) -> None:
+        """What all ranks hold must count once, so it stays on rank 0."""
+        own, whole = self._stacked.pop(id(metric), (None, {}))
+        if own is not None and all(metric.metric_state[name] is state for name, state in whole.items()):
+            own.install(metric)
+        elif self._call.rank:
+            defaults = internals.defaults(metric)
+            Share({name: s if isinstance(s, list) else s.to(metric.device) for name, s in defaults.items()}, 0).install(
+                metric
+            )
 
+    def end_batch(self, position: int) -> None:
+        for key, ends in self._ends.items():
+            ends[position] = _lengths(self._metrics[key].metric_state)
 
-def _list_lengths(metric: Metric) -> dict[str, int]:
-    reductions = torch_internals.metric_reductions(metric)
-    return {
-        name: len(state)
-        for name, state in metric.metric_state.items()
-        if isinstance(state, list) and reductions[name] is None
-    }
-
-
-def hand_to_rank_0(module: torch.nn.Module, channel: Channel) -> None:
-    """So that `compute` after the call covers the data of all ranks. Every rank calls this."""
-    metrics = _metrics_of(module)
-    if not metrics:
-        return
-    everyone = channel.collect({name: metric.metric_state for name, metric in metrics.items() if metric.update_called})
-    for name, metric in metrics.items():
-        others = [theirs[name] for theirs in everyone[1:] if name in theirs]
-        if not others or not metric.sync_on_compute:
-            continue
-        for state, reduction in torch_internals.metric_reductions(metric).items():
-            parts: list[Any] = [
-                everyone[0].get(name, metric.metric_state)[state],
-                *(theirs[state] for theirs in others),
-            ]
-            if isinstance(parts[0], list):
-                setattr(metric, state, [item for part in parts for item in part if _is_real(item)])
-            elif len({part.shape for part in parts}) == 1:
-                setattr(metric, state, (reduction or torch.as_tensor)(torch.stack(parts)))
-        torch_internals.forget_computed(metric)
-        torch_internals.mark_updated(metric)
-
-
-def _is_real(item: Any) -> bool:
-    return not (isinstance(item, torch.Tensor) and item.shape == _PADDING)
-
-
-def release(module: torch.nn.Module) -> None:
-    for metric in _metrics_of(module).values():
-        if metric.dist_sync_fn in (_gather, _gather_items):
-            metric.dist_sync_fn = None
-        for state in _list_lengths(metric):
-            setattr(metric, state, list(filter(_is_real, getattr(metric, state))))
-
-
-@contextmanager
-def not_counting(module: torch.nn.Module) -> Iterator[None]:
-    with ExitStack() as stack:
-        for metric in _metrics_of(module).values():
-            stack.enter_context(torch_internals.metric_restored(metric))
+    @contextmanager
+    def not_counting(self) -> Iterator[None]:
+        self._before_stand_in = {id(metric): Share.of(metric) for metric in self._metrics.values()}
         yield
+        for metric in self._metrics.values():
+            self._before_stand_in[id(metric)].install(metric)
+        self._before_stand_in = {}
+
+    def own_shares(self) -> dict[Any, Share]:
+        for collection in self._collections:
+            collection.values(copy_state=False)  # only now do the members of a compute group get its state
+        return {
+            key: replace(
+                Share.of(metric), ends=self._ends.get(key, {}), read_in_a_step=id(metric) in self._read_in_a_step
+            )
+            for key, metric in self._metrics.items()
+            if self._call.rank == 0 or metric.update_called
+            if metric.update_called or self._wholes[key].updates or id(metric) in self._read_in_a_step
+        }
+
+    def inexact(self, everyone: Sequence[Mapping[Key, Share]]) -> set[Key]:
+        """Those whose shares do not add up to what one device would have counted."""
+        shares = {key: [theirs[key] for theirs in everyone if key in theirs] for key in self._metrics}
+        return {key for key, metric in self._metrics.items() if not _adds_up(metric, shares[key])}
+
+    def combine(self, everyone: Sequence[Mapping[Any, Share]]) -> None:
+        self._stage = None
+        for key, metric in self._metrics.items():
+            shares = [theirs[key] for theirs in everyone if key in theirs]
+            if shares and _can_combine(metric, shares):
+                own = Share.of(metric)
+                _combined(metric, shares).install(metric)
+                if len(shares) > 1 and (stacked := _stacked_states(metric)):
+                    self._stacked[id(metric)] = own, {name: metric.metric_state[name] for name in stacked}
+
+    def go_back(self) -> Callable[[], None]:
+        """Returns a function that makes the metrics whole, as they were before this run of steps."""
+        metrics, wholes = self._metrics, self._wholes
+
+        def restore() -> None:
+            self._stage = None
+            for key, metric in metrics.items():
+                wholes[key].install(metric)
+
+        return restore
+
+    def _compute(self, metric: Metric, compute: Callable[[], Any]) -> Any:
+        wants_everything = internals.wants_to_sync(metric) and bool(metric.metric_state)
+        if wants_everything and self._stage == "evaluation" and not internals.is_in_forward(metric):
+            self._read_in_a_step.add(id(metric))
+        if not (wants_everything and self._stage == "training"):
+            with internals.not_syncing(metric):
+                return compute()
+        own = Share.of(metric)
+        counted = self._before_stand_in.get(id(metric), own)
+        if counted is not own and internals.is_in_forward(metric):
+            counted = replace(own, updates=0)
+        shares = [each for each in self._call.channel.gather(counted, "a torchmetrics compute()") if each.updates]
+        if shares and _can_combine(metric, shares):
+            _combined(metric, shares).install(metric)
+        with internals.not_syncing(metric):
+            value = compute()
+        own.install(metric)
+        return value
+
+
+def _lengths(states: Mapping[str, Any]) -> dict[str, int]:
+    return {name: len(state) for name, state in states.items() if isinstance(state, list)}
+
+
+def _stacked_states(metric: Metric) -> list[str]:
+    """torchmetrics gives `compute` a row for each rank where a state has no `dist_reduce_fx`."""
+    reductions = internals.reductions(metric)
+    return [name for name, s in metric.metric_state.items() if reductions[name] is None and not isinstance(s, list)]
+
+
+def _can_combine(metric: Metric, shares: Sequence[Share]) -> bool:
+    """A metric that was written for one device does not expect such rows."""
+    expects_rows = type(metric).compute.__module__.startswith("torchmetrics.")
+    return len(shares) == 1 or expects_rows or not _stacked_states(metric)
+
+
+def _adds_up(metric: Metric, shares: Sequence[Share]) -> bool:
+    if any(share.read_in_a_step for share in shares):
+        return False
+    means = [name for name, reduction in internals.reductions(metric).items() if reduction == "mean"]
+    differ = any(not torch.equal(share.states[name], shares[0].states[name]) for name in means for share in shares[1:])
+    return len(shares) <= 1 or (_can_combine(metric, shares) and not differ and not isinstance(metric, Running))
+
+
+def _combined(metric: Metric, shares: Sequence[Share]) -> Share:
+    if len(shares) == 1:
+        return shares[0]
+    states: dict[str, Any] = {}
+    defaults = internals.defaults(metric)
+    for name, reduction in internals.reductions(metric).items():
+        parts = [share.states[name] for share in shares]
+        if isinstance(parts[0], list):
+            states[name] = _in_order(name, shares)
+        elif reduction == "sum":
+            states[name] = reduce(torch.add, parts) - (len(parts) - 1) * defaults[name].to(parts[0])
+        elif reduction in _EXACT:
+            states[name] = reduce(_EXACT[reduction], parts)
+        elif reduction == "cat":
+            states[name] = torch.cat(parts)
+        else:
+            rows = torch.stack(torch.broadcast_tensors(*parts))
+            states[name] = rows if reduction is None else rows.mean(0) if reduction == "mean" else reduction(rows)
+    return Share(states, sum(share.updates for share in shares))
+
+
+def _in_order(name: str, shares: Sequence[Share]) -> list[Any]:
+    runs: list[tuple[float, int, list[Any]]] = []
+    for rank, share in enumerate(shares):
+        items, start = share.states[name], 0
+        for position, lengths in share.ends.items():
+            if lengths[name] < start:  # it was reset in a step
+                runs, start = [run for run in runs if run[1] != rank], 0
+            runs.append((position, rank, items[start : lengths[name]]))
+            start = lengths[name]
+        runs.append((float("inf"), rank, items[start:]))
+    return [item for _, _, items in sorted(runs, key=lambda run: run[:2]) for item in items]

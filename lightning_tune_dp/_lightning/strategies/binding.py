@@ -16,9 +16,11 @@ import torch
 from lightning.fabric.plugins.environments import ClusterEnvironment
 from lightning_fabric.plugins.environments import ClusterEnvironment as LegacyClusterEnvironment
 
-from lightning_tune_dp._lightning.internals.lightning_internals import Construction
+from lightning_tune_dp._lightning.internals.construction import Construction
+from lightning_tune_dp._lightning.stored_paths import stored
 from lightning_tune_dp._log import count
 from lightning_tune_dp._ranks import call
+from lightning_tune_dp._ranks.process.devices import from_torch, to_torch
 from lightning_tune_dp._ranks.process.layout import Layout, Node
 from lightning_tune_dp._tune import trial
 
@@ -41,6 +43,7 @@ def class_for(cls: type, namespace_name: str) -> type:
     return type(cls)(cls.__name__, bases, {"__module__": cls.__module__})
 
 
+@stored
 def blank(cls: type, namespace_name: str) -> Any:
     return object.__new__(class_for(cls, namespace_name))
 
@@ -51,7 +54,7 @@ def set_rank_zero_only(namespace_name: str, rank: int) -> None:
 
 
 def devices_of(node: Node) -> list[torch.device]:
-    return [torch.device("cpu") if index is None else torch.device("cuda", index) for index in node.devices]
+    return list(map(to_torch, node.devices))
 
 
 def choose_layout(construction: Construction) -> Layout:
@@ -71,7 +74,7 @@ def choose_layout(construction: Construction) -> Layout:
     elif (this_trial := trial.current()) is not None:
         layout = _layout_in(this_trial, construction)
     else:
-        node = Node(tuple(device.index if kind == "cuda" else None for device in construction.devices))
+        node = Node(tuple(map(from_torch, construction.devices)))
         return Layout((node,) * construction.num_nodes)
     _check_count(construction, layout)
     return layout
@@ -79,7 +82,7 @@ def choose_layout(construction: Construction) -> Layout:
 
 def _layout_in(this_trial: trial.Trial, construction: Construction) -> Layout:
     typed, chose_gpu = construction.typed, construction.devices[0].type == "cuda"
-    if chose_gpu and not this_trial.holds_gpus and typed["accelerator"] != "auto":
+    if chose_gpu and not this_trial.reservation.holds_gpus and typed["accelerator"] != "auto":
         raise ValueError(
             f"The Trainer has `accelerator={typed['accelerator']!r}`, but this trial reserved no GPU, and those it can "
             "see belong to other trials. Give the Tuner `with_devices(train, 1)` instead of `train`."
@@ -88,7 +91,7 @@ def _layout_in(this_trial: trial.Trial, construction: Construction) -> Layout:
     if usable and not chose_gpu:
         this_trial.warn_once('This trial holds GPUs, but its Trainer has `accelerator="cpu"`, so they stay idle.')
     devices = 1 if typed["devices"] in _LEFT_TO_US else len(construction.devices)
-    return this_trial.layout(gpu=usable and chose_gpu, devices=devices)
+    return this_trial.reservation.layout(gpu=usable and chose_gpu, devices=devices)
 
 
 def _check_count(construction: Construction, layout: Layout) -> None:
@@ -105,6 +108,7 @@ def _check_count(construction: Construction, layout: Layout) -> None:
         )
 
 
+@stored
 class RankEnvironment(ClusterEnvironment, LegacyClusterEnvironment):
     """Reads the ranks from the current call. Lightning's own would trust an outer SLURM or torchrun job."""
 
@@ -128,19 +132,19 @@ class RankEnvironment(ClusterEnvironment, LegacyClusterEnvironment):
         return False
 
     def world_size(self) -> int:
-        return this.seat.world_size if (this := call.current()) else self._planned_size
+        return this.world_size if (this := call.current()) else self._planned_size
 
     def set_world_size(self, size: int) -> None:
         self._planned_size = size
 
     def global_rank(self) -> int:
-        return this.seat.rank if (this := call.current()) else 0
+        return this.rank if (this := call.current()) else 0
 
     def set_global_rank(self, rank: int) -> None:
         """The call decides."""
 
     def local_rank(self) -> int:
-        return this.seat.local_rank if (this := call.current()) else 0
+        return this.own.local_rank if (this := call.current()) else 0
 
     def node_rank(self) -> int:
-        return this.seat.node_rank if (this := call.current()) else 0
+        return this.own.node_rank if (this := call.current()) else 0

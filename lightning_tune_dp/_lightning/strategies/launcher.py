@@ -9,21 +9,24 @@ from typing import Any
 
 from lightning_utilities.core.overrides import is_overridden
 
-from lightning_tune_dp._lightning.data import loaders, streams
-from lightning_tune_dp._lightning.internals import lightning_internals
-from lightning_tune_dp._lightning.internals.lightning_internals import Inside
+from lightning_tune_dp._lightning.data import loaders
+from lightning_tune_dp._lightning.internals import sending
+from lightning_tune_dp._lightning.internals.namespaces import Trainer, namespace_of
+from lightning_tune_dp._lightning.stored_paths import stored
 from lightning_tune_dp._ranks import call, leader, local_ray
 from lightning_tune_dp._ranks.process import environment
+from lightning_tune_dp._ranks.process.devices import from_torch
 from lightning_tune_dp._ranks.transport import group
 from lightning_tune_dp._tune import reporting, trial
 
 
+@stored
 class Launcher:
     """It holds nothing, since it is pickled with the Trainer."""
 
     is_interactive_compatible = True
 
-    def launch(self, function: Callable[..., Any], *args: Any, trainer: Any, **kwargs: Any) -> Any:
+    def launch(self, function: Callable[..., Any], *args: Any, trainer: Trainer, **kwargs: Any) -> Any:
         arguments = inspect.signature(function).bind(*args, **kwargs).arguments
         contents = {**arguments, "trainer": trainer, "method": function}
         this_call = call.current()
@@ -37,7 +40,7 @@ class Launcher:
         else:
             tuner_exit, result = _run(contents, this_call)
         if tuner_exit:
-            raise Inside(trainer).tuner_exit
+            raise sending.tuner_exit(trainer)
         return result
 
     def kill(self, signum: object) -> None:
@@ -47,19 +50,19 @@ class Launcher:
 def _launch(contents: dict[str, Any]) -> tuple[bool, Any]:
     trainer = contents["trainer"]
     strategy, this_trial = trainer.strategy, trial.current()
-    devices = tuple(device.index if device.type == "cuda" else None for device in strategy.parallel_devices)
+    devices = tuple(map(from_torch, strategy.parallel_devices))
     alone = _has_one_batch_to_predict(contents)
     if this_trial is not None:
-        layout = this_trial.layout(gpu=devices[0] is not None, devices=len(devices))
+        layout = this_trial.reservation.layout(gpu=devices[0].index is not None, devices=len(devices))
         contents["announce"] = not this_trial.used_its_ranks
         this_trial.used_its_ranks = True
     else:
         layout = local_ray.layout_for(devices[:1]) if alone else local_ray.layout_for(devices, strategy.num_nodes)
     if alone:
         layout = layout.first_rank_only()
-    data_module = lightning_internals.namespace_of(trainer).LightningDataModule
+    data_module = namespace_of(trainer).LightningDataModule
     new_datamodule = any(isinstance(part, data_module) for part in contents.values())
-    hidden = {environment.MASK: ""} if this_trial is not None and not this_trial.holds_gpus else {}
+    hidden = {environment.MASK: ""} if this_trial is not None and not this_trial.reservation.holds_gpus else {}
     with environment.changed(hidden):
         return leader.run(
             _run_sent,
@@ -67,7 +70,7 @@ def _launch(contents: dict[str, Any]) -> tuple[bool, Any]:
             layout,
             backend=strategy.process_group_backend,
             timeout=strategy.timeout or group.DEFAULT_TIMEOUT,
-            while_pickling=lambda: Inside(trainer).travelling_light(new_datamodule=new_datamodule),
+            while_pickling=lambda: sending.travelling_light(trainer, new_datamodule=new_datamodule),
             needs_group=not alone,
         )
 
@@ -75,10 +78,10 @@ def _launch(contents: dict[str, Any]) -> tuple[bool, Any]:
 def _has_one_batch_to_predict(contents: dict[str, Any]) -> bool:
     """Then rank 0 would get it anyway, and a backtest makes thousands of such calls."""
     trainer = contents["trainer"]
-    if not (trainer.predicting and trainer.strategy.predicts_alone):
+    if not trainer.predicting or trainer.strategy.shards:
         return False
     source = contents["datamodule"] if contents["dataloaders"] is None else contents["dataloaders"]
-    base = lightning_internals.namespace_of(trainer).LightningDataModule
+    base = namespace_of(trainer).LightningDataModule
     if isinstance(source, base):
         if is_overridden("setup", source, base) or is_overridden("prepare_data", source, base):
             return False
@@ -89,7 +92,7 @@ def _has_one_batch_to_predict(contents: dict[str, Any]) -> bool:
     return (
         loaders.has_indices(source)
         and loaders.distributed_sampler_of(source) is None
-        and streams.length_of(source) == 1
+        and loaders.length_of(source) == 1
     )
 
 
@@ -98,20 +101,19 @@ def _run_sent(contents: dict[str, Any]) -> tuple[bool, Any]:
     assert this_call is not None
     if contents.pop("announce", False) and trainer.state.fn != "fit":  # `fit` waits until it knows the batch
         reporting.announce(trainer.strategy.kind)
-    if this_call.seat.rank == 0:
+    if this_call.rank == 0:
         return _run(contents, this_call)
-    inside = Inside(trainer)
-    inside.compile_again()
+    sending.compile_again(trainer)
     with _quietly():
         try:
             tuner_exit, _ = _run(contents, this_call)
         except BaseException as error:
             this_call.leave(error)
             with suppress(Exception):
-                inside.finish_after(error)
+                sending.finish_after(trainer, error)
             raise
         if tuner_exit:
-            inside.finish_after_tuner_exit()
+            sending.finish_after_tuner_exit(trainer)
     return False, None
 
 
@@ -119,7 +121,7 @@ def _run(contents: dict[str, Any], this_call: call.Call) -> tuple[bool, Any]:
     """Whether the call ended as `lr_find` does, and its result."""
     trainer, method = contents.pop("trainer"), contents.pop("method")
     with trainer.strategy.taking_part(trainer, this_call):
-        with suppress(Inside(trainer).tuner_exit):
+        with suppress(sending.tuner_exit(trainer)):
             return False, method(**contents)
         return True, None
 

@@ -17,11 +17,11 @@ from contextlib import suppress
 
 from lightning_tune_dp._log import log
 from lightning_tune_dp._ranks import pool
-from lightning_tune_dp._ranks.failures import status
+from lightning_tune_dp._ranks.failures import monitor
 from lightning_tune_dp._ranks.internals import ray_internals
 from lightning_tune_dp._ranks.transport import group
 from lightning_tune_dp._ranks.transport.channel import Channel
-from lightning_tune_dp._ranks.transport.line import Line
+from lightning_tune_dp._ranks.transport.connections import Connection
 
 _SECONDS_UNTIL_INTERRUPT = 1.0
 _SECONDS_UNTIL_EXIT = 8.0
@@ -33,17 +33,22 @@ class Interrupted(BaseException):
 
 class Watchdog:
     def __init__(
-        self, board: status.Board, channel: Channel, lines: Sequence[Line], classes: Sequence[type], backend: str
+        self,
+        followers: monitor.Monitor,
+        channel: Channel,
+        connections: Sequence[Connection],
+        classes: Sequence[type],
+        backend: str,
     ) -> None:
         self.verdict: BaseException | None = None
-        self._board, self._channel, self._lines, self._classes = board, channel, lines, classes
+        self._followers, self._channel, self._connections, self._classes = followers, channel, connections, classes
         self._uses_nccl = "nccl" in backend
         self._rank_thread = threading.get_ident()
         self._out = threading.Event()
         self._interrupting = threading.Lock()
         self._has_interrupted = False
         self._bell, self._bell_pull = socket.socketpair()
-        board.selector.register(self._bell, selectors.EVENT_READ)
+        followers.selector.register(self._bell, selectors.EVENT_READ)
         self._thread = threading.Thread(target=self._watch, name="lightning_tune_dp watchdog", daemon=True)
         self._thread.start()
 
@@ -61,28 +66,28 @@ class Watchdog:
         if self._bell.fileno() >= 0:
             self._bell_pull.send(b"!")
             self._thread.join()
-            self._board.selector.unregister(self._bell)
+            self._followers.selector.unregister(self._bell)
             self._bell.close()
             self._bell_pull.close()
 
     def _watch(self) -> None:
-        board = self._board
+        followers = self._followers
         while not self._out.is_set():
-            board.listen(0.25)
-            if board.kept_waiting and ray_internals.waits_for_tune(self._rank_thread):
-                board.kept_waiting = False
-            if (board.has_failure or board.kept_waiting) and not self._out.is_set():
-                self.verdict = board.verdict(
-                    self._classes, None, status.Whereabouts.of(self._rank_thread, self._channel)
+            followers.listen(0.25)
+            if followers.kept_waiting and ray_internals.waits_for_tune(self._rank_thread):
+                followers.kept_waiting = False
+            if (followers.has_failure or followers.kept_waiting) and not self._out.is_set():
+                self.verdict = followers.verdict(
+                    self._classes, None, monitor.Whereabouts.of(self._rank_thread, self._channel)
                 )
                 self._free_rank_0(self.verdict)
                 return
 
     def send_others_away(self) -> None:
         """After a failure. A CUDA error may have spoilt a process for good, so ranks on cards are never kept."""
-        for line in self._lines:
-            line.hang_up()
-        if not self._board.all_leave() or any(place.uuid for place in self._board.places.values()):
+        for connection in self._connections:
+            connection.hang_up()
+        if not self._followers.all_leave() or any(process.uuid for process in self._followers.processes.values()):
             pool.dismiss()
 
     def _free_rank_0(self, verdict: BaseException) -> None:

@@ -3,31 +3,38 @@
 import copy
 import sys
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 from ray._private import ray_constants, state
 from ray.experimental import internal_kv
 
+from lightning_tune_dp import _upstream
+
 HEAD_NODE = "node:__internal_head__"
 """A resource that only the head node has."""
 
+_RUNNER_MODULE = "ray.tune.trainable.function_trainable"
 _SESSION_MODULE = "ray.train._internal.session"
 
 
 def tune_session() -> Any:
     """The session of the Tune trial that this process runs, or None. Ray has no public way to ask."""
-    module = sys.modules.get(_SESSION_MODULE)
-    session = module and module.get_session()
+    if (runner := sys.modules.get(_RUNNER_MODULE)) is None and "ray.tune" not in sys.modules:
+        return None
+    get_session = getattr(sys.modules.get(_SESSION_MODULE), "get_session", None)
+    if get_session is None or get_session is not getattr(runner, "get_session", None):
+        raise _upstream.moved(f"`{_RUNNER_MODULE}` keeping its session in `{_SESSION_MODULE}`")
+    session = get_session()
     return session if session and session.world_rank is None else None
 
 
-def trial_slot(key: str, default: Any) -> Any:
+def trial_slot(key: str, make: Callable[[], Any]) -> Any:
     """A value that lives as long as the current trial does: Tune clears the session's state when it reuses an actor."""
     session = tune_session()
     if session.get_state(key) is None:
-        session.set_state(key, default)
+        session.set_state(key, make())
     return session.get_state(key)
 
 

@@ -1,15 +1,17 @@
-"""Every private name of torch and torchmetrics that the package uses."""
+"""Every private name of torch that the package uses."""
 
 import gc
 import importlib
 import weakref
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
 from torch.distributed.device_mesh import DeviceMesh
 from torch.utils.data import DataLoader
+
+_IGNORED = "_ddp_params_and_buffers_to_ignore"
 
 
 def abort_process_groups() -> None:
@@ -48,18 +50,30 @@ def typed(storage: torch.UntypedStorage, dtype: torch.dtype) -> torch.TypedStora
     return torch.TypedStorage(wrap_storage=storage, dtype=dtype, _internal=True)
 
 
-def is_batch_norm(module: torch.nn.Module) -> bool:
+def is_batch_norm(module: object) -> bool:
     return isinstance(module, torch.nn.modules.batchnorm._BatchNorm)
 
 
 def ignored_by_ddp(module: torch.nn.Module) -> set[str]:
-    return set(getattr(module, "_ddp_params_and_buffers_to_ignore", ()))
+    return set(getattr(module, _IGNORED, ()))
 
 
-def sync_buffers(wrapper: torch.nn.parallel.DistributedDataParallel) -> None:
-    """What DDP does ahead of a forward pass: give every rank the buffers of rank 0."""
-    if wrapper.will_sync_module_buffers():
-        wrapper._sync_buffers()
+@contextmanager
+def hidden_from_ddp(module: torch.nn.Module, names: set[str]) -> Iterator[None]:
+    """DDP reads this list when it is built."""
+    before = vars(module).get(_IGNORED)
+    vars(module)[_IGNORED] = sorted(ignored_by_ddp(module) | names)
+    try:
+        yield
+    finally:
+        del vars(module)[_IGNORED]
+        if before is not None:
+            vars(module)[_IGNORED] = before
+
+
+def compiling_for(wrapper: torch.nn.parallel.DistributedDataParallel) -> AbstractContextManager[None]:
+    """Inside, `torch.compile` cuts its graphs at DDP's buckets, so that gradients travel while others are computed."""
+    return wrapper._inside_ddp_forward()
 
 
 def release_group(wrapper: torch.nn.parallel.DistributedDataParallel) -> None:
@@ -79,6 +93,10 @@ def copy_of_loader(loader: DataLoader[Any], **attributes: Any) -> DataLoader[Any
     clone = object.__new__(type(loader))
     vars(clone).update(vars(loader), _iterator=None, **attributes)
     return clone
+
+
+def has_live_workers(loader: DataLoader[Any]) -> bool:
+    return loader._iterator is not None
 
 
 def stop_workers(loader: Any) -> None:
@@ -120,29 +138,15 @@ def inner_schedulers(scheduler: Any) -> list[Any]:
     return list(getattr(scheduler, "_schedulers", ()))
 
 
-def metric_reductions(metric: Any) -> dict[str, Any]:
-    """How each state of a torchmetrics object is combined across ranks."""
-    return dict(metric._reductions)
+def version_of(tensor: torch.Tensor) -> int:
+    """Grows with each change in place."""
+    return tensor._version
 
 
-def forget_computed(metric: Any) -> None:
-    metric._computed = None
+def at_end_of_backward(action: Callable[[], None]) -> None:
+    """From a hook inside a backward pass."""
+    torch.autograd.Variable._execution_engine.queue_callback(action)
 
 
-def mark_updated(metric: Any) -> None:
-    """Keep `compute` from warning on a rank that had no data for the metric."""
-    metric._update_count = max(metric._update_count, 1)
-
-
-@contextmanager
-def metric_restored(metric: Any) -> Iterator[None]:
-    """Whatever the metric is given inside does not count."""
-    states = {
-        name: state.clone() if isinstance(state, torch.Tensor) else list(state)
-        for name, state in metric.metric_state.items()
-    }
-    updates = metric._update_count
-    yield
-    for name, state in states.items():
-        setattr(metric, name, state)
-    metric._update_count, metric._computed = updates, None
+def collectives_so_far() -> int:
+    return int(torch.distributed.distributed_c10d._get_default_group()._get_sequence_number_for_group())  # type: ignore[attr-defined]

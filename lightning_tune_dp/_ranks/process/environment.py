@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 
-from lightning_tune_dp._ranks.process.layout import Seat
+from lightning_tune_dp._ranks.process.layout import Rank
 
 MASK = "CUDA_VISIBLE_DEVICES"
 NCCL_HOST = "NCCL_HOSTID"
@@ -45,14 +45,14 @@ def without_outer_job() -> dict[str, str | None]:
     return dict.fromkeys(_OF_AN_OUTER_JOB)
 
 
-def like_torchrun(seat: Seat, address: str, port: int) -> dict[str, str | None]:
+def like_torchrun(rank: Rank, address: str, port: int) -> dict[str, str | None]:
     return without_outer_job() | {
-        "RANK": str(seat.rank),
-        "LOCAL_RANK": str(seat.local_rank),
-        "NODE_RANK": str(seat.node_rank),
-        "GROUP_RANK": str(seat.node_rank),
-        "WORLD_SIZE": str(seat.world_size),
-        "LOCAL_WORLD_SIZE": str(len(seat.node.devices)),
+        "RANK": str(rank.index),
+        "LOCAL_RANK": str(rank.local_rank),
+        "NODE_RANK": str(rank.node_rank),
+        "GROUP_RANK": str(rank.node_rank),
+        "WORLD_SIZE": str(rank.world_size),
+        "LOCAL_WORLD_SIZE": str(len(rank.node.devices)),
         "MASTER_ADDR": address,
         "MASTER_PORT": str(port),
     }

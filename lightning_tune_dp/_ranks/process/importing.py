@@ -1,8 +1,8 @@
 """Importing torch and Lightning, which is most of what a cold trial costs."""
 
 import gc
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 
 
 @contextmanager
@@ -16,3 +16,11 @@ def quickly() -> Iterator[None]:
         gc.freeze()
         if was_enabled:
             gc.enable()
+
+
+def ahead_of_need(imports: Iterable[str]) -> None:
+    """Each is a module, or "module:name" for `from module import name`. One that fails will fail again in time."""
+    for entry in imports:
+        module, _, name = entry.partition(":")
+        with suppress(Exception):
+            __import__(module, fromlist=[name] if name else [])

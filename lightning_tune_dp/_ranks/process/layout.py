@@ -1,29 +1,44 @@
-"""Where the ranks of a call sit. Plain values, with no Ray and no torch."""
+"""Which rank of a call runs where. Plain values, with no Ray and no torch."""
 
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 
 @dataclass(frozen=True)
-class Node:
-    """Ranks that share a machine and one `CUDA_VISIBLE_DEVICES`."""
+class Device:
+    """What one rank computes on."""
 
-    devices: tuple[int | None, ...]
-    """For each rank its CUDA index under that mask, or None for the CPU."""
+    index: int | None
+    """Its CUDA index under the rank's mask, or None for the CPU."""
+    mask: str | None = None
+    """A `CUDA_VISIBLE_DEVICES` for this rank alone. By default it has that of its node's first rank, which keeps the
+    mask that it was started with."""
+
+
+@dataclass(frozen=True)
+class Node:
+    """The ranks that one reservation holds on one machine."""
+
+    devices: tuple[Device, ...]
     threads: int = 1
+    """For each rank."""
     bundle: int | None = None
     """Its bundle in the trial's placement group. None outside a trial."""
-    elsewhere: str | None = None
+    remote_id: str | None = None
     """Ray's id of the machine, unless it is that of rank 0."""
     gpus_to_claim: float = 0
     """Ray names a bundle's cards only to an actor that takes them. Rank 0 already holds those of its own node."""
 
+    def __post_init__(self) -> None:
+        if self.devices[0].mask is not None:
+            raise ValueError("A node's first rank cannot be given a mask, since CUDA may already have read its own.")
+
 
 @dataclass(frozen=True)
-class Seat:
-    """One rank's place in a layout."""
+class Rank:
+    """One rank of a layout."""
 
-    rank: int
+    index: int
     local_rank: int
     node_rank: int
     world_size: int
@@ -31,7 +46,7 @@ class Seat:
     gpu_fraction: float
 
     @property
-    def device_index(self) -> int | None:
+    def device(self) -> Device:
         return self.node.devices[self.local_rank]
 
 
@@ -47,20 +62,20 @@ class Layout:
     gpu_fraction: float = 1.0
 
     @cached_property
-    def seats(self) -> tuple[Seat, ...]:
-        places = [(local, index, node) for index, node in enumerate(self.nodes) for local in range(len(node.devices))]
+    def ranks(self) -> tuple[Rank, ...]:
+        each = [(local, index, node) for index, node in enumerate(self.nodes) for local in range(len(node.devices))]
         return tuple(
-            Seat(rank, local, index, len(places), node, self.gpu_fraction)
-            for rank, (local, index, node) in enumerate(places)
+            Rank(index, local_rank, node_rank, len(each), node, self.gpu_fraction)
+            for index, (local_rank, node_rank, node) in enumerate(each)
         )
 
     @property
     def world_size(self) -> int:
-        return len(self.seats)
+        return len(self.ranks)
 
     @property
     def on_gpu(self) -> bool:
-        return self.nodes[0].devices[0] is not None
+        return self.nodes[0].devices[0].index is not None
 
     def first_rank_only(self) -> "Layout":
         node = self.nodes[0]
@@ -68,9 +83,9 @@ class Layout:
 
     @property
     def on_one_machine(self) -> bool:
-        return all(node.elsewhere is None for node in self.nodes)
+        return all(node.remote_id is None for node in self.nodes)
 
 
-def ranks_on(count: int, *, gpu: bool) -> tuple[int | None, ...]:
+def first_devices(count: int, *, gpu: bool) -> tuple[Device, ...]:
     """The `devices` of a node whose ranks take its first `count` cards, or the CPU."""
-    return tuple(range(count)) if gpu else (None,) * count
+    return tuple(Device(index if gpu else None) for index in range(count))

@@ -1,9 +1,8 @@
 """The random generators of a process: Python's, NumPy's and torch's."""
 
 import hashlib
+import pickle
 import random
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,26 +10,34 @@ import numpy as np
 import torch
 
 CPU = torch.device("cpu")
+GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
 
 
 @dataclass(frozen=True)
 class RandomState:
     python: Any
-    numpy: Any
+    numpy: bytes
     torch_cpu: bytes
     torch_cuda: bytes | None
 
     @classmethod
     def capture(cls, device: torch.device = CPU) -> "RandomState":
         cuda = torch.cuda.get_rng_state(device).numpy().tobytes() if device.type == "cuda" else None
-        return cls(random.getstate(), np.random.get_state(), torch.get_rng_state().numpy().tobytes(), cuda)
+        return cls(
+            random.getstate(), pickle.dumps(np.random.get_state()), torch.get_rng_state().numpy().tobytes(), cuda
+        )
 
     def restore(self, device: torch.device = CPU) -> None:
         random.setstate(self.python)
-        np.random.set_state(self.numpy)
+        np.random.set_state(pickle.loads(self.numpy))
         torch.set_rng_state(_as_tensor(self.torch_cpu))
         if self.torch_cuda is not None and device.type == "cuda":
             torch.cuda.set_rng_state(_as_tensor(self.torch_cuda), device)
+
+    def following(self, before: "RandomState", after: "RandomState") -> "RandomState":
+        """This state, with each generator that stands where it did `before` moved on to `after`."""
+        states = zip(vars(self).values(), vars(before).values(), vars(after).values(), strict=True)
+        return RandomState(*(new if own == old else own for own, old, new in states))
 
 
 def _as_tensor(state: bytes) -> torch.Tensor:
@@ -41,16 +48,11 @@ def _digest(*parts: object) -> int:
     return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest(), "little")
 
 
-def diverge(*salt: int) -> None:
+def diverge(*salt: object) -> None:
     """Reseed each generator from its own state and `salt`, so that whichever of them the user seeded stays seeded."""
     random.seed(_digest(random.getrandbits(64), salt))
     np.random.seed(_digest(np.random.randint(2**31), salt) % 2**32)
-    torch.manual_seed(_digest(draw_seed(), salt))
-
-
-def draw_seed(generator: torch.Generator | None = None) -> int:
-    """Takes from torch's generator exactly what a DataLoader takes for the seed of its workers."""
-    return int(torch.empty((), dtype=torch.int64).random_(generator=generator).item())
+    torch.manual_seed(_digest(int(torch.empty((), dtype=torch.int64).random_()), salt))
 
 
 def forget_seeds() -> None:
@@ -59,23 +61,17 @@ def forget_seeds() -> None:
     torch.manual_seed(random.getrandbits(63))
 
 
-class PrivateStream:
-    """CPU generators of its own, which stand in for those of the process inside `active`."""
+def state_of(generator: Any) -> Any:
+    """For one of `GENERATORS`."""
+    if isinstance(generator, np.random.Generator):
+        return generator.bit_generator.state
+    return generator.getstate() if isinstance(generator, random.Random) else generator.get_state()
 
-    def __init__(self, seed: int) -> None:
-        outer = RandomState.capture()
-        random.seed(seed)
-        np.random.seed(seed % 2**32)
-        torch.default_generator.manual_seed(seed)
-        self._state = RandomState.capture()
-        outer.restore()
 
-    @contextmanager
-    def active(self) -> Iterator[None]:
-        outer = RandomState.capture()
-        self._state.restore()
-        try:
-            yield
-        finally:
-            self._state = RandomState.capture()
-            outer.restore()
+def set_state(generator: Any, state: Any) -> None:
+    if isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = state
+    elif isinstance(generator, random.Random):
+        generator.setstate(state)
+    else:
+        generator.set_state(state)

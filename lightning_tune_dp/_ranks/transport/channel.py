@@ -2,105 +2,190 @@
 
 They do not use the process group, because here a wait can last for ever or be cut short from another thread, a dead
 rank is noticed at once, no card is synchronised, and a rank can sit a round out.
+
+Every message carries a tag. A *round* is a round trip in which all ranks take part, and its tag is what the rank is
+doing: ranks that have fallen out of step get an error, never each other's values. A *post* goes one way, and nobody
+waits to send it. Its tag is a topic and a serial number, under which it is kept until the receiver asks for it.
 """
 
 import pickle
-from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 from lightning_tune_dp._ranks.transport import pickling
-from lightning_tune_dp._ranks.transport.line import Line
+from lightning_tune_dp._ranks.transport.connections import Connection
 
 T = TypeVar("T")
-_Entry = tuple[bool, str, bytes]
-"""Whether the rank waits for everyone, the name of its collective, and its value."""
+Serial = tuple[int, ...]
+
+
+class _Entry(NamedTuple):
+    """One rank's part in a round."""
+
+    operation: str
+    name: str
+    value: bytes
+
+    @property
+    def can_do_without_others(self) -> bool:
+        return self.operation == "gather_present"
+
+
+class _Post(NamedTuple):
+    topic: Hashable
+    serial: Serial
+    value: bytes
 
 
 class Channel:
-    def __init__(self, rank: int, lines: Sequence[Line], receiver: pickling.Receiver) -> None:
-        """`lines` lead from rank 0 to each other rank in order, or from another rank to rank 0."""
+    def __init__(self, rank: int, connections: Sequence[Connection], receiver: pickling.Receiver) -> None:
+        """`connections` lead from rank 0 to each other rank in order, or from another rank to rank 0."""
         self.rank = rank
         self.waiting = False
         self.while_sitting_out: Callable[[str], None] | None = None
-        """Called with the name of each `gather_present` that others make while this rank waits in `gather`."""
-        self._lines = lines
+        """Called with the name of each `gather_present` that others make while this rank waits in another round."""
+        self._connections = connections
         self._receiver = receiver
+        self._posts: defaultdict[tuple[Connection, Hashable], dict[Serial, bytes]] = defaultdict(dict)
+        self._intersections = self._topics = 0
 
-    def gather(self, value: T, name: str = "") -> list[T]:
+    # Rounds
+
+    def gather(self, value: T, name: str) -> list[T]:
         """Every rank's value, once all have come here."""
-        if not self._lines:
-            return [value]
-        message = self._pack(value)
-        while True:
-            entries = self._round((True, name, message))
-            if all(waits for waits, _, _ in entries):
-                _check_alike(entries, name)
-                return [value if rank == self.rank else self._unpack(entry[2]) for rank, entry in enumerate(entries)]
-            if self.while_sitting_out is not None:
-                self.while_sitting_out(next(other for waits, other, _ in entries if not waits))
+        return self._values(self._meet("gather", name, value), value)
+
+    def collect(self, value: T, name: str) -> list[T]:
+        """On rank 0 every rank's value. The others get their own alone."""
+        entries = self._meet("collect", name, value if self.rank else None)
+        return [value] if self.rank else self._values(entries, value)
+
+    def broadcast(self, value: T, name: str) -> T:
+        """The value of rank 0."""
+        return self._values(self._meet("broadcast", name, None if self.rank else value), value)[0]
+
+    def barrier(self, name: str) -> None:
+        self._meet("barrier", name, None)
 
     def gather_present(self, value: T, name: str) -> dict[int, T]:
-        """The values of the ranks that make this call too, without those that wait in `gather`."""
-        if not self._lines:
+        """The values of the ranks that make this call too, without those that wait in another kind of round."""
+        if not self._connections:
             return {self.rank: value}
-        entries = self._round((False, name, self._pack(value)))
-        return {rank: self._unpack(message) for rank, (waits, _, message) in enumerate(entries) if not waits}
+        entries = self._round(_Entry("gather_present", name, self.pack(value)))
+        present = {rank: entry for rank, entry in enumerate(entries) if entry.can_do_without_others}
+        _check_alike(present)
+        return {rank: self.unpack(entry.value) for rank, entry in present.items()}
 
-    def barrier(self) -> None:
-        self.gather(None)
+    def _meet(self, operation: str, name: str, value: Any) -> list[_Entry]:
+        """Repeats the round until every rank is in it."""
+        if not self._connections:
+            return []
+        own = _Entry(operation, name, self.pack(value))
+        while True:
+            entries = self._round(own)
+            elsewhere = next((entry for entry in entries if entry.can_do_without_others), None)
+            if elsewhere is None:
+                _check_alike(dict(enumerate(entries)))
+                return entries
+            if self.while_sitting_out is not None:
+                self.while_sitting_out(elsewhere.name)
 
-    def collect(self, value: T) -> list[T]:
-        """On rank 0 every rank's value. The others get their own, and do not wait."""
-        if self.rank and self._lines:
-            self._lines[0].send(self._pack(value))
-            return [value]
-        return [value, *(self._unpack(self._receive(line)) for line in self._lines)]
+    def _round(self, own: _Entry) -> list[_Entry]:
+        if self.rank:
+            self._connections[0].send_object(own)
+            entries: list[_Entry] = self._next_in_round(self._connections[0])
+            return entries
+        entries = [own, *map(self._next_in_round, self._connections)]
+        self._send([entry._replace(value=b"") if entry.operation == "collect" else entry for entry in entries])
+        return entries
 
-    def broadcast(self, value: T) -> T:
-        """The value of rank 0, which does not wait."""
-        if self.rank and self._lines:
-            received: T = self._unpack(pickle.loads(self._receive(self._lines[0]))[0][2])
-            return received
-        if self._lines:
-            self._send_to_all([(True, "", self._pack(value))])
-        return value
+    def _next_in_round(self, connection: Connection) -> Any:
+        while (message := self._receive(connection)) is None:
+            pass
+        return message
+
+    def _values(self, entries: list[_Entry], own: T) -> list[T]:
+        return [own if rank == self.rank else self.unpack(entry.value) for rank, entry in enumerate(entries)] or [own]
+
+    # Posts
+
+    def new_topic(self) -> int:
+        """A number that is the same on all ranks, if they ask in the same order."""
+        self._topics += 1
+        return self._topics
+
+    def post(self, topic: Hashable, serial: Serial, value: Any) -> None:
+        """From rank 0 to all others, or from another rank to rank 0."""
+        if self._connections:
+            self._send(_Post(topic, serial, self.pack(value)))
+
+    def take(self, topic: Hashable, serial: Serial) -> list[Any]:
+        """That post from each rank that can send one here. Those with lower serial numbers are dropped unread."""
+        self._drop_before(topic, serial)
+        values = []
+        for connection in self._connections:
+            kept = self._posts[connection, topic]
+            while serial not in kept:
+                if any(other > serial for other in kept) or self._receive(connection) is not None:
+                    raise RuntimeError(
+                        f"The ranks have fallen out of step: rank {self.rank} waits for {topic} number {serial}, but "
+                        "its sender has gone past that."
+                    )
+            values.append(self.unpack(kept.pop(serial)))
+        return values
+
+    def intersect(self, own: set[T], name: str) -> set[T]:
+        """What all ranks have in their sets. A rank whose set is empty knows the answer, and waits for nobody."""
+        self._intersections += 1
+        serial = (self._intersections,)
+        self._drop_before(name, serial)
+        if self.rank:
+            self.post(name, serial, own)
+        common = own.intersection(*self.take(name, serial)) if own else own
+        if not self.rank:
+            self.post(name, serial, common)
+        return common
+
+    def _drop_before(self, topic: Hashable, serial: Serial) -> None:
+        for connection in self._connections:
+            kept = self._posts[connection, topic]
+            for old in [other for other in kept if other < serial]:
+                del kept[old]
+
+    # Messages
 
     def detach(self) -> None:
         """From now on act as if alone, so that code which cleans up after an error waits for nobody."""
-        self._lines = ()
+        self._connections = ()
 
-    def _round(self, entry: _Entry) -> list[_Entry]:
-        entries: list[_Entry]
-        if self.rank:
-            self._lines[0].send_object(entry)
-            entries = pickle.loads(self._receive(self._lines[0]))
-        else:
-            entries = [entry, *(pickle.loads(self._receive(line)) for line in self._lines)]
-            self._send_to_all(entries)
-        return entries
+    def _send(self, message: object) -> None:
+        data = pickle.dumps(message)
+        for connection in self._connections:
+            connection.send(data)
 
-    def _send_to_all(self, entries: list[_Entry]) -> None:
-        message = pickle.dumps(entries)
-        for line in self._lines:
-            line.send(message)
-
-    def _receive(self, line: Line) -> bytearray:
+    def _receive(self, connection: Connection) -> Any:
+        """The next message if it belongs to a round. A post is put aside, and gives None."""
         self.waiting = True
         try:
-            return line.receive()
+            message = connection.receive_object()
         finally:
             self.waiting = False
+        if isinstance(message, _Post):
+            self._posts[connection, message.topic][message.serial] = message.value
+            return None
+        return message
 
-    def _pack(self, value: Any) -> bytes:
+    def pack(self, value: Any) -> bytes:
         return b"" if value is None else pickling.dumps(value, self._receiver.classes)
 
-    def _unpack(self, message: Any) -> Any:
+    def unpack(self, message: bytes) -> Any:
         return pickling.loads(message, self._receiver) if message else None
 
 
-def _check_alike(entries: list[_Entry], own_name: str) -> None:
-    if any(name != own_name for _, name, _ in entries):
-        doing = ", ".join(f"rank {rank} in {name or 'none'}" for rank, (_, name, _) in enumerate(entries))
+def _check_alike(entries: dict[int, _Entry]) -> None:
+    if len({(entry.operation, entry.name) for entry in entries.values()}) > 1:
+        doing = ", ".join(f"rank {rank} in {entry.name} ({entry.operation})" for rank, entry in entries.items())
         raise RuntimeError(
             f"The ranks are in different collectives: {doing}. Every rank must make the same ones, so do not put "
             "`self.all_gather`, `trainer.save_checkpoint` or `trainer.log_dir` under `if trainer.is_global_zero`."

@@ -20,8 +20,8 @@ import torch.distributed as dist
 
 from lightning_tune_dp._ranks.internals import torch_internals
 from lightning_tune_dp._ranks.process import environment
-from lightning_tune_dp._ranks.process.layout import Layout, Seat
-from lightning_tune_dp._ranks.transport import line
+from lightning_tune_dp._ranks.process.layout import Layout, Rank
+from lightning_tune_dp._ranks.transport import connections
 
 LOOPBACK = "127.0.0.1"
 DEFAULT_TIMEOUT = timedelta(minutes=30)
@@ -45,7 +45,7 @@ def choose_backend(layout: Layout, asked: str | None) -> str:
 
 def open_store(layout: Layout, backend: str, timeout: timedelta) -> tuple[dist.Store, Rendezvous]:
     host = LOOPBACK if layout.on_one_machine else ray.util.get_node_ip_address()
-    listening = line.listen(host)  # left to itself, the store listens on every interface
+    listening = connections.listen(host)  # left to itself, the store listens on every interface
     port = listening.getsockname()[1]
     store = dist.TCPStore(
         host, port, is_master=True, timeout=timeout, wait_for_workers=False, master_listen_fd=listening.detach()
@@ -54,10 +54,10 @@ def open_store(layout: Layout, backend: str, timeout: timedelta) -> tuple[dist.S
 
 
 @contextmanager
-def joined(seat: Seat, device: torch.device, rendezvous: Rendezvous, store: dist.Store | None) -> Iterator[None]:
+def joined(rank: Rank, device: torch.device, rendezvous: Rendezvous, store: dist.Store | None) -> Iterator[None]:
     torch_internals.import_what_binds_the_default_group()
     uses_nccl = "nccl" in rendezvous.backend
-    variables = environment.like_torchrun(seat, rendezvous.host, rendezvous.port) | _network_variables(rendezvous)
+    variables = environment.like_torchrun(rank, rendezvous.host, rendezvous.port) | _network_variables(rendezvous)
     if uses_nccl:  # by default a timeout kills the process before anyone can say which rank was late
         variables["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = os.environ.get("TORCH_NCCL_ASYNC_ERROR_HANDLING", "2")
     excepthook = sys.excepthook  # each init_process_group wraps it once more
@@ -67,10 +67,10 @@ def joined(seat: Seat, device: torch.device, rendezvous: Rendezvous, store: dist
             dist.init_process_group(
                 rendezvous.backend,
                 store=store or dist.TCPStore(rendezvous.host, rendezvous.port, timeout=rendezvous.timeout),
-                rank=seat.rank,
-                world_size=seat.world_size,
+                rank=rank.index,
+                world_size=rank.world_size,
                 timeout=rendezvous.timeout,
-                device_id=device if uses_nccl and seat.world_size > 1 else None,
+                device_id=device if uses_nccl and rank.world_size > 1 else None,
             )
             del store  # a traceback that kept it would keep its port open
             groups |= torch_internals.live_groups()

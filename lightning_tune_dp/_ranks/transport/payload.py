@@ -17,7 +17,7 @@ import numpy as np
 import torch
 
 from lightning_tune_dp._ranks.transport import pickling, unpicklable
-from lightning_tune_dp._ranks.transport.line import Line
+from lightning_tune_dp._ranks.transport.connections import Connection
 
 _SMALLEST_SHARED = 64 * 1024
 _ALIGNMENT = 64
@@ -48,15 +48,15 @@ class Payload:
         self.classes = pickler.classes_by_value
         self._body = body.getvalue()
 
-    def announce(self, line: Line) -> None:
-        line.send_object(([file.describe() for file in self._files], self._places))
-        line.send(self._body)
+    def announce(self, connection: Connection) -> None:
+        connection.send_object(([file.describe() for file in self._files], self._places))
+        connection.send(self._body)
 
-    def hand_over(self, line: Line) -> None:
+    def hand_over(self, connection: Connection) -> None:
         """Send the bytes of the files that the rank could not map. Returns once it needs nothing more from here."""
-        for which in line.receive_object():
+        for which in connection.receive_object():
             with self._files[which].content() as content:
-                line.send(content)
+                connection.send(content)
 
     def close(self) -> None:
         self._body = b""
@@ -64,15 +64,15 @@ class Payload:
             file.close()
 
 
-def receive(line: Line, device: torch.device, *, same_machine: bool) -> tuple[dict[str, Any], list[type]]:
+def receive(connection: Connection, device: torch.device, *, same_machine: bool) -> tuple[dict[str, Any], list[type]]:
     """The other end of `Payload`: its contents, and the classes that came by value."""
-    descriptions, places = line.receive_object()
-    body = line.receive()
+    descriptions, places = connection.receive_object()
+    body = connection.receive()
     files = [_map(*description) if same_machine else None for description in descriptions]
     missing = sorted({which for which, _, _ in places if files[which] is None})
-    line.send_object(missing)
+    connection.send_object(missing)
     for which in missing:
-        files[which] = line.receive()
+        files[which] = connection.receive()
     buffers = [memoryview(files[which])[start : start + size] for which, start, size in places]
     contents, classes = pickling.loads(body, pickling.Receiver(device), buffers)
     return contents, classes

@@ -6,13 +6,14 @@ receiver's.
 
 import importlib
 import io
+import marshal
 import mmap
 import pickle
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
-from types import FunctionType, ModuleType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 import cloudpickle
@@ -51,6 +52,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
     def reducer_override(self, obj: Any) -> Any:
         kind = type(obj)
+        if kind is CodeType:  # cloudpickle would drop its file's name, and tracebacks would show "<dynamic-code>"
+            return marshal.loads, (marshal.dumps(obj),)
         if kind is torch.TypedStorage:
             return _retyped, (torch_internals.untyped(obj), obj.dtype)
         if kind is torch.UntypedStorage and obj.device.type in ("cpu", "cuda"):
@@ -58,6 +61,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return _storage, (pickle.PickleBuffer(content), torch.serialization.location_tag(obj).startswith("cuda"))
         if kind is torch.device and obj.type == "cuda" and obj.index is not None:
             return _own_device, ()
+        if kind in (torch.nn.UninitializedParameter, torch.nn.UninitializedBuffer):  # torch would drop the last two
+            return kind, (obj.requires_grad, obj.device, obj.dtype)
         if kind is torch.nn.Parameter and obj.layout == torch.strided:
             self.parameter_addresses.add(obj.data_ptr())
         elif kind is np.memmap and self._same_machine and isinstance(obj.base, mmap.mmap) and obj.filename:
@@ -99,9 +104,18 @@ def _reopened(array: np.memmap[Any, Any]) -> Any:
     )
 
 
+class _MessagePickler(Pickler):
+    def reducer_override(self, obj: Any) -> Any:
+        """A slice of a dataset would take all of the dataset along."""
+        is_plain = type(obj) is torch.Tensor and obj.layout == torch.strided and not obj.is_nested
+        if is_plain and obj.untyped_storage().nbytes() > 2 * obj.nbytes:
+            return obj.detach().clone().__reduce_ex__(5)
+        return super().reducer_override(obj)
+
+
 def dumps(value: Any, known_classes: Sequence[type] = ()) -> bytes:
     file = io.BytesIO()
-    Pickler(file, known_classes).dump(value)
+    _MessagePickler(file, known_classes).dump(value)
     return file.getvalue()
 
 

@@ -5,7 +5,6 @@ when there is nothing else.
 """
 
 import re
-import traceback
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -13,17 +12,16 @@ from typing import Any
 
 import torch
 
-from lightning_tune_dp._ranks.call import Place
-from lightning_tune_dp._ranks.process import cards
+from lightning_tune_dp._ranks.failures import traces
 from lightning_tune_dp._ranks.transport import pickling
-from lightning_tune_dp._ranks.transport.line import LineClosedError
+from lightning_tune_dp._ranks.transport.connections import ConnectionClosedError
 
 _FROM_A_BACKEND = re.compile(r"gloo[/\\]|Connection (reset|closed) by peer|NCCL communicator was aborted")
 _TIMED_OUT = re.compile(r"[Tt]imed out|[Tt]imeout")
 
 
 def is_echo(error: BaseException) -> bool:
-    if isinstance(error, LineClosedError | torch.distributed.DistError):
+    if isinstance(error, ConnectionClosedError | torch.distributed.DistError):
         return True
     return isinstance(error, RuntimeError) and bool(_FROM_A_BACKEND.search(str(error)))
 
@@ -38,6 +36,7 @@ class Failure:
 
     summary: str
     trace: str
+    """What follows "Raised on rank 1"."""
     forms: tuple[bytes, ...]
     """Pickles of it, from the most faithful to the least."""
     echo: bool
@@ -50,17 +49,17 @@ class Failure:
             for form in (error, _Bare(type(error), error.args, vars(error)), _Bare(type(error), (str(error),), {})):
                 with suppress(Exception):
                     forms.append(pickling.dumps(form, classes))
-        trace = "".join(traceback.format_exception(error)).rstrip()
+        trace = f"{traces.users_line(error)}:\n{traces.of_error(error)}"
         return cls(f"{type(error).__name__}: {error}", trace, tuple(forms), is_echo(error), is_timeout(error))
 
-    def rebuild(self, place: str, classes: Sequence[type]) -> Exception:
+    def rebuild(self, process: str, classes: Sequence[type]) -> Exception:
         error: Exception = RuntimeError(self.summary)
         for form in reversed(self.forms):
             with suppress(Exception):
                 candidate = pickling.loads(form, pickling.Receiver(torch.device("cpu"), classes))
                 if f"{type(candidate).__name__}: {candidate}" == self.summary or type(error) is RuntimeError:
                     error = candidate
-        append(error, f"Raised on {place}:\n{self.trace}")
+        append(error, f"Raised on {process}{self.trace}")
         return error
 
 
@@ -94,20 +93,3 @@ def append(error: BaseException, text: str) -> None:
     else:
         cause = RuntimeError(text)
         cause.__cause__, error.__cause__ = error.__cause__, cause
-
-
-def explain_memory(error: BaseException, place: Place, device: torch.device, batch_size: int | None) -> None:
-    """Say who holds the memory. Only the rank that ran out can tell, and only before it cleans up."""
-    if not isinstance(error, torch.OutOfMemoryError) or "Out of memory on" in str(error):
-        return
-    text = f"Out of memory on {place}"
-    text += f", with a batch of {batch_size} on each rank." if batch_size else ", before the first training batch."
-    if device.type == "cuda":
-        with suppress(RuntimeError):
-            free, total = (size / cards.GB for size in torch.cuda.mem_get_info(device))
-            held = torch.cuda.memory_reserved(device) / cards.GB
-            text += f" Of the card's {total:.2f} GB this trial holds {held:.2f} GB, and others (with CUDA's own"
-            text += f" overhead) hold {max(total - free - held, 0):.2f} GB."
-            if (fraction := torch.cuda.get_per_process_memory_fraction(device)) < 1:
-                text += f" gpu_fraction={fraction:g} limits the trial to {fraction * total:.2f} GB."
-    append(error, text)

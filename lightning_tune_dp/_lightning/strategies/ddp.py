@@ -3,31 +3,32 @@
 import copy
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import pytorch_lightning
 import torch
 from lightning.pytorch.strategies import DDPStrategy
-from torch.nn.parallel import DistributedDataParallel
 from typing_extensions import override
 
-from lightning_tune_dp._lightning.internals import lightning_internals
-from lightning_tune_dp._lightning.loops import gradients
+from lightning_tune_dp._lightning.data.batches import size_of
+from lightning_tune_dp._lightning.internals.construction import BINDING_METHOD, Construction, StrategyHooks
+from lightning_tune_dp._lightning.internals.namespaces import Trainer, namespace_of
+from lightning_tune_dp._lightning.loops.parts import Parts
 from lightning_tune_dp._lightning.loops.rank_run import RankRun
-from lightning_tune_dp._lightning.metrics import metric_objects
+from lightning_tune_dp._lightning.loops.step import Step
 from lightning_tune_dp._lightning.strategies import arguments, binding
 from lightning_tune_dp._lightning.strategies.launcher import Launcher
-from lightning_tune_dp._log import log
 from lightning_tune_dp._ranks import call
-from lightning_tune_dp._ranks.failures import failures
-from lightning_tune_dp._ranks.internals import torch_internals
+from lightning_tune_dp._ranks.failures import memory
 from lightning_tune_dp._tune import reporting
+from lightning_tune_dp._upstream import Seam, moved, replaced
 
 _STORED_FORMAT = 1
 
 
-class TuneDDPStrategy(lightning_internals.StrategyHooks, DDPStrategy):
+class TuneDDPStrategy(StrategyHooks, DDPStrategy):
     """DDP whose ranks are the devices of a Tune trial, and whose results are those of one device.
 
     The calling process is rank 0, so the script runs once and afterwards holds the fitted model. Outside a trial the
@@ -42,8 +43,7 @@ class TuneDDPStrategy(lightning_internals.StrategyHooks, DDPStrategy):
 
     __module__ = "lightning_tune_dp"  # saved models hold this name
     strategy_name = "tune_ddp"
-    predicts_alone = True
-    """Whether rank 0 can run a prediction of one batch without the others."""
+    shards = False
 
     def __init__(self, *, split_batches: bool = False, **ddp_arguments: Any) -> None:
         arguments.check_ddp(split_batches, ddp_arguments)
@@ -63,18 +63,18 @@ class TuneDDPStrategy(lightning_internals.StrategyHooks, DDPStrategy):
 
     # One instance, many Trainers
 
-    @property
-    @override
-    def accelerator(self) -> Any:
-        return super().accelerator
-
-    @accelerator.setter
-    def accelerator(self, accelerator: Any) -> None:
-        caller = sys._getframe(1)
-        if not lightning_internals.Construction.is_at(caller):
-            DDPStrategy.accelerator.fset(self, accelerator)  # type: ignore[attr-defined]
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "accelerator" and Construction.is_at(caller := sys._getframe(1)):
+            self._bind(Construction(caller))
             return
-        construction = lightning_internals.Construction(caller)
+        if name == "split_batches":
+            arguments.check_ddp(value, {})
+            self._arguments = self._arguments | {name: value}
+        elif name != "_bound_to" and "_own_attributes" in vars(self) and self._bound_to is None:
+            vars(self)["_own_attributes"] = self._own_attributes - {name}  # so that each Trainer's copy gets it too
+        super().__setattr__(name, value)
+
+    def _bind(self, construction: Construction) -> None:
         layout = binding.choose_layout(construction)
         bound_to = (self._bound_to[0] if self._bound_to else type(self), construction.namespace.__name__)
         strategy = binding.blank(*bound_to)
@@ -98,6 +98,7 @@ class TuneDDPStrategy(lightning_internals.StrategyHooks, DDPStrategy):
         else:
             TuneDDPStrategy.__init__(self, **copy.copy(state["arguments"]))
             vars(self).update(state["attributes"])
+            self._own_attributes -= state["attributes"].keys()
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         if self._bound_to is None:
@@ -112,11 +113,13 @@ class TuneDDPStrategy(lightning_internals.StrategyHooks, DDPStrategy):
 
     @override
     def make_launcher(self) -> Launcher:
+        if self._bound_to is None:
+            raise moved(f"the Trainer handing its strategy the accelerator in `{BINDING_METHOD}`")
         return Launcher()
 
     @override
     def set_world_ranks(self) -> None:
-        binding.set_rank_zero_only(lightning_internals.namespace_of(self).__name__, self.global_rank)
+        binding.set_rank_zero_only(namespace_of(self).__name__, self.global_rank)
 
     @property
     @override
@@ -131,32 +134,33 @@ class TuneDDPStrategy(lightning_internals.StrategyHooks, DDPStrategy):
     @property
     def _shared(self) -> RankRun | None:
         """The current run, if there are other ranks in it."""
-        return self._run if self._run and self._run.call.seat.world_size > 1 else None
+        return self._run if self._run and self._run.call.world_size > 1 else None
+
+    @property
+    def _step(self) -> Step | None:
+        return self._run.training.step if self._run else None
 
     @contextmanager
-    def taking_part(self, trainer: Any, this_call: call.Call) -> Iterator[None]:
-        module = trainer.lightning_module
-        self._run, self._announced, this_call.has_trainer = RankRun(trainer, this_call), False, True
-        if this_call.seat.rank:
-            self.parallel_devices = binding.devices_of(this_call.seat.node)
+    def taking_part(self, trainer: Trainer, this_call: call.Call) -> Iterator[None]:
+        run = RankRun(Parts(trainer, this_call, split_batches=self.split_batches, sharded=self.shards))
+        self._run, self._announced, this_call.has_trainer = run, False, True
+        if this_call.rank:
+            self.parallel_devices = binding.devices_of(this_call.own.node)
         self.set_world_ranks()
-        metric_objects.start_from_rank_0(module, this_call.seat.rank)
         try:
-            # DDP's way into `training_step` leaves a `forward` behind on the instance.
-            with self._run.attached(), lightning_internals.replaced(module, "forward", module.forward):
+            with run.attached():
                 yield
                 self.finish_together()
         except torch.OutOfMemoryError as error:
-            failures.explain_memory(error, this_call.place, this_call.device, this_call.meter.batch_size)
-            failures.append(error, self._memory_advice())
+            memory.explain(error, this_call, self._memory_advice())
             raise
         finally:
             self._run, this_call.has_trainer = None, False
 
     def finish_together(self) -> None:
         """The last collectives of a call that has succeeded."""
-        if self._shared and self.lightning_module is not None:
-            metric_objects.hand_to_rank_0(self.lightning_module, self._shared.call.channel)
+        if self._shared:
+            self._shared.parts.boundary.meet()
 
     def _memory_advice(self) -> str:
         weights = sum(value.nbytes for value in self.model.parameters()) / 2**30 if self.model else 0
@@ -170,50 +174,38 @@ class TuneDDPStrategy(lightning_internals.StrategyHooks, DDPStrategy):
     @override
     def setup_distributed(self) -> None:
         """The group is ready. Lightning's own would also reset the seed, which one device does not."""
+        if self._run is None:
+            raise moved("the Trainer running each call through its strategy's launcher")
 
     @override
-    def setup(self, trainer: Any) -> None:
-        if self._shared is None:
-            lightning_internals.namespace_of(self).strategies.Strategy.setup(self, trainer)
-            return
-        super().setup(trainer)
-        self._look_at_model(trainer, self._shared)
-
-    def _look_at_model(self, trainer: Any, run: RankRun) -> None:
-        metric_objects.take_over_syncing(trainer.lightning_module)
-        layers = [layer for layer in trainer.lightning_module.modules() if torch_internals.is_batch_norm(layer)]
-        local = [layer for layer in layers if not isinstance(layer, torch.nn.SyncBatchNorm)]
-        run.training.needs_every_rank |= len(local) < len(layers)
-        fits = trainer.state.fn == "fit" and not run.inside.only_finds_learning_rate
-        if self.split_batches and fits and self.is_global_zero and any(layer.training for layer in local):
-            log.warning(
-                "The model has BatchNorm, which with `split_batches=True` sees only one rank's slice of each batch, so "
-                "the results differ from one device's. On GPUs, pass `Trainer(sync_batchnorm=True)`."
-            )
+    def setup(self, trainer: Trainer) -> None:
+        if self._shared and trainer.state.fn == "fit" and not self.shards:
+            super().setup(trainer)
+        else:  # DDP's own would send all weights, which the ranks have already
+            namespace_of(self).strategies.Strategy.setup(self, trainer)
+        if self._shared:
+            self._shared.look_at_model()
 
     @override
     def wrap_model(self, model: torch.nn.Module) -> torch.nn.Module:
-        if self._shared is None or not gradients.trainable(model):
+        if (run := self._shared) is None or run.parts.trainer.state.fn != "fit":
             return model
-        wrapper = super().wrap_model(model)
-        assert isinstance(wrapper, DistributedDataParallel)
-        self._shared.training.gradients = gradients.Gradients(wrapper)
-        return wrapper
+        return run.training.gradients.wrap(model, super().wrap_model)
 
     @override
     def process_dataloader(self, dataloader: object) -> object:
-        return self._run.process_loader(dataloader) if self._run else dataloader
+        return self._shared.loading.process(dataloader) if self._shared else dataloader
 
     @override
     def load_checkpoint(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
         """Only rank 0 reads, since other nodes may not share its disk."""
         checkpoint = super().load_checkpoint(*args, **kwargs) if self.is_global_zero else {}
-        return self._run.call.channel.broadcast(checkpoint) if self._run else checkpoint
+        return self._run.call.channel.broadcast(checkpoint, "loading a checkpoint") if self._run else checkpoint
 
     @override
     def teardown(self) -> None:
         if self._run:
-            self._run.training.unwrap()
+            self._run.training.gradients.unwrap()
         super().teardown()
 
     # Steps
@@ -221,54 +213,64 @@ class TuneDDPStrategy(lightning_internals.StrategyHooks, DDPStrategy):
     @override
     def on_train_start(self) -> None:
         if run := self._shared:
-            run.diverge_random_state()  # again, for models that seed themselves in `on_fit_start`
-            run.training.agree_on_stopping()
+            run.parts.boundary.meet()
             if not self.is_global_zero:
-                run.inside.silence_learning_rate_bar()
+                run.parts.loop.silence_learning_rate_bar()
 
     @override
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
         if self._run is None:
             return
-        samples = self._run.training.count(batch)
+        samples = self._step.samples if self._step else size_of(batch) or 1
         self._run.call.meter.count(samples)
         if not self._announced:
             self._announced = True
-            sizes = self._run.call.channel.gather(samples)
+            sizes = self._run.call.channel.gather(samples, "announcing a fit")
             each = " or ".join(map(str, sorted(set(sizes))))
             reporting.announce(self.kind, f"batch {each} for each rank, {sum(sizes)} for each step")
 
     @override
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
-        step = super().training_step
-        return self._shared.training.step(lambda: step(*args, **kwargs)) if self._shared else step(*args, **kwargs)
+        """Past DDP, which is told of the step only when its backward pass begins."""
+        assert self.lightning_module is not None
+        run = partial(self.lightning_module.training_step, *args, **kwargs)
+        with self.precision_plugin.train_step_context():
+            return self._step.training_step(run) if self._step else run()
+
+    @contextmanager
+    @override
+    def block_backward_sync(self) -> Iterator[None]:
+        """A hook that looks at the gradients after each backward pass must find those of all ranks."""
+        run = self._shared
+        waits = run is not None and not run.parts.hooks.read_each_gradient
+        with replaced(run.training.gradients, "accumulating", True) if run and waits else nullcontext():
+            yield
+
+    @override
+    def pre_backward(self, closure_loss: torch.Tensor) -> None:
+        """The step prepares DDP."""
 
     @override
     def backward(self, closure_loss: torch.Tensor, optimizer: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
-        if (run := self._shared) is None:
+        if (step := self._step) is None:
             return super().backward(closure_loss, optimizer, *args, **kwargs)
 
         def weighted(backward: Callable[..., None], loss: torch.Tensor, *rest: Any, **options: Any) -> None:
-            run.training.backward(lambda part: backward(part, *rest, **options), loss, closure_loss)
+            step.backward(lambda part: backward(part, *rest, **options), loss)
 
         # Around the precision plugin's part, so that `on_after_backward` sees finished gradients.
-        with lightning_internals.Seam(self.precision_plugin, "backward").wrapped(weighted):
+        with Seam(self.precision_plugin, "backward").wrapped(weighted):
             return super().backward(closure_loss, optimizer, *args, **kwargs)
 
     @override
     def optimizer_step(self, optimizer: Any, closure: Callable[[], Any], model: Any = None, **kwargs: Any) -> Any:
-        if self._shared:
-            closure = self._shared.training.closure_for(optimizer, closure)
+        if self._step and self.lightning_module is not None and not self.lightning_module.automatic_optimization:
+            closure = partial(self._step.pooled, closure)
         return super().optimizer_step(optimizer, closure, model, **kwargs)
 
     @override
-    def on_validation_start(self) -> None:
-        if isinstance(self.model, DistributedDataParallel):
-            torch_internals.sync_buffers(self.model)
-
-    @override
     def validation_step(self, *args: Any, **kwargs: Any) -> Any:
-        """Past DDP, whose forward pass is a collective that a rank without a batch would miss."""
+        """Past DDP, which has no part in evaluation."""
         assert self.lightning_module is not None
         with self.precision_plugin.val_step_context():
             return self.lightning_module.validation_step(*args, **kwargs)
@@ -277,38 +279,38 @@ class TuneDDPStrategy(lightning_internals.StrategyHooks, DDPStrategy):
 
     def pool_logged_values(self) -> None:
         """For a callback that reads what was logged at the end of an epoch before Lightning does."""
-        if (run := self._shared) and run.inside.active_results is not None:
-            run.logged.pool_epoch(
-                run.training.samples_in_epoch if run.inside.trainer.training else run.evaluation.samples
-            )
+        if (run := self._shared) and not run.parts.trainer.predicting:
+            (run.training if run.parts.trainer.training else run.evaluation).pool_epoch()
 
     @override
     def barrier(self, name: str | None = None, **kwargs: Any) -> None:
-        if run := self._shared:
-            run.collectives.exchange(None, "barrier")
-            if name == lightning_internals.BARRIER_BEFORE_SETUP:
-                run.align_random_state()
+        if self._shared:
+            self._shared.parts.collectives.exchange(None, "barrier")
 
     @override
     def broadcast(self, obj: Any, src: int = 0) -> Any:
-        return self._shared.collectives.broadcast(obj, src) if self._shared else obj
+        return self._shared.parts.collectives.broadcast(obj, src) if self._shared else obj
 
     @override
     def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
         if self._shared and isinstance(tensor, torch.Tensor):
-            return self._shared.collectives.reduce(tensor, group, reduce_op)
+            return self._shared.parts.collectives.reduce(tensor, group, reduce_op)
         return tensor
 
     @override
     def reduce_boolean_decision(self, decision: bool, all: bool = True) -> bool:
         if self._shared is None:
             return decision
-        decisions = self._shared.collectives.exchange(bool(decision), "reduce_boolean_decision").values()
+        decisions = self._shared.parts.collectives.exchange(bool(decision), "reduce_boolean_decision").values()
         return min(decisions) if all else max(decisions)  # type: ignore[no-any-return]
 
     @override
     def all_gather(self, tensor: torch.Tensor, group: Any = None, sync_grads: bool = False) -> torch.Tensor:
-        return self._run.collectives.all_gather(tensor, group, sync_grads, super().all_gather) if self._run else tensor
+        return (
+            self._run.parts.collectives.all_gather(tensor, group, sync_grads, super().all_gather)
+            if self._run
+            else tensor
+        )
 
 
 pytorch_lightning.strategies.DDPStrategy.register(TuneDDPStrategy)

@@ -15,11 +15,13 @@ from torch.distributed.fsdp import FSDPModule, register_fsdp_forward_method
 from torch.distributed.tensor import DTensor
 from typing_extensions import override
 
-from lightning_tune_dp._lightning.internals import lightning_internals
+from lightning_tune_dp._lightning.internals.evaluation import in_hook
+from lightning_tune_dp._lightning.internals.namespaces import Trainer
 from lightning_tune_dp._lightning.strategies import arguments, sharding
-from lightning_tune_dp._lightning.strategies.strategy import TuneDDPStrategy
+from lightning_tune_dp._lightning.strategies.ddp import TuneDDPStrategy
 from lightning_tune_dp._ranks import call
 from lightning_tune_dp._ranks.transport import group
+from lightning_tune_dp._upstream import replaced
 
 _STEPS = ("training_step", "validation_step", "test_step", "predict_step")
 _FORWARD, _SPARE = "a sharded forward pass", "its arguments"
@@ -42,7 +44,7 @@ class TuneFSDPStrategy(TuneDDPStrategy):
 
     __module__ = "lightning_tune_dp"  # saved models hold this name
     strategy_name = "tune_fsdp"
-    predicts_alone = False
+    shards = True
 
     def __init__(
         self,
@@ -70,15 +72,15 @@ class TuneFSDPStrategy(TuneDDPStrategy):
 
     @contextmanager
     @override
-    def taking_part(self, trainer: Any, this_call: call.Call) -> Iterator[None]:
+    def taking_part(self, trainer: Trainer, this_call: call.Call) -> Iterator[None]:
         module = trainer.lightning_module
         with ExitStack() as stack:
             stack.callback(gc.collect)  # FSDP's cycles hold the shards, and the group's ports and threads
             # Once a rank has left, its shard is lost. Weights on the meta device make any later use fail plainly.
             stack.callback(self._unshard, lambda value: None)
-            stack.enter_context(lightning_internals.replaced(this_call.channel, "while_sitting_out", self._stand_in))
+            stack.enter_context(replaced(this_call.channel, "while_sitting_out", self._stand_in))
             for name in _STEPS:  # `register_fsdp_forward_method` overwrites them
-                stack.enter_context(lightning_internals.replaced(module, name, getattr(module, name)))
+                stack.enter_context(replaced(module, name, getattr(module, name)))
             stack.enter_context(super().taking_part(trainer, this_call))
             yield
 
@@ -90,13 +92,10 @@ class TuneFSDPStrategy(TuneDDPStrategy):
             yield
 
     @override
-    def setup(self, trainer: Any) -> None:
+    def setup(self, trainer: Trainer) -> None:
         if self._shared and trainer.state.fn == "fit":
             self.apply_sync_batchnorm(trainer.lightning_module)
-        lightning_internals.namespace_of(self).strategies.Strategy.setup(self, trainer)
-        if run := self._shared:
-            run.training.needs_every_rank = True
-            self._look_at_model(trainer, run)
+        super().setup(trainer)
 
     @override
     def model_to_device(self) -> None:
@@ -141,21 +140,6 @@ class TuneFSDPStrategy(TuneDDPStrategy):
 
     # Every rank takes part in every forward and backward pass
 
-    @override
-    def training_step(self, *args: Any, **kwargs: Any) -> Any:
-        output = super().training_step(*args, **kwargs)
-        run = self._shared
-        if run is None or not run.inside.trainer.lightning_module.automatic_optimization:
-            return output
-        return output if all(run.call.channel.gather(run.training.has_loss)) else run.training.no_loss()
-
-    @override
-    def on_validation_start(self) -> None:
-        """Validate with the running statistics that a checkpoint would hold."""
-        if self._shared and self.lightning_module is not None:
-            for buffer in self.lightning_module.buffers():
-                dist.broadcast(buffer, src=0)
-
     def _evaluate(self, name: str, *args: Any) -> Any:
         if run := self._shared:
             present = run.call.channel.gather_present(None, _FORWARD)
@@ -168,7 +152,7 @@ class TuneFSDPStrategy(TuneDDPStrategy):
         if collective == _FORWARD and (run := self._shared):
             offers: dict[int, Any] = run.call.channel.gather_present(None, _SPARE)
             name, args = next(offer for offer in offers.values() if offer)
-            with run.evaluation.standing_in(), run.inside.in_hook(name):
+            with run.evaluation.standing_in(), in_hook(run.parts.trainer, name):
                 getattr(super(), name)(*args)
 
     @override

@@ -12,10 +12,10 @@ from typing import Any
 
 import ray
 
-from lightning_tune_dp._ranks.call import Place
-from lightning_tune_dp._ranks.failures import failures
+from lightning_tune_dp._ranks.failures import errors, traces
+from lightning_tune_dp._ranks.process.devices import RankProcess
 from lightning_tune_dp._ranks.transport.channel import Channel
-from lightning_tune_dp._ranks.transport.line import Line, LineClosedError
+from lightning_tune_dp._ranks.transport.connections import Connection, ConnectionClosedError
 
 LEFT, KEPT_WAITING = "left", "kept waiting"
 _SECONDS_TO_CLEAN_UP = 0.7
@@ -31,25 +31,25 @@ class Whereabouts:
 
     @classmethod
     def of(cls, thread: int, channel: Channel | None) -> "Whereabouts":
-        frames = traceback.extract_stack(sys._current_frames()[thread], limit=12)
+        frames = traceback.extract_stack(sys._current_frames()[thread])
         maybe_collective = any(part in frames[-1].filename for part in ("torch/distributed", "torch/autograd"))
-        return cls("".join(frames.format()).rstrip(), channel is not None and channel.waiting, maybe_collective)
+        return cls(traces.of_stack(frames), channel is not None and channel.waiting, maybe_collective)
 
 
-class Board:
+class Monitor:
     """Rank 0's view of the other ranks. One thread at a time uses it."""
 
-    def __init__(self, lines: Mapping[int, Line], tasks: Mapping[int, Any], timeout: timedelta) -> None:
-        self.places: dict[int, Place] = {}
+    def __init__(self, connections: Mapping[int, Connection], tasks: Mapping[int, Any], timeout: timedelta) -> None:
+        self.processes: dict[int, RankProcess] = {}
         self.kept_waiting = False
         self.selector = selectors.DefaultSelector()
-        self.lines, self._tasks, self._timeout = lines, tasks, timeout
-        self._failures: dict[int, failures.Failure] = {}
+        self.connections, self._tasks, self._timeout = connections, tasks, timeout
+        self._failures: dict[int, errors.Failure] = {}
         self._dead: list[int] = []
         self._left: set[int] = set()
         self._whereabouts: dict[int, Whereabouts] = {}
-        for rank, line in lines.items():
-            self.selector.register(line, selectors.EVENT_READ, rank)
+        for rank, connection in connections.items():
+            self.selector.register(connection, selectors.EVENT_READ, rank)
 
     @property
     def has_failure(self) -> bool:
@@ -65,15 +65,15 @@ class Board:
 
     def _read(self, rank: int) -> None:
         try:
-            message = self.lines[rank].receive_object()
-        except LineClosedError:
-            self.selector.unregister(self.lines[rank])
+            message = self.connections[rank].receive_object()
+        except ConnectionClosedError:
+            self.selector.unregister(self.connections[rank])
             if rank not in self._left:
                 self._dead.append(rank)
             return
-        if isinstance(message, Place):
-            self.places[rank] = message
-        elif isinstance(message, failures.Failure):
+        if isinstance(message, RankProcess):
+            self.processes[rank] = message
+        elif isinstance(message, errors.Failure):
             self._failures[rank] = message
         elif isinstance(message, Whereabouts):
             self._whereabouts[rank] = message
@@ -98,8 +98,8 @@ class Board:
 
     def all_leave(self) -> bool:
         """Give the ranks a moment to clean up. Returns whether all did, and so are fit for another call."""
-        self._listen_until(lambda: self._left.union(self._dead).issuperset(self.lines), _SECONDS_TO_CLEAN_UP)
-        return self._left.issuperset(self.lines)
+        self._listen_until(lambda: self._left.union(self._dead).issuperset(self.connections), _SECONDS_TO_CLEAN_UP)
+        return self._left.issuperset(self.connections)
 
     def verdict(
         self, classes: Sequence[type], own_error: BaseException | None, own_whereabouts: Whereabouts | None
@@ -109,7 +109,7 @@ class Board:
         if (cause := self._cause(classes)) is not None:
             return cause
         timed_out = any(failure.timeout for failure in self._failures.values())
-        if self.kept_waiting or timed_out or (own_error is not None and failures.is_timeout(own_error)):
+        if self.kept_waiting or timed_out or (own_error is not None and errors.is_timeout(own_error)):
             return self._who_hangs(own_whereabouts)
         for rank, failure in self._failures.items():
             return failure.rebuild(self._name(rank), classes)
@@ -127,10 +127,10 @@ class Board:
         return None
 
     def _who_hangs(self, own_whereabouts: Whereabouts | None) -> TimeoutError:
-        asked = [rank for rank in self.lines if rank not in self._failures]
+        asked = [rank for rank in self.connections if rank not in self._failures]
         for rank in asked:
-            with suppress(LineClosedError):
-                self.lines[rank].send(b"")
+            with suppress(ConnectionClosedError):
+                self.connections[rank].send(b"")
         self._listen_until(lambda: len(self._whereabouts) == len(asked), _SECONDS_FOR_THE_CAUSE)
         silent = Whereabouts("  (it does not answer: it is stopped, or stuck in native code)", False, False)
         found = {0: own_whereabouts} if own_whereabouts else {}
@@ -145,4 +145,4 @@ class Board:
         return TimeoutError(f"{waited} for {' and '.join(f'rank {rank}' for rank in absent)}. {advice}\n{stacks}")
 
     def _name(self, rank: int) -> str:
-        return str(self.places.get(rank, f"rank {rank}"))
+        return str(self.processes.get(rank, f"rank {rank}"))

@@ -18,16 +18,16 @@ _GREETING_SECONDS = 5
 _open_sockets: WeakSet[socket.socket] = WeakSet()
 
 
-class LineClosedError(ConnectionError):
+class ConnectionClosedError(ConnectionError):
     """The rank at the other end has left the call."""
 
 
-class Line:
-    def __init__(self, connection: socket.socket) -> None:
-        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        connection.settimeout(None)
-        _open_sockets.add(connection)
-        self._socket = connection
+class Connection:
+    def __init__(self, sock: socket.socket) -> None:
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        sock.settimeout(None)
+        _open_sockets.add(sock)
+        self._socket = sock
         self._on_silence: Callable[[], None] = lambda: None
 
     def fileno(self) -> int:
@@ -70,7 +70,7 @@ class Line:
                         continue
                     moved = 0
                 if not moved:
-                    raise LineClosedError("another rank has left the call")
+                    raise ConnectionClosedError("another rank has left the call")
                 done += moved
 
     def hang_up(self) -> None:
@@ -90,10 +90,10 @@ class Address:
     secret: bytes
     """Travels through Ray. Nothing is unpickled from a connection that has not shown it."""
 
-    def dial(self, rank: int, purpose: int) -> Line:
-        connection = socket.create_connection((self.host, self.port))
-        connection.sendall(_GREETING.pack(self.secret, rank, purpose))
-        return Line(connection)
+    def dial(self, rank: int, purpose: int) -> Connection:
+        sock = socket.create_connection((self.host, self.port))
+        sock.sendall(_GREETING.pack(self.secret, rank, purpose))
+        return Connection(sock)
 
 
 def listen(host: str) -> socket.socket:
@@ -106,19 +106,19 @@ class Listener:
         self._socket = listen(host)
         self.address = Address(host, self._socket.getsockname()[1], secrets.token_bytes(32))
 
-    def accept(self, seconds: float) -> tuple[int, int, Line] | None:
-        """The rank, purpose and line of the next caller, or None if no rank called in time."""
+    def accept(self, seconds: float) -> tuple[int, int, Connection] | None:
+        """The rank, purpose and connection of the next caller, or None if no rank called in time."""
         self._socket.settimeout(seconds)
         try:
-            connection, _ = self._socket.accept()
+            sock, _ = self._socket.accept()
         except TimeoutError:
             return None
-        connection.settimeout(_GREETING_SECONDS)
+        sock.settimeout(_GREETING_SECONDS)
         with suppress(OSError, struct.error):
-            secret, rank, purpose = _GREETING.unpack(connection.recv(_GREETING.size, socket.MSG_WAITALL))
+            secret, rank, purpose = _GREETING.unpack(sock.recv(_GREETING.size, socket.MSG_WAITALL))
             if hmac.compare_digest(secret, self.address.secret):
-                return rank, purpose, Line(connection)
-        connection.close()
+                return rank, purpose, Connection(sock)
+        sock.close()
         return None
 
     def close(self) -> None:
@@ -126,9 +126,9 @@ class Listener:
 
 
 def _close_inherited() -> None:
-    """A forked loader worker that kept a line open would hide the death of its rank."""
-    for connection in list(_open_sockets):
-        connection.close()
+    """A forked loader worker that kept a connection open would hide the death of its rank."""
+    for sock in list(_open_sockets):
+        sock.close()
 
 
 os.register_at_fork(after_in_child=_close_inherited)

@@ -2,7 +2,6 @@
 
 import ctypes
 import gc
-import importlib
 import os
 import signal
 import sys
@@ -11,7 +10,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from lightning_tune_dp._ranks.process import environment, importing
-from lightning_tune_dp._ranks.process.layout import Seat
+from lightning_tune_dp._ranks.process.layout import Rank
 from lightning_tune_dp._ranks.process.process_state import ProcessState
 
 if TYPE_CHECKING:
@@ -20,7 +19,7 @@ if TYPE_CHECKING:
 _PR_SET_PDEATHSIG = 1
 
 
-class Peer:
+class FollowerActor:
     def __init__(self, rank: int, mask: str | None, *, keep_mask: bool) -> None:
         self._rank = rank
         if not keep_mask:
@@ -36,14 +35,13 @@ class Peer:
     def mask(self) -> str | None:
         return os.environ.get(environment.MASK)
 
-    def warm_up(self, seat: Seat, state: ProcessState, modules: list[str]) -> None:
+    def warm_up(self, rank: Rank, state: ProcessState, modules: list[str]) -> None:
         """Import what the first call will need, while rank 0 does the same. That call reports whatever fails here."""
-        with state.adopted(same_machine=seat.node.elsewhere is None), importing.quickly(), suppress(Exception):
-            from lightning_tune_dp._ranks import call
+        with state.adopted(same_machine=rank.node.remote_id is None), importing.quickly(), suppress(Exception):
+            from lightning_tune_dp._ranks.process import devices
 
-            call.take_card(seat)  # first, in case a module uses CUDA as it is imported
-            for module in ("lightning_tune_dp._ranks.follower", *modules):
-                importlib.import_module(module)
+            devices.take_card(rank)  # first, in case a module uses CUDA as it is imported
+            importing.ahead_of_need(["lightning_tune_dp._ranks.follower", *modules])
         self._modules_frozen = len(sys.modules)
 
     def take_part(self, invitation: "Invitation") -> None:

@@ -15,7 +15,7 @@ from ray import tune
 
 from lightning_tune_dp._log import count, log
 from lightning_tune_dp._ranks.internals import ray_internals
-from lightning_tune_dp._tune import scratch
+from lightning_tune_dp._tune import checkpoint_staging
 from lightning_tune_dp._tune.trial import KEY, Trial
 
 _TAIL_BYTES = 2**16
@@ -45,7 +45,7 @@ def catch_up(trial: Trial) -> None:
         log.info("Trial %s: found a checkpoint and %s that Tune had lost.", trial.id, count(len(earlier) + 1, "result"))
         for result in earlier:
             tune.report(result)
-        with scratch.in_memory() as (_, copy):  # Tune will write it to where it is now
+        with checkpoint_staging.in_memory() as (_, copy):  # Tune will write it to where it is now
             sides = {"source_filesystem": stored.filesystem, "destination_filesystem": copy.filesystem}
             fs.copy_files(stored.path, copy.path, use_threads=False, **sides)
             tune.report(last, checkpoint=copy)

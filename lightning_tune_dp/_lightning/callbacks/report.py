@@ -8,8 +8,10 @@ from typing import Any
 from typing_extensions import override
 
 from lightning_tune_dp._lightning.callbacks import resuming
-from lightning_tune_dp._lightning.callbacks.callback_base import Callback, describe_logged
-from lightning_tune_dp._lightning.internals.lightning_internals import Inside
+from lightning_tune_dp._lightning.callbacks.base import Callback, describe_logged
+from lightning_tune_dp._lightning.internals import sending
+from lightning_tune_dp._lightning.internals.namespaces import LightningModule, Trainer
+from lightning_tune_dp._lightning.internals.training import TrainingLoop
 from lightning_tune_dp._log import log
 from lightning_tune_dp._tune import reporting, trial
 from lightning_tune_dp._tune.request import check_count
@@ -79,23 +81,25 @@ class TuneReportCallback(Callback):
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
+        self.__dict__.update(state)
         self._forget_call()
 
     @override
-    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._forget_call()
         if trainer.world_size > 1 and (hooks := sorted(_ON_ONE_RANK.intersection(self._on))):
             raise ValueError(
                 f"Got `on={hooks[0]!r}`, but each such batch runs on only one of the {trainer.world_size} ranks, and "
                 f'a report needs all. Pass `on="{hooks[0].partition("_")[0]}_end"`.'
             )
-        if not Inside(trainer).only_finds_learning_rate:
-            first = next(callback for callback in trainer.callbacks if isinstance(callback, TuneReportCallback))
+        if not sending.only_finds_learning_rate(trainer):
+            first = next(
+                callback for callback in sending.callbacks_of(trainer) if isinstance(callback, TuneReportCallback)
+            )
             self._progress = resuming.Progress(trainer, leads=first is self)
 
     @override
-    def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         progress = self._progress
         self._end_call()
         if progress is None or progress.is_silent or progress.reports or stage != "fit" or not trainer.is_global_zero:
@@ -115,21 +119,21 @@ class TuneReportCallback(Callback):
         return not all(hook.startswith(("test", "predict")) for hook in self._on)
 
     @override
-    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         self._end_call()
 
     @override
-    def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+    def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         if self._progress is not None:
             self._progress.on_load(checkpoint)
 
     @override
-    def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         if self._progress is not None and (record := self._progress.record_being_saved) is not None:
             checkpoint[trial.KEY] = record
             checkpoint["epoch"] -= record["epoch_ended"]  # the epoch that it is from, as in ModelCheckpoint's files
 
-    def _at(self, hook: str, trainer: Any) -> None:
+    def _at(self, hook: str, trainer: Trainer) -> None:
         progress = self._progress
         if progress is None:
             return
@@ -139,9 +143,9 @@ class TuneReportCallback(Callback):
             progress.on_train_start(trainer)
         if hook not in self._on or progress.is_silent or trainer.sanity_checking:
             return
-        inside = Inside(trainer)
+        loop = TrainingLoop(trainer)
         if hook == "train_epoch_end" or (
-            hook == "validation_end" and trainer.state.fn == "fit" and inside.epoch_is_ending
+            hook == "validation_end" and trainer.state.fn == "fit" and loop.epoch_is_ending
         ):
 
             def complete_and_report(complete: Callable[[], None]) -> None:
@@ -149,13 +153,13 @@ class TuneReportCallback(Callback):
                 complete()
                 self._report(trainer, progress, epoch_ended=True)
 
-            self._postponed.enter_context(inside.epoch_completed.wrapped(complete_and_report))
+            self._postponed.enter_context(loop.epoch_completed.wrapped(complete_and_report))
             return
         if hook.endswith("_epoch_end") and hasattr(trainer.strategy, "pool_logged_values"):
             trainer.strategy.pool_logged_values()
         self._report(trainer, progress, epoch_ended=False)
 
-    def _report(self, trainer: Any, progress: resuming.Progress, *, epoch_ended: bool) -> None:
+    def _report(self, trainer: Trainer, progress: resuming.Progress, *, epoch_ended: bool) -> None:
         metrics = self._choose_metrics(trainer, epoch_ended) if trainer.is_global_zero else {}
         if not trainer.strategy.broadcast(bool(metrics)):
             return
@@ -170,12 +174,14 @@ class TuneReportCallback(Callback):
             else nullcontext() as checkpoint
         ):
             if trainer.is_global_zero and (this_trial := trial.current()) is not None:
-                from lightning_tune_dp._tune import forgotten  # imports ray.tune, which the other ranks do without
+                from lightning_tune_dp._tune import (
+                    lost_checkpoints,
+                )  # imports ray.tune, which the other ranks do without
 
-                forgotten.report(this_trial, reporting.result_of(metrics, readings), checkpoint)
+                lost_checkpoints.report(this_trial, reporting.result_of(metrics, readings), checkpoint)
         reporting.wait_for_rank_0()
 
-    def _choose_metrics(self, trainer: Any, epoch_ended: bool) -> dict[str, float]:
+    def _choose_metrics(self, trainer: Trainer, epoch_ended: bool) -> dict[str, float]:
         logged = trainer.callback_metrics
         wanted = self._metrics or {name: name for name in logged}
         found = {name: float(logged[source]) for name, source in wanted.items() if source in logged}
@@ -187,7 +193,7 @@ class TuneReportCallback(Callback):
                 log.warning(self._describe_missing(trainer))
         return found
 
-    def _describe_missing(self, trainer: Any) -> str:
+    def _describe_missing(self, trainer: Trainer) -> str:
         missing = [source for source in self._metrics.values() if source not in trainer.callback_metrics]
         return (
             f"TuneReportCallback was asked to report {', '.join(map(repr, missing))}, but {describe_logged(trainer)}. "
@@ -208,7 +214,7 @@ def _as_mapping(metrics: Any) -> dict[str, str]:
 
 
 def _hook_method(hook: str) -> Callable[..., None]:
-    def method(self: TuneReportCallback, trainer: Any, *args: Any, **kwargs: Any) -> None:
+    def method(self: TuneReportCallback, trainer: Trainer, *args: Any, **kwargs: Any) -> None:
         self._at(hook, trainer)
 
     return method

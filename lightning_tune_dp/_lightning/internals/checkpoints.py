@@ -1,0 +1,53 @@
+"""Choosing a checkpoint, and making Lightning's loops go on from one."""
+
+import inspect
+from contextlib import ExitStack
+from typing import Any
+
+from lightning_tune_dp._lightning.internals import data
+from lightning_tune_dp._lightning.internals.namespaces import Trainer, namespace_of
+from lightning_tune_dp._upstream import Seam, assign, replaced
+
+
+def choice_seam(trainer: Trainer) -> Seam:
+    """Turns "best" or "last" into a path."""
+    return Seam(trainer._checkpoint_connector, "_select_ckpt_path")
+
+
+def preload(trainer: Trainer, path: str) -> dict[str, Any]:
+    """Lightning restores from what is loaded here, unless a `ckpt_path` replaces it."""
+    connector = trainer._checkpoint_connector
+    has_option = "weights_only" in inspect.signature(connector.resume_start).parameters
+    connector.resume_start(path, **({"weights_only": False} if has_option else {}))
+    return connector._loaded_checkpoint
+
+
+def resume_at_epoch_start(trainer: Trainer) -> None:
+    """With `max_steps` Lightning takes every checkpoint to be from mid-epoch, and would run an empty epoch."""
+    fit = trainer.fit_loop
+    assign(fit, "_restarting", False)
+    fit.epoch_loop.restarting = False
+    getattr(fit.epoch_loop, "reset_restart_stage", lambda: None)()
+    if hasattr(fit, "is_resuming"):  # before that existed, the epoch restarted them itself
+        _restart_loaders(trainer)
+
+
+def resume_in_mid_epoch(trainer: Trainer) -> None:
+    """Lightning counts the batches that are done, but would read the loader from its start."""
+    epoch: data.Loop = trainer.fit_loop.epoch_loop
+    fetcher, done = _restart_loaders(trainer), epoch.batch_progress.current.processed
+    if not any(hasattr(loader, "load_state_dict") for loader in data.loaders_of(trainer.fit_loop)):
+        fetcher.fetched -= sum(1 for _ in zip(range(done), fetcher, strict=False))
+    assign(trainer.fit_loop, "_restarting", False)  # or the plateau scheduler would skip this epoch
+    if not hasattr(epoch, "_skip_next_val") and epoch.val_loop.batch_progress.is_last_batch:
+        # Older releases would repeat the validation that wrote the checkpoint, and so its report.
+        once = ExitStack()
+        once.enter_context(replaced(epoch.val_loop, "run", once.close))
+
+
+def _restart_loaders(trainer: Trainer) -> Any:
+    fit: data.Loop = trainer.fit_loop
+    for loader in data.loaders_of(fit):
+        namespace_of(trainer).loops.fit_loop._set_sampler_epoch(loader, fit.epoch_progress.current.processed)
+    assert fit._data_fetcher is not None
+    return iter(fit._data_fetcher)

@@ -1,0 +1,109 @@
+"""Puts our loaders between Lightning's loops and the user's, where the user's code never sees them."""
+
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+from torch.nn import BatchNorm1d
+
+from lightning_tune_dp._lightning.data import dealing, evaluation_loaders, training_loaders
+from lightning_tune_dp._lightning.data.loaders import RankLoader
+from lightning_tune_dp._lightning.internals import data as lightning_data
+from lightning_tune_dp._lightning.internals.data import Loop
+from lightning_tune_dp._lightning.loops.parts import Parts
+
+
+class Loading:
+    def __init__(self, parts: Parts) -> None:
+        self._parts, self._trainer = parts, parts.trainer
+        self._deal = True
+        self._zipped = False
+        self._loop: Loop = None
+        """The one whose loaders are being set up."""
+        self._loaders: list[RankLoader] = []
+
+    @contextmanager
+    def attached(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            self._deal = stack.enter_context(lightning_data.without_sampler_injection(self._trainer))
+            if self._parts.call.world_size > 1:
+                stack.callback(self._give_back)
+                for loop in lightning_data.loops_of(self._trainer):
+                    stack.enter_context(lightning_data.request_seam(loop).wrapped(partial(self._request, loop)))
+                    stack.enter_context(lightning_data.setup_seam(loop).wrapped(partial(self._set_up, loop)))
+            yield
+
+    def _request(self, loop: Loop, request: Callable[[], Any]) -> Any:
+        self._parts.boundary.meet()
+        loaders = request()
+        self._loop, self._zipped = loop, lightning_data.is_zipped(loaders)
+        return loaders
+
+    def process(self, loader: Any) -> Any:
+        parts = self._parts
+        if self._takes_iterator():
+            return loader
+        loader = _original(loader)  # it may come from a CombinedLoader that is being reloaded
+        wrapped: RankLoader
+        if self._loop is self._trainer.fit_loop:
+            dealer = dealing.Dealer(parts.call.world_size, parts.split_batches, self._smallest_slice())
+            wrapped = training_loaders.for_training(
+                loader, parts.call, parts.noise, parts.notices, dealer, deal=self._deal
+            )
+        else:
+            wrapped = evaluation_loaders.for_evaluation(
+                loader, parts.call, parts.noise, deal=self._deal, zipped=self._zipped, watches=parts.split_batches
+            )
+        self._loaders.append(wrapped)
+        return wrapped
+
+    def _takes_iterator(self) -> bool:
+        trainer = self._trainer
+        steps = {
+            trainer.fit_loop: "training_step",
+            trainer.test_loop: "test_step",
+            trainer.predict_loop: "predict_step",
+        }
+        step = steps.get(self._loop, "validation_step")
+        if "dataloader_iter" not in inspect.signature(getattr(trainer.lightning_module, step)).parameters:
+            return False
+        if self._deal:
+            raise ValueError(
+                f"`{step}` takes `dataloader_iter`, so its batches cannot be dealt out to the ranks. Shard the data "
+                "yourself, and pass `Trainer(use_distributed_sampler=False)`."
+            )
+        return True
+
+    def _smallest_slice(self) -> int:
+        """BatchNorm1d cannot train on one sample of plain features."""
+        layers = self._trainer.lightning_module.modules()
+        return 2 if any(isinstance(layer, BatchNorm1d) and layer.training for layer in layers) else 1
+
+    def _set_up(self, loop: Loop, set_up: Callable[[], None]) -> None:
+        self._loop = None
+        set_up()
+        if self._loop is None:
+            return
+        self._parts.boundary.meet()  # rank 0 may have read a sampler
+        iterated = lightning_data.loaders_of(loop)
+        lightning_data.set_loaders(loop, list(map(_original, iterated)), iterated)
+        in_use = {
+            id(each) for other in lightning_data.loops_of(self._trainer) for each in lightning_data.loaders_of(other)
+        }
+        for loader in self._loaders:
+            if id(loader) not in in_use:
+                loader.close()
+        self._loaders = [each for each in self._loaders if id(each) in in_use]
+
+    def _give_back(self) -> None:
+        for loop in lightning_data.loops_of(self._trainer):
+            own = list(map(_original, lightning_data.loaders_of(loop)))
+            lightning_data.set_loaders(loop, own, own)
+        for loader in self._loaders:
+            loader.close()
+
+
+def _original(loader: Any) -> Any:
+    return loader.original if isinstance(loader, RankLoader) else loader

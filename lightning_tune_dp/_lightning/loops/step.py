@@ -1,0 +1,229 @@
+"""One training step, from its batch to the hooks after it. Lightning's loop drives it, in this order:
+
+1. `_open`: each rank takes its piece of the batch, and its weight. A rank without samples runs the step on a stand-in.
+2. `training_step`, then `forward`: the ranks meet. They learn who has a loss, what was logged, and who wants to stop.
+   The loss and the logged values set out on the device, to be pooled while the backward pass runs.
+3. `backward`: the loss is weighted, so that the mean of the ranks' gradients is the gradient of the whole batch.
+4. The optimizer steps, alike on all ranks.
+5. `after_hooks`: the ranks meet again only if the user has hooks that could have logged or stopped since.
+
+So an ordinary step has one round trip, and never reads a tensor, which would make the host wait for the card.
+"""
+
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from typing import Any, NamedTuple
+
+import torch
+from lightning_utilities.core.apply_func import apply_to_collection
+
+from lightning_tune_dp._lightning.data.batches import Piece
+from lightning_tune_dp._lightning.internals.training import ClosureResult, Fetcher, FilteredFetcher
+from lightning_tune_dp._lightning.loops.boundary import Wishes
+from lightning_tune_dp._lightning.loops.buffers import Buffers
+from lightning_tune_dp._lightning.loops.gradients import Gradients
+from lightning_tune_dp._lightning.loops.parts import Parts
+from lightning_tune_dp._lightning.metrics.logged_values import Keys
+from lightning_tune_dp._lightning.metrics.pooling import DevicePool
+from lightning_tune_dp._lightning.state.collected import Collected
+from lightning_tune_dp._upstream import replaced
+
+_START, _FORWARD, _BACKWARD, _END = "the start", "the end of the forward pass", "a backward pass", "the end"
+
+
+class Word(NamedTuple):
+    """What each rank tells the others when they meet."""
+
+    point: str
+    answer: bool
+    """At the start, whether it ends the epoch. After the forward pass, whether it has a loss."""
+    has_samples: bool
+    logged: Keys
+    wishes: Wishes
+    is_stale: bool
+    buffer_sizes: list[int]
+    stopped_at: dict[str, Any] | None
+    """Lightning's count of batches, on a rank that has raised StopIteration."""
+
+
+class Step:
+    def __init__(
+        self, parts: Parts, gradients: Gradients, buffers: Buffers, collected: Collected, *, needs_every_rank: bool
+    ) -> None:
+        """`needs_every_rank` is for a model with collectives in its passes, which no rank can then leave out."""
+        self.samples = 1
+        self.weight = 1.0
+        """The factor for this rank's mean loss. Its mean over the ranks is 1, and it is 0 for a stand-in."""
+        self.has_outgrown_ddp = False
+        self._parts, self._gradients, self._buffers, self._collected = parts, gradients, buffers, collected
+        self._needs_every_rank = needs_every_rank
+        self._is_automatic = parts.trainer.lightning_module.automatic_optimization
+        self._own_loss: torch.Tensor | None = None
+        self._words: list[Word] = []
+        self._pooling: Callable[[], None] | None = None
+        self._changes = ExitStack()
+        self._is_open = self._has_loss = False
+
+    def run(self, advance: Callable[[Fetcher], None], fetcher: Fetcher, on_open: Callable[[], None] | None) -> None:
+        """Without `on_open` the user's step reads the loader itself, and all ranks weigh the same."""
+        position = self._parts.trainer.fit_loop.epoch_loop.total_batch_idx + 1
+
+        def open_batch(pieces: Any) -> Any:
+            batch = self._open(pieces)
+            on_open()  # type: ignore[misc]
+            return batch
+
+        if on_open is None:
+            self._open(Piece((), 1, self._parts.call.world_size))
+        try:
+            advance(fetcher if on_open is None else FilteredFetcher(fetcher, open_batch))
+        except StopIteration:
+            if not any(word.stopped_at for word in self._words):
+                self._meet(_END, stopped_at=self._parts.loop.batch_progress)
+            raise
+        finally:
+            self._changes.close()
+            if self._is_open and self.weight:
+                self._collected.end_batch(position, self.samples, self._own_loss)
+
+    def _open(self, pieces: Any) -> Any:
+        """The batch for the user's step. With several loaders, `pieces` is a collection."""
+        parts, found = self._parts, []
+
+        def batch_of(piece: Piece) -> Any:
+            found.append(piece)
+            return piece.batch
+
+        batch = batch_of(pieces) if isinstance(pieces, Piece) else apply_to_collection(pieces, Piece, batch_of)
+        shares = [piece.share for piece in found if piece.total] or [1 / parts.call.world_size]
+        if max(shares) - min(shares) > 1e-12:
+            parts.notices.warn(
+                "several loaders",
+                "The training loaders' batches do not divide among the ranks in the same proportions, but a step has "
+                "only one loss to weigh, so the result differs from one device's. Use batch sizes that are multiples "
+                f"of {parts.call.world_size}, with `drop_last=True`.",
+            )
+        share = sum(shares) / len(shares)
+        self._is_open, self.weight = True, share * parts.call.world_size
+        self.samples = next((piece.samples for piece in found if piece.samples), int(share > 0))
+        self._changes.enter_context(replaced(parts.logged, "slice", (self.samples, share)))
+        if not self.weight:
+            self._changes.enter_context(replaced(parts.logged, "muted", True))
+            self._changes.enter_context(replaced(parts.collectives, "standing_in", True))
+            self._changes.enter_context(self._collected.standing_in())
+        return batch
+
+    def start(self, hook: Callable[..., int | None], *args: Any) -> int | None:
+        """Around the model's `on_train_batch_start`, where -1 ends the epoch."""
+        self._meet(_START, answer=hook(*args) == -1)
+        self._finish_pooling()
+        return -1 if any(word.answer and word.has_samples for word in self._words) else None
+
+    def training_step(self, run: Callable[[], Any]) -> Any:
+        with self._gradients.in_forward(), self._gradients.averaging_plain_passes(self.weight):
+            output = run()
+        loss = output.get("loss") if isinstance(output, Mapping) else output
+        self._own_loss = loss.detach() if isinstance(loss, torch.Tensor) and loss.numel() == 1 else None
+        self._has_loss = output is not None
+        if output is None and self._is_automatic:  # other ranks may have a loss, and wait in the backward pass
+            return torch.zeros((), device=self._parts.call.device, requires_grad=True)
+        return output
+
+    def forward(self, run: Callable[..., ClosureResult], *args: Any) -> ClosureResult:
+        """Under automatic optimization. An optimizer such as LBFGS comes here several times."""
+        self._has_loss = True
+        result = run(*args)
+        self._meet(_FORWARD, answer=self._has_loss, result=result)
+        answers = {word.answer for word in self._words if word.has_samples or self._needs_every_rank}
+        if len(answers) > 1 and self._parts.split_batches:
+            self._parts.notices.warn(
+                "no loss",
+                "`training_step` has returned None for some slices of a batch only. "
+                + ("The step is skipped" if self._needs_every_rank else "They add nothing, and the others count")
+                + ", which may not be what one device does. Decide by `self.all_gather` of what each slice has found.",
+            )
+        if all(answers) if self._needs_every_rank else any(answers):
+            return result
+        self._finish_pooling()
+        self._gradients.finish_accumulating()
+        return self._parts.loop.result_of(None)
+
+    def backward(self, run: Callable[[torch.Tensor], None], loss: torch.Tensor) -> None:
+        if not self._is_automatic:
+            self._meet(_BACKWARD)
+        self._gradients.backward(run, loss if self.weight == 1 else loss * self.weight)
+        self._finish_pooling()
+
+    def pooled(self, closure: Callable[[], Any]) -> Any:
+        """Under manual optimization. An optimizer that looks at the loss must see the same one on every rank."""
+        loss = closure()
+        if not (isinstance(loss, torch.Tensor) and loss.numel() == 1):
+            return loss
+        pool = DevicePool([loss if self.weight else None], self.weight, self._parts.call.device)
+        return pool.results(["mean"])[0].to(loss).reshape(loss.shape)
+
+    def after_hooks(self, close_books: Callable[[], None]) -> None:
+        has_met = bool(self._words) and self._words[0].point == _FORWARD
+        if self._parts.hooks.follow_the_forward_pass or not has_met:
+            self._meet(_END)
+        self._finish_pooling()
+        if self._words[0].buffer_sizes and all(
+            word.buffer_sizes == self._words[0].buffer_sizes for word in self._words
+        ):
+            self._buffers.follow_rank_0()
+        close_books()
+
+    def _meet(
+        self,
+        point: str,
+        *,
+        answer: bool = False,
+        result: ClosureResult = None,
+        stopped_at: dict[str, Any] | None = None,
+    ) -> None:
+        parts = self._parts
+        self._finish_pooling()
+        keys, values = parts.logged.take_step_values()
+        is_stale = not self.has_outgrown_ddp and self._gradients.is_stale()
+        own = Word(
+            point, answer, self.weight > 0, keys, parts.boundary.wishes(), is_stale, self._buffers.sizes(), stopped_at
+        )
+        words = self._words = parts.channel.gather(own, "a training step")
+        parts.boundary.grant([word.wishes for word in words])
+        reductions = parts.logged.agree_on([word.logged for word in words])
+        if (progress := next((word.stopped_at for word in words if word.stopped_at), None)) is not None:
+            parts.loop.batch_progress = progress
+            if stopped_at is None:
+                raise StopIteration
+            return
+        if len({word.point for word in words}) > 1:
+            where = ", ".join(f"rank {rank} at {word.point}" for rank, word in enumerate(words))
+            raise RuntimeError(
+                f"The ranks have taken different ways through a training step: {where}. Under manual optimization "
+                "every rank must make the same backward passes. Decide by `batch_idx`, or by `self.all_gather`."
+            )
+        if any(word.is_stale for word in words):
+            self.has_outgrown_ddp = True
+            self._gradients.unwrap()
+        if reductions or result is not None:
+            self._start_pooling(reductions, values, result, counts=answer and self.weight > 0)
+
+    def _start_pooling(
+        self, reductions: dict[str, str], values: dict[str, torch.Tensor], result: ClosureResult, *, counts: bool
+    ) -> None:
+        loss = result.loss if counts and result is not None and result.loss.numel() == 1 else None
+        pool = DevicePool([loss, *map(values.get, reductions)], self.weight, self._parts.call.device)
+
+        def finish() -> None:
+            pooled_loss, *pooled = pool.results(["mean", *reductions.values()])
+            for key, value in zip(reductions, pooled, strict=True):
+                self._parts.logged.set_step_value(key, value)
+            if result is not None and result.loss.numel() == 1:
+                result.loss = pooled_loss.to(result.loss).reshape(result.loss.shape)
+
+        self._pooling = finish
+
+    def _finish_pooling(self) -> None:
+        if (finish := self._pooling) is not None:
+            self._pooling = None
+            finish()

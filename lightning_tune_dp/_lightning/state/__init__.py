@@ -1,0 +1,1 @@
+"""What the steps leave behind on the model and the callbacks, and making that whole."""

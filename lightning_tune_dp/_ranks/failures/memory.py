@@ -1,0 +1,31 @@
+"""What an out-of-memory error tells the user."""
+
+from contextlib import suppress
+
+import torch
+
+from lightning_tune_dp._ranks.call import Call
+from lightning_tune_dp._ranks.failures import errors
+from lightning_tune_dp._ranks.process.cards import GB
+
+
+def explain(error: BaseException, call: Call, advice: str = "") -> None:
+    """Say who holds the memory, and what would help. Only the rank that ran out can, and before it cleans up."""
+    if not isinstance(error, torch.OutOfMemoryError) or "Out of memory on" in str(error):
+        return
+    batch = call.meter.batch_size
+    when = f"with a batch of {batch} on each rank" if batch else "before the first training batch"
+    errors.append(error, f"Out of memory on {call.process}, {when}.{_holders(call.device)} {advice}".strip())
+
+
+def _holders(device: torch.device) -> str:
+    if device.type == "cuda":
+        with suppress(RuntimeError):
+            free, total = (size / GB for size in torch.cuda.mem_get_info(device))
+            held = torch.cuda.memory_reserved(device) / GB
+            text = f" Of the card's {total:.2f} GB this trial holds {held:.2f} GB, and others (with CUDA's own"
+            text += f" overhead) hold {max(total - free - held, 0):.2f} GB."
+            if (fraction := torch.cuda.get_per_process_memory_fraction(device)) < 1:
+                text += f" gpu_fraction={fraction:g} limits the trial to {fraction * total:.2f} GB."
+            return text
+    return ""

@@ -1,0 +1,68 @@
+"""Putting this process on its rank's device, and saying where it has landed."""
+
+import os
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import ray
+import torch
+
+from lightning_tune_dp._ranks.process import cards, environment
+from lightning_tune_dp._ranks.process.layout import Device, Rank
+
+
+@dataclass(frozen=True)
+class RankProcess:
+    """The running process of a rank, as errors and results name it."""
+
+    rank: int
+    node: str
+    pid: int
+    card: str
+    uuid: str | None
+    nccl_host: str | None = None
+    """NCCL takes ranks whose `NCCL_HOSTID` differs for separate machines, and so lets them share a card."""
+
+    def __str__(self) -> str:
+        return f"rank {self.rank} (node {self.node}, {self.card}, pid {self.pid})"
+
+
+def this_process(rank: int, device: torch.device) -> RankProcess:
+    node = ray.util.get_node_ip_address() if ray.is_initialized() else socket.gethostname()
+    if device.type != "cuda":
+        return RankProcess(rank, node, os.getpid(), "cpu", None)
+    uuid = f"GPU-{torch.cuda.get_device_properties(device).uuid}"
+    return RankProcess(rank, node, os.getpid(), cards.label(uuid), uuid, os.environ.get(environment.NCCL_HOST))
+
+
+def to_torch(device: Device) -> torch.device:
+    return torch.device("cpu") if device.index is None else torch.device("cuda", device.index)
+
+
+def from_torch(device: torch.device) -> Device:
+    return Device(device.index if device.type == "cuda" else None)
+
+
+def take_card(rank: Rank) -> None:
+    """The current device is per thread, and Tune runs each trial in a new one."""
+    if (index := rank.device.index) is not None:
+        torch.cuda.set_device(index)
+        if rank.gpu_fraction < 1:
+            torch.cuda.set_per_process_memory_fraction(rank.gpu_fraction, index)
+
+
+@contextmanager
+def taken_by(rank: Rank) -> Iterator[torch.device]:
+    """Take the rank's device and its share of the CPUs."""
+    take_card(rank)
+    threads = torch.get_num_threads()
+    torch.set_num_threads(rank.node.threads)
+    variables = environment.read(["CUDA_DEVICE_ORDER"])  # Lightning sets it, too late for this process but not the next
+    variables["OMP_NUM_THREADS"] = str(rank.node.threads)
+    try:
+        with environment.changed(variables):
+            yield to_torch(rank.device)
+    finally:
+        torch.set_num_threads(threads)

@@ -1,0 +1,71 @@
+"""Changing other libraries' objects in a way that stops when those libraries have changed."""
+
+import operator
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+_MISSING = object()
+
+
+def moved(what: str) -> RuntimeError:
+    return RuntimeError(
+        f"lightning_tune_dp relies on {what}, which the installed release does not have. Going on could give wrong "
+        "results. Upgrade lightning-tune-dp, or install the versions that it asks for: `pip check` names them."
+    )
+
+
+def require(owner: object, name: str) -> None:
+    if not hasattr(owner, name):
+        kind = owner if isinstance(owner, type) else type(owner)
+        raise moved(f"`{kind.__module__}.{kind.__name__}.{name}`")
+
+
+def assign(owner: object, name: str, value: object) -> None:
+    """A plain assignment would make an attribute that nothing reads any more."""
+    require(owner, name)
+    setattr(owner, name, value)
+
+
+@contextmanager
+def replaced(owner: object, name: str, value: object) -> Iterator[None]:
+    """Change one object's attribute for a while. Its class stays as it is."""
+    require(owner, name)
+    before = vars(owner).get(name, _MISSING)
+    vars(owner)[name] = value
+    try:
+        yield
+    finally:
+        if before is _MISSING:
+            vars(owner).pop(name, None)
+        else:
+            vars(owner)[name] = before
+
+
+@dataclass(frozen=True)
+class Seam:
+    """A method of one object, which we can wrap."""
+
+    owner: Any
+    name: str
+
+    def __post_init__(self) -> None:
+        require(self.owner, self.name)
+
+    def wrapped(self, wrapper: Callable[..., Any]) -> AbstractContextManager[None]:
+        """A context in which calls go to `wrapper(original, *arguments)`."""
+        return replaced(self.owner, self.name, _Wrapped(wrapper, getattr(self.owner, self.name)))
+
+
+class _Wrapped:
+    """A copy or a pickle of its owner gets the original method."""
+
+    def __init__(self, wrapper: Callable[..., Any], original: Callable[..., Any]) -> None:
+        self._wrapper, self.__wrapped__ = wrapper, original
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._wrapper(self.__wrapped__, *args, **kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return operator.getitem, ((self.__wrapped__,), 0)

@@ -1,0 +1,41 @@
+"""The package's imports run one way, and its layers keep to their libraries."""
+
+import ast
+from pathlib import Path
+
+import pytest
+
+import lightning_tune_dp
+
+PACKAGE = Path(lightning_tune_dp.__file__).parent
+ORDERS = {
+    (): ["_cli", "_lightning", "_tune", "_ranks"],
+    ("_lightning",): ["strategies", "loops", "callbacks", "data", "state", "metrics", "internals"],
+    ("_ranks",): ["failures", "transport", "process", "internals"],
+}
+FOREIGN = {"_ranks": {"lightning", "pytorch_lightning"}, "_tune": {"lightning"}, "_lightning": {"ray"}}
+
+
+def imports_of(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.ImportFrom):
+            yield from (f"{node.module}.{alias.name}".split(".") for alias in node.names)
+        elif isinstance(node, ast.Import):
+            yield from (alias.name.split(".") for alias in node.names)
+
+
+@pytest.mark.parametrize("parent", ORDERS, ids=str)
+def test_imports_run_downwards(parent):
+    order, depth = ORDERS[parent], len(parent) + 1
+    for index, folder in enumerate(order):
+        paths = list(PACKAGE.joinpath(*parent, folder).rglob("*.py"))
+        assert paths
+        for path in paths:
+            ours = [name for name in imports_of(path) if name[:depth] == [PACKAGE.name, *parent]]
+            assert not [name for name in ours if name[depth] in order[:index]], path
+
+
+@pytest.mark.parametrize("layer", FOREIGN)
+def test_a_layer_keeps_to_its_libraries(layer):
+    for path in (PACKAGE / layer).rglob("*.py"):
+        assert not {name[0] for name in imports_of(path)} & FOREIGN[layer], path
