@@ -353,4 +353,4 @@ def test_other_state_of_training_is_exact_or_named():
 
     assert_one_answer(fitting(Exact, lambda: loader(25, 6), keep=["steps"]), 3)
     _, said = run(fitting(Counting, lambda: loader(24, 6)), 2)
-    assert_warns(said, "`model.samples`, `model.codes.usage`", "`model.correct` holds an entry for each rank's slice")
+    assert_warns(said, "`model.codes.usage`, `model.samples`", "`model.correct` holds an entry for each rank's slice")

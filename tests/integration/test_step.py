@@ -1,10 +1,12 @@
 """One training step: what it costs, and the ways in which a rank can have no part in it."""
 
+import inspect
 import sys
 
 import lightning.pytorch as pl
 import pytest
 import torch
+import torch.distributed as dist
 
 from lightning_tune_dp import TuneDDPStrategy, TuneFSDPStrategy
 from lightning_tune_dp._ranks.transport.channel import Channel
@@ -13,6 +15,8 @@ from tests.one_device import assert_one_answer, assert_warns, fitting, run
 
 pytestmark = pytest.mark.usefixtures("cluster")
 READS = {"item", "tolist", "numpy", "cpu", "__float__", "__int__", "__bool__", "__index__", "equal", "nonzero"}
+COLLECTIVES = (dist.all_gather, dist.all_reduce, dist.barrier, dist.broadcast)
+WAITS = {inspect.unwrap(function).__code__ for function in (Channel._round, *COLLECTIVES)}
 
 
 class Counting(torch.overrides.TorchFunctionMode):
@@ -28,12 +32,8 @@ class Counting(torch.overrides.TorchFunctionMode):
         return function(*args, **kwargs or {})
 
     def on_call(self, frame, event, arg):
-        name = frame.f_code.co_name
-        if (
-            (event == "call" and frame.f_code is Channel._round.__code__)
-            or (event == "call" and name in ("broadcast", "barrier", "all_gather") and "distributed_c10d" in str(frame))
-            or (event == "call" and name == "all_reduce" and frame.f_locals.get("async_op") is False)
-        ):
+        waits = frame.f_code in WAITS and not frame.f_locals.get("async_op")
+        if event == "call" and waits:
             self.events.append("round trip")
 
 
@@ -128,6 +128,7 @@ def test_a_forgotten_return_gets_lightnings_warning():
         def training_step(self, batch, batch_idx):
             self.loss(batch)
 
+    pl.loops.optimization.automatic.Closure.warning_cache.clear()  # Lightning says it once in a process
     with pytest.warns(UserWarning, match="`training_step` returned `None`"):
         trainer_for(pl, 2).fit(build(pl, Model), loader(4, 2))
 

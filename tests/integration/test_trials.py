@@ -88,7 +88,7 @@ def test_ten_reused_trials_under_asha_and_optuna(tmp_path):
     # Ray opens a connection now and then, so the count may move, but not with the trials.
     for counts in ([trial.pop("descriptors") for trial in before], [trial[1]["descriptors"] for trial in ranks]):
         assert counts[-1] - counts[2] < 4
-    assert before == [before[0] | {"variables": [], "threads": [], "files": []}] * 10
+    assert before == [before[0] | {"variables": ["NCCL_SOCKET_IFNAME"], "threads": [], "files": []}] * 10
 
     best = results.get_best_result()
     with best.checkpoint.as_directory() as directory:

@@ -31,7 +31,7 @@ def test_imports_run_downwards(parent):
         paths = list(PACKAGE.joinpath(*parent, folder).rglob("*.py"))
         assert paths
         for path in paths:
-            ours = [name for name in imports_of(path) if name[:depth] == [PACKAGE.name, *parent]]
+            ours = [name for name in imports_of(path) if name[:depth] == [PACKAGE.name, *parent] != name]
             assert not [name for name in ours if name[depth] in order[:index]], path
 
 

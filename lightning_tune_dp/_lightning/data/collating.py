@@ -37,21 +37,23 @@ def generators_in(loader: Any) -> list[Any]:
 
 
 class Collator:
-    def __init__(self, loader: DataLoader[Any], *, slices: bool, counts: bool, watches: bool, noise_of: int) -> None:
+    def __init__(
+        self, loader: DataLoader[Any], *, slices: bool, counts: bool, watched: list[Any] | None, noise_of: int
+    ) -> None:
         """
         Args:
             loader: The user's own, or what stands for it.
             slices: Whether it is given parts of batches, on which the user's function may fail.
             counts: Whether to find out how many samples the user's function leaves out.
-            watches: Whether to find out if the dataset draws random numbers.
+            watched: The dataset's own generators, or None not to find out whether it draws random numbers.
             noise_of: The rank whose random numbers the workers draw.
         """
         self.is_custom = loader.collate_fn is not default_collate
         self._collate: Callable[[Any], Any] = loader.collate_fn
         self._init_worker = loader.worker_init_fn
-        self._slices, self._watches, self._rank = slices and self.is_custom, watches, noise_of
+        self._slices, self._watches, self._rank = slices and self.is_custom, watched is not None, noise_of
         self._has_a_row_for_each = counts and self.is_custom and loader.batch_sampler is not None
-        self._generators = generators_in(loader) if watches else []
+        self._generators = watched or []
         self._unused = self._random_state()
 
     def init_worker(self, worker_id: int) -> None:
@@ -94,7 +96,7 @@ class Slicer:
 
     def __init__(self, loader: DataLoader[Any], dealer: dealing.Dealer, rank: int) -> None:
         self._collate = loader.collate_fn
-        self._collate_slice = Collator(loader, slices=True, counts=True, watches=False, noise_of=0)
+        self._collate_slice = Collator(loader, slices=True, counts=True, watched=None, noise_of=0)
         self._dealer, self._rank = dealer, rank
 
     def __call__(self, samples: list[Any]) -> WholeAndSlice:

@@ -36,11 +36,10 @@ class _IndexedLoader(loaders.IndexedLoader):
     repeated = False
 
     def __init__(self, loader: DataLoader[Any], call: Call, noise: Noise, *, watches: bool) -> None:
-        super().__init__(loader, call, noise)
+        super().__init__(loader, call, noise, watches=watches)
         self.limit = math.inf
         self.wants_all = self.has_all = False
         """Whether this rank is to load every batch from the next pass on, and whether it does in this one."""
-        self._watches = watches and call.rank == 1
         self._sampler: Iterator[Any] = iter(())
         self._batches: list[Any] | None = None
         self._passes, self._is_rewound = 0, False
@@ -59,8 +58,8 @@ class _IndexedLoader(loaders.IndexedLoader):
         if not again:
             self._batches = None
         rank = 0 if self.has_all else self.call.rank
-        watches = self._watches and not self.has_all
-        collator = collating.Collator(self, slices=False, counts=False, watches=watches, noise_of=rank)  # type: ignore[arg-type]
+        watched = None if self.has_all else self.watched
+        collator = collating.Collator(self, slices=False, counts=False, watched=watched, noise_of=rank)  # type: ignore[arg-type]
         own = self.load(self._start_sampler, collator, **({"generator": torch.Generator()} if again else {}))
         if self.deepest:
             self._agreed()
@@ -105,6 +104,9 @@ class _StreamedLoader(Stream):
             *(each for each in own if isinstance(each, torch.Generator)),
         ]
         self._at_start: tuple[RandomState, list[Any]] | None = None
+        self._at_first_batch: RandomState | None = None
+        """The hooks at the start may have drawn some numbers in between."""
+        self._is_rewound = False
         self._passes, self._is_read, self._had_workers = 0, False, False
 
     def rewind(self) -> bool:
@@ -115,6 +117,7 @@ class _StreamedLoader(Stream):
             randomness.set_state(generator, state)
         if not self._had_workers:
             torch_internals.stop_workers(self.source)
+        self._is_rewound = True
         return self._is_read
 
     def __iter__(self) -> Iterator[Any]:
@@ -126,6 +129,10 @@ class _StreamedLoader(Stream):
         return self._positions(self.read(), self._passes)
 
     def _positions(self, batches: Iterator[Any], this_pass: int) -> Iterator[Any]:
+        with self.noise.shared():
+            if self._is_rewound and self._at_first_batch is not None:
+                self._at_first_batch.restore()
+            self._at_first_batch, self._is_rewound = RandomState.capture(), False
         if self.left_alone:
             self.repeated, batches = self.starts_alike(batches)
         batches, position = self.look_at(batches), 0

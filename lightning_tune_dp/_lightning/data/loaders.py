@@ -8,7 +8,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
-from lightning_tune_dp._lightning.data.collating import Collated, Collator
+from lightning_tune_dp._lightning.data.collating import Collated, Collator, generators_in
 from lightning_tune_dp._lightning.data.noise import Noise
 from lightning_tune_dp._ranks.call import Call
 from lightning_tune_dp._ranks.internals import torch_internals
@@ -98,8 +98,9 @@ class RankLoader:
 class IndexedLoader(RankLoader):
     """Reads a copy of the user's DataLoader that is given this rank's indices."""
 
-    def __init__(self, original: DataLoader[Any], call: Call, noise: Noise) -> None:
+    def __init__(self, original: DataLoader[Any], call: Call, noise: Noise, *, watches: bool) -> None:
         super().__init__(original, call, noise)
+        self.watched = generators_in(original) if watches and call.rank == 1 else None
         self.depth = original.num_workers * (original.prefetch_factor or 0)
         """How many batches of indices the loader takes ahead of those that it has yielded."""
         self.deepest = max(call.channel.gather(self.depth, "comparing loaders"))

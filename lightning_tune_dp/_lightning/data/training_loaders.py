@@ -89,7 +89,7 @@ class _IndexedLoader(loaders.IndexedLoader):
     """Rank 0 reads the user's own sampler, just when one device would, and posts each step's indices to the others."""
 
     def __init__(self, loader: DataLoader[Any], call: Call, noise: Noise, dealer: dealing.Dealer) -> None:
-        super().__init__(loader, call, noise)
+        super().__init__(loader, call, noise, watches=dealer.split_batches)
         self._dealer = dealer
         self._lists_samples = loader.batch_sampler is not None or isinstance(loader.sampler, BatchSampler)
         self._topic = f"the indices of loader {call.channel.new_topic()}"
@@ -110,7 +110,7 @@ class _IndexedLoader(loaders.IndexedLoader):
         self._ahead.clear()
         self._loading.clear()
         split, rank = self._dealer.split_batches, self.call.rank
-        collator = Collator(self, slices=split, counts=True, watches=split and rank == 1, noise_of=rank)  # type: ignore[arg-type]
+        collator = Collator(self, slices=split, counts=True, watched=self.watched, noise_of=rank)  # type: ignore[arg-type]
         batches = self.load(self._start_sampler, collator)
         self._read_up_to(self.deepest)
         is_certain = self._lists_samples and (not collator.is_custom or self.original.batch_sampler is None)
@@ -158,7 +158,7 @@ class _IndexedLoader(loaders.IndexedLoader):
         return piece
 
     def _load_here(self, indices: list[Any]) -> Collated:
-        collator = Collator(self.original, slices=False, counts=True, watches=False, noise_of=0)
+        collator = Collator(self.original, slices=False, counts=True, watched=None, noise_of=0)
         options = {"num_workers": 0, "timeout": 0, "generator": torch.Generator(), "collate_fn": collator}
         return next(iter(loaders.with_indices(self.original, [indices], **options)))  # type: ignore[no-any-return]
 

@@ -7,7 +7,7 @@ is shows too late when it runs, since by then it has read its lists.
 import dis
 import inspect
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import lru_cache, partial
 from types import CodeType, FunctionType, ModuleType
@@ -17,7 +17,7 @@ import torch
 
 from lightning_tune_dp._ranks.failures.traces import is_installed
 
-_FRAMEWORKS = {"lightning", "lightning_fabric", "pytorch_lightning", "lightning_tune_dp", "torch"}
+_FRAMEWORKS = {"lightning", "lightning_fabric", "pytorch_lightning", "lightning_tune_dp", "ray", "torch"}
 _ONLY_IN_TORCH = {"all_gather_object", "all_gather_into_tensor", "all_reduce", "gather_object", "reduce_scatter"}
 _ALSO_ELSEWHERE = {"all_gather", "gather", "reduce"}
 _RANK_COUNTS = {"world_size", "get_world_size", "num_devices"}
@@ -25,7 +25,7 @@ _CONSTANTS = ("LOAD_CONST", "LOAD_SMALL_INT")
 
 
 def is_frameworks(obj: Any) -> bool:
-    """Whether a class or function comes from Lightning, torch or this package, and so does the same on all ranks."""
+    """Whether it comes from Lightning, Ray, torch or this package, and so does the same on all ranks."""
     return (getattr(obj, "__module__", None) or "").partition(".")[0] in _FRAMEWORKS
 
 
@@ -58,6 +58,12 @@ class Reading:
     calls_torch_collective: bool = False
     counts_ranks: bool = False
 
+    def include(self, other: "Reading") -> None:
+        self.names |= other.names
+        self.measured |= other.measured
+        self.calls_torch_collective |= other.calls_torch_collective
+        self.counts_ranks |= other.counts_ranks
+
     @property
     def is_written_for_ddp(self) -> bool:
         """Lightning's collectives alone do not make it so: they can tell when all ranks hold the same."""
@@ -69,60 +75,88 @@ class Reading:
 
 
 def read(hooks: Iterable[FunctionType], owners: Iterable[object]) -> Reading:
-    """Follows names through globals, closures and the attributes of `owners`, but not far into installed libraries."""
-    reading, waiting = Reading(), list(hooks)
-    packages = {_package(hook) for hook in waiting}
-    scopes = {id(owner): owner for owner in owners}
-    visited: set[FunctionType] = set()
-    looked_up: dict[int, set[str]] = {}
+    """Follows names through globals, closures and the attributes of `owners`.
 
-    def is_own(obj: Any) -> bool:
-        source = getattr(sys.modules.get(getattr(obj, "__module__", None) or obj.__name__), "__file__", None) or ""
-        return not is_frameworks(obj) and (_package(obj) in packages or not is_installed(source))
+    In installed libraries it follows only methods, and looks one call deep for a helper that gathers.
+    """
+    reader = _Reader(list(hooks))
+    for owner in owners if reader.waiting else ():
+        reader.packages.update(map(_package, type(owner).__mro__))
+        reader.enter(owner)
+    while reader.waiting:
+        while reader.waiting:
+            reader.read(reader.waiting.pop())
+        reader.look_up_names()
+    return reader.reading
 
-    def reach(value: Any, *, is_method: bool) -> None:
+
+class _Reader:
+    def __init__(self, hooks: list[FunctionType]) -> None:
+        self.reading, self.waiting = Reading(), hooks
+        self._seen: set[int] = set()
+        self.packages: set[str] = set()
+        self._scopes: list[tuple[Mapping[str, Any], set[str], bool]] = []
+        """Where names may lead: the attributes, those that have been followed, and whether they are methods."""
+
+    def _is_new(self, obj: object) -> bool:
+        is_new = id(obj) not in self._seen
+        self._seen.add(id(obj))
+        return is_new
+
+    def read(self, function: FunctionType) -> None:
+        if not self._is_new(function):
+            return
+        reading, found = self.reading, _scan(function.__code__)
+        reading.include(found)
+        for name, value in _variables(function, found.names):
+            reading.variables.setdefault(name, value)
+            reading.calls_torch_collective |= value is torch.distributed and f"{name}." in found.names
+            self._follow(value, is_method=False)
+
+    def enter(self, owner: Any) -> None:
+        """Its base classes too, for the sake of `super()`. No property is evaluated."""
+        classes = (owner if isinstance(owner, type) else type(owner)).__mro__
+        for holder in (owner, *(cls for cls in classes if not is_frameworks(cls) and _package(cls) != "builtins")):
+            if self._is_new(holder):
+                children = dict(holder.named_children()) if isinstance(holder, torch.nn.Module) else {}
+                self._scopes.append(
+                    ({**getattr(holder, "__dict__", {}), **children}, set(), not isinstance(holder, ModuleType))
+                )
+
+    def look_up_names(self) -> None:
+        for attributes, followed, are_methods in self._scopes:  # also those that are entered meanwhile
+            for name in sorted((attributes.keys() - followed) & self.reading.names):
+                followed.add(name)
+                self._follow(attributes[name], is_method=are_methods)
+
+    def _follow(self, value: Any, *, is_method: bool) -> None:
         if isinstance(value, property | staticmethod | classmethod):
             value = value.fget if isinstance(value, property) else value.__func__
         if isinstance(value, torch.nn.Module):
             for part in value.modules():
-                if own_hook(part, "forward") and is_own(type(part)):
-                    scopes.setdefault(id(part), part)
-                    reach(part.forward, is_method=True)
+                if id(part) not in self._seen and (forward := own_hook(part, "forward")):
+                    self.enter(part)
+                    self._follow(forward, is_method=True)
         elif (function := _plain(value)) is not None:
-            if _package(function) == "torch":
-                reading.calls_torch_collective |= _is_collective(function)
-            elif is_own(function):
-                waiting.append(function)
-            elif not is_method:  # a library's helper for gathering
-                reading.calls_torch_collective |= _scan(function.__code__).calls_torch_collective
-        elif hasattr(value, "__dict__"):
-            kind = value if isinstance(value, type | ModuleType) else type(value)
-            if is_own(kind) and _package(kind) != "builtins":
-                scopes.setdefault(id(value), value)
+            if is_frameworks(function):
+                self.reading.calls_torch_collective |= _is_collective(function)
+            elif _is_users(function) or (is_method and _package(function) in self.packages):
+                self.waiting.append(function)
+            elif not is_method:
+                self.reading.calls_torch_collective |= _scan(function.__code__).calls_torch_collective
+        elif hasattr(value, "__dict__") and _is_users(value if isinstance(value, type | ModuleType) else type(value)):
+            self.enter(value)
 
-    while waiting:
-        while waiting:
-            if (function := waiting.pop()) not in visited:
-                visited.add(function)
-                found = _scan(function.__code__)
-                reading.names |= found.names
-                reading.measured |= found.measured
-                reading.calls_torch_collective |= found.calls_torch_collective
-                reading.counts_ranks |= found.counts_ranks
-                for name, value in _variables(function, found.names):
-                    reading.variables.setdefault(name, value)
-                    reading.calls_torch_collective |= value is torch.distributed and f"{name}." in found.names
-                    reach(value, is_method=False)
-        while scope := next((key for key in scopes if not reading.names <= looked_up.get(key, set())), None):
-            for name in sorted(reading.names - looked_up.get(scope, set())):
-                for value in _attributes(scopes[scope], name):
-                    reach(value, is_method=not isinstance(scopes[scope], ModuleType))
-            looked_up[scope] = set(reading.names)
-    return reading
+
+def _is_users(obj: Any) -> bool:
+    home = obj.__name__ if isinstance(obj, ModuleType) else str(obj.__module__)
+    source = getattr(sys.modules.get(home), "__file__", None)
+    is_built_in = home.partition(".")[0] in sys.builtin_module_names
+    return not (is_frameworks(obj) or is_built_in or (home not in ("__main__", "abc") and is_installed(source or "")))
 
 
 def _package(obj: Any) -> str:
-    return str(obj.__name__ if isinstance(obj, ModuleType) else obj.__module__).partition(".")[0]
+    return str(obj.__module__).partition(".")[0]
 
 
 def _is_collective(function: FunctionType) -> bool:
@@ -136,13 +170,6 @@ def _variables(function: FunctionType, names: set[str]) -> Iterator[tuple[str, A
         except ValueError:  # not assigned yet
             continue
     yield from ((name, function.__globals__[name]) for name in sorted(names & function.__globals__.keys()))
-
-
-def _attributes(scope: Any, name: str) -> Iterator[Any]:
-    """In every base class too, for the sake of `super()`. No property is evaluated."""
-    holders: list[Any] = [vars(cls) for cls in (scope if isinstance(scope, type) else type(scope)).__mro__]
-    holders += [vars(scope), dict(scope.named_children()) if isinstance(scope, torch.nn.Module) else {}]
-    return (holder[name] for holder in holders if name in holder)
 
 
 @lru_cache(maxsize=4096)
@@ -166,8 +193,5 @@ def _scan(code: CodeType) -> Reading:
         if name in _RANK_COUNTS and not (after.opname in _CONSTANTS and later.opname == "COMPARE_OP"):
             found.counts_ranks = True
     for inner in (_scan(each) for each in code.co_consts if isinstance(each, CodeType)):
-        found.names |= inner.names
-        found.measured |= inner.measured
-        found.calls_torch_collective |= inner.calls_torch_collective
-        found.counts_ranks |= inner.counts_ranks
+        found.include(inner)
     return found

@@ -24,7 +24,7 @@ def tune_session() -> Any:
     if (runner := sys.modules.get(_RUNNER_MODULE)) is None and "ray.tune" not in sys.modules:
         return None
     get_session = getattr(sys.modules.get(_SESSION_MODULE), "get_session", None)
-    if get_session is None or get_session is not getattr(runner, "get_session", None):
+    if get_session is None or getattr(runner, "get_session", None) != get_session:
         raise _upstream.moved(f"`{_RUNNER_MODULE}` keeping its session in `{_SESSION_MODULE}`")
     session = get_session()
     return session if session and session.world_rank is None else None

@@ -177,7 +177,7 @@ class Channel:
         return message
 
     def pack(self, value: Any) -> bytes:
-        return b"" if value is None else pickling.dumps(value, self._receiver.classes)
+        return b"" if value is None else pickling.dumps(value, self._receiver.classes, compact=True)
 
     def unpack(self, message: bytes) -> Any:
         return pickling.loads(message, self._receiver) if message else None

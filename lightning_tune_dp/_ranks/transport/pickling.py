@@ -104,7 +104,7 @@ def _reopened(array: np.memmap[Any, Any]) -> Any:
     )
 
 
-class _MessagePickler(Pickler):
+class _CompactPickler(Pickler):
     def reducer_override(self, obj: Any) -> Any:
         """A slice of a dataset would take all of the dataset along."""
         is_plain = type(obj) is torch.Tensor and obj.layout == torch.strided and not obj.is_nested
@@ -113,9 +113,9 @@ class _MessagePickler(Pickler):
         return super().reducer_override(obj)
 
 
-def dumps(value: Any, known_classes: Sequence[type] = ()) -> bytes:
+def dumps(value: Any, known_classes: Sequence[type] = (), *, compact: bool = False) -> bytes:
     file = io.BytesIO()
-    _MessagePickler(file, known_classes).dump(value)
+    (_CompactPickler if compact else Pickler)(file, known_classes).dump(value)
     return file.getvalue()
 
 
