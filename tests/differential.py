@@ -123,7 +123,7 @@ class Model(Regression):
             self.drawn.append((torch.rand(()).item(), random.random()))
 
     def configure_optimizers(self):
-        optimizer = torch.optim.SGD(self.parameters(), lr=0.05, momentum=0.9, weight_decay=0.01)
+        optimizer = torch.optim.SGD(self.parameters(), lr=0.02, momentum=0.9, weight_decay=0.01)
         interval = "step" if "steps its schedule" in self.habits else "epoch"
         return [optimizer], [{"scheduler": torch.optim.lr_scheduler.StepLR(optimizer, 2, 0.9), "interval": interval}]
 

@@ -91,6 +91,10 @@ class RankLoader:
             raise AttributeError(name)
         return getattr(self.original, name)
 
+    def can_stand_for(self, loader: Any) -> bool:
+        """When Lightning has asked for the loaders again."""
+        return loader is self.original and bool(getattr(loader, "persistent_workers", False))
+
     def close(self) -> None:
         torch_internals.stop_workers(self.original)
 

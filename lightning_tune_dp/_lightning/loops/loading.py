@@ -22,6 +22,7 @@ class Loading:
         self._zipped = False
         self._loop: Loop = None
         """The one whose loaders are being set up."""
+        self._earlier: list[Any] = []
         self._loaders: list[RankLoader] = []
 
     @contextmanager
@@ -39,13 +40,18 @@ class Loading:
         self._parts.boundary.meet()
         loaders = request()
         self._loop, self._zipped = loop, lightning_data.is_zipped(loaders)
+        self._earlier = lightning_data.loaders_of(loop)
+        _put_back(loop)  # it may be the same CombinedLoader again
         return loaders
 
     def process(self, loader: Any) -> Any:
         parts = self._parts
         if self._takes_iterator():
             return loader
-        loader = _original(loader)  # it may come from a CombinedLoader that is being reloaded
+        loader = _original(loader)  # a CombinedLoader may serve two loops
+        for current in self._earlier:
+            if isinstance(current, RankLoader) and current.can_stand_for(loader):  # its persistent workers live on
+                return current
         wrapped: RankLoader
         if self._loop is self._trainer.fit_loop:
             dealer = dealing.Dealer(parts.call.world_size, parts.split_batches, self._smallest_slice())
@@ -99,10 +105,14 @@ class Loading:
 
     def _give_back(self) -> None:
         for loop in lightning_data.loops_of(self._trainer):
-            own = list(map(_original, lightning_data.loaders_of(loop)))
-            lightning_data.set_loaders(loop, own, own)
+            _put_back(loop)
         for loader in self._loaders:
             loader.close()
+
+
+def _put_back(loop: Loop) -> None:
+    own = list(map(_original, lightning_data.loaders_of(loop)))
+    lightning_data.set_loaders(loop, own, own)
 
 
 def _original(loader: Any) -> Any:
