@@ -5,7 +5,7 @@ import os
 import numpy as np
 import pytest
 import torch
-from darts.models import NHiTSModel, RNNModel, TFTModel, TiDEModel
+from darts.models import NHiTSModel, RNNModel, TFTModel, TiDEModel, TransformerModel
 from darts.utils.likelihood_models import GaussianLikelihood
 from darts.utils.timeseries_generation import linear_timeseries, sine_timeseries
 from ray import tune
@@ -26,6 +26,10 @@ MODELS = {
         "future_covariates",
     ),
     TiDEModel: ({"output_chunk_length": 2, "hidden_size": 8}, "past_covariates"),
+    TransformerModel: (
+        {"output_chunk_length": 2, "d_model": 4, "nhead": 1, "dim_feedforward": 8, "num_encoder_layers": 1},
+        "past_covariates",
+    ),
 }
 
 
@@ -45,7 +49,7 @@ def assert_same(actual, expected):
 
 
 @pytest.mark.parametrize("kind", MODELS)
-def test_fit_and_predict_equal_one_devices(kind):
+def test_fit_and_predict_equal_one_devices(kind, caplog):
     name, outcomes = MODELS[kind][1], []
     for strategy in (None, TuneDDPStrategy(split_batches=True)):
         model = make(kind, strategy, torch_metrics=MeanAbsoluteError())
@@ -55,6 +59,8 @@ def test_fit_and_predict_equal_one_devices(kind):
         outcomes.append((metrics, forecasts))
     (expected_metrics, expected), (metrics, actual) = outcomes
     assert metrics == pytest.approx(expected_metrics, abs=1e-6)
+    assert "batch 3 or 4 for each rank, 7 for each step" in caplog.text
+    assert not [each.message for each in caplog.records if (each.name, each.levelname) == ("lightning_tune_dp", "WARNING")]
     assert list(map(len, actual)) == [1, 5, 50]
     for forecasts, wanted in zip(actual, expected, strict=True):
         assert_same(forecasts, wanted)
