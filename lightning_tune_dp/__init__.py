@@ -4,6 +4,7 @@ The names load on first use, so that a trial can start its ranks before it pays 
 """
 
 import importlib as _importlib
+import sys as _sys
 import typing as _typing
 
 from lightning_tune_dp import _registration
@@ -47,4 +48,6 @@ def __dir__() -> list[str]:
     return list(__all__)
 
 
+if _sys.platform == "win32":
+    raise ImportError("lightning_tune_dp does not run on Windows, which has no NCCL. Run it under WSL 2 or on Linux.")
 _registration.register()

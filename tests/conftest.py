@@ -12,7 +12,7 @@ os.environ["RAY_DEDUP_LOGS"] = "0"
 os.environ["RAY_num_prestart_python_workers"] = "0"  # noqa: SIM112 (one for each logical CPU would take long)
 
 SIMULATED = "FAKE_GPUS_LOG" in os.environ
-collect_ignore = ["unit", "integration", "libraries", "gpu"] if SIMULATED else ["simulated"]
+collect_ignore = ["gpu", *(["unit", "integration", "libraries"] if SIMULATED else ["simulated"])]  # unless named
 
 
 def pytest_collection_modifyitems(items):

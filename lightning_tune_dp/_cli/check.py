@@ -9,7 +9,7 @@ from contextlib import redirect_stdout
 from importlib.metadata import version
 from typing import Any
 
-from lightning_tune_dp._cli import findings
+from lightning_tune_dp._cli import findings, machine
 from lightning_tune_dp._log import count, log
 
 _MOST_CPU_TRIALS = 4
@@ -61,13 +61,19 @@ def _examine(devices: int | None, seconds: float) -> list[findings.Finding]:
 
     nodes = [node for node in ray.nodes() if node["Alive"]]
     gpus = [int(node["Resources"].get("GPU", 0)) for node in nodes]
-    seen_by_nvml = 0
+    seen_by_nvml, unfit = 0, []
     for node, number in zip(nodes, gpus, strict=True):
         cpus = node["Resources"].get("CPU", 0)
         print(f"Node {node['NodeManagerAddress']}: Ray has {count(cpus, 'CPU')} and {count(number, 'GPU')}")
         for card in capacity.ask(node["NodeID"], cards.survey):
             seen_by_nvml += 1
             print(f"  gpu{card.index}  {card.name}  {card.free_gb:.1f} of {card.total_gb:.1f} GB free  {card.uuid}")
+        if remark := capacity.ask(node["NodeID"], machine.remark_on_shared_memory, number):
+            print(f"  {remark}")
+        if problem := capacity.ask(node["NodeID"], machine.why_torch_cannot_use_the_cards):
+            unfit.append(findings.Finding("torch can use the cards", node["NodeManagerAddress"], problem))
+    if unfit:
+        return unfit
     if not any(gpus):
         hidden = f" NVML shows {seen_by_nvml}: see CUDA_VISIBLE_DEVICES and `ray start --num-gpus`." * bool(
             seen_by_nvml

@@ -45,7 +45,7 @@ def follow(invitation: Invitation) -> None:
             if invitation.layout.on_one_machine:
                 return  # rank 0 gave up while this rank was still starting
             raise
-        reporter = stack.enter_context(closing(_Reporter(status_connection)))
+        reporter = stack.enter_context(closing(_Reporter(status_connection, invitation.rendezvous)))
         try:
             _take_part(invitation, connection, reporter, stack)
         except BaseException as error:
@@ -71,7 +71,7 @@ def _take_part(invitation: Invitation, connection: Connection, reporter: "_Repor
     this_call = call.Call(
         layout, rank, device, channel, processes, rendezvous.backend, invitation.in_trial, meter, leave=reporter.leave
     )
-    with group.joined(rank, device, rendezvous, None), call.taking_part(this_call):
+    with group.joined(rank, rendezvous, None), call.taking_part(this_call):
         try:
             contents.pop("function")(contents)
             channel.barrier("the end of a call")
@@ -83,7 +83,9 @@ def _take_part(invitation: Invitation, connection: Connection, reporter: "_Repor
 class _Reporter:
     """This rank's end of the status connection. Its thread answers even when the rank itself is stuck."""
 
-    def __init__(self, connection: Connection) -> None:
+    def __init__(self, connection: Connection, rendezvous: group.Rendezvous) -> None:
+        if rendezvous.uses_nccl:
+            connection.on_silence(monitor.seconds_between_counts(rendezvous.timeout), self._send_count)
         self.channel: Channel | None = None
         self.classes: list[type] = []
         self._connection = connection
@@ -96,6 +98,10 @@ class _Reporter:
     def send(self, message: object) -> None:
         with self._sending, suppress(ConnectionClosedError):
             self._connection.send_object(message)
+
+    def _send_count(self) -> None:
+        if not self._sending.locked() and (count := group.nccl_collectives()) is not None:
+            self.send(count)
 
     def leave(self, error: BaseException) -> None:
         if self._leaving.is_set():

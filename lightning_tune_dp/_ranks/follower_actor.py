@@ -20,10 +20,9 @@ _PR_SET_PDEATHSIG = 1
 
 
 class FollowerActor:
-    def __init__(self, rank: int, mask: str | None, *, keep_mask: bool) -> None:
+    def __init__(self, rank: int, masks: environment.Variables) -> None:
         self._rank = rank
-        if not keep_mask:
-            environment.write({environment.MASK: mask})
+        environment.write(masks)
         self._modules_frozen = 0
         if sys.platform == "linux":
             _end_forks_with_this_process()
@@ -32,8 +31,8 @@ class FollowerActor:
         """Ray puts this in front of whatever the rank prints."""
         return f"rank {self._rank}"
 
-    def mask(self) -> str | None:
-        return os.environ.get(environment.MASK)
+    def masks(self) -> environment.Variables:
+        return environment.read(environment.MASKS)
 
     def warm_up(self, rank: Rank, state: ProcessState, modules: list[str]) -> None:
         """Import what the first call will need, while rank 0 does the same. That call reports whatever fails here."""

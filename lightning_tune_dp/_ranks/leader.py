@@ -63,7 +63,7 @@ def run(
         if not needs_group:
             return take_part()
         store, rendezvous = group.open_store(layout, backend, timeout)
-        in_group = group.joined(rank, device, rendezvous, store)
+        in_group = group.joined(rank, rendezvous, store)
         del store  # a traceback that kept it would keep its port open
         if layout.world_size == 1:
             with in_group:
@@ -113,6 +113,8 @@ def _lead(
                     *followers.connections.values(),
                 ]:  # that tells the others to leave; they stay warm
                     connection.hang_up()
+                if errors.spoils_cuda(error):  # the other ranks may have run into the same
+                    pool.dismiss()
                 if isinstance(error, Exception) and not type(error).__module__.startswith("optuna"):
                     errors.append(error, f"Raised on {process}{traces.users_line(error)}.")
                 raise

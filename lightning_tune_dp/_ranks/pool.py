@@ -22,7 +22,7 @@ _followers: dict[int, tuple[object, Any]] = {}
 def followers_for(layout: Layout, preload: list[str] | None = None) -> dict[int, Any]:
     """The actor of each rank from 1 on. Starts those that are missing, and does not wait for them."""
     context = ray.get_runtime_context()
-    masks: dict[int, Any] = {0: environment.read([environment.MASK])[environment.MASK]}
+    masks: dict[int, Any] = {0: environment.read(environment.MASKS)}
     shared = (context.get_node_id(), context.get_job_id(), masks[0])
     followers: dict[int, Any] = {}
     for rank in layout.ranks[1:]:
@@ -31,9 +31,11 @@ def followers_for(layout: Layout, preload: list[str] | None = None) -> dict[int,
         if rank.index in _followers and _followers[rank.index][0] != circumstances:
             dismiss(rank.index)
         if rank.node_rank not in masks and rank.local_rank:
-            masks[rank.node_rank] = followers[rank.index - rank.local_rank].mask.remote()
+            masks[rank.node_rank] = followers[rank.index - rank.local_rank].masks.remote()
         if rank.index not in _followers:
-            _followers[rank.index] = circumstances, _start(rank, rank.device.mask or masks.get(rank.node_rank, ""))
+            own = masks.get(rank.node_rank, {} if node.gpus_to_claim else {environment.MASK: ""})
+            own = own if rank.device.mask is None else {environment.MASK: rank.device.mask}
+            _followers[rank.index] = circumstances, _start(rank, own)
             _followers[rank.index][1].warm_up.remote(
                 rank, ProcessState.capture(), _heavy_modules() if preload is None else preload
             )
@@ -46,7 +48,7 @@ def _heavy_modules() -> list[str]:
     return [name for name in list(sys.modules) if name.startswith("lightning_tune_dp._lightning.strategies.")]
 
 
-def _start(rank: Rank, mask: Any) -> Any:
+def _start(rank: Rank, masks: Any) -> Any:
     node = rank.node
     placement: Any
     if node.bundle is None:
@@ -56,7 +58,7 @@ def _start(rank: Rank, mask: Any) -> Any:
     # The trial's own actor holds all of the first bundle, so an actor that asked for anything there would never start.
     gpus = node.gpus_to_claim if rank.local_rank == 0 else 0
     actor = ray.remote(num_cpus=0, num_gpus=gpus, max_restarts=0, scheduling_strategy=placement)(FollowerActor)
-    return actor.remote(rank.index, mask, keep_mask=gpus > 0)
+    return actor.remote(rank.index, masks)
 
 
 def dismiss(*ranks: int) -> None:

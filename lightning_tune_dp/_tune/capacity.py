@@ -26,9 +26,15 @@ def plan_for(request: Request, devices: int) -> Plan:
     """Raises ValueError if the cluster has no room for such a trial, and cannot grow to have any."""
     nodes = live_nodes()
     plan = Plan(request, devices, list(nodes.values()))
+    if request.leases_cards and not request.accelerator_type and not any(each.get("GPU") for each in nodes.values()):
+        future = _future_nodes(nodes)
+        if future is None or any(each.get("GPU") for each in future):  # the trial's CPUs alone would fit on the head
+            raise ValueError(
+                "With `gpu_fraction` or `gpu_memory_gb` a trial reserves no GPU from Ray, so the autoscaler would not "
+                'add a node for it, and none with GPUs is up. Name the cards, as in `accelerator_type="A100"`.'
+            )
     if not plan.trials_at_once:
-        head = next((node for node, resources in nodes.items() if ray_internals.HEAD_NODE in resources), None)
-        future = [] if head is None else _ask(head, _nodes_to_come, ray.get_runtime_context().gcs_address)
+        future = _future_nodes(nodes)
         if future is not None and not replace(plan, nodes=[*plan.nodes, *future]).trials_at_once:
             raise ValueError(plan.shortfall())
     elif plan.leases_cards and request.gpu_memory_gb is not None:
@@ -39,8 +45,13 @@ def plan_for(request: Request, devices: int) -> Plan:
     return plan
 
 
+def _future_nodes(nodes: dict[str, Resources]) -> list[Resources] | None:
+    head = next((node for node, resources in nodes.items() if ray_internals.HEAD_NODE in resources), None)
+    return [] if head is None else _ask(head, _nodes_to_come, ray.get_runtime_context().gcs_address)
+
+
 def _check_memory(request: Request, largest_gb: float) -> None:
-    needed, allowed = request.gpu_memory_gb or 0, largest_gb * request.gpu_fraction
+    needed, allowed = request.gpu_memory_gb or 0, cards.cap_gb(request.gpu_fraction, largest_gb)
     if needed > largest_gb:
         raise ValueError(
             f"Each rank asks for `gpu_memory_gb={needed:g}`, but the largest card has {largest_gb:.3g} GB. Ask for "
@@ -49,7 +60,8 @@ def _check_memory(request: Request, largest_gb: float) -> None:
     if needed > allowed:
         raise ValueError(
             f"Each rank asks for `gpu_memory_gb={needed:g}`, but `gpu_fraction={request.gpu_fraction:g}` of the "
-            f"largest card is {allowed:.3g} GB. Pass a `gpu_fraction` of at least {needed / largest_gb:.3g}."
+            f"largest card leaves {allowed:.3g} GB beside CUDA's context. Pass a `gpu_fraction` of at least "
+            f"{min(1, (needed + cards.CONTEXT_GB) / largest_gb):.3g}."
         )
 
 

@@ -26,8 +26,6 @@ _POLL_SECONDS = 0.25
 _IDLE_SECONDS = 1.5
 _SECONDS_BETWEEN_MESSAGES = 60
 _SECONDS_FOR_A_CLAIM = 30
-_OWN_CONTEXT_GB = 1.0
-"""What a reused trial's own CUDA context may take of the memory that it was promised."""
 
 _held: list[cards.Card] = []
 
@@ -37,7 +35,8 @@ def acquire(need: Need) -> None:
     if not _held and len(cards.survey()) < need.devices:
         raise RuntimeError(
             f"The trial needs {count(need.devices, 'GPU')}, but NVML shows {len(cards.survey())} on node "
-            f"{ray.util.get_node_ip_address()}. Pass `accelerator_type` to keep trials on nodes that have enough."
+            f"{ray.util.get_node_ip_address()}. Pass `accelerator_type` to keep trials on nodes that have enough. "
+            "`gpu_fraction` and `gpu_memory_gb` need NVIDIA cards."
         )
     said_at = time.monotonic() - _SECONDS_BETWEEN_MESSAGES
     while (reason := _room_again(need) if _held else _ask_broker(need)) is not None:
@@ -81,7 +80,7 @@ def _room_again(need: Need) -> str | None:
     busy = [
         card.describe_busy(card.free_gb)
         for card in cards.survey()
-        if any(card.uuid == held.uuid for held in _held) and card.free_gb + _OWN_CONTEXT_GB < need.memory_gb
+        if any(card.uuid == held.uuid for held in _held) and card.free_gb + cards.CONTEXT_GB < need.memory_gb
     ]
     return (
         f"{'; '.join(busy)}. A reused actor keeps its cards; with `reuse_actors=False` trials can move"

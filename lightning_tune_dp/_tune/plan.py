@@ -1,5 +1,6 @@
 """What one trial reserves on a given cluster, and how many such trials fit. Plain values, with no Ray."""
 
+import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -118,6 +119,8 @@ class Plan:
                 f"cluster has {count(fitting, 'such node')}. Pass `num_nodes={fitting}`, or add nodes."
             )
         gpus = int(max((node.get("GPU", 0) for node in nodes), default=0))
+        if self.on_gpu and gpus < self.devices and sys.platform == "darwin" and len(self.nodes) == 1:
+            return 'Ray counts Apple silicon as one GPU, but the ranks cannot run on it. Pass `accelerator="cpu"`.'
         if self.on_gpu and gpus < self.devices:
             advice = f"Pass `devices={gpus}` or fewer" if gpus else 'Pass `accelerator="cpu"`, or check `nvidia-smi`'
             return (

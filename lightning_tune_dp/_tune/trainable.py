@@ -1,5 +1,6 @@
 """`with_devices`, as the trial's process sees it: what happens before and after the user's function."""
 
+import gc
 import pickle
 import sys
 import time
@@ -51,6 +52,8 @@ class Trainable:
         log.setLevel(self._log_level)
         lost_checkpoints.catch_up(this)
         is_cold = self._function is None
+        if this.reservation.holds_gpus and not is_cold:
+            _free_the_last_trials_memory()
         if this.reservation.holds_gpus and self.request.leases_cards:
             leases.acquire(Need(this.reservation.devices, self.request.gpu_fraction, self.request.gpu_memory_gb))
             this.started_at = time.time()
@@ -124,6 +127,13 @@ class Trainable:
             if ray_internals.first_to_claim(f"{self.search}/{plan.devices}/cold start {start}"):
                 return start == plan.trials_at_once and ray_internals.first_to_claim(f"{self.search}/told")
         return False
+
+
+def _free_the_last_trials_memory() -> None:
+    """A Trainer is full of cycles, and Python's collector does not know that they hold memory on a card."""
+    gc.collect()
+    if "torch" in sys.modules:
+        sys.modules["torch"].cuda.empty_cache()
 
 
 def _reset_torch() -> None:

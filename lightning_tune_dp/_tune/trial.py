@@ -41,9 +41,12 @@ class Trial:
         if not torch.backends.cuda.is_built():
             cause = f"torch {torch.__version__} was built without CUDA"
         ranks = self.reservation.devices
+        advice = "`lightning-tune-dp check` shows what this machine has."
+        if torch.backends.mps.is_available():
+            cause, advice = "the ranks cannot run on Apple silicon", 'Pass `accelerator="cpu"` to `with_devices`.'
         self.warn_once(
             f"This trial holds {count(ranks, 'GPU')}, but {cause}. It runs {count(ranks, 'CPU rank')} instead. "
-            "`lightning-tune-dp check` shows what this machine has."
+            + advice
         )
         return False
 

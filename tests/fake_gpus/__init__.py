@@ -18,7 +18,8 @@ Enforced, because it decides where a process ends up:
 A CUDA function with no stand-in raises NotImplementedError and names itself. The rules were not checked against
 hardware, and these things are left out:
 
-- Timing, asynchrony, GPU numerics, autocast, CUDA-only kernels, CUDA graphs, DataParallel, MIG and multiple hosts.
+- Timing, asynchrony, GPU numerics, autocast, CUDA graphs, DataParallel, MIG and multiple hosts.
+- CUDA-only kernels, other than SyncBatchNorm's.
 - Memory other than this process's own tensors and `--busy`. Random numbers always come from the CPU generator.
 - Devices of tensors born in C++ (gradients inside hooks), and checks during backward.
 - `storage.device` and `repr(tensor)` say CPU, though `torch.serialization.location_tag` names the card.

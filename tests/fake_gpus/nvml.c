@@ -45,6 +45,11 @@ int nvmlSystemGetDriverVersion(char *text, unsigned room) {
     return REPLY("575.00.00");
 }
 
+int nvmlSystemGetCudaDriverVersion(int *answer) {
+    *answer = 12090;
+    return SUCCESS;
+}
+
 int nvmlDeviceGetName(struct card *card, char *text, unsigned room) {
     return REPLY("NVIDIA FAKE100");
 }

@@ -32,14 +32,16 @@ class Counting(torch.overrides.TorchFunctionMode):
         return function(*args, **kwargs or {})
 
     def on_call(self, frame, event, arg):
+        if event == "call" and frame.f_code is pl.LightningModule.backward.__code__:
+            self.events.append("backward")
         waits = frame.f_code in WAITS and not frame.f_locals.get("async_op")
         if event == "call" and waits:
             self.events.append("round trip")
 
 
-@pytest.mark.parametrize("logged", [0, 5])
-@pytest.mark.parametrize("reading", [False, True], ids=["ordinary", "the control, which reads and gathers"])
-def test_an_ordinary_step_has_one_round_trip_and_reads_nothing(logged, reading):
+def events_of_a_step(logged, reading, **options):
+    """From the hook before its batch to that before the next. It must be the same in four steps on both ranks."""
+
     class Model(Regression):
         def training_step(self, batch, batch_idx):
             loss = self.loss(batch)
@@ -63,8 +65,20 @@ def test_an_ordinary_step_has_one_round_trip_and_reads_nothing(logged, reading):
                 counting.__exit__(None, None, None)
                 module.events = from_every_rank(counting.events)
 
-    trainer_for(pl, 2, split=True, max_epochs=1, callbacks=[Watch()]).fit(model := build(pl, Model), loader(45, 5))
-    assert model.events == [(["read", "round trip"] * reading + ["round trip"]) * 4] * 2
+    trainer = trainer_for(pl, 2, split=True, max_epochs=1, callbacks=[Watch()], **options)
+    trainer.fit(model := build(pl, Model), loader(45, 5))
+    step = model.events[0][: len(model.events[0]) // 4]
+    assert model.events == [step * 4] * 2
+    return step
+
+
+@pytest.mark.parametrize("logged", [0, 5])
+def test_an_ordinary_step_has_one_round_trip_and_one_read_before_the_backward_pass(logged):
+    assert events_of_a_step(logged, reading=False) == ["read", "round trip", "backward"]
+
+
+def test_the_count_sees_what_a_model_adds():
+    assert events_of_a_step(5, reading=True) == ["read", "round trip"] * 2 + ["backward"]
 
 
 class CountsOnItsStep(Regression):

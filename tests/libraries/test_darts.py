@@ -60,7 +60,9 @@ def test_fit_and_predict_equal_one_devices(kind, caplog):
     (expected_metrics, expected), (metrics, actual) = outcomes
     assert metrics == pytest.approx(expected_metrics, abs=1e-6)
     assert "batch 3 or 4 for each rank, 7 for each step" in caplog.text
-    assert not [each.message for each in caplog.records if (each.name, each.levelname) == ("lightning_tune_dp", "WARNING")]
+    assert not [
+        each.message for each in caplog.records if (each.name, each.levelname) == ("lightning_tune_dp", "WARNING")
+    ]
     assert list(map(len, actual)) == [1, 5, 50]
     for forecasts, wanted in zip(actual, expected, strict=True):
         assert_same(forecasts, wanted)

@@ -32,8 +32,8 @@ def test_shares_are_spread_capped_reused_and_given_back(no_cluster, monkeypatch,
     def function(number):
         torch.distributed.all_reduce(torch.ones(1).cuda())
         with pytest.raises(torch.OutOfMemoryError):
-            torch.empty(9 * GB, dtype=torch.uint8, device="cuda")
-        torch.empty(7 * GB, dtype=torch.uint8, device="cuda")
+            torch.empty(int(7.5 * GB), dtype=torch.uint8, device="cuda")
+        torch.empty(int(6.9 * GB), dtype=torch.uint8, device="cuda")
         return from_every_rank(os.getpid())
 
     def train(config):

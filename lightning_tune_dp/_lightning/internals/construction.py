@@ -42,6 +42,12 @@ class Construction:
         strategy.accelerator, strategy.parallel_devices = connector.accelerator, devices
 
 
+def note_device(module: torch.nn.Module, device: torch.device) -> None:
+    """Set a LightningModule's `device`, and move nothing."""
+    if isinstance(module, namespace_of(module).LightningModule):
+        _upstream.assign(module, "_device", device)
+
+
 class StrategyHooks:
     """The private methods that our strategies override, under public names."""
 

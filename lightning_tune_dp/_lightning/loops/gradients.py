@@ -116,8 +116,12 @@ class Gradients:
 
     # Backward passes
 
-    def backward(self, run: Callable[[torch.Tensor], None], loss: torch.Tensor) -> None:
-        """`loss` is weighted already."""
+    def backward(self, run: Callable[[torch.Tensor], None], loss: torch.Tensor, *, has_collectives: bool) -> None:
+        """`loss` is weighted already.
+
+        DDP sends a bucket as soon as it is full, which is later on a rank that leaves a parameter out. Among the
+        collectives of the pass itself, as SyncBatchNorm has them, the ranks would then disagree on the order.
+        """
         self._is_pending = self.accumulating
         with replaced(self, "_plain_weight", None):
             if self.accumulating:
@@ -125,6 +129,9 @@ class Gradients:
                 return
             if self._wrapper is None:
                 run(loss)
+            elif has_collectives and not self._wrapper.static_graph:
+                run(loss)
+                self._backward_through(self._wrapper, lambda _: None, loss)
             else:
                 self._backward_through(self._wrapper, run, loss)
         self.is_stale()

@@ -2,12 +2,12 @@
 
 1. `_open`: each rank takes its piece of the batch, and its weight. A rank without samples runs the step on a stand-in.
 2. `training_step`, then `forward`: the ranks meet. They learn who has a loss, what was logged, and who wants to stop.
-   The loss and the logged values set out on the device, to be pooled while the backward pass runs.
+   On cards, the loss and the logged values set out there, to be pooled while the backward pass runs.
 3. `backward`: the loss is weighted, so that the mean of the ranks' gradients is the gradient of the whole batch.
 4. The optimizer steps, alike on all ranks.
 5. `after_hooks`: the ranks meet again only if the user has hooks that could have logged or stopped since.
 
-So an ordinary step has one round trip, and never reads a tensor, which would make the host wait for the card.
+So an ordinary step has one round trip, and never reads a tensor on a card, which would make the host wait for it.
 """
 
 from collections.abc import Callable, Mapping
@@ -19,16 +19,20 @@ from lightning_utilities.core.apply_func import apply_to_collection
 
 from lightning_tune_dp._lightning.data.batches import Piece
 from lightning_tune_dp._lightning.internals.training import ClosureResult, Fetcher, FilteredFetcher
+from lightning_tune_dp._lightning.loops import sync_batchnorm
 from lightning_tune_dp._lightning.loops.boundary import Wishes
 from lightning_tune_dp._lightning.loops.buffers import Buffers
 from lightning_tune_dp._lightning.loops.gradients import Gradients
 from lightning_tune_dp._lightning.loops.parts import Parts
+from lightning_tune_dp._lightning.metrics import pooling
 from lightning_tune_dp._lightning.metrics.logged_values import Keys
-from lightning_tune_dp._lightning.metrics.pooling import DevicePool
+from lightning_tune_dp._lightning.metrics.pooling import DevicePool, HostPool
 from lightning_tune_dp._lightning.state.collected import Collected
 from lightning_tune_dp._upstream import replaced
 
 _START, _FORWARD, _BACKWARD, _END = "the start", "the end of the forward pass", "a backward pass", "the end"
+_LOSS = ""
+"""Its key among the logged values."""
 
 
 class Word(NamedTuple):
@@ -37,8 +41,10 @@ class Word(NamedTuple):
     point: str
     answer: bool
     """At the start, whether it ends the epoch. After the forward pass, whether it has a loss."""
-    has_samples: bool
+    weight: float
     logged: Keys
+    numbers: dict[str, float] | None
+    """The loss and the logged values, on CPU ranks. Reading them costs nothing there, and another collective would."""
     wishes: Wishes
     is_stale: bool
     buffer_sizes: list[int]
@@ -111,13 +117,14 @@ class Step:
             self._changes.enter_context(replaced(parts.logged, "muted", True))
             self._changes.enter_context(replaced(parts.collectives, "standing_in", True))
             self._changes.enter_context(self._collected.standing_in())
+            self._changes.enter_context(sync_batchnorm.standing_in(parts.trainer.lightning_module))
         return batch
 
     def start(self, hook: Callable[..., int | None], *args: Any) -> int | None:
         """Around the model's `on_train_batch_start`, where -1 ends the epoch."""
         self._meet(_START, answer=hook(*args) == -1)
         self._finish_pooling()
-        return -1 if any(word.answer and word.has_samples for word in self._words) else None
+        return -1 if any(word.answer and word.weight for word in self._words) else None
 
     def training_step(self, run: Callable[[], Any]) -> Any:
         with self._gradients.in_forward(), self._gradients.averaging_plain_passes(self.weight):
@@ -134,7 +141,7 @@ class Step:
         self._has_loss = True
         result = run(*args)
         self._meet(_FORWARD, answer=self._has_loss, result=result)
-        answers = {word.answer for word in self._words if word.has_samples or self._needs_every_rank}
+        answers = {word.answer for word in self._words if word.weight or self._needs_every_rank}
         if len(answers) > 1 and self._parts.split_batches:
             self._parts.notices.warn(
                 "no loss",
@@ -151,7 +158,8 @@ class Step:
     def backward(self, run: Callable[[torch.Tensor], None], loss: torch.Tensor) -> None:
         if not self._is_automatic:
             self._meet(_BACKWARD)
-        self._gradients.backward(run, loss if self.weight == 1 else loss * self.weight)
+        weighted = loss if self.weight == 1 else loss * self.weight
+        self._gradients.backward(run, weighted, has_collectives=self._needs_every_rank)
         self._finish_pooling()
 
     def pooled(self, closure: Callable[[], Any]) -> Any:
@@ -184,9 +192,18 @@ class Step:
         parts = self._parts
         self._finish_pooling()
         keys, values = parts.logged.take_step_values()
-        is_stale = not self.has_outgrown_ddp and self._gradients.is_stale()
+        if result is not None and answer and self.weight and result.loss.numel() == 1:
+            values[_LOSS] = result.loss
         own = Word(
-            point, answer, self.weight > 0, keys, parts.boundary.wishes(), is_stale, self._buffers.sizes(), stopped_at
+            point,
+            answer,
+            self.weight,
+            keys,
+            pooling.as_numbers(values) if parts.call.device.type == "cpu" else None,
+            parts.boundary.wishes(),
+            not self.has_outgrown_ddp and self._gradients.is_stale(),
+            self._buffers.sizes(),
+            stopped_at,
         )
         words = self._words = parts.channel.gather(own, "a training step")
         parts.boundary.grant([word.wishes for word in words])
@@ -205,21 +222,26 @@ class Step:
         if any(word.is_stale for word in words):
             self.has_outgrown_ddp = True
             self._gradients.unwrap()
-        if reductions or result is not None:
-            self._start_pooling(reductions, values, result, counts=answer and self.weight > 0)
+        if result is not None and any(word.answer and word.weight for word in words):
+            reductions[_LOSS] = "mean"
+        if reductions:
+            self._start_pooling(reductions, values, result)
 
     def _start_pooling(
-        self, reductions: dict[str, str], values: dict[str, torch.Tensor], result: ClosureResult, *, counts: bool
+        self, reductions: dict[str, str], values: dict[str, torch.Tensor], result: ClosureResult
     ) -> None:
-        loss = result.loss if counts and result is not None and result.loss.numel() == 1 else None
-        pool = DevicePool([loss, *map(values.get, reductions)], self.weight, self._parts.call.device)
+        pool: DevicePool | HostPool
+        if self._words[0].numbers is None:
+            pool = DevicePool(list(map(values.get, reductions)), self.weight, self._parts.call.device)
+        else:
+            pool = HostPool(list(reductions), [(word.numbers or {}, word.weight) for word in self._words])
 
         def finish() -> None:
-            pooled_loss, *pooled = pool.results(["mean", *reductions.values()])
-            for key, value in zip(reductions, pooled, strict=True):
-                self._parts.logged.set_step_value(key, value)
-            if result is not None and result.loss.numel() == 1:
-                result.loss = pooled_loss.to(result.loss).reshape(result.loss.shape)
+            for key, value in zip(reductions, pool.results(list(reductions.values())), strict=True):
+                if key != _LOSS:
+                    self._parts.logged.set_step_value(key, value)
+                elif result.loss.numel() == 1:
+                    result.loss = value.to(result.loss).reshape(result.loss.shape)
 
         self._pooling = finish
 

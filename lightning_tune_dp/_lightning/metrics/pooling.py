@@ -1,7 +1,7 @@
-"""One value from the ranks' values: on the host for an epoch, and on the device for a step."""
+"""One value from the ranks' values: on the host, or for a step on cards there."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 import torch.distributed as dist
@@ -22,8 +22,25 @@ def pool(parts: Sequence[Part], reduction: str) -> float:
     return sum(value * weight for value, weight in counted) / sum(weight for _, weight in counted)
 
 
+def as_numbers(values: Mapping[str, torch.Tensor]) -> dict[str, float]:
+    """With one read."""
+    flat = [value.detach().reshape(1).double() for value in values.values()]
+    return dict(zip(values, torch.cat(flat).tolist(), strict=True)) if flat else {}
+
+
+class HostPool:
+    """`pool` for many values at once, from each rank's numbers and weight."""
+
+    def __init__(self, keys: Sequence[str], everyone: Sequence[tuple[Mapping[str, float], float]]) -> None:
+        self._parts = [[(numbers[key], weight) for numbers, weight in everyone if key in numbers] for key in keys]
+
+    def results(self, reductions: Sequence[str]) -> list[torch.Tensor]:
+        pooled = [pool(parts, how) if parts else math.nan for parts, how in zip(self._parts, reductions, strict=True)]
+        return list(torch.tensor(pooled, dtype=torch.float64).unbind())
+
+
 class DevicePool:
-    """`pool` for many values at once. They travel beside the gradients, and the host never reads them."""
+    """The same on cards. The values travel beside the gradients, and the host never reads them."""
 
     def __init__(self, values: Sequence[torch.Tensor | None], weight: float, device: torch.device) -> None:
         """Every rank calls this, with None for the values that it lacks."""

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import FSDPModule, register_fsdp_forward_method
+from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, register_fsdp_forward_method
 from torch.distributed.tensor import DTensor
 from typing_extensions import override
 
@@ -114,6 +114,9 @@ class TuneFSDPStrategy(TuneDDPStrategy):
         sharding.shard(model, self.auto_wrap_policy, {"mesh": mesh, **self.fully_shard_arguments})
         for name in _STEPS:
             register_fsdp_forward_method(model, name)
+        if isinstance(self.fully_shard_arguments.get("offload_policy"), CPUOffloadPolicy):
+            sharding.move_all_but_shards(model, self.root_device)
+            return model
         return model.to(self.root_device)
 
     @override

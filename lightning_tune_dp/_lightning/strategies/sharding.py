@@ -10,6 +10,7 @@ from torch import nn
 from torch.distributed.fsdp import FSDPModule, fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
 
+from lightning_tune_dp._lightning.internals import construction
 from lightning_tune_dp._ranks.internals import torch_internals
 
 Policy = Collection[type] | Callable[..., bool] | None
@@ -94,6 +95,18 @@ def _children_first(module: nn.Module) -> Iterator[nn.Module]:
     yield module
 
 
+def move_all_but_shards(module: nn.Module, device: torch.device) -> None:
+    """Offloaded shards must stay on the CPU, and FSDP fetches them when it needs them."""
+    if not any(isinstance(value, DTensor) for value in module.parameters()):
+        module.to(device)
+        return
+    construction.note_device(module, device)
+    for name, buffer in module.named_buffers(recurse=False):
+        setattr(module, name, buffer.to(device))
+    for child in module.children():
+        move_all_but_shards(child, device)
+
+
 def reshard(model: nn.Module) -> None:
     """After a forward pass with no backward pass, some units are still whole."""
     for module in model.modules():
@@ -112,7 +125,8 @@ def whole(value: Any, *, keep: bool) -> Any:
 
 def sharded_like(value: Any, target: torch.Tensor) -> Any:
     if isinstance(target, DTensor) and isinstance(value, torch.Tensor) and value.shape == target.shape:
-        return distribute_tensor(value, target.device_mesh, target.placements, src_data_rank=None)
+        each_has_it: dict[str, Any] = {"src_data_rank": None} if torch.__version__ >= "2.7" else {}
+        return distribute_tensor(value, target.device_mesh, target.placements, **each_has_it).to(target.device)
     return value
 
 

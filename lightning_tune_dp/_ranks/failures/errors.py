@@ -17,6 +17,9 @@ from lightning_tune_dp._ranks.transport import pickling
 from lightning_tune_dp._ranks.transport.connections import ConnectionClosedError
 
 _FROM_A_BACKEND = re.compile(r"gloo[/\\]|Connection (reset|closed) by peer|NCCL communicator was aborted")
+_OF_A_PEER = re.compile(
+    r"remote process|ncclRemoteError|Connection (reset|closed|refused)|aborted|gloo[/\\]|Broken pipe"
+)
 _TIMED_OUT = re.compile(r"[Tt]imed out|[Tt]imeout")
 
 
@@ -24,6 +27,16 @@ def is_echo(error: BaseException) -> bool:
     if isinstance(error, ConnectionClosedError | torch.distributed.DistError):
         return True
     return isinstance(error, RuntimeError) and bool(_FROM_A_BACKEND.search(str(error)))
+
+
+def blames_a_peer(error: BaseException) -> bool:
+    """Of an echo. One of NCCL's that does not, such as a full /dev/shm, is the cause if there is no other."""
+    return not isinstance(error, torch.distributed.DistBackendError) or bool(_OF_A_PEER.search(str(error)))
+
+
+def spoils_cuda(error: BaseException) -> bool:
+    """After a device-side assert or an illegal access, every CUDA call in that process fails."""
+    return isinstance(error, RuntimeError) and "CUDA error" in str(error)
 
 
 def is_timeout(error: BaseException) -> bool:
@@ -41,6 +54,7 @@ class Failure:
     """Pickles of it, from the most faithful to the least."""
     echo: bool
     timeout: bool
+    blames_a_peer: bool
 
     @classmethod
     def of(cls, error: BaseException, classes: Sequence[type]) -> "Failure":
@@ -50,7 +64,8 @@ class Failure:
                 with suppress(Exception):
                     forms.append(pickling.dumps(form, classes))
         trace = f"{traces.users_line(error)}:\n{traces.of_error(error)}"
-        return cls(f"{type(error).__name__}: {error}", trace, tuple(forms), is_echo(error), is_timeout(error))
+        summary = f"{type(error).__name__}: {error}"
+        return cls(summary, trace, tuple(forms), is_echo(error), is_timeout(error), blames_a_peer(error))
 
     def rebuild(self, process: str, classes: Sequence[type]) -> Exception:
         error: Exception = RuntimeError(self.summary)

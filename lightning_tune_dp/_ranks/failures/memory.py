@@ -26,6 +26,6 @@ def _holders(device: torch.device) -> str:
             text = f" Of the card's {total:.2f} GB this trial holds {held:.2f} GB, and others (with CUDA's own"
             text += f" overhead) hold {max(total - free - held, 0):.2f} GB."
             if (fraction := torch.cuda.get_per_process_memory_fraction(device)) < 1:
-                text += f" gpu_fraction={fraction:g} limits the trial to {fraction * total:.2f} GB."
+                text += f" Its `gpu_fraction` limits the trial to {fraction * total:.2f} GB."
             return text
     return ""

@@ -19,8 +19,14 @@ from lightning_tune_dp._ranks.transport.connections import Connection, Connectio
 
 LEFT, KEPT_WAITING = "left", "kept waiting"
 _SECONDS_TO_CLEAN_UP = 0.7
+_SECONDS_BETWEEN_QUESTIONS = 0.2
 _SECONDS_FOR_THE_CAUSE = 2.0
 """How long an echo waits for the failure behind it."""
+
+
+def seconds_between_counts(timeout: timedelta) -> float:
+    """How often a rank says how many NCCL collectives it has queued."""
+    return min(1.0, timeout.total_seconds() / 8)
 
 
 @dataclass(frozen=True)
@@ -48,6 +54,12 @@ class Monitor:
         self._dead: list[int] = []
         self._left: set[int] = set()
         self._whereabouts: dict[int, Whereabouts] = {}
+        self._counts: dict[int, int] = {}
+        self._heard_at: dict[int, float] = {}
+        self._behind: tuple[int, float] | None = None
+        """The count of the slowest rank while others are ahead of it, and since when that is so."""
+        self._late: list[int] = []
+        self._asked_ray_at = time.monotonic()
         for rank, connection in connections.items():
             self.selector.register(connection, selectors.EVENT_READ, rank)
 
@@ -60,8 +72,25 @@ class Monitor:
         for key, _ in events:
             if key.data is not None:
                 self._read(key.data)
-        if not events and seconds:
+        if time.monotonic() - self._asked_ray_at > _SECONDS_BETWEEN_QUESTIONS:
+            self._asked_ray_at = time.monotonic()
             self._ask_ray()
+
+    def compare_counts(self, own: int | None) -> None:
+        """Our deadline for NCCL. A rank that waits for a collective blocks on some later read, where no timer runs."""
+        now, seconds = time.monotonic(), self._timeout.total_seconds()
+        if own is None or self._left or len(self._counts) < len(self.connections):
+            return
+        counts = {0: own} | self._counts
+        least = min(counts.values())
+        if least == max(counts.values()):
+            self._behind = None
+        elif self._behind is None or self._behind[0] != least:
+            self._behind = least, now
+        self._late = [rank for rank, heard_at in self._heard_at.items() if now - heard_at > seconds]
+        if self._behind is not None and now - self._behind[1] > seconds:
+            self._late = [rank for rank, count in counts.items() if count == least]
+        self.kept_waiting |= bool(self._late)
 
     def _read(self, rank: int) -> None:
         try:
@@ -77,6 +106,8 @@ class Monitor:
             self._failures[rank] = message
         elif isinstance(message, Whereabouts):
             self._whereabouts[rank] = message
+        elif isinstance(message, int):
+            self._counts[rank], self._heard_at[rank] = message, time.monotonic()
         elif message == LEFT:
             self._left.add(rank)
         else:
@@ -111,7 +142,9 @@ class Monitor:
         timed_out = any(failure.timeout for failure in self._failures.values())
         if self.kept_waiting or timed_out or (own_error is not None and errors.is_timeout(own_error)):
             return self._who_hangs(own_whereabouts)
-        for rank, failure in self._failures.items():
+        if own_error is not None and not errors.blames_a_peer(own_error):
+            return own_error
+        for rank, failure in sorted(self._failures.items(), key=lambda entry: entry[1].blames_a_peer):
             return failure.rebuild(self._name(rank), classes)
         return own_error or RuntimeError("The ranks lost contact with each other.")
 
@@ -137,6 +170,7 @@ class Monitor:
         found |= {rank: self._whereabouts.get(rank, silent) for rank in asked}
         absent = {rank: where for rank, where in found.items() if not where.in_channel}
         absent = {rank: where for rank, where in absent.items() if not where.in_torch_collective} or absent
+        absent = {rank: found[rank] for rank in self._late if rank in found} or absent
         waited = f"The ranks waited for longer than the timeout of {self._timeout.total_seconds():g} s"
         advice = "If that is only slow, pass a longer `timeout=timedelta(...)` to the strategy."
         if not absent:

@@ -74,6 +74,7 @@ class Watchdog:
         followers = self._followers
         while not self._out.is_set():
             followers.listen(0.25)
+            followers.compare_counts(group.nccl_collectives())
             if followers.kept_waiting and ray_internals.waits_for_tune(self._rank_thread):
                 followers.kept_waiting = False
             if (followers.has_failure or followers.kept_waiting) and not self._out.is_set():

@@ -1,10 +1,12 @@
 """Every private name of torch that the package uses."""
 
+import functools
 import gc
 import importlib
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -16,7 +18,7 @@ _IGNORED = "_ddp_params_and_buffers_to_ignore"
 
 def abort_process_groups() -> None:
     """Free threads that are blocked in NCCL, and forget the groups. It does not free those blocked in gloo."""
-    torch.distributed.distributed_c10d._abort_process_group()
+    torch.distributed.distributed_c10d._abort_process_group(torch.distributed.group.WORLD)
 
 
 def live_groups() -> weakref.WeakSet[torch.distributed.ProcessGroup]:
@@ -30,10 +32,11 @@ def free_from_meshes(destroyed: weakref.WeakSet[torch.distributed.ProcessGroup])
     """
     if not destroyed:
         return
-    meshes = [each for each in gc.get_referrers(DeviceMesh) if type(each) is DeviceMesh and each._pg_registry]
+    meshes = [each for each in gc.get_referrers(DeviceMesh) if type(each) is DeviceMesh]
+    meshes = [each for each in meshes if getattr(each, "_pg_registry", None)]  # since torch 2.11
     for mesh in meshes:
         mesh._pg_registry.clear()
-    if meshes and destroyed:
+    if destroyed and (meshes or torch.__version__ < "2.11"):
         gc.collect()  # FSDP's cycles hold them too
 
 
@@ -83,9 +86,40 @@ def release_group(wrapper: torch.nn.parallel.DistributedDataParallel) -> None:
         vars(wrapper).pop(name, None)
 
 
-def compiled_with(function: Any) -> Any:
-    """For the result of `torch.compile(function)` the original function, otherwise None."""
-    return vars(function).get("_torchdynamo_orig_callable")
+def compiled_from(function: Any) -> tuple[Callable[[Any], Any], Any] | None:
+    """For what `torch.compile` or `torch.compiler.disable` has made: the decorator with its options, and its input."""
+    original = vars(function).get("_torchdynamo_orig_callable")
+    if original is None or not function.__globals__.get("__name__", "").startswith("torch._dynamo"):
+        return None  # `functools.wraps` copies the mark to other wrappers
+    closure = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
+    if "self" not in closure:
+        return functools.partial(torch.compiler.disable, recursive=False), original
+    context = closure["self"].cell_contents
+    if type(context).__name__ == "DisableContext":
+        return torch.compiler.disable, original
+    return context, original
+
+
+def compiled_call_of(module: torch.nn.Module) -> Any:
+    """What `module.compile()` has made. A pickle leaves it out."""
+    return module._compiled_call_impl
+
+
+def compile_call(module: torch.nn.Module, decorator: Callable[[Any], Any]) -> None:
+    module._compiled_call_impl = decorator(module._call_impl)
+
+
+def nccl_backend() -> Any:
+    return torch.distributed.distributed_c10d._get_default_group()._get_backend(torch.device("cuda"))
+
+
+def set_timeout(backend: Any, timeout: timedelta) -> None:
+    backend._set_default_timeout(timeout)
+
+
+def collectives_of(backend: Any) -> int:
+    """How many it has been given, finished or not. Any thread may ask."""
+    return int(backend._get_sequence_number_for_group())
 
 
 def copy_of_loader(loader: DataLoader[Any], **attributes: Any) -> DataLoader[Any]:
@@ -149,4 +183,5 @@ def at_end_of_backward(action: Callable[[], None]) -> None:
 
 
 def collectives_so_far() -> int:
-    return int(torch.distributed.distributed_c10d._get_default_group()._get_sequence_number_for_group())  # type: ignore[attr-defined]
+    group = torch.distributed.distributed_c10d._get_default_group()
+    return sum(collectives_of(group._get_backend(device)) for device in group._device_types)

@@ -1,11 +1,22 @@
 """Physical cards, as NVML sees them. Asking makes no CUDA context."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache
 
+import psutil
 import pynvml
 
 GB = 2**30
+CONTEXT_GB = 1.0
+"""What a process takes of a card outside torch's allocator: CUDA's context, NCCL's buffers, the libraries' handles."""
+
+
+def cap_gb(fraction: float, total_gb: float) -> float:
+    """What a rank may allocate, so that it stays within its share of the card with its context on top."""
+    share = fraction * total_gb
+    return share if fraction == 1 else max(share - CONTEXT_GB, share / 2)
 
 
 @dataclass(frozen=True)
@@ -26,23 +37,39 @@ class Card:
 
 def survey() -> list[Card]:
     """Every card of this machine, whatever the mask. Empty where there is no NVIDIA driver."""
+    found = []
+    with suppress(pynvml.NVMLError), _nvml():
+        for index in range(pynvml.nvmlDeviceGetCount()):
+            with suppress(pynvml.NVMLError):  # one that has fallen off the bus must not hide the others
+                found.append(_read(index))
+    return found
+
+
+def cuda_of_driver() -> tuple[int, int] | None:
+    """The newest CUDA that the driver supports."""
+    with suppress(pynvml.NVMLError), _nvml():
+        major, rest = divmod(pynvml.nvmlSystemGetCudaDriverVersion(), 1000)
+        return major, rest // 10
+    return None
+
+
+@contextmanager
+def _nvml() -> Iterator[None]:
+    pynvml.nvmlInit()
     try:
-        pynvml.nvmlInit()
-    except pynvml.NVMLError:
-        return []
-    try:
-        return [_read(index) for index in range(pynvml.nvmlDeviceGetCount())]
-    except pynvml.NVMLError:
-        return []
+        yield
     finally:
         pynvml.nvmlShutdown()
 
 
 def _read(index: int) -> Card:
     handle = pynvml.nvmlDeviceGetHandleByIndex(index)
-    memory = pynvml.nvmlDeviceGetMemoryInfo(handle)
-    uuid, name = pynvml.nvmlDeviceGetUUID(handle), pynvml.nvmlDeviceGetName(handle)
-    return Card(index, uuid, name, memory.total / GB, memory.free / GB)
+    try:
+        memory = pynvml.nvmlDeviceGetMemoryInfo(handle)
+        total, free = memory.total, memory.free
+    except pynvml.NVMLError_NotSupported:  # it uses the host's memory, as the GB10 does
+        total, free = psutil.virtual_memory().total, psutil.virtual_memory().available
+    return Card(index, pynvml.nvmlDeviceGetUUID(handle), pynvml.nvmlDeviceGetName(handle), total / GB, free / GB)
 
 
 @cache

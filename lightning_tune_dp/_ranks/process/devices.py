@@ -50,7 +50,8 @@ def take_card(rank: Rank) -> None:
     if (index := rank.device.index) is not None:
         torch.cuda.set_device(index)
         if rank.gpu_fraction < 1:
-            torch.cuda.set_per_process_memory_fraction(rank.gpu_fraction, index)
+            total_gb = torch.cuda.get_device_properties(index).total_memory / cards.GB
+            torch.cuda.set_per_process_memory_fraction(cards.cap_gb(rank.gpu_fraction, total_gb) / total_gb, index)
 
 
 @contextmanager

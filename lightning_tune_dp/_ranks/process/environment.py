@@ -7,6 +7,8 @@ from contextlib import contextmanager
 from lightning_tune_dp._ranks.process.layout import Rank
 
 MASK = "CUDA_VISIBLE_DEVICES"
+MASKS = (MASK, "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
+"""For AMD cards Ray sets one of the other two."""
 NCCL_HOST = "NCCL_HOSTID"
 SET_BY_LIGHTNING = ("PL_GLOBAL_SEED", "PL_SEED_WORKERS", "CUBLAS_WORKSPACE_CONFIG", "CUDA_DEVICE_ORDER")
 _OF_AN_OUTER_JOB = (

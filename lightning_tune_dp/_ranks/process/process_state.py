@@ -68,7 +68,7 @@ class ProcessState:
 
 
 def _travels(name: str) -> bool:
-    return name not in (environment.MASK, environment.NCCL_HOST) and not name.startswith("RAY_")
+    return name not in (*environment.MASKS, environment.NCCL_HOST) and not name.startswith("RAY_")
 
 
 def _warning_filters() -> tuple[_Filter, ...]:
@@ -111,7 +111,7 @@ def _torch_settings() -> dict[str, tuple[Callable[[], Any], Callable[[Any], Any]
     def attribute(owner: Any, name: str) -> tuple[Callable[[], Any], Callable[[Any], Any]]:
         return lambda: getattr(owner, name), lambda value: setattr(owner, name, value)
 
-    return {
+    settings: dict[str, tuple[Callable[[], Any], Callable[[Any], Any]]] = {
         "dtype": (torch.get_default_dtype, torch.set_default_dtype),
         "deterministic": (torch.get_deterministic_debug_mode, torch.set_deterministic_debug_mode),
         "anomaly": (torch.is_anomaly_enabled, torch.set_anomaly_enabled),
@@ -121,6 +121,10 @@ def _torch_settings() -> dict[str, tuple[Callable[[], Any], Callable[[Any], Any]
         "cudnn.deterministic": attribute(backends.cudnn, "deterministic"),
         "matmul, the older way": (torch.get_float32_matmul_precision, torch.set_float32_matmul_precision),
         "cudnn, the older way": attribute(backends.cudnn, "allow_tf32"),
+    }
+    if torch.__version__ < "2.9":
+        return settings
+    return settings | {
         "matmul": attribute(backends.cuda.matmul, "fp32_precision"),
         "matmul on the CPU": attribute(backends.mkldnn.matmul, "fp32_precision"),
         "conv": attribute(backends.cudnn.conv, "fp32_precision"),

@@ -7,11 +7,14 @@ torchmetrics `compute()`.
 import os
 import socket
 import sys
+import threading
 from collections.abc import Iterator
+from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import cache
+from typing import Any
 
 import psutil
 import ray
@@ -25,6 +28,18 @@ from lightning_tune_dp._ranks.transport import connections
 
 LOOPBACK = "127.0.0.1"
 DEFAULT_TIMEOUT = timedelta(minutes=30)
+_HEAD_START = timedelta(minutes=2)
+"""Of our deadline over NCCL's, at which torch aborts the communicator and lets the ranks go on with garbage."""
+_NCCL_DEFAULTS = {
+    "TORCH_NCCL_ASYNC_ERROR_HANDLING": "2",
+    "TORCH_NCCL_DUMP_ON_TIMEOUT": "0",
+    "TORCH_NCCL_ENABLE_MONITORING": "0",
+    "TORCH_NCCL_RETHROW_CUDA_ERRORS": "0",
+}
+"""Each turns off a way in which torch's threads end the whole process, which on rank 0 is the caller's."""
+
+_nccl: Any = None
+_nccl_is_on_loopback = False
 
 
 @dataclass(frozen=True)
@@ -34,6 +49,11 @@ class Rendezvous:
     backend: str
     timeout: timedelta
     on_one_machine: bool
+    nccl_on_loopback: bool
+
+    @property
+    def uses_nccl(self) -> bool:
+        return "nccl" in self.backend
 
 
 def choose_backend(layout: Layout, asked: str | None) -> str:
@@ -45,21 +65,44 @@ def choose_backend(layout: Layout, asked: str | None) -> str:
 
 def open_store(layout: Layout, backend: str, timeout: timedelta) -> tuple[dist.Store, Rendezvous]:
     host = LOOPBACK if layout.on_one_machine else ray.util.get_node_ip_address()
+    nccl_on_loopback = "nccl" in backend and _keeps_nccl_on_loopback(layout, host)
     listening = connections.listen(host)  # left to itself, the store listens on every interface
     port = listening.getsockname()[1]
     store = dist.TCPStore(
-        host, port, is_master=True, timeout=timeout, wait_for_workers=False, master_listen_fd=listening.detach()
+        host,
+        port,
+        is_master=True,
+        timeout=timeout,
+        wait_for_workers=False,
+        master_listen_fd=listening.detach(),
+        use_libuv=torch.__version__ >= "2.8",  # the older one refuses a socket that is open already
     )
-    return store, Rendezvous(host, port, backend, timeout, layout.on_one_machine)
+    return store, Rendezvous(host, port, backend, timeout, layout.on_one_machine, nccl_on_loopback)
+
+
+def _keeps_nccl_on_loopback(layout: Layout, host: str) -> bool:
+    """NCCL reads its interface once in a process. So loopback is only for one that will never span machines."""
+    global _nccl_is_on_loopback
+    if _nccl_is_on_loopback and host != LOOPBACK:
+        raise RuntimeError(
+            "This process has used NCCL on loopback, when its cluster had one machine, and NCCL cannot change its "
+            "interface. Start the other nodes before the first call, or make this call in a new process."
+        )
+    in_trial = layout.nodes[0].bundle is not None
+    nodes = ray.nodes() if ray.is_initialized() and not in_trial else []
+    stays = layout.on_one_machine and len({node["NodeManagerAddress"] for node in nodes if node["Alive"]}) <= 1
+    _nccl_is_on_loopback |= stays and layout.world_size > 1
+    return stays
 
 
 @contextmanager
-def joined(rank: Rank, device: torch.device, rendezvous: Rendezvous, store: dist.Store | None) -> Iterator[None]:
+def joined(rank: Rank, rendezvous: Rendezvous, store: dist.Store | None) -> Iterator[None]:
+    """NCCL builds its communicator at the first collective on a card, so a call without one does not pay for it."""
+    global _nccl
     torch_internals.import_what_binds_the_default_group()
-    uses_nccl = "nccl" in rendezvous.backend
     variables = environment.like_torchrun(rank, rendezvous.host, rendezvous.port) | _network_variables(rendezvous)
-    if uses_nccl:  # by default a timeout kills the process before anyone can say which rank was late
-        variables["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = os.environ.get("TORCH_NCCL_ASYNC_ERROR_HANDLING", "2")
+    if rendezvous.uses_nccl:
+        variables |= {name: os.environ.get(name, value) for name, value in _NCCL_DEFAULTS.items()}
     excepthook = sys.excepthook  # each init_process_group wraps it once more
     groups = torch_internals.live_groups()
     with environment.changed(variables):
@@ -70,23 +113,55 @@ def joined(rank: Rank, device: torch.device, rendezvous: Rendezvous, store: dist
                 rank=rank.index,
                 world_size=rank.world_size,
                 timeout=rendezvous.timeout,
-                device_id=device if uses_nccl and rank.world_size > 1 else None,
             )
             del store  # a traceback that kept it would keep its port open
             groups |= torch_internals.live_groups()
+            if rendezvous.uses_nccl:
+                _nccl = torch_internals.nccl_backend()
+                torch_internals.set_timeout(_nccl, rendezvous.timeout + _HEAD_START)
             try:
                 yield
             finally:
                 groups |= torch_internals.live_groups()
         except BaseException:
-            if uses_nccl:  # an orderly shutdown would wait for collectives that will never finish
+            if rendezvous.uses_nccl:  # an orderly shutdown would wait for collectives that will never finish
                 abort()
             raise
         finally:
-            sys.excepthook = excepthook
+            sys.excepthook, _nccl = excepthook, None
             if dist.is_initialized():  # the user's code may have destroyed it
                 dist.destroy_process_group()
             torch_internals.free_from_meshes(groups)
+
+
+def nccl_collectives() -> int | None:
+    """How many this rank has queued on its card. They return at once, so only this count shows who is late."""
+    backend = _nccl
+    return None if backend is None else torch_internals.collectives_of(backend)
+
+
+def connect(device: torch.device) -> None:
+    """Every rank calls this to build NCCL's communicator now.
+
+    That is done in a thread, since nothing can free a rank that waits in there for a peer that has failed.
+    """
+    if _nccl is None or device.type != "cuda":
+        return
+    connected: Future[None] = Future()
+
+    def first_collective() -> None:
+        try:
+            torch.cuda.set_device(device)
+            dist.all_reduce(torch.zeros(1, device=device))
+            connected.set_result(None)
+        except Exception as error:
+            connected.set_exception(error)
+
+    thread = threading.Thread(target=first_collective, name="lightning_tune_dp connecting", daemon=True)
+    thread.start()
+    while thread.is_alive():
+        thread.join(0.05)  # short, so that the watchdog's interruption arrives
+    connected.result()
 
 
 def abort() -> None:
@@ -97,10 +172,11 @@ def abort() -> None:
 
 def _network_variables(rendezvous: Rendezvous) -> dict[str, str | None]:
     """By default gloo listens wherever the host name resolves to: too open for one machine, often wrong for several."""
-    if rendezvous.on_one_machine:
-        return dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), _interface_with(LOOPBACK))
-    interface = os.environ.get("GLOO_SOCKET_IFNAME") or _interface_with(ray.util.get_node_ip_address())
-    return {"GLOO_SOCKET_IFNAME": interface}
+    if not rendezvous.on_one_machine:
+        interface = os.environ.get("GLOO_SOCKET_IFNAME") or _interface_with(ray.util.get_node_ip_address())
+        return {"GLOO_SOCKET_IFNAME": interface}
+    names = ["GLOO_SOCKET_IFNAME", *(["NCCL_SOCKET_IFNAME"] if rendezvous.nccl_on_loopback else [])]
+    return dict.fromkeys(names, _interface_with(LOOPBACK))
 
 
 @cache

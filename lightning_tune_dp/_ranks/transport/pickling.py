@@ -67,15 +67,15 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             self.parameter_addresses.add(obj.data_ptr())
         elif kind is np.memmap and self._same_machine and isinstance(obj.base, mmap.mmap) and obj.filename:
             return _reopened(obj)
-        elif kind is FunctionType and (original := torch_internals.compiled_with(obj)) is not None:
-            return torch.compile, (original,)
+        elif kind is FunctionType and not _is_importable(obj) and (made := torch_internals.compiled_from(obj)):
+            return _apply, made
         elif kind.__name__ == "Trial" and kind.__module__.startswith("optuna."):
             # A live trial would draw other values on each rank, and write to the study from all of them.
             return sys.modules["optuna"].trial.FixedTrial, (obj.params, obj.number)
         elif isinstance(obj, ModuleType) and kind is not ModuleType and sys.modules.get(obj.__name__) is obj:
             return importlib.import_module, (obj.__name__,)  # such as torch.backends.cudnn, which cloudpickle refuses
-        elif isinstance(obj, torch.nn.Module) and parametrize.is_parametrized(obj):  # these refuse to be pickled
-            return object.__new__, (kind,), vars(obj)
+        elif isinstance(obj, torch.nn.Module):
+            return _reduce_module(obj)
         elif isinstance(obj, type):
             return self._reduce_class(obj)
         return super().reducer_override(obj)
@@ -88,6 +88,37 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if reduction is not NotImplemented:
             self.classes_by_value.append(cls)
         return reduction
+
+
+def _is_importable(function: FunctionType) -> bool:
+    found: Any = sys.modules.get(function.__module__) if function.__module__ != "__main__" else None
+    for name in function.__qualname__.split("."):
+        found = getattr(found, name, None)
+    return found is function
+
+
+def _apply(decorator: Callable[[Any], Any], function: Any) -> Any:
+    return decorator(function)
+
+
+def _reduce_module(module: torch.nn.Module) -> Any:
+    """torch refuses to pickle a parametrized module, and drops what `compile()` has done to one."""
+    compiled = torch_internals.compiled_call_of(module)
+    made = compiled and torch_internals.compiled_from(compiled)
+    if parametrize.is_parametrized(module):
+        state = {name: value for name, value in vars(module).items() if compiled is None or value is not compiled}
+    elif made:
+        state = module.__getstate__()
+    else:
+        return NotImplemented
+    return object.__new__, (type(module),), (state, made and made[0]), None, None, _set_module_state
+
+
+def _set_module_state(module: torch.nn.Module, packed: tuple[Any, Any]) -> None:
+    state, decorator = packed
+    module.__setstate__(state)
+    if decorator:
+        torch_internals.compile_call(module, decorator)
 
 
 def _reopened(array: np.memmap[Any, Any]) -> Any:

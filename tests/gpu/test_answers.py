@@ -1,0 +1,138 @@
+"""The one-device answer on cards."""
+
+from functools import partial
+
+import lightning.pytorch as pl
+import pytest
+import torch
+from torch import nn
+from torch.distributed.fsdp import CPUOffloadPolicy
+
+from lightning_tune_dp import TuneFSDPStrategy
+from lightning_tune_dp._ranks.transport import group
+from tests import one_device
+from tests.gpu.ranks import SIMULATED, on_cards
+from tests.integration import test_collected, test_one_model
+from tests.integration.test_step import events_of_a_step
+from tests.integration.test_training import Branches
+from tests.models import Regression, Witness, build, from_every_rank, loader
+from tests.one_device import evaluating, fitting
+
+STRATEGIES = {
+    "DDP over NCCL": on_cards,
+    "DDP over gloo": partial(on_cards, process_group_backend="gloo"),
+    "FSDP": partial(on_cards, TuneFSDPStrategy),
+    "FSDP with offload": partial(on_cards, TuneFSDPStrategy, offload_policy=CPUOffloadPolicy()),
+}
+DATA = (lambda: loader(29, 7, shuffle=True, pin_memory=True), lambda: loader(11, 3))
+
+
+def assert_one_answer(program, strategy=on_cards, **options):
+    return one_device.assert_one_answer(
+        program, strategy=strategy, accelerator="gpu", devices=1, max_epochs=2, **options
+    )
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_parity(strategy):
+    program = fitting(test_collected.Remembering, *DATA, keep=["outputs", "losses"], gradient_clip_val=0.5)
+    assert_one_answer(program, STRATEGIES[strategy])
+
+
+@pytest.mark.parametrize("strategy", ["DDP over NCCL", "FSDP with offload"])
+def test_resuming(strategy, tmp_path):
+    def program(make_trainer):
+        (trainer := make_trainer(max_epochs=1)).fit(build(pl), loader(29, 7))
+        trainer.save_checkpoint(tmp_path / "saved.ckpt")
+        make_trainer().fit(model := build(pl), loader(29, 7), ckpt_path=tmp_path / "saved.ckpt")
+        return model.state_dict()
+
+    assert_one_answer(program, STRATEGIES[strategy])
+
+
+def test_collected_outputs_and_metrics():
+    assert_one_answer(fitting(test_collected.Scored, *DATA, keep=["errors"]), tolerance=1e-5)
+    assert_one_answer(evaluating("predict", test_collected.Counts, DATA[1], ["total"]), warns=["`model.total`"])
+
+
+@pytest.mark.parametrize(
+    "mixin",
+    [
+        Branches,
+        test_one_model.Converted,
+        test_one_model.PlainBackward,
+        test_one_model.Sparse,
+        test_one_model.OddBuffers,
+    ],
+)
+def test_gradients(mixin):
+    assert_one_answer(fitting(mixin, DATA[0]))
+
+
+@pytest.mark.parametrize("precision", ["16-mixed", "bf16-mixed"])
+def test_mixed_precision(precision):
+    class Model(Witness):
+        def __init__(self):
+            super().__init__(lr=0.01)
+            self.float()
+
+        def loss(self, batch):
+            return (self(batch[0].float()).float() - batch[1].float()).square().mean()
+
+        def on_train_end(self):
+            super().on_train_end()
+            torch.testing.assert_close(self.weights[0], self.weights[-1], rtol=0, atol=0)
+            assert not torch.equal(self.weights[0][0], build(pl).net[0].weight.float())
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), lr=0.01)
+
+    assert_one_answer(fitting(Model, lambda: loader(112, 8), precision=precision), tolerance=0.05)
+
+
+def test_sync_batchnorm():
+    """The last batch leaves one rank with a stand-in, and one sample alone takes the branch."""
+
+    class Model(Regression):
+        def __init__(self):
+            super().__init__()
+            self.net[1] = nn.Sequential(nn.Unflatten(1, (2, 4)), nn.BatchNorm1d(2), nn.Flatten(), nn.Tanh()).double()
+            self.for_row_3 = nn.Linear(4, 1).double()
+
+        def loss(self, batch):
+            x, y, row = batch
+            extra = (row == 3)[:, None] * self.for_row_3(x) if (row == 3).any() else 0
+            return (self(x) + extra - y).square().mean()
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), lr=0.05)
+
+    small_buckets = partial(on_cards, bucket_cap_mb=1e-5)
+    assert_one_answer(fitting(Model, *DATA, sync_batchnorm=True), small_buckets, tolerance=1e-7)
+
+
+@pytest.mark.skipif(SIMULATED, reason="the compiler cannot trace simulated cards")
+def test_torch_compile():
+    class Model(Regression):
+        def __init__(self):
+            super().__init__()
+            self.net.compile()
+
+    assert_one_answer(fitting(Model, lambda: loader(32, 8)))
+
+
+def test_a_step_reads_nothing_from_the_card():
+    events = events_of_a_step(5, reading=False, strategy=on_cards(), accelerator="gpu", devices=1)
+    assert events == ["round trip", "backward"]
+
+
+def test_evaluation_needs_no_communicator():
+    class Model(test_collected.Collecting):
+        def teardown(self, stage):
+            self.collectives = max(from_every_rank(group.nccl_collectives() or 0))
+
+    def program(make_trainer):
+        make_trainer().validate(model := build(pl, Model), loader(11, 3), verbose=False)
+        return model.collectives
+
+    assert assert_one_answer(program) == 0
