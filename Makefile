@@ -1,28 +1,44 @@
 PYTHON ?= python3
 VENV := .venv
-OLDEST := .venv-oldest
-SIMULATED_GPUS = log=$$(mktemp) && trap 'rm -f $$log' EXIT && \
-	$(VENV)/bin/python tests/fake_gpus/run.py --gpus 8 --busy 0:14,3:10 --log $$log --
-CORE_TESTS := tests/unit/test_upstream.py tests/unit/test_arguments.py \
-	$(addprefix tests/integration/test_,$(addsuffix .py,strategy evaluation training split_batches sharding trials resume)) \
+# An interpreter that has the wanted torch already, as one from conda-forge, saves a download of several GB.
+OLDEST_PYTHON ?= python3.10
+NEWEST_PYTHON ?= python3.13
+PYTEST = $(VENV)/bin/python -m pytest
+CORE_TESTS := $(addprefix tests/unit/test_,$(addsuffix .py,upstream arguments pickling channel)) \
+	$(addprefix tests/integration/test_,$(addsuffix .py,strategy evaluation training split_batches sharding trials resume \
+		step collected loaders one_model differential failures)) \
 	tests/libraries/test_optuna.py
+FOR_CORE_TESTS := -e . pytest pytest-timeout tensorboard torchdata
 
-.PHONY: demo test test-slow test-oldest lint bench soak
+# Runs pytest with the arguments $(2) on the simulated machine $(1). The simulation needs a CPU build of torch.
+define on_simulated_gpus
+	@if $(VENV)/bin/python -c 'import sys, torch; sys.exit(torch.backends.cuda.is_built())'; then \
+		log=$$(mktemp) && trap 'rm -f $$log' EXIT && \
+		$(VENV)/bin/python tests/fake_gpus/run.py $(1) --log $$log -- $(PYTEST) $(2); \
+	else echo "Skipping the simulated GPUs: this torch is a CUDA build. See CONTRIBUTING.md."; fi
+endef
+EIGHT_CARDS := --gpus 8 --busy 0:14,3:10
+
+.PHONY: demo test test-slow test-gpu test-oldest test-newest lint bench soak
 
 demo: $(VENV)/.demo
+	@$(VENV)/bin/python -m lightning_tune_dp._cli.machine
 	$(VENV)/bin/python examples/quickstart.py
 
-# The second run is on a simulated machine. The simulation needs a CPU build of torch.
-test: MARKS = not slow
-test-slow: MARKS = slow
-test test-slow: $(VENV)/.dev
-	$(VENV)/bin/python -m pytest -m '$(MARKS)'
-	@if $(VENV)/bin/python -c 'import sys, torch; sys.exit(torch.backends.cuda.is_built())'; then \
-		$(SIMULATED_GPUS) $(VENV)/bin/python -m pytest -m '$(MARKS)'; \
-	else echo "Skipping tests/simulated: this torch is a CUDA build. See CONTRIBUTING.md."; fi
+test: $(VENV)/.dev
+	$(PYTEST) -m 'not slow'
+	$(call on_simulated_gpus,$(EIGHT_CARDS),-m 'not slow')
 
-test-oldest: $(OLDEST)/.dev
-	$(OLDEST)/bin/python -m pytest -m 'not slow' $(CORE_TESTS)
+test-slow: $(VENV)/.dev
+	$(PYTEST) -m slow
+	$(call on_simulated_gpus,$(EIGHT_CARDS),-m slow)
+	$(call on_simulated_gpus,--gpus 1,tests/gpu)
+
+test-gpu: $(VENV)/.dev
+	$(PYTEST) tests/gpu
+
+test-oldest test-newest: test-%: .venv-%/.dev
+	.venv-$*/bin/python -m pytest -m 'not slow' $(CORE_TESTS)
 
 lint: $(VENV)/.dev
 	$(VENV)/bin/ruff check .
@@ -36,8 +52,14 @@ soak: $(VENV)/.dev
 	$(VENV)/bin/python -m benchmarks.differential
 	$(VENV)/bin/python -m benchmarks.soak $(ARGS)
 
-$(VENV)/bin/python $(OLDEST)/bin/python:
-	$(PYTHON) -m venv $(patsubst %/bin/python,%,$@)
+$(VENV)/bin/python:
+	$(PYTHON) -m venv $(VENV)
+
+.venv-oldest/bin/python:
+	$(OLDEST_PYTHON) -m venv --system-site-packages .venv-oldest
+
+.venv-newest/bin/python:
+	$(NEWEST_PYTHON) -m venv --system-site-packages .venv-newest
 
 $(VENV)/.demo: pyproject.toml constraints/current.txt | $(VENV)/bin/python
 	$(VENV)/bin/pip install --quiet -c constraints/current.txt -e '.[examples]'
@@ -47,6 +69,10 @@ $(VENV)/.dev: pyproject.toml constraints/current.txt | $(VENV)/bin/python
 	$(VENV)/bin/pip install --quiet -c constraints/current.txt -e '.[dev]'
 	touch $@ $(VENV)/.demo
 
-$(OLDEST)/.dev: pyproject.toml constraints/oldest.txt | $(OLDEST)/bin/python
-	$(OLDEST)/bin/pip install --quiet -c constraints/oldest.txt -e . pytest pytest-timeout tensorboard
+.venv-oldest/.dev: pyproject.toml constraints/oldest.txt | .venv-oldest/bin/python
+	.venv-oldest/bin/python -m pip install --quiet -c constraints/oldest.txt $(FOR_CORE_TESTS)
+	touch $@
+
+.venv-newest/.dev: pyproject.toml | .venv-newest/bin/python
+	.venv-newest/bin/python -m pip install --quiet $(FOR_CORE_TESTS)
 	touch $@

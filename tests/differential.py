@@ -19,7 +19,7 @@ from torch.utils.data import (
 
 from lightning_tune_dp import TuneDDPStrategy, TuneFSDPStrategy
 from tests import one_device
-from tests.models import Regression, build, rows
+from tests.models import CAN_SHARD, Regression, build, rows
 
 
 class Stream(IterableDataset):
@@ -175,7 +175,7 @@ class Program:
             "reload_dataloaders_every_n_epochs": [1],
         }
         settings = {name: chance.choice(values) for name, values in choices.items() if chance.random() < 0.25}
-        sharded = chance.random() < 0.1
+        sharded = chance.random() < 0.1 and CAN_SHARD
         return cls(chance.randint(2, 4), sharded, training, validation, zipped, habits, settings)
 
     def __call__(self, make_trainer):

@@ -8,6 +8,8 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 QUIET = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False, "enable_checkpointing": False}
+CAN_SHARD = hasattr(torch.cpu.Stream, "record_event")
+"""Older releases of torch shard over GPUs only."""
 
 
 def rows(count, seed=0):

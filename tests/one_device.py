@@ -7,10 +7,13 @@ from datetime import timedelta
 
 import lightning.pytorch as pl
 import numpy as np
+import pytest
 import torch
 
 from lightning_tune_dp import TuneDDPStrategy
-from tests.models import build, trainer_for
+from tests.models import CAN_SHARD, build, trainer_for
+
+needs_sharding = pytest.mark.skipif(not CAN_SHARD, reason="this torch cannot shard over CPU ranks")
 
 
 @contextmanager

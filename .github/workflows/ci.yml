@@ -17,16 +17,20 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        target: [lint, test, test-slow, test-oldest, demo]
+        target: [lint, test, test-slow, demo]
+        python: ["3.11"]
+        venv: [.venv]
+        torch: [-c constraints/current.txt torch]
+        include:
+          - { target: test-oldest, python: "3.10", venv: .venv-oldest, torch: -c constraints/oldest.txt torch }
+          - { target: test-newest, python: "3.13", venv: .venv-newest, torch: torch }
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
         with:
-          python-version: "3.11"
+          python-version: ${{ matrix.python }}
       - name: Install the CPU build of torch, which the simulated GPUs need
-        env:
-          VENV: ${{ matrix.target == 'test-oldest' && '.venv-oldest' || '.venv' }}
         run: |
-          python3 -m venv "$VENV"
-          pipx run uv pip install --python "$VENV" --torch-backend cpu -c constraints/current.txt torch
+          python3 -m venv ${{ matrix.venv }}
+          pipx run uv pip install --python ${{ matrix.venv }} --torch-backend cpu ${{ matrix.torch }}
       - run: make ${{ matrix.target }}

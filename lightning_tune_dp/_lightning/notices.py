@@ -8,30 +8,28 @@ class Notices:
     def __init__(self, rank: int) -> None:
         self._rank = rank
         self._subjects: set[str] = set()
-        self._unsaid: dict[str, str] = {}
+        self._unsaid: list[tuple[list[str], str]] = []
 
     def warn(self, subject: str, text: str) -> None:
-        if subject in self._subjects:
+        self.warn_of([subject], text)
+
+    def warn_of(self, names: list[str], text: str) -> None:
+        """One warning for those of the user's attributes that have had none. `text` has "{}" in their place."""
+        if not (new := list(filter(self.is_new, dict.fromkeys(names)))):
             return
-        self._subjects.add(subject)
+        self._subjects.update(new)
         if self._rank:
-            self._unsaid[subject] = text
-        elif (this_trial := trial.current()) is not None:
-            this_trial.warn_once(text)
+            self._unsaid.append((new, text))
         else:
-            log.warning(text)
+            this_trial = trial.current()
+            (log.warning if this_trial is None else this_trial.warn_once)(text.replace("{}", listed(new)))
 
     def is_new(self, subject: str) -> bool:
         return subject not in self._subjects
 
-    def warn_of(self, names: list[str], text: str) -> None:
-        """One warning for those of the user's attributes that have had none. `text` has "{}" in their place."""
-        if new := list(filter(self.is_new, names)):
-            self.warn(new[0], text.format(listed(new)))
-            self._subjects.update(new)
-
-    def take_unsaid(self) -> dict[str, str]:
-        unsaid, self._unsaid = self._unsaid, {}
+    def take_unsaid(self) -> list[tuple[list[str], str]]:
+        """The arguments for rank 0's `warn_of`."""
+        unsaid, self._unsaid = self._unsaid, []
         return unsaid
 
 

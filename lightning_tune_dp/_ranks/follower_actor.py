@@ -20,9 +20,9 @@ _PR_SET_PDEATHSIG = 1
 
 
 class FollowerActor:
-    def __init__(self, rank: int, masks: environment.Variables) -> None:
+    def __init__(self, rank: int, masks: environment.Variables, own_mask: str | None) -> None:
         self._rank = rank
-        environment.write(masks)
+        environment.write(masks if own_mask is None else {**masks, environment.MASK: own_mask})
         self._modules_frozen = 0
         if sys.platform == "linux":
             _end_forks_with_this_process()

@@ -34,7 +34,6 @@ def followers_for(layout: Layout, preload: list[str] | None = None) -> dict[int,
             masks[rank.node_rank] = followers[rank.index - rank.local_rank].masks.remote()
         if rank.index not in _followers:
             own = masks.get(rank.node_rank, {} if node.gpus_to_claim else {environment.MASK: ""})
-            own = own if rank.device.mask is None else {environment.MASK: rank.device.mask}
             _followers[rank.index] = circumstances, _start(rank, own)
             _followers[rank.index][1].warm_up.remote(
                 rank, ProcessState.capture(), _heavy_modules() if preload is None else preload
@@ -58,7 +57,7 @@ def _start(rank: Rank, masks: Any) -> Any:
     # The trial's own actor holds all of the first bundle, so an actor that asked for anything there would never start.
     gpus = node.gpus_to_claim if rank.local_rank == 0 else 0
     actor = ray.remote(num_cpus=0, num_gpus=gpus, max_restarts=0, scheduling_strategy=placement)(FollowerActor)
-    return actor.remote(rank.index, masks)
+    return actor.remote(rank.index, masks, rank.device.mask)
 
 
 def dismiss(*ranks: int) -> None:

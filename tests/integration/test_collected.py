@@ -14,10 +14,12 @@ from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 from lightning_tune_dp import TuneDDPStrategy, TuneFSDPStrategy, run_on_ranks
 from tests.models import Regression, build, from_every_rank, loader, rows, trainer_for
-from tests.one_device import assert_one_answer, assert_warns, evaluating, fitting, run
+from tests.one_device import assert_one_answer, assert_warns, evaluating, fitting, needs_sharding, run
 
 pytestmark = pytest.mark.usefixtures("cluster")
-STRATEGIES = pytest.mark.parametrize("strategy", [TuneDDPStrategy, TuneFSDPStrategy])
+STRATEGIES = pytest.mark.parametrize(
+    "strategy", [TuneDDPStrategy, pytest.param(TuneFSDPStrategy, marks=needs_sharding)]
+)
 
 
 class Collecting(Regression):
@@ -126,7 +128,7 @@ def test_running_a_validation_again_leaves_the_shuffle_of_training_alone(mixin, 
     assert_one_answer(program, warns=["`model.total`"])
 
 
-def test_zipped_loaders_and_sharding_run_undivided_too():
+def test_zipped_loaders_run_undivided_too():
     class Model(Counts):
         def validation_step(self, batch, batch_idx):
             self.change(batch["a"], batch_idx)
@@ -135,6 +137,10 @@ def test_zipped_loaders_and_sharding_run_undivided_too():
         return CombinedLoader({"a": loader(23, 5, shuffle=True), "b": loader(9, 2)}, "max_size_cycle")
 
     assert_one_answer(evaluating("validate", Model, zipped), warns=["`model.total`"])
+
+
+@needs_sharding
+def test_a_sharded_model_runs_undivided_too():
     program = evaluating("validate", Counts, lambda: loader(23, 5))
     assert_one_answer(program, warns=["`model.total`"], strategy=TuneFSDPStrategy)
 

@@ -174,3 +174,15 @@ def test_a_failed_trial_keeps_its_error_and_the_search_goes_on(tmp_path):
     assert "Raised on rank 1" in str(failed.error)
     assert finished.error is None
     assert finished.metrics["training_iteration"] == 1
+
+
+def test_a_traceback_leads_with_the_users_own_line():
+    class Model(Regression):
+        def training_step(self, batch, batch_idx):
+            return self.loss(batch) * (1 / (1 - self.global_rank))
+
+    with pytest.raises(ZeroDivisionError) as caught:
+        trainer_for(PL, 2).fit(build(PL, Model), loader(8, 2))
+    where = f"{__file__}:{Model.training_step.__code__.co_firstlineno + 1} in training_step"
+    assert f"), at {where}:" in str(caught.value)
+    assert str(caught.value).count('File "') == 1

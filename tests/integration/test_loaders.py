@@ -184,7 +184,7 @@ def test_a_loader_with_a_state_resumes_where_it_was(tmp_path):
         trainer.fit(build(pl), StatefulDataLoader(rows(29), 5, shuffle=True))
         trainer.save_checkpoint(path := tmp_path / f"{trainer.world_size}.ckpt")
         data = StatefulDataLoader(rows(29), 5, shuffle=True)
-        make_trainer(max_steps=9).fit(model := build(pl, Witness), data, ckpt_path=path, weights_only=False)
+        make_trainer(max_steps=9).fit(model := build(pl, Witness), data, ckpt_path=path)
         return model.steps, model.state_dict()
 
     assert len(assert_one_answer(program)[0]) == 6

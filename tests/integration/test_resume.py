@@ -12,7 +12,7 @@ from ray import tune
 from ray.tune.schedulers import FIFOScheduler, PopulationBasedTraining, ResourceChangingScheduler
 
 from lightning_tune_dp import TuneDDPStrategy, TuneFSDPStrategy, TuneReportCallback, with_devices
-from tests.models import QUIET, Regression, assert_same_weights, build, from_every_rank, loader, trainer_for
+from tests.models import CAN_SHARD, QUIET, Regression, assert_same_weights, build, from_every_rank, loader, trainer_for
 from tests.searches import assert_no_errors, first_time, history, note, notes, run_python, search, wait_until
 
 pytestmark = pytest.mark.usefixtures("cluster")
@@ -81,7 +81,7 @@ def test_pauses_change_nothing_and_an_explicit_ckpt_path_wins(tmp_path):
             explicit = tmp_path / "explicit.ckpt" if len(notes(tmp_path / case)) == 5 else None
             fit_in_trial(model, data, ckpt_path=explicit, max_epochs=5)
         elif case in cases:
-            strategy = TuneFSDPStrategy(split_batches=True) if case == "sharded" else None
+            strategy = TuneFSDPStrategy(split_batches=True) if case == "sharded" and CAN_SHARD else None
             trainer = fit_in_trial(model, data, strategy, stopping(case), **cases[case])
             torch.save((model.state_dict(), trainer.callback_metrics["val_loss"]), tmp_path / f"{case}.pt")
 

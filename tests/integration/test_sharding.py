@@ -12,9 +12,10 @@ from torch.distributed.fsdp import FSDPModule, fully_shard
 
 from lightning_tune_dp import TuneFSDPStrategy, run_on_ranks
 from tests.models import Regression, Witness, assert_same_weights, build, from_every_rank, loader, trainer_for
+from tests.one_device import needs_sharding
 from tests.searches import threads_of_process_groups, wait_until
 
-pytestmark = pytest.mark.usefixtures("cluster")
+pytestmark = [pytest.mark.usefixtures("cluster"), needs_sharding]
 PL = lightning.pytorch
 
 

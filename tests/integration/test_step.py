@@ -11,7 +11,7 @@ import torch.distributed as dist
 from lightning_tune_dp import TuneDDPStrategy, TuneFSDPStrategy
 from lightning_tune_dp._ranks.transport.channel import Channel
 from tests.models import Regression, build, from_every_rank, loader, trainer_for
-from tests.one_device import assert_one_answer, assert_warns, fitting, run
+from tests.one_device import assert_one_answer, assert_warns, fitting, needs_sharding, run
 
 pytestmark = pytest.mark.usefixtures("cluster")
 READS = {"item", "tolist", "numpy", "cpu", "__float__", "__int__", "__bool__", "__index__", "equal", "nonzero"}
@@ -133,6 +133,7 @@ def test_steps_in_which_a_rank_has_no_part(mixin, accumulate):
 
 
 @pytest.mark.parametrize("mixin", [CountsOnItsStep, EndsTheEpoch])
+@needs_sharding
 def test_the_same_under_sharding(mixin):
     assert_one_answer(fitting(mixin, lambda: loader(25, 6)), strategy=TuneFSDPStrategy)
 

@@ -20,6 +20,7 @@ from torch.utils.data import DataLoader
 
 from lightning_tune_dp import TuneDDPStrategy, TuneReportCallback, run_on_ranks
 from tests.models import Regression, Witness, assert_same_weights, build, from_every_rank, loader, rows, trainer_for
+from tests.one_device import needs_sharding
 from tests.searches import threads_of_process_groups
 
 pytestmark = pytest.mark.usefixtures("cluster")
@@ -71,10 +72,19 @@ def test_one_instance_serves_any_number_of_trainers():
     assert repr(copy.deepcopy(strategy)) == repr(strategy)
 
 
-@pytest.mark.parametrize(("name", "first_step"), [("tune_ddp", 8), ("tune_ddp_split_batches", 4), ("tune_fsdp", 8)])
+@pytest.mark.parametrize(
+    ("name", "first_step"),
+    [("tune_ddp", 8), ("tune_ddp_split_batches", 4), pytest.param("tune_fsdp", 8, marks=needs_sharding)],
+)
 def test_registered_names(pl, name, first_step):
     trainer_for(pl, 2, strategy=name, max_epochs=1).fit(model := build(pl, Witness), loader(9, 4))
     assert len(model.steps[0]) == first_step
+
+
+def test_sharding_over_cpu_ranks_is_refused_where_torch_cannot(monkeypatch):
+    monkeypatch.setattr("lightning_tune_dp._lightning.strategies.sharding.WORKS_ON_THE_CPU", False)
+    with pytest.raises(RuntimeError, match="can shard a model over GPUs only"):
+        trainer_for(PL, 2, strategy="tune_fsdp").fit(build(PL), loader(4, 2))
 
 
 def test_a_subclass_keeps_its_behaviour(pl):
@@ -147,6 +157,7 @@ def test_torch_compile(part):
     assert_same_weights(fitted(2), fitted(None))
 
 
+@pytest.mark.skipif(torch.__version__ < "2.9", reason="has only the older switch, which the next test covers")
 def test_ranks_follow_the_callers_settings(tmp_path, monkeypatch):
     def look():
         settings = (os.getcwd(), os.environ.get("A_SETTING"), torch.get_default_dtype())

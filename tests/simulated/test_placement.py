@@ -10,7 +10,9 @@ from ray import tune
 from ray.cluster_utils import Cluster
 
 from lightning_tune_dp import report, run_on_ranks, with_devices
+from lightning_tune_dp._ranks import leader
 from lightning_tune_dp._ranks.process.cards import survey
+from lightning_tune_dp._ranks.process.layout import Device, Layout, Node
 from tests.faults import close_the_sockets, die_unnoticed
 from tests.models import Witness, build, from_every_rank, loader
 from tests.searches import assert_no_errors, meet, note, notes, search
@@ -158,3 +160,20 @@ def test_two_nodes_of_the_wanted_kind(no_cluster, monkeypatch, tmp_path):
     assert ranks[0][5:] == ranks[1][5:] != ranks[2][5:] == ranks[3][5:]
     assert cards.one_card_each(pids) == [int(rank[5].split(",")[int(rank[1])]) for rank in ranks]
     assert sorted(cards.one_card_each(pids)) == [2, 4, 5, 7]
+
+
+def test_a_rank_can_have_a_mask_of_its_own_and_gets_the_masks_for_amd_cards(cluster):
+    def describe(contents):
+        torch.distributed.all_reduce(torch.ones(1).cuda())
+        return from_every_rank((os.getpid(), os.environ["CUDA_VISIBLE_DEVICES"], os.environ["ROCR_VISIBLE_DEVICES"]))
+
+    def train(config):
+        os.environ["ROCR_VISIBLE_DEVICES"] = "4,2"
+        other = "5" if os.environ["CUDA_VISIBLE_DEVICES"] != "5" else "6"
+        ranks = leader.run(describe, {}, Layout((Node((Device(0), Device(0, mask=other))),)))
+        return {"ranks": ranks}
+
+    assert_no_errors(results := search(with_devices(train, 1)))
+    pids, masks, for_amd = zip(*results[0].metrics["ranks"], strict=True)
+    assert cards.one_card_each(pids) == list(map(int, masks))
+    assert for_amd == ("4,2", "4,2")

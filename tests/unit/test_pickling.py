@@ -59,3 +59,33 @@ def test_an_exception_crosses_with_its_type_and_says_where_it_came_from(error):
     assert type(rebuilt) is type(error)
     assert str(rebuilt).startswith(str(error))
     assert "Raised on rank 2" in "".join(traceback.format_exception(rebuilt))
+
+
+def travelled(value):
+    return pickling.loads(pickling.dumps(value), CPU)
+
+
+def test_what_is_compiled_arrives_with_its_options_and_what_is_not_stays_so():
+    def adding_one(graph, inputs):
+        return lambda *arguments: [output + 1 for output in graph(*arguments)]
+
+    def twice(x):
+        return 2 * x
+
+    def breaks_the_graph(x):
+        torch._dynamo.graph_break()
+
+    one = torch.ones(1)
+    (layer := torch.nn.Sequential(Doubling())).compile(backend=adding_one)
+    assert travelled(torch.compile(twice, backend=adding_one))(one) == 3
+    assert travelled(layer)(one) == layer(one) == 3
+    with pytest.raises(torch._dynamo.exc.Unsupported):
+        travelled(torch.compile(breaks_the_graph, backend="eager", fullgraph=True))(one)
+    for recursive in (True, False):
+        left_out = travelled(torch.compiler.disable(lambda: torch.compiler.is_compiling(), recursive=recursive))
+        assert not torch.compile(lambda x, left_out=left_out: left_out(), backend="eager")(one)
+
+
+class Doubling(torch.nn.Module):
+    def forward(self, x):
+        return 2 * x

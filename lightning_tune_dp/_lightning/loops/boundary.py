@@ -44,5 +44,5 @@ class Boundary:
         wishes, unsaid, states = zip(*call.channel.gather(own, "a meeting between the steps"), strict=True)
         self.grant(list(wishes))
         self._noise.rejoin(states[0])
-        for subject, text in (entry for theirs in unsaid for entry in theirs.items() if call.rank == 0):
-            self._notices.warn(subject, text)
+        for names, text in (entry for theirs in unsaid for entry in theirs if call.rank == 0):
+            self._notices.warn_of(names, text)

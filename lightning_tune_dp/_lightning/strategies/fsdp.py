@@ -106,6 +106,11 @@ class TuneFSDPStrategy(TuneDDPStrategy):
         if (run := self._shared) is None:
             sharding.materialize(model)
             return model.to(self.root_device)
+        if self.root_device.type == "cpu" and not sharding.WORKS_ON_THE_CPU:
+            raise RuntimeError(
+                f"torch {torch.__version__} can shard a model over GPUs only. For CPU ranks, upgrade torch or use "
+                "`TuneDDPStrategy`."
+            )
         if run.call.builds_its_own_model:
             for tensor in (*model.parameters(), *model.buffers()):
                 if not (tensor.is_meta or isinstance(tensor, DTensor)):

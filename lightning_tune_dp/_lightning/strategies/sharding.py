@@ -14,6 +14,7 @@ from lightning_tune_dp._lightning.internals import construction
 from lightning_tune_dp._ranks.internals import torch_internals
 
 Policy = Collection[type] | Callable[..., bool] | None
+WORKS_ON_THE_CPU = hasattr(torch.cpu.Stream, "record_event")
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
 _LARGE_UNIT = 10_000_000
 
