@@ -360,3 +360,91 @@ def test_other_state_of_training_is_exact_or_named():
     assert_one_answer(fitting(Exact, lambda: loader(25, 6), keep=["steps"]), 3)
     _, said = run(fitting(Counting, lambda: loader(24, 6)), 2)
     assert_warns(said, "`model.codes.usage`, `model.samples`", "`model.correct` holds an entry for each rank's slice")
+
+
+def test_a_mean_of_the_loss_is_exact_and_its_maximum_is_named():
+    class Averaging(Regression):
+        kind = torchmetrics.MeanMetric
+
+        def __init__(self):
+            super().__init__()
+            self.kept = self.kind()
+
+        def training_step(self, batch, batch_idx):
+            self.kept(loss := self.loss(batch))
+            self.log("kept", self.kept, on_step=False, on_epoch=True)
+            return loss
+
+    assert_one_answer(fitting(Averaging, lambda: loader(21, 8)), 3, tolerance=1e-6)
+    largest = type("Largest", (Averaging,), {"kind": torchmetrics.MaxMetric})
+    assert_warns(run(fitting(largest, lambda: loader(21, 8)), 2)[1], "`model.kept`")
+
+
+def test_state_that_is_reached_in_other_ways():
+    def program(make_trainer):
+        features, sunk = [], []
+
+        class Model(Regression):
+            def test_step(self, batch, batch_idx):
+                self(batch[0])
+                self.sink(batch[2].tolist())
+                self.trainer.kept.append(batch[2])
+
+        model, trainer = build(pl, Model), make_trainer()
+        model.sink, trainer.kept = sunk.extend, []
+        model.net[0].register_forward_hook(lambda layer, inputs, output: features.append(output))
+        trainer.test(model, loader(19, 4), verbose=False)
+        return features, sunk, trainer.kept
+
+    assert_one_answer(program)
+
+
+def counting_in_a_closure():
+    seen = 0
+
+    def step(self, batch, batch_idx):
+        nonlocal seen
+        seen += len(batch[0])
+        self.log("seen", float(seen), reduce_fx="max")
+
+    return step
+
+
+def reading_its_list(self, batch, batch_idx):
+    self.errors.append(self.loss(batch))
+    self.log("so far", torch.stack(self.errors).mean())
+
+
+def making_a_metric(self, batch, batch_idx):
+    (metric := torchmetrics.MeanAbsoluteError()).update(self(batch[0]), batch[1])
+    self.log("error", metric.compute())
+
+
+@pytest.mark.parametrize(
+    ("make_step", "cause"),
+    [
+        (counting_in_a_closure, "assign to `seen`"),
+        (lambda: reading_its_list, "read `model.errors`"),
+        (lambda: making_a_metric, "make a torchmetrics object"),
+    ],
+)
+def test_other_steps_that_cannot_be_divided(make_step, cause):
+    def program(make_trainer):
+        methods = {"validation_step": make_step(), "on_validation_epoch_end": lambda self: None}
+        return evaluating("validate", type("Model", (Collecting,), methods), lambda: loader(19, 4))(make_trainer)
+
+    assert_one_answer(program, warns=[cause], tolerance=1e-6)
+
+
+def test_local_names_are_not_taken_for_the_list_or_for_torchs_collectives():
+    class Model(Collecting):
+        def validation_step(self, batch, batch_idx):
+            errors = self(batch[0]) - batch[1]
+            self.errors.append(errors)
+            self.log("mean", errors.mean(), batch_size=len(errors))
+
+        def on_validation_epoch_end(self):
+            dist = torch.cdist(*[torch.cat(self.errors)] * 2)
+            self.log("furthest", dist.gather(1, dist.argmax(1, keepdim=True)).mean())
+
+    assert_one_answer(evaluating("validate", Model, lambda: loader(19, 4)))

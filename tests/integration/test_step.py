@@ -190,3 +190,11 @@ def test_settings_made_after_construction_reach_the_trainer():
     assert trainer.strategy.checkpoint_io is strategy.checkpoint_io
     with pytest.raises(TypeError, match="must be True or False"):
         strategy.split_batches = "yes"
+
+
+def test_a_short_last_batch_makes_no_slice_of_one_sample():
+    class Model(Regression):
+        def loss(self, batch):
+            return torch.dot(*[(self(batch[0]) - batch[1]).squeeze()] * 2) / len(batch[0])
+
+    assert_one_answer(fitting(Model, lambda: loader(19, 8)))

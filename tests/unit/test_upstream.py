@@ -32,7 +32,7 @@ OF_LIGHTNING = {
     "_num_nodes_flag _parallel_devices",
     "trainer._checkpoint_connector": "_loaded_checkpoint _select_ckpt_path",
     "trainer._data_connector": "_datahook_selector",
-    "trainer._logger_connector": "log_metrics on_batch_end on_epoch_end",
+    "trainer._logger_connector": "on_batch_end on_epoch_end",
     "trainer._signal_connector": "_sigterm_notifier_fn received_sigterm",
     "trainer.fit_loop": f"_restarting {LOADING}",
     "trainer.fit_loop._combined_loader": "_flattened _mode",
@@ -53,7 +53,7 @@ OF_LIGHTNING = {
 }
 SINCE_LIGHTNING_2_6 = {"trainer.fit_loop.epoch_loop": "_broadcast_sigterm_tensor _skip_next_val"}
 OF_TORCH = {
-    "attention": "_reset_parameters",
+    "attention": "_forward_hooks _forward_pre_hooks _reset_parameters",
     "compiled": "_torchdynamo_orig_callable",
     "ddp": "_inside_ddp_forward _remove_autograd_hooks",
     "ignoring": "_ddp_params_and_buffers_to_ignore",

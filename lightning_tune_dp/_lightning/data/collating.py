@@ -32,7 +32,9 @@ class WholeAndSlice(NamedTuple):
 
 def generators_in(loader: Any) -> list[Any]:
     roots = {name: getattr(loader, name, None) for name in ("dataset", "collate_fn")}
-    found = Inventory.of(roots if isinstance(loader, DataLoader) else {"loader": loader}, enter_datasets=True)
+    found = Inventory.of(
+        roots if isinstance(loader, DataLoader) else {"loader": loader}, datasets={"dataset", "datasets", "loader"}
+    )
     return list(found.generators.values())
 
 

@@ -27,7 +27,9 @@ def for_training(
     sampler = loaders.index_source(loader) if isinstance(loader, DataLoader) else None
     size = getattr(sampler, "batch_size", None)
     if isinstance(size, int):
-        dealer = replace(dealer, smallest=min(dealer.smallest, size))
+        # Code that is used to slices of several samples, as with `squeeze()`, must not meet a single one at the end.
+        usual_slice = size // dealer.ranks if dealer.split_batches else size
+        dealer = replace(dealer, smallest=2 if usual_slice >= 2 else min(dealer.smallest, size))
         if deal and dealer.split_batches and size < dealer.ranks:
             notices.warn(
                 "small batch",

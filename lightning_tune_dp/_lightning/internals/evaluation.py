@@ -23,7 +23,6 @@ class EvaluationLoop:
         self.loader_end = None if self.predicts else Seam(loop, "_store_dataloader_outputs")
         self.end = Seam(loop, "on_run_end")
         self.epoch_values_taken = Seam(trainer._logger_connector, "on_epoch_end")
-        self.to_loggers = Seam(trainer._logger_connector, "log_metrics")
 
     @property
     def limits(self) -> list[float]:

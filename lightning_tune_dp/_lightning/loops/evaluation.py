@@ -26,6 +26,7 @@ from lightning_tune_dp._ranks.process.randomness import RandomState
 from lightning_tune_dp._upstream import replaced
 
 RunBatch = Callable[[Any, int, int, Any], None]
+_TO_DIVIDE = " To divide them, let the steps only call `self.log`, update torchmetrics objects and append to lists."
 _MISSING_AN_EARLIER_BATCH = (AttributeError, LookupError, NameError, TypeError)
 """What a step raises if it counts on something that an earlier batch has set up."""
 
@@ -90,8 +91,15 @@ class Evaluation:
         self._parts.boundary.meet()
         ours = [each for each in self._loaders() if isinstance(each, loaders.RankLoader)]
         code = self._parts.hooks.in_steps(self._stage)
-        if {"backward", "step"} <= code.names or {"manual_backward", "step"} <= code.names:
-            self._stop_dividing("they train the model")
+        if code.names & {"backward", "manual_backward"}:
+            self._stop_dividing("they compute gradients, which add up from batch to batch")
+        elif code.assigned:
+            self._stop_dividing(f"they assign to {listed(sorted(code.assigned))}", _TO_DIVIDE)
+        elif code.makes_metrics_that_sync:
+            self._stop_dividing(
+                "they make a torchmetrics object, whose `compute` waits for all ranks",
+                " A sum or a count in that object is too large, though. Pass it `sync_on_compute=False`.",
+            )
         elif any(isinstance(each.original, Iterator) for each in ours) and not self._parts.hooks.gather_by_hand:
             self._stop_dividing("the loader is an iterator, which could not be read again if that were needed")
         self._is_undivided = self._cannot_divide or any(map(is_lazy, self._parts.trainer.lightning_module.parameters()))
@@ -189,8 +197,8 @@ class Evaluation:
             return changed
         self._redo(run, run.collected)
         self._stop_dividing(
-            f"they change {listed(changed)}" if changed else f"a batch fails without those before it ({error})",
-            " To divide them, let the steps only call `self.log`, update torchmetrics objects and append to lists.",
+            f"they change or read {listed(changed)}" if changed else f"a batch fails without those before it ({error})",
+            _TO_DIVIDE,
         )
         return []
 
@@ -198,7 +206,7 @@ class Evaluation:
         parts = self._parts
         parts.notices.warn_of(
             list(map(name_of, collected.before.beyond_restoring())),
-            "{} is too large to keep a copy of, so what the first batches have done to it stays when they run again. "
+            "No copy of {} was kept, so what the first batches have done to it stays when they run again. "
             "That is harmless if they assign to it, and wrong if they add to it.",
         )
         for go_back in run.ways_back:

@@ -29,7 +29,7 @@ class Gathering:
         for owner, name, code in hooks.between_steps:
             if code.gathers:
                 stack.enter_context(Seam(owner, name).wrapped(partial(self._run_on_shares, code)))
-            elif name.endswith("epoch_end") and not (sharded or code.names & _MOVE_NO_DATA):
+            elif name.endswith("_end") and not (sharded or code.names & _MOVE_NO_DATA):
                 stack.enter_context(Seam(owner, name).wrapped(partial(self._watch, f"{type(owner).__name__}.{name}")))
 
     def after_steps(self, stage: str, collected: Collected | None) -> None:

@@ -5,13 +5,14 @@ Rank 0 gets them all, in one device's order.
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 from lightning_tune_dp._lightning.internals.evaluation import EvaluationLoop
 from lightning_tune_dp._lightning.internals.namespaces import namespace_of
 from lightning_tune_dp._lightning.loops.parts import Parts
 from lightning_tune_dp._lightning.state import user_code
-from lightning_tune_dp._upstream import replaced
+from lightning_tune_dp._upstream import Seam, replaced
 
 _OWN_RANK = {"global_rank", "local_rank", "get_rank"}
 
@@ -20,18 +21,19 @@ class Outputs:
     def __init__(self, parts: Parts, loop: EvaluationLoop) -> None:
         self._parts, self._loop = parts, loop
         self._positions: list[int] = []
-        self._for_loggers: list[tuple[int, Any, int | None]] = []
+        self._for_loggers: list[tuple[int, int, Any, int | None]] = []
         self._divided: dict[int, list[int]] = {}
         """For each loader of a prediction, the positions of this rank's batches."""
 
     @contextmanager
     def of_batch(self, position: int) -> Iterator[None]:
-        def hold_back(_: Any, values: Any, step: int | None = None) -> None:
-            if values and self._parts.trainer.loggers:
-                self._for_loggers.append((position, values, step))
+        def hold_back(number: int, _: Any, metrics: Any, step: int | None = None) -> None:
+            self._for_loggers.append((position, number, metrics, step))
 
         self._positions.append(position)
-        with self._loop.to_loggers.wrapped(hold_back):
+        with ExitStack() as stack:
+            for number, logger in enumerate(self._parts.trainer.loggers):
+                stack.enter_context(Seam(logger, "log_metrics").wrapped(partial(hold_back, number)))
             yield
 
     def pass_over(self, position: int, index: int) -> None:
@@ -54,11 +56,9 @@ class Outputs:
             self._divided[index] = self._positions
         elif self._parts.trainer.loggers:
             everyone = self._parts.channel.collect(self._for_loggers, "logging an evaluation's steps")
-            log = getattr(self._loop.to_loggers.owner, self._loop.to_loggers.name)
-            for _, values, step in sorted(
-                (entry for theirs in everyone for entry in theirs), key=lambda entry: entry[0]
-            ):
-                log(values, step)
+            entries = sorted((entry for theirs in everyone for entry in theirs), key=lambda entry: entry[0])
+            for _, number, metrics, step in entries if self._parts.call.rank == 0 else ():
+                self._parts.trainer.loggers[number].log_metrics(metrics, step)
         self._positions, self._for_loggers = [], []
 
     def end_prediction(self, call_hooks: Callable[[], Any]) -> Any:

@@ -38,7 +38,7 @@ class Parts:
 
     def look_over(self, stage: str, *, quietly: bool = False) -> Inventory:
         """Every rank calls this. Afterwards they hold one model, and no metric object syncs by itself."""
-        inventory = Inventory.of(self.hooks.roots(stage))
+        inventory = self.hooks.inventory(stage)
         self.metrics.adopt(inventory.metrics)
         self.copies.check(inventory, quietly=quietly)
         return inventory

@@ -112,6 +112,7 @@ class Step:
         share = sum(shares) / len(shares)
         self._is_open, self.weight = True, share * parts.call.world_size
         self.samples = next((piece.samples for piece in found if piece.samples), int(share > 0))
+        parts.metrics.share = share
         self._changes.enter_context(replaced(parts.logged, "slice", (self.samples, share)))
         if not self.weight:
             self._changes.enter_context(replaced(parts.logged, "muted", True))

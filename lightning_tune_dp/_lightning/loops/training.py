@@ -116,7 +116,9 @@ class Training:
             self._samples_in_epoch += run.collected.samples
             buffers = parts.channel.gather(run.buffers.differing(), "comparing buffers")
             parts.notices.warn_of(
-                sorted({*map(name_of, run.collected.compare())}.union(*buffers)),
+                sorted(
+                    {*map(name_of, run.collected.compare())}.union(*buffers, parts.hooks.in_steps("train").assigned)
+                ),
                 "The training steps change {}, but each rank sees only its own samples, and such changes cannot be put "
                 "together. You get rank 0's value, which differs from one device's. Append to a list, use a "
                 "torchmetrics object, or update from `self.all_gather` of the samples.",

@@ -11,7 +11,8 @@ from functools import partial, reduce
 from typing import Any, TypeVar
 
 import torch
-from torchmetrics import Metric, MetricCollection
+from torchmetrics import MeanMetric, Metric, MetricCollection
+from torchmetrics.aggregation import BaseAggregator
 from torchmetrics.wrappers import Running
 
 from lightning_tune_dp._ranks.call import Call
@@ -30,7 +31,8 @@ class Share:
     updates: int
     ends: dict[int, dict[str, int]] = field(default_factory=dict)
     """The lengths of its list states after each batch, by the batch's position."""
-    read_in_a_step: bool = False
+    is_inexact: bool = False
+    """It was read in an evaluation step, or given the loss of a slice."""
 
     @classmethod
     def of(cls, metric: Metric) -> "Share":
@@ -46,7 +48,12 @@ class Share:
 
 class MetricObjects:
     def __init__(self, call: Call) -> None:
+        self.share = 1.0
+        """This rank's share of the samples of the current training step."""
         self._call = call
+        self._numbers: dict[int, Any] = {}
+        """The last single number that each sum, extreme or list of numbers was given in this run of training steps."""
+        self._given_the_loss: set[int] = set()
         self._adopted: dict[int, ExitStack] = {}
         self._stacked: dict[int, tuple[Share, dict[str, Any]]] = {}
         """For metrics whose whole cannot be updated further: this rank's share, and the whole that replaced it."""
@@ -67,6 +74,24 @@ class MetricObjects:
                     leftover.close()
                 self._everything[id(metric)], self._adopted[id(metric)] = metric, ExitStack()
                 self._adopted[id(metric)].enter_context(Seam(metric, "compute").wrapped(partial(self._compute, metric)))
+                if isinstance(metric, BaseAggregator):
+                    self._adopted[id(metric)].enter_context(
+                        Seam(metric, "update").wrapped(partial(self._aggregate, metric))
+                    )
+
+    def _aggregate(self, metric: Metric, update: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        """One device gives a `MeanMetric` one number for a batch, so a slice's number weighs the slice's share."""
+        given = [*args, *kwargs.values()]
+        if self._stage == "training" and len(given) == 1 and getattr(given[0], "ndim", 0) == 0:
+            if isinstance(metric, MeanMetric):
+                kwargs["weight"] = self.share or 1.0
+            else:
+                self._numbers[id(metric)] = given[0].detach() if isinstance(given[0], torch.Tensor) else given[0]
+        update(*args, **kwargs)
+
+    def look_for(self, loss: torch.Tensor) -> None:
+        """After a training step. The sum or the maximum of the slices' losses is not that of the batches' losses."""
+        self._given_the_loss |= {key for key, number in self._numbers.items() if float(number) == float(loss) != 0}
 
     def release(self) -> None:
         """Under `run_on_ranks` the group outlives the Trainer's call, so a metric stays ours until its next update."""
@@ -91,6 +116,7 @@ class MetricObjects:
         self._metrics = {key: metric for key, metric in metrics.items() if id(metric) in self._adopted}
         self._collections, self._stage = groups, "training" if in_training else "evaluation"
         self._read_in_a_step.clear()
+        self._numbers.clear()
         self._wholes = {key: Share.of(metric) for key, metric in self._metrics.items()}
         for metric in self._metrics.values():
             self._keep_own_share(metric)
@@ -125,7 +151,9 @@ class MetricObjects:
             collection.values(copy_state=False)  # only now do the members of a compute group get its state
         return {
             key: replace(
-                Share.of(metric), ends=self._ends.get(key, {}), read_in_a_step=id(metric) in self._read_in_a_step
+                Share.of(metric),
+                ends=self._ends.get(key, {}),
+                is_inexact=id(metric) in self._read_in_a_step | self._given_the_loss,
             )
             for key, metric in self._metrics.items()
             if self._call.rank == 0 or metric.update_called
@@ -195,7 +223,7 @@ def _can_combine(metric: Metric, shares: Sequence[Share]) -> bool:
 
 
 def _adds_up(metric: Metric, shares: Sequence[Share]) -> bool:
-    if any(share.read_in_a_step for share in shares):
+    if any(share.is_inexact for share in shares):
         return False
     means = [name for name, reduction in internals.reductions(metric).items() if reduction == "mean"]
     differ = any(not torch.equal(share.states[name], shares[0].states[name]) for name in means for share in shares[1:])

@@ -17,7 +17,7 @@ import torch
 from lightning_tune_dp._lightning.metrics.metric_objects import MetricObjects, Share
 from lightning_tune_dp._lightning.state import growth, slices
 from lightning_tune_dp._lightning.state.hooks import Hooks
-from lightning_tune_dp._lightning.state.inventory import Inventory, Path, names_in
+from lightning_tune_dp._lightning.state.inventory import Path, names_in
 from lightning_tune_dp._lightning.state.snapshot import Snapshot
 from lightning_tune_dp._ranks.internals import torch_internals
 from lightning_tune_dp._ranks.transport.channel import Channel
@@ -43,7 +43,7 @@ class Collected:
     def __init__(
         self, stage: str, hooks: Hooks, metrics: MetricObjects, channel: Channel, *, can_be_redone: bool = False
     ) -> None:
-        inventory = Inventory.of(hooks.roots(stage))
+        inventory = hooks.inventory(stage)
         self.before = Snapshot(inventory)
         self.merged: list[growth.Merged] = []
         self.samples = 0
@@ -65,6 +65,8 @@ class Collected:
         self.samples += samples
         self._batches += 1
         self._metrics.end_batch(position)
+        if self._batches == 1 and samples > 1 and loss is not None:
+            self._metrics.look_for(loss)
         has_grown = self._journal.note(position)
         if self._in_training:
             self._slices[position] = slices.Slice(samples, loss if has_grown else None)

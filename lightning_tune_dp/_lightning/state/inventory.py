@@ -5,10 +5,10 @@ import inspect
 import random
 import sys
 from collections import deque
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Set
 from dataclasses import dataclass, field
 from functools import lru_cache
-from types import FunctionType, ModuleType
+from types import BuiltinMethodType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -39,7 +39,7 @@ def name_of(path: Path) -> str:
 
 
 def names_in(path: Path) -> set[str]:
-    return {part.removeprefix(".") for part in path[1:] or path}
+    return {part.rpartition(".")[2] for part in path[1:] or path}
 
 
 @dataclass
@@ -55,13 +55,13 @@ class Inventory:
     collections: list[MetricCollection] = field(default_factory=list)
 
     @classmethod
-    def of(cls, roots: Mapping[str, object], *, enter_datasets: bool = False) -> "Inventory":
-        """Breadth first, so that something which can be reached in two ways has the shorter name."""
+    def of(cls, roots: Mapping[str, object], *, datasets: Set[str] = frozenset()) -> "Inventory":
+        """Breadth first, so that what can be reached in two ways has the shorter name. It enters the named datasets."""
         found, seen = cls(), set()
         waiting: deque[tuple[Path, Any]] = deque(((name,), root) for name, root in roots.items())
         while waiting:
             path, obj = waiting.popleft()
-            if id(obj) not in seen and (enter_datasets or not isinstance(obj, Dataset | DataLoader)):
+            if id(obj) not in seen and (not isinstance(obj, Dataset | DataLoader) or names_in(path) & datasets):
                 seen.add(id(obj))
                 waiting += (((*path, part), value) for part, value in found._add(path, obj) if _can_change(value))
         return found
@@ -80,6 +80,8 @@ class Inventory:
             if len(obj) <= _MOST_ITEMS and not isinstance(obj, set):
                 items = obj.items() if isinstance(obj, dict) else enumerate(obj)
                 return [(f"[{key!r}]", value) for key, value in items if _can_change(value)]
+        elif isinstance(obj, MethodType | BuiltinMethodType):
+            return [(".__self__", obj.__self__)]
         elif type(obj).__name__ == "DataFrame":
             self.tables[path] = obj
         elif isinstance(obj, nn.Module) or (_can_change(obj) and _own_classes(obj.__class__)):

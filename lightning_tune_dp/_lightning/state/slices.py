@@ -39,6 +39,11 @@ def fuse(by_step: dict[int, dict[int, list[Any]]], slices: Mapping[int, Mapping[
         for step, part in by_step.items()
     )
     for_each_sample = all(count % samples == 0 for count, samples in counts)
+    for_each_sample &= not all(
+        any(_is_the_loss(item, slices[rank][step]) for item in items)
+        for step, part in by_step.items()
+        for rank, items in part.items()
+    )
     if from_some_samples or (for_each_sample and any(samples > 1 for _, samples in counts)):
         return in_order(by_step), True
     columns: dict[int, dict[int, _Cell]] = {}
@@ -62,7 +67,7 @@ def _fuse(cells: Sequence[_Cell]) -> list[Any]:
         return [each[0] for each in values]
     if all(_is_number(value) and value == part.samples for value, part in pairs):
         return [sum(each[1:], each[0]) for each in values]
-    if all(_is_number(value) and part.loss is not None and _is_close(value, part.loss) for value, part in pairs):
+    if all(_is_the_loss(value, part) for value, part in pairs):
         return [_mean(cell) for cell in cells]
     alike = all(len(set(map(digest, each))) == 1 for each in values)
     if all(_has_rows(value, part.samples) for value, part in pairs) and not (alike and _has_fractions(first)):
@@ -80,7 +85,9 @@ def _is_number(value: Any) -> bool:
     return isinstance(value, Real) or (isinstance(value, torch.Tensor | np.ndarray) and value.ndim == 0)
 
 
-def _is_close(value: Any, loss: Any) -> bool:
+def _is_the_loss(value: Any, part: Slice) -> bool:
+    if not _is_number(value) or (loss := part.loss) is None:
+        return False
     one, other = (each.item() if isinstance(each, torch.Tensor) else float(each) for each in (value, loss))
     return bool(one == other or (one != one and other != other))
 

@@ -31,7 +31,7 @@ class Snapshot:
         self.contents = {path: content_of(container) for path, container in inventory.containers.items()}
         self._attributes = {path: attributes_of(obj) for path, obj in inventory.objects.items()}
         self._generators = {path: randomness.state_of(each) for path, each in inventory.generators.items()}
-        self._shapes = {path: table.shape for path, table in inventory.tables.items()}
+        self._tables = {path: _mark_of_table(table) for path, table in inventory.tables.items()}
         self._copies: dict[Path, Any] = {}
         self._marks: dict[Path, Any] = {}
         for path, array in inventory.arrays.items():
@@ -65,9 +65,11 @@ class Snapshot:
                 yield path, (state, now)
 
     def beyond_restoring(self) -> list[Path]:
-        """What has changed, and was too large to keep a copy of."""
+        """What has changed, and was a table or too large to keep a copy of."""
         arrays = [path for path, mark in self._marks.items() if _mark(self.inventory.arrays[path]) != mark]
-        return arrays + [path for path, shape in self._shapes.items() if self.inventory.tables[path].shape != shape]
+        return arrays + [
+            path for path, mark in self._tables.items() if _mark_of_table(self.inventory.tables[path]) != mark
+        ]
 
     def restore(self) -> None:
         inventory = self.inventory
@@ -147,6 +149,10 @@ def _equal_arrays(one: Any, other: Any) -> bool:
     if isinstance(one, np.ndarray):
         return bool(one.tobytes() == other.tobytes())
     return one.device == other.device and (torch.equal(one, other) or digest(one) == digest(other))  # NaN
+
+
+def _mark_of_table(table: Any) -> Any:
+    return table.shape, digest(table.to_numpy()) if 8 * table.shape[0] * table.shape[1] <= _LARGEST_COPY else None
 
 
 def _mark(array: Any) -> Any:

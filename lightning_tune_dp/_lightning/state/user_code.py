@@ -14,6 +14,7 @@ from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 import torch
+from torchmetrics import Metric
 
 from lightning_tune_dp._ranks.failures.traces import is_installed
 
@@ -29,10 +30,13 @@ def is_frameworks(obj: Any) -> bool:
     return (getattr(obj, "__module__", None) or "").partition(".")[0] in _FRAMEWORKS
 
 
+def own_functions(callables: Iterable[Any]) -> list[FunctionType]:
+    return [function for function in map(_plain, callables) if function is not None and not is_frameworks(function)]
+
+
 def own_hook(owner: object, name: str) -> FunctionType | None:
     """The function behind a hook, if the user or the user's library wrote it."""
-    function = _plain(getattr(owner, name, None))
-    return None if function is None or is_frameworks(function) else function
+    return next(iter(own_functions([getattr(owner, name, None)])), None)
 
 
 def _plain(callable_: Any) -> FunctionType | None:
@@ -52,7 +56,9 @@ class Reading:
 
     names: set[str] = field(default_factory=set)
     measured: set[str] = field(default_factory=set)
-    """Names whose length or emptiness the code looks at."""
+    """Names of containers that the code reads: it looks at their length, loops over them, or passes them on."""
+    assigned: set[str] = field(default_factory=set)
+    """The globals and closure variables that it assigns to."""
     variables: dict[str, Any] = field(default_factory=dict)
     """The globals and closure variables that it uses."""
     calls_torch_collective: bool = False
@@ -61,6 +67,7 @@ class Reading:
     def include(self, other: "Reading") -> None:
         self.names |= other.names
         self.measured |= other.measured
+        self.assigned |= other.assigned
         self.calls_torch_collective |= other.calls_torch_collective
         self.counts_ranks |= other.counts_ranks
 
@@ -68,6 +75,15 @@ class Reading:
     def is_written_for_ddp(self) -> bool:
         """Lightning's collectives alone do not make it so: they can tell when all ranks hold the same."""
         return self.calls_torch_collective or (self.counts_ranks and self.gathers)
+
+    @property
+    def makes_metrics_that_sync(self) -> bool:
+        values = list(self.variables.values())
+        homes = [vars(each) for each in values if isinstance(each, ModuleType) and "torchmetrics" in each.__name__]
+        homes += [vars(home[name]) for home in homes for name in self.names if isinstance(home.get(name), ModuleType)]
+        values += [home[name] for home in homes for name in self.names & home.keys()]
+        makes_one = any(isinstance(each, type) and issubclass(each, Metric) for each in values)
+        return makes_one and "compute" in self.names and "sync_on_compute" not in self.names
 
     @property
     def gathers(self) -> bool:
@@ -175,23 +191,38 @@ def _variables(function: FunctionType, names: set[str]) -> Iterator[tuple[str, A
 @lru_cache(maxsize=4096)
 def _scan(code: CodeType) -> Reading:
     """Of one function and those defined inside it. "x." among the names stands for `x.gather` or the like."""
-    found = Reading({*code.co_names, *code.co_freevars, *(each for each in code.co_consts if isinstance(each, str))})
+    constants = [each for constant in code.co_consts for each in (constant if type(constant) is tuple else [constant])]
+    found = Reading({*code.co_names, *code.co_freevars, *(each for each in constants if isinstance(each, str))})
     steps = [step for step in dis.get_instructions(code) if step.opname not in ("EXTENDED_ARG", "PUSH_NULL")]
+    imports_it = bool({"torch.distributed", "distributed"} & set(code.co_names))
     in_len = False
     for before, step, after, later in zip(steps, steps[1:], steps[2:], [*steps[3:], steps[-1]], strict=False):
         in_len = (in_len or before.argval == "len") and not before.opname.startswith("CALL")
-        if not (step.opname.startswith("LOAD_") and step.opname not in _CONSTANTS and isinstance(step.argval, str)):
-            continue
         name = step.argval
-        tests_truth = after.opname in ("UNARY_NOT", "TO_BOOL") or after.opname.endswith(("IF_TRUE", "IF_FALSE"))
-        if in_len or tests_truth:
+        if step.opname == "STORE_GLOBAL" or (step.opname == "STORE_DEREF" and name in code.co_freevars):
+            found.assigned.add(name)
+        if not (step.opname.startswith("LOAD_") and step.opname not in _CONSTANTS and isinstance(name, str)):
+            continue
+        if not step.opname.startswith("LOAD_FAST") and (in_len or _reads_it(after.opname, later.opname)):
             found.measured.add(name)
-        if name in _ALSO_ELSEWHERE:
+        is_on_a_local = before.opname.startswith("LOAD_FAST") and not imports_it
+        if name in _ALSO_ELSEWHERE and not is_on_a_local:
             found.names.add(f"{before.argval}.")
-        if name in _ONLY_IN_TORCH or (name in _ALSO_ELSEWHERE and before.argval in ("dist", "distributed")):
-            found.calls_torch_collective = True
+            found.calls_torch_collective |= before.argval in ("dist", "distributed")
+        found.calls_torch_collective |= name in _ONLY_IN_TORCH
         if name in _RANK_COUNTS and not (after.opname in _CONSTANTS and later.opname == "COMPARE_OP"):
             found.counts_ranks = True
     for inner in (_scan(each) for each in code.co_consts if isinstance(each, CodeType)):
         found.include(inner)
+    found.assigned -= set(code.co_cellvars)
     return found
+
+
+def _reads_it(after: str, later: str) -> bool:
+    """By the two instructions that follow a name: `if x`, `for _ in x`, `f(x)`, `f(x, 0)` or `x[-9:]`."""
+    calls = ("CALL", "PRECALL", "KW_NAMES")
+    if after in _CONSTANTS:
+        return later in _CONSTANTS or later.startswith(calls)
+    return (
+        after in ("UNARY_NOT", "TO_BOOL", "GET_ITER") or after.startswith(calls) or after.endswith(("_TRUE", "_FALSE"))
+    )

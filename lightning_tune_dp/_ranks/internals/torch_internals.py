@@ -100,6 +100,12 @@ def compiled_from(function: Any) -> tuple[Callable[[Any], Any], Any] | None:
     return context, original
 
 
+def forward_hooks_in(model: torch.nn.Module) -> list[Any]:
+    return [
+        hook for each in model.modules() for hook in (*each._forward_pre_hooks.values(), *each._forward_hooks.values())
+    ]
+
+
 def compiled_call_of(module: torch.nn.Module) -> Any:
     """What `module.compile()` has made. A pickle leaves it out."""
     return module._compiled_call_impl

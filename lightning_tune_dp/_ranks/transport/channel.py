@@ -188,5 +188,6 @@ def _check_alike(entries: dict[int, _Entry]) -> None:
         doing = ", ".join(f"rank {rank} in {entry.name} ({entry.operation})" for rank, entry in entries.items())
         raise RuntimeError(
             f"The ranks are in different collectives: {doing}. Every rank must make the same ones, so do not put "
-            "`self.all_gather`, `trainer.save_checkpoint` or `trainer.log_dir` under `if trainer.is_global_zero`."
+            "`self.all_gather`, `trainer.save_checkpoint`, `trainer.log_dir` or a metric's `compute()` in a training "
+            "step under `if trainer.is_global_zero`."
         )
