@@ -117,6 +117,7 @@ class MetricObjects:
         self._collections, self._stage = groups, "training" if in_training else "evaluation"
         self._read_in_a_step.clear()
         self._numbers.clear()
+        self._given_the_loss.clear()
         self._wholes = {key: Share.of(metric) for key, metric in self._metrics.items()}
         for metric in self._metrics.values():
             self._keep_own_share(metric)

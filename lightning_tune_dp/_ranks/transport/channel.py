@@ -141,10 +141,10 @@ class Channel:
         serial = (self._intersections,)
         self._drop_before(name, serial)
         if self.rank:
-            self.post(name, serial, own)
-        common = own.intersection(*self.take(name, serial)) if own else own
+            self.post(name, serial, own or None)  # None needs no pickling
+        common = own.intersection(*(theirs or () for theirs in self.take(name, serial))) if own else own
         if not self.rank:
-            self.post(name, serial, common)
+            self.post(name, serial, common or None)
         return common
 
     def _drop_before(self, topic: Hashable, serial: Serial) -> None:
