@@ -160,6 +160,7 @@ def test_a_cluster_that_can_grow_is_waited_for(tmp_path, caplog, monkeypatch):
     assert "Waiting for the cluster to grow. Each trial asks for 2 CPUs on a node" in caplog.text
 
 
+@pytest.mark.slow
 def test_gpus_that_torch_cannot_use_become_cpu_ranks(capfd):
     if torch.cuda.is_available():
         pytest.skip("torch can use this machine's GPUs")

@@ -140,6 +140,7 @@ def test_a_kill_while_writing_resumes_only_the_fit_that_wrote_the_checkpoint(tmp
     run_python("-c", f"{program}; assert 'lightning_tune_dp' not in sys.modules")
 
 
+@pytest.mark.slow
 def test_a_restored_search_gets_back_the_whole_checkpoints_that_it_had_forgotten(tmp_path, monkeypatch):
     monkeypatch.setenv("TUNE_GLOBAL_CHECKPOINT_S", "1000")
     epochs_again = {"whole": [], "every third": [3], "cut short": [2, 3], "mixed up": [1, 2, 3], "no metadata": [3]}
@@ -195,6 +196,7 @@ def test_it_resumes_on_another_device_count(tmp_path):
     assert_same_weights(final_weights(results[0]), unbroken(max_epochs=4))
 
 
+@pytest.mark.slow
 def test_pbt_takes_the_donors_state_and_its_own_learning_rate(tmp_path):
     class Model(Regression):
         def configure_optimizers(self):
