@@ -11,6 +11,7 @@ _CURES = {
     "same card": "Set CUDA_DEVICE_ORDER=PCI_BUS_ID before Ray starts, and give Ray no more GPUs than there are.",
     "out of memory": "Other processes fill a card: see `nvidia-smi`. In a search, `gpu_memory_gb` avoids such cards.",
     "NCCL": "Run again with NCCL_DEBUG=INFO. NCCL_P2P_DISABLE=1 helps on some boards, a larger /dev/shm in Docker.",
+    "no kernel image": "This build of torch does not support these cards. pytorch.org lists builds for other CUDAs.",
     "No module named": "Install the same packages on every node.",
     "invalid device ordinal": "Ray was given more GPUs than the node has: see `ray start --num-gpus`.",
 }

@@ -11,7 +11,7 @@ from torch.distributed.fsdp import CPUOffloadPolicy
 from lightning_tune_dp import TuneFSDPStrategy
 from lightning_tune_dp._ranks.transport import group
 from tests import one_device
-from tests.gpu.ranks import SIMULATED, on_cards
+from tests.gpu.ranks import SIMULATED, on_cards, trainer_on_cards
 from tests.integration import test_collected, test_one_model
 from tests.integration.test_step import events_of_a_step
 from tests.integration.test_training import Branches
@@ -48,6 +48,16 @@ def test_resuming(strategy, tmp_path):
         return model.state_dict()
 
     assert_one_answer(program, STRATEGIES[strategy])
+
+
+def test_offload_with_an_optimizer_that_starts_with_a_state_and_not_with_a_scaler():
+    class Model(Regression):
+        def configure_optimizers(self):
+            return torch.optim.Adagrad(self.parameters(), lr=0.1, foreach=False)
+
+    assert_one_answer(fitting(Model, DATA[0]), STRATEGIES["FSDP with offload"])
+    with pytest.raises(ValueError, match='Pass `precision="bf16-mixed"`'):
+        trainer_on_cards(STRATEGIES["FSDP with offload"](), precision="16-mixed").fit(build(pl), DATA[0]())
 
 
 def test_collected_outputs_and_metrics():
@@ -90,7 +100,8 @@ def test_mixed_precision(precision):
     assert_one_answer(fitting(Model, lambda: loader(112, 8), precision=precision), tolerance=0.05)
 
 
-def test_sync_batchnorm():
+@pytest.mark.parametrize("strategy", [partial(on_cards, bucket_cap_mb=1e-5), STRATEGIES["FSDP"]], ids=["DDP", "FSDP"])
+def test_sync_batchnorm(strategy):
     """The last batch leaves one rank with a stand-in, and one sample alone takes the branch."""
 
     class Model(Regression):
@@ -99,16 +110,20 @@ def test_sync_batchnorm():
             self.net[1] = nn.Sequential(nn.Unflatten(1, (2, 4)), nn.BatchNorm1d(2), nn.Flatten(), nn.Tanh()).double()
             self.for_row_3 = nn.Linear(4, 1).double()
 
+        def on_train_start(self):
+            self.branches = not getattr(self.trainer.strategy, "shards", False)
+            if self.branches:
+                self.net[0].weight.register_hook(lambda gradient: 1 * gradient)
+
         def loss(self, batch):
             x, y, row = batch
-            extra = (row == 3)[:, None] * self.for_row_3(x) if (row == 3).any() else 0
+            extra = (row == 3)[:, None] * self.for_row_3(x) if (row == 3).any() or not self.branches else 0
             return (self(x) + extra - y).square().mean()
 
         def configure_optimizers(self):
             return torch.optim.SGD(self.parameters(), lr=0.05)
 
-    small_buckets = partial(on_cards, bucket_cap_mb=1e-5)
-    assert_one_answer(fitting(Model, *DATA, sync_batchnorm=True), small_buckets, tolerance=1e-7)
+    assert_one_answer(fitting(Model, *DATA, sync_batchnorm=True), strategy, tolerance=1e-7)
 
 
 @pytest.mark.skipif(SIMULATED, reason="the compiler cannot trace simulated cards")

@@ -133,7 +133,10 @@ def test_mixed_precision(pl):
     torch.testing.assert_close(*model.weights, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("part", ["model", "layer", "function"])
+OLD_COMPILER = pytest.mark.skipif(torch.__version__ < "2.7", reason="it fails on `self.log`, on one device too")
+
+
+@pytest.mark.parametrize("part", [pytest.param("model", marks=OLD_COMPILER), "layer", "function"])
 def test_torch_compile(part):
     class Model(Regression):
         def forward(self, x):

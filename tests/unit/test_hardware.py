@@ -95,6 +95,8 @@ def test_nccl_is_on_loopback_only_in_a_process_that_will_stay_on_its_machine(mon
     assert not group._keeps_nccl_on_loopback(two, addresses[0])
     addresses.pop()
     assert group._keeps_nccl_on_loopback(one, group.LOOPBACK)
+    assert not group._keeps_nccl_on_loopback(two, addresses[0])  # no communicator has been built yet
+    monkeypatch.setattr(group, "_nccl_is_on_loopback", True)
     with pytest.raises(RuntimeError, match="NCCL cannot change its interface"):
         group._keeps_nccl_on_loopback(two, addresses[0])
 

@@ -79,6 +79,11 @@ def test_what_is_compiled_arrives_with_its_options_and_what_is_not_stays_so():
     (layer := torch.nn.Sequential(Doubling())).compile(backend=adding_one)
     assert travelled(torch.compile(twice, backend=adding_one))(one) == 3
     assert travelled(layer)(one) == layer(one) == 3
+
+    def counting_symbols(graph, inputs):
+        return lambda *arguments: [torch.tensor(len(inputs))]
+
+    assert travelled(torch.compile(lambda x: 3 * x, backend=counting_symbols, dynamic=True))(torch.ones(5)) == 2
     with pytest.raises(torch._dynamo.exc.Unsupported):
         travelled(torch.compile(breaks_the_graph, backend="eager", fullgraph=True))(one)
     for recursive in (True, False):

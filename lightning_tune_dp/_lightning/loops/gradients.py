@@ -149,7 +149,7 @@ class Gradients:
         if len(self._reached) < len(self._covered) and not wrapper.static_graph:
             unused = {index for index, each in enumerate(self._covered) if each.grad is None}
             missing = [each for each in self._covered if each not in self._reached]
-            with torch.enable_grad(), _trainable(missing):
+            with torch.enable_grad(), _trainable(missing), torch_internals.without_gradient_hooks(missing):
                 _NoGradient.apply(*missing).backward()
         # DDP has filled in zeros, on which weight decay and momentum would act. One device leaves None.
         if unused := self._channel.intersect(unused, "the unused parameters"):

@@ -22,7 +22,7 @@ from lightning_tune_dp._lightning.strategies import arguments, binding
 from lightning_tune_dp._lightning.strategies.launcher import Launcher
 from lightning_tune_dp._ranks import call
 from lightning_tune_dp._ranks.failures import memory
-from lightning_tune_dp._ranks.transport.group import connect
+from lightning_tune_dp._ranks.transport.group import DEFAULT_TIMEOUT, connect
 from lightning_tune_dp._tune import reporting
 from lightning_tune_dp._upstream import Seam, moved, replaced
 
@@ -181,7 +181,7 @@ class TuneDDPStrategy(StrategyHooks, DDPStrategy):
     @override
     def setup(self, trainer: Trainer) -> None:
         if self._shared and (trainer.state.fn == "fit" or self.shards):
-            connect(self.root_device)
+            connect(self.root_device, self.timeout or DEFAULT_TIMEOUT)
         if self._shared and trainer.state.fn == "fit" and not self.shards:
             super().setup(trainer)
         else:  # DDP's own would send all weights, which the ranks have already

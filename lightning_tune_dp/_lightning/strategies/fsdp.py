@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from lightning.pytorch.utilities import move_data_to_device
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, register_fsdp_forward_method
 from torch.distributed.tensor import DTensor
@@ -95,7 +96,19 @@ class TuneFSDPStrategy(TuneDDPStrategy):
     def setup(self, trainer: Trainer) -> None:
         if self._shared and trainer.state.fn == "fit":
             self.apply_sync_batchnorm(trainer.lightning_module)
+        if self._offloads and trainer.precision == "16-mixed":
+            raise ValueError(
+                'With `CPUOffloadPolicy`, the loss scaler of `precision="16-mixed"` would read its scale before that '
+                'has reached the CPU. Pass `precision="bf16-mixed"`.'
+            )
         super().setup(trainer)
+        for optimizer in self.optimizers if self._offloads else ():  # Lightning has moved their state to the card
+            for parameter, state in optimizer.state.items():
+                state.update(move_data_to_device(dict(state), parameter.device))
+
+    @property
+    def _offloads(self) -> bool:
+        return isinstance(self.fully_shard_arguments.get("offload_policy"), CPUOffloadPolicy)
 
     @override
     def model_to_device(self) -> None:
@@ -119,7 +132,7 @@ class TuneFSDPStrategy(TuneDDPStrategy):
         sharding.shard(model, self.auto_wrap_policy, {"mesh": mesh, **self.fully_shard_arguments})
         for name in _STEPS:
             register_fsdp_forward_method(model, name)
-        if isinstance(self.fully_shard_arguments.get("offload_policy"), CPUOffloadPolicy):
+        if self._offloads:
             sharding.move_all_but_shards(model, self.root_device)
             return model
         return model.to(self.root_device)

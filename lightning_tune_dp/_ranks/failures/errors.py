@@ -20,7 +20,7 @@ _FROM_A_BACKEND = re.compile(r"gloo[/\\]|Connection (reset|closed) by peer|NCCL 
 _OF_A_PEER = re.compile(
     r"remote process|ncclRemoteError|Connection (reset|closed|refused)|aborted|gloo[/\\]|Broken pipe"
 )
-_TIMED_OUT = re.compile(r"[Tt]imed out|[Tt]imeout")
+_TIMED_OUT = re.compile(r"(?<!Connection )[Tt]imed out|[Tt]imeout")
 
 
 def is_echo(error: BaseException) -> bool:

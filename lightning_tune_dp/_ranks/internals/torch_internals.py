@@ -3,16 +3,19 @@
 import functools
 import gc
 import importlib
+import inspect
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from datetime import timedelta
+from types import FunctionType
 from typing import Any
 
 import torch
 from torch.distributed.device_mesh import DeviceMesh
 from torch.utils.data import DataLoader
 
+_COMPILER_OPTIONS = ("compiler_config", "dynamic", "error_on_graph_break", "export", "fullgraph")
 _IGNORED = "_ddp_params_and_buffers_to_ignore"
 
 
@@ -89,6 +92,10 @@ def release_group(wrapper: torch.nn.parallel.DistributedDataParallel) -> None:
 def compiled_from(function: Any) -> tuple[Callable[[Any], Any], Any] | None:
     """For what `torch.compile` or `torch.compiler.disable` has made: the decorator with its options, and its input."""
     original = vars(function).get("_torchdynamo_orig_callable")
+    if original is None and vars(function).get("_torchdynamo_disable"):  # torch 2.6 marks the function's code
+        plain = FunctionType(function.__code__, function.__globals__, None, function.__defaults__, function.__closure__)
+        plain.__kwdefaults__ = function.__kwdefaults__
+        return functools.partial(torch.compiler.disable, recursive=False), plain
     if original is None or not function.__globals__.get("__name__", "").startswith("torch._dynamo"):
         return None  # `functools.wraps` copies the mark to other wrappers
     closure = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
@@ -104,6 +111,28 @@ def forward_hooks_in(model: torch.nn.Module) -> list[Any]:
     return [
         hook for each in model.modules() for hook in (*each._forward_pre_hooks.values(), *each._forward_hooks.values())
     ]
+
+
+def reduce_compiler(context: Any) -> Any:
+    """For the decorator behind `torch.compile`. Its own pickle sets options such as `dynamic` too late to count."""
+    kind, arguments, _ = context.__reduce__()
+    names = [name for name in _COMPILER_OPTIONS if name in inspect.signature(kind).parameters]
+    return functools.partial(
+        kind, **{name: getattr(context, name, vars(context).get(f"_{name}")) for name in names}
+    ), arguments
+
+
+@contextmanager
+def without_gradient_hooks(parameters: list[torch.Tensor]) -> Iterator[None]:
+    """Those of `register_hook`, which would be called with None."""
+    kept = [(each._backward_hooks, dict(each._backward_hooks)) for each in parameters if each._backward_hooks]
+    for hooks, _ in kept:
+        hooks.clear()
+    try:
+        yield
+    finally:
+        for hooks, content in kept:
+            hooks.update(content)
 
 
 def compiled_call_of(module: torch.nn.Module) -> Any:

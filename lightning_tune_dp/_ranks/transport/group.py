@@ -8,6 +8,7 @@ import os
 import socket
 import sys
 import threading
+import time
 from collections.abc import Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
@@ -30,6 +31,7 @@ LOOPBACK = "127.0.0.1"
 DEFAULT_TIMEOUT = timedelta(minutes=30)
 _HEAD_START = timedelta(minutes=2)
 """Of our deadline over NCCL's, at which torch aborts the communicator and lets the ranks go on with garbage."""
+_SECONDS_TO_NAME_A_LATE_RANK = 10
 _NCCL_DEFAULTS = {
     "TORCH_NCCL_ASYNC_ERROR_HANDLING": "2",
     "TORCH_NCCL_DUMP_ON_TIMEOUT": "0",
@@ -82,7 +84,6 @@ def open_store(layout: Layout, backend: str, timeout: timedelta) -> tuple[dist.S
 
 def _keeps_nccl_on_loopback(layout: Layout, host: str) -> bool:
     """NCCL reads its interface once in a process. So loopback is only for one that will never span machines."""
-    global _nccl_is_on_loopback
     if _nccl_is_on_loopback and host != LOOPBACK:
         raise RuntimeError(
             "This process has used NCCL on loopback, when its cluster had one machine, and NCCL cannot change its "
@@ -90,15 +91,13 @@ def _keeps_nccl_on_loopback(layout: Layout, host: str) -> bool:
         )
     in_trial = layout.nodes[0].bundle is not None
     nodes = ray.nodes() if ray.is_initialized() and not in_trial else []
-    stays = layout.on_one_machine and len({node["NodeManagerAddress"] for node in nodes if node["Alive"]}) <= 1
-    _nccl_is_on_loopback |= stays and layout.world_size > 1
-    return stays
+    return layout.on_one_machine and len({node["NodeManagerAddress"] for node in nodes if node["Alive"]}) <= 1
 
 
 @contextmanager
 def joined(rank: Rank, rendezvous: Rendezvous, store: dist.Store | None) -> Iterator[None]:
     """NCCL builds its communicator at the first collective on a card, so a call without one does not pay for it."""
-    global _nccl
+    global _nccl, _nccl_is_on_loopback
     torch_internals.import_what_binds_the_default_group()
     variables = environment.like_torchrun(rank, rendezvous.host, rendezvous.port) | _network_variables(rendezvous)
     if rendezvous.uses_nccl:
@@ -123,6 +122,7 @@ def joined(rank: Rank, rendezvous: Rendezvous, store: dist.Store | None) -> Iter
                 yield
             finally:
                 groups |= torch_internals.live_groups()
+                _nccl_is_on_loopback |= rendezvous.nccl_on_loopback and bool(nccl_collectives())
         except BaseException:
             if rendezvous.uses_nccl:  # an orderly shutdown would wait for collectives that will never finish
                 abort()
@@ -140,7 +140,7 @@ def nccl_collectives() -> int | None:
     return None if backend is None else torch_internals.collectives_of(backend)
 
 
-def connect(device: torch.device) -> None:
+def connect(device: torch.device, timeout: timedelta) -> None:
     """Every rank calls this to build NCCL's communicator now.
 
     That is done in a thread, since nothing can free a rank that waits in there for a peer that has failed.
@@ -152,14 +152,22 @@ def connect(device: torch.device) -> None:
     def first_collective() -> None:
         try:
             torch.cuda.set_device(device)
-            dist.all_reduce(torch.zeros(1, device=device))
+            dist.all_reduce(probe := torch.zeros(1, device=device))
+            probe.item()
             connected.set_result(None)
         except Exception as error:
             connected.set_exception(error)
 
     thread = threading.Thread(target=first_collective, name="lightning_tune_dp connecting", daemon=True)
     thread.start()
+    deadline = time.monotonic() + timeout.total_seconds() + _SECONDS_TO_NAME_A_LATE_RANK
     while thread.is_alive():
+        if time.monotonic() > deadline:
+            raise TimeoutError(
+                f"NCCL has not connected the ranks within the timeout of {timeout.total_seconds():g} s. Run again with "
+                "NCCL_DEBUG=INFO. Between nodes check NCCL_SOCKET_IFNAME and the firewall. On one node try "
+                "NCCL_P2P_DISABLE=1."
+            )
         thread.join(0.05)  # short, so that the watchdog's interruption arrives
     connected.result()
 

@@ -5,6 +5,7 @@ one more copy of a dataset however many ranks it has, a rank that writes to it c
 is left behind by a kill.
 """
 
+import ctypes
 import io
 import mmap
 import os
@@ -21,6 +22,8 @@ from lightning_tune_dp._ranks.transport.connections import Connection
 
 _SMALLEST_SHARED = 64 * 1024
 _ALIGNMENT = 64
+_CLOSE_ON_EXEC = 1
+_memfd_create = getattr(ctypes.CDLL(None), "memfd_create", None)  # conda builds Python without `os.memfd_create`
 
 
 class Payload:
@@ -91,7 +94,7 @@ class _MemoryFile:
 
     def append(self, view: memoryview) -> int:
         if self._file is None:
-            self._file = open(os.memfd_create("ranks"), "r+b") if hasattr(os, "memfd_create") else io.BytesIO()  # noqa: SIM115
+            self._file = open(_memfd_create(b"ranks", _CLOSE_ON_EXEC), "r+b") if _memfd_create else io.BytesIO()  # noqa: SIM115
         self._file.write(bytes(-self._file.tell() % _ALIGNMENT))
         start: int = self._file.tell()
         self._file.write(view)

@@ -69,6 +69,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return _reopened(obj)
         elif kind is FunctionType and not _is_importable(obj) and (made := torch_internals.compiled_from(obj)):
             return _apply, made
+        elif kind.__name__ == "OptimizeContext" and kind.__module__.startswith("torch."):
+            return torch_internals.reduce_compiler(obj)
         elif kind.__name__ == "Trial" and kind.__module__.startswith("optuna."):
             # A live trial would draw other values on each rank, and write to the study from all of them.
             return sys.modules["optuna"].trial.FixedTrial, (obj.params, obj.number)
