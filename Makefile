@@ -6,7 +6,7 @@ NEWEST_PYTHON ?= python3.13
 PYTEST = $(VENV)/bin/python -m pytest
 CORE_TESTS := $(addprefix tests/unit/test_,$(addsuffix .py,upstream arguments pickling channel)) \
 	$(addprefix tests/integration/test_,$(addsuffix .py,strategy evaluation training split_batches sharding trials resume \
-		step collected loaders one_model differential failures)) \
+		step collected loaders one_model differential failures functions)) \
 	tests/libraries/test_optuna.py
 FOR_CORE_TESTS := -e . pytest pytest-timeout tensorboard torchdata
 

@@ -24,6 +24,16 @@ def abort_process_groups() -> None:
     torch.distributed.distributed_c10d._abort_process_group(torch.distributed.group.WORLD)
 
 
+def destroy_process_groups() -> None:
+    """In torch 2.6 a group joins gloo's threads while it holds the GIL, which they need to free their last tensors.
+
+    A backend's own destructor releases the GIL, so the backends are made to go last.
+    """
+    backends = [group._get_backend(device) for group in live_groups() for device in group._device_types]
+    torch.distributed.destroy_process_group()
+    backends.clear()
+
+
 def live_groups() -> weakref.WeakSet[torch.distributed.ProcessGroup]:
     return weakref.WeakSet(torch.distributed.distributed_c10d._world.pg_map)
 

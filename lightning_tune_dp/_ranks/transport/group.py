@@ -130,7 +130,7 @@ def joined(rank: Rank, rendezvous: Rendezvous, store: dist.Store | None) -> Iter
         finally:
             sys.excepthook, _nccl = excepthook, None
             if dist.is_initialized():  # the user's code may have destroyed it
-                dist.destroy_process_group()
+                torch_internals.destroy_process_groups()
             torch_internals.free_from_meshes(groups)
 
 
