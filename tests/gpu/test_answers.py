@@ -110,7 +110,7 @@ def test_sync_batchnorm(strategy):
             self.net[1] = nn.Sequential(nn.Unflatten(1, (2, 4)), nn.BatchNorm1d(2), nn.Flatten(), nn.Tanh()).double()
             self.for_row_3 = nn.Linear(4, 1).double()
 
-        def on_train_start(self):
+        def on_fit_start(self):
             self.branches = not getattr(self.trainer.strategy, "shards", False)
             if self.branches:
                 self.net[0].weight.register_hook(lambda gradient: 1 * gradient)
