@@ -4,6 +4,7 @@ import logging
 import random
 from contextlib import contextmanager
 from datetime import timedelta
+from functools import partial
 
 import lightning.pytorch as pl
 import numpy as np
@@ -25,6 +26,11 @@ def warnings_said():
         yield said
     finally:
         log.removeHandler(handler)
+
+
+def in_pieces(size, strategy=TuneDDPStrategy, **arguments):
+    """For the `strategy` of `run`."""
+    return partial(strategy, micro_batch_size=size, **arguments)
 
 
 def run(program, ranks, strategy=TuneDDPStrategy, **settings):

@@ -27,6 +27,12 @@ class Notices:
     def is_new(self, subject: str) -> bool:
         return subject not in self._subjects
 
+    def is_first_look(self, subject: str) -> bool:
+        """For a check that is made once."""
+        is_new = self.is_new(subject)
+        self._subjects.add(subject)
+        return is_new
+
     def take_unsaid(self) -> list[tuple[list[str], str]]:
         """The arguments for rank 0's `warn_of`."""
         unsaid, self._unsaid = self._unsaid, []

@@ -34,7 +34,7 @@ def read_meters() -> list[Reading]:
     return [] if this_call is None else this_call.channel.gather(this_call.meter.read(), "the meters of a report")
 
 
-def result_of(metrics: Mapping[str, Any], readings: list[Reading]) -> dict[str, Any]:
+def result_of(metrics: Mapping[str, Any], readings: list[Reading], size_of_pieces: int | None = None) -> dict[str, Any]:
     """The metrics, with the fields that say where the trial runs. Users store those, so their names are fixed."""
     this_call, this_trial, result = call.current(), trial.current(), dict(metrics)
     if this_call is None or this_trial is None:
@@ -46,6 +46,8 @@ def result_of(metrics: Mapping[str, Any], readings: list[Reading]) -> dict[str, 
         "ranks/started_at": this_trial.started_at,
         "ranks/reported_at": time.time(),
     }
+    if size_of_pieces is not None:
+        result["ranks/micro_batch_size"] = size_of_pieces
     for rank, (memory, speed) in enumerate(readings):
         result[f"ranks/peak_memory_gb/{rank}"] = memory
         if speed is not None:

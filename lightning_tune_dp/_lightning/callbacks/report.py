@@ -164,6 +164,7 @@ class TuneReportCallback(Callback):
         if not trainer.strategy.broadcast(bool(metrics)):
             return
         progress.reports += 1
+        size = getattr(trainer.strategy, "size_of_pieces", None)
         is_last = trainer.current_epoch == trainer.max_epochs or trainer.global_step == trainer.max_steps
         is_due = progress.reports % self._checkpoint_every == 0 or is_last or trainer.should_stop
         readings = reporting.read_meters()
@@ -178,7 +179,7 @@ class TuneReportCallback(Callback):
                     lost_checkpoints,
                 )  # imports ray.tune, which the other ranks do without
 
-                lost_checkpoints.report(this_trial, reporting.result_of(metrics, readings), checkpoint)
+                lost_checkpoints.report(this_trial, reporting.result_of(metrics, readings, size), checkpoint)
         reporting.wait_for_rank_0()
 
     def _choose_metrics(self, trainer: Trainer, epoch_ended: bool) -> dict[str, float]:

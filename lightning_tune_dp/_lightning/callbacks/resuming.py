@@ -65,6 +65,10 @@ class Progress:
         if self._restored is not None:
             self.reports, trainer.should_stop = self._restored["reports"], self._restored["should_stop"]
             trainer.callback_metrics.update(self._restored["metrics"])
+            if self._restored.get("pieces") and hasattr(trainer.strategy, "resume_pieces"):
+                trainer.strategy.resume_pieces(
+                    self._restored["pieces"], is_own=self._restored["trial_id"] == self._trial_id
+                )
             # A sanity check would clear them, and the fit that wrote the checkpoint has passed it.
             self.changes.enter_context(replaced(trainer, "num_sanity_val_steps", 0))
 
@@ -97,6 +101,7 @@ class Progress:
             },
             "optimizer_settings": settings,
             "random_state": torch.get_rng_state(),
+            "pieces": getattr(trainer.strategy, "state_of_pieces", dict)(),
         }
         with ExitStack() as stack:
             url, checkpoint = stack.enter_context(_staging(trainer)) if trainer.is_global_zero else (None, None)

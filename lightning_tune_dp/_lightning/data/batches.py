@@ -1,4 +1,4 @@
-"""A batch of any structure, and one rank's piece of it."""
+"""A batch of any structure, and one rank's slice of it."""
 
 import enum
 from collections.abc import Iterable, Mapping
@@ -10,7 +10,7 @@ import torch
 
 
 @dataclass(frozen=True)
-class Piece:
+class Slice:
     """What one rank has of one training loader's batch."""
 
     batch: Any

@@ -28,6 +28,21 @@ def share_of(parts: Sequence[Sequence[Any]], rank: int) -> Share:
     return Share(parts[rank], len(parts[rank])) if rank < len(parts) else Share(parts[-1], 0)
 
 
+def cut(samples: int, size: int, smallest: int = 1) -> list[range]:
+    """Code that is used to several samples, as with `squeeze()` or BatchNorm, is spared a single one at the end."""
+    edges = [*range(0, samples, size), samples]
+    if len(edges) > 2 and samples % size == 1:
+        if size > 2:
+            edges[-2] -= 1
+        elif smallest > 1:
+            del edges[-2]
+    return [range(start, end) for start, end in pairwise(edges)]
+
+
+def own_or_stand_in(pieces: list[list[range]], rank: int) -> list[range]:
+    return pieces[rank] or [next(theirs for theirs in reversed(pieces) if theirs)[-1]]
+
+
 @dataclass(frozen=True)
 class Dealer:
     """Turns the batches that one device would see into steps, each a list of the ranks' parts."""
@@ -38,6 +53,17 @@ class Dealer:
     may_regroup: bool = False
     """Whether the batches are mere runs of samples, which a short last step may divide anew."""
     drop_last: bool = False
+    smallest_piece: int = 1
+    """What the model needs. Unlike `smallest`, it does not depend on the number of ranks."""
+
+    def pieces(self, samples: int, size: int | None) -> list[list[range]]:
+        """For each rank a run of consecutive pieces. Without a size, its slice is its one piece."""
+        runs: list[Any]
+        if size is None:
+            runs = [[span] for span in split(range(samples), self.ranks, self.smallest)]
+        else:
+            runs = split(cut(samples, size, self.smallest_piece), self.ranks)
+        return [*map(list, runs), *([] for _ in range(self.ranks - len(runs)))]
 
     def steps(self, batches: Iterable[Sequence[Any]]) -> Iterator[list[Sequence[Any]]]:
         """Reads no sooner than it must, since a sampler's random state depends on how far it was read."""

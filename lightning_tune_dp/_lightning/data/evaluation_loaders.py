@@ -12,7 +12,10 @@ import torch
 from torch.utils.data import DataLoader
 
 from lightning_tune_dp._lightning.data import collating, loaders
+from lightning_tune_dp._lightning.data.cutter import Cutter
+from lightning_tune_dp._lightning.data.dealing import Dealer
 from lightning_tune_dp._lightning.data.noise import Noise
+from lightning_tune_dp._lightning.data.pieces import Samples
 from lightning_tune_dp._lightning.data.streams import Stream
 from lightning_tune_dp._lightning.internals import data as lightning_data
 from lightning_tune_dp._ranks.call import Call
@@ -22,21 +25,26 @@ from lightning_tune_dp._ranks.process.randomness import RandomState
 
 ELSEWHERE = object()
 """Stands for a batch that this rank has not loaded."""
+_ALL_PIECES_HERE = Dealer(1, split_batches=True)
 
 
-def for_evaluation(loader: Any, call: Call, noise: Noise, *, deal: bool, zipped: bool, watches: bool) -> "Loader":
+def for_evaluation(
+    loader: Any, call: Call, noise: Noise, cutter: Cutter | None, *, deal: bool, zipped: bool, watches: bool
+) -> "Loader":
     """The positions of loaders that Lightning zips together are not those of the steps, so all ranks read them all."""
     deal = not loaders.shards_itself(loader, call) and deal
     if deal and not zipped and loaders.has_indices(loader) and loaders.length_of(loader) is not None:
-        return _IndexedLoader(loader, call, noise, watches=watches)
-    return _StreamedLoader(loader, call, noise, deal=deal)
+        return _IndexedLoader(loader, call, noise, cutter, watches=watches)
+    return _StreamedLoader(loader, call, noise, cutter, deal=deal)
 
 
 class _IndexedLoader(loaders.IndexedLoader):
     repeated = False
 
-    def __init__(self, loader: DataLoader[Any], call: Call, noise: Noise, *, watches: bool) -> None:
-        super().__init__(loader, call, noise, watches=watches)
+    def __init__(
+        self, loader: DataLoader[Any], call: Call, noise: Noise, cutter: Cutter | None, *, watches: bool
+    ) -> None:
+        super().__init__(loader, call, noise, cutter, watches=watches)
         self.limit = math.inf
         self.wants_all = self.has_all = False
         """Whether this rank is to load every batch from the next pass on, and whether it does in this one."""
@@ -57,13 +65,18 @@ class _IndexedLoader(loaders.IndexedLoader):
         self.has_all, again, self._is_rewound = self.wants_all, self._is_rewound, False
         if not again:
             self._batches = None
-        rank = 0 if self.has_all else self.call.rank
-        watched = None if self.has_all else self.watched
-        collator = collating.Collator(self, slices=False, counts=False, watched=watched, noise_of=rank)  # type: ignore[arg-type]
-        own = self.load(self._start_sampler, collator, **({"generator": torch.Generator()} if again else {}))
+        own = self._load_own(**({"generator": torch.Generator()} if again else {}))
         if self.deepest:
             self._agreed()
         return self._positions(own, self._passes)
+
+    def _load_own(self, **attributes: Any) -> Iterator[Any]:
+        if self.cutter is not None:
+            return self.load_pieces(self._start_sampler, _ALL_PIECES_HERE, **attributes)
+        rank = 0 if self.has_all else self.call.rank
+        watched = None if self.has_all else self.watched
+        collator = collating.Collator(self, slices=False, counts=False, watched=watched, noise_of=rank)  # type: ignore[arg-type]
+        return (each.batch for each in self.load(self._start_sampler, collator, **attributes))
 
     def _start_sampler(self) -> Iterator[Any]:
         if self._batches is None:
@@ -81,19 +94,23 @@ class _IndexedLoader(loaders.IndexedLoader):
         return self._batches
 
     def _own_indices(self) -> Iterator[Any]:
-        yield from self._agreed() if self.has_all else self._agreed()[self.call.rank :: self.call.world_size]
+        for position, indices in enumerate(self._agreed()):
+            if self._is_mine(position):
+                yield indices if self.cutter is None else self.cutter.order(indices, position)
 
-    def _positions(self, own: Iterator[collating.Collated], this_pass: int) -> Iterator[Any]:
+    def _is_mine(self, position: int) -> bool:
+        return self.has_all or position % self.call.world_size == self.call.rank
+
+    def _positions(self, own: Iterator[Any], this_pass: int) -> Iterator[Any]:
         for position in range(len(self._agreed())):
-            is_mine = self.has_all or position % self.call.world_size == self.call.rank
-            yield next(own).batch if is_mine and this_pass == self._passes else ELSEWHERE
+            yield next(own) if self._is_mine(position) and this_pass == self._passes else ELSEWHERE
 
 
 class _StreamedLoader(Stream):
     has_all = True
 
-    def __init__(self, loader: Any, call: Call, noise: Noise, *, deal: bool) -> None:
-        super().__init__(loader, call, noise, deal=deal)
+    def __init__(self, loader: Any, call: Call, noise: Noise, cutter: Cutter | None, *, deal: bool) -> None:
+        super().__init__(loader, call, noise, cutter, deal=deal)
         self.limit = math.inf
         self.wants_all = False
         self.repeated = False
@@ -126,7 +143,7 @@ class _StreamedLoader(Stream):
         with self.noise.shared():
             self._at_start = RandomState.capture(), list(map(randomness.state_of, self._generators))
         self._is_read = False
-        return self._positions(self.read(), self._passes)
+        return self._positions(self.read_uncut(_ALL_PIECES_HERE), self._passes)
 
     def _positions(self, batches: Iterator[Any], this_pass: int) -> Iterator[Any]:
         with self.noise.shared():
@@ -139,7 +156,7 @@ class _StreamedLoader(Stream):
         while this_pass == self._passes and (taken := list(islice(batches, 1))):
             position += 1
             self._is_read = position >= self.limit
-            yield taken[0]
+            yield self.cutter.of_samples(taken[0]) if self.cutter and isinstance(taken[0], Samples) else taken[0]
         self._is_read = True
         # Lightning closes a loader's books only on ranks that have had something from it.
         missing = (self.length or 1) - position if this_pass != self._passes or not self.dealt else 0

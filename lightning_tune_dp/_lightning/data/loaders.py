@@ -9,7 +9,10 @@ from typing import Any
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 from lightning_tune_dp._lightning.data.collating import Collated, Collator, generators_in
+from lightning_tune_dp._lightning.data.cutter import Cutter
+from lightning_tune_dp._lightning.data.dealing import Dealer
 from lightning_tune_dp._lightning.data.noise import Noise
+from lightning_tune_dp._lightning.data.pieces import Order, Uncut
 from lightning_tune_dp._ranks.call import Call
 from lightning_tune_dp._ranks.internals import torch_internals
 
@@ -81,8 +84,8 @@ def shards_itself(loader: Any, call: Call) -> bool:
 class RankLoader:
     """Lightning iterates over this, and reads the attributes of the user's loader through it."""
 
-    def __init__(self, original: Any, call: Call, noise: Noise) -> None:
-        self.original, self.call, self.noise = original, call, noise
+    def __init__(self, original: Any, call: Call, noise: Noise, cutter: Cutter | None) -> None:
+        self.original, self.call, self.noise, self.cutter = original, call, noise, cutter
         self.dealt: bool | None = True
         """False if each rank has data of its own. None for a stream that has not been looked at yet."""
 
@@ -90,6 +93,10 @@ class RankLoader:
         if name in ("original", "_iterator"):
             raise AttributeError(name)
         return getattr(self.original, name)
+
+    def as_lightning_left_it(self) -> DataLoader[Any]:
+        """It may have given us a `worker_init_fn`."""
+        return torch_internals.copy_of_loader(self.original, worker_init_fn=self.worker_init_fn)
 
     def can_stand_for(self, loader: Any) -> bool:
         """When Lightning has asked for the loaders again."""
@@ -102,8 +109,10 @@ class RankLoader:
 class IndexedLoader(RankLoader):
     """Reads a copy of the user's DataLoader that is given this rank's indices."""
 
-    def __init__(self, original: DataLoader[Any], call: Call, noise: Noise, *, watches: bool) -> None:
-        super().__init__(original, call, noise)
+    def __init__(
+        self, original: DataLoader[Any], call: Call, noise: Noise, cutter: Cutter | None, *, watches: bool
+    ) -> None:
+        super().__init__(original, call, noise, cutter)
         self.watched = generators_in(original) if watches and call.rank == 1 else None
         self.depth = original.num_workers * (original.prefetch_factor or 0)
         """How many batches of indices the loader takes ahead of those that it has yielded."""
@@ -116,6 +125,14 @@ class IndexedLoader(RankLoader):
             self._source = with_indices(self.original, _Indices(indices), **attributes)
         with self.noise.shared():  # it draws a seed for its workers
             return map(self._note_noise, iter(self._source))
+
+    def load_pieces(self, orders: Callable[[], Iterator[Order]], dealer: Dealer, **attributes: Any) -> Iterator[Uncut]:
+        assert self.cutter is not None
+        attributes |= self.cutter.start_pass(self.as_lightning_left_it(), dealer)
+        if self._source is None or not torch_internals.has_live_workers(self._source):
+            attributes |= {"batch_sampler": _Indices(orders), "in_order": True}
+            self._source = torch_internals.copy_of_loader(self.original, **attributes)
+        return map(self.cutter.next_ordered, iter(self._source))
 
     def _note_noise(self, collated: Collated) -> Collated:
         self.noise.drawn_by_data |= collated.has_drawn

@@ -1,15 +1,22 @@
 """Whose random numbers a rank draws. Between the steps they are rank 0's, and in the steps each rank has its own.
 
 Rank 0 keeps the caller's generators throughout. So while the steps draw nothing, everything else draws what it would on
-one device.
+one device. With `micro_batch_size` the numbers in the steps are not the rank's but the piece's.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
+import torch
 
 from lightning_tune_dp._ranks.call import Call
 from lightning_tune_dp._ranks.process import randomness
 from lightning_tune_dp._ranks.process.randomness import RandomState
+
+_LOOKS = 16
+"""Only so many times is each kind of work watched for draws, since that takes as long as seeding it."""
 
 
 class Noise:
@@ -38,6 +45,10 @@ class Noise:
         if self._call.rank:
             state_of_rank_0.restore(self._call.device)
 
+    def of(self, kind: str, *place: object, generators: Sequence[Any] = ()) -> AbstractContextManager[None]:
+        """For the work on one piece."""
+        return nullcontext()
+
     @contextmanager
     def shared(self) -> Iterator[None]:
         """For what all ranks do alike among the steps, such as reading a stream that shuffles."""
@@ -51,3 +62,59 @@ class Noise:
         finally:
             self._shared = RandomState.capture()
             own.following(before, self._shared).restore()
+
+
+class PieceNoise(Noise):
+    """Each piece is seeded from the call's seed, the step and its place in the batch, and leaves no trace.
+
+    So whatever lies outside the pieces draws the same on all ranks, and the same as if the pieces drew nothing.
+    """
+
+    def __init__(self, call: Call, clock: Callable[[], object]) -> None:
+        super().__init__(call)
+        self.has_streams = True
+        self.seed: int | None = None
+        self._clock = clock
+        self._looks: Counter[object] = Counter()
+        self._outermost: randomness.Seeding | None = None
+
+    def diverge(self, *salt: object) -> None:
+        """The ranks never part."""
+
+    def key(self, *place: object) -> tuple[Any, ...]:
+        """The seed is taken at the first need, which is after the user's `setup`."""
+        if self.seed is None:
+            self.seed = randomness.seed_from_torch()
+        return self.seed, self._clock(), *place
+
+    def watches(self, kind: object) -> bool:
+        self._looks[kind] += 1
+        return not self.drawn_by_data and self._looks[kind] <= _LOOKS
+
+    @contextmanager
+    def of(self, kind: str, *place: object, generators: Sequence[Any] = ()) -> Iterator[None]:
+        with randomness.seeded(self.key(kind, *place), self._call.device, generators) as seeding:
+            outer, self._outermost = self._outermost, self._outermost or seeding
+            try:
+                yield
+            finally:
+                self._outermost = outer
+            self.drawn_by_data |= self.watches(kind) and seeding.has_drawn()
+
+    def outside_the_piece(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """For a lazy layer, whose first values must be the same on all ranks."""
+        if (seeding := self._outermost) is None:
+            return function(*args, **kwargs)
+        device = self._call.device
+        inside = RandomState.capture(device)
+        seeding.before.restore(device)
+        try:
+            return function(*args, **kwargs)
+        finally:
+            seeding.before = RandomState.capture(device)
+            inside.restore(device)
+
+    def move_on(self) -> None:
+        """So that the next call has another seed, as repeated predictions with dropout need."""
+        if self.seed == randomness.seed_from_torch():
+            torch.rand(())

@@ -5,14 +5,17 @@ Every rank reads all of it, with the same random numbers, so that a stream that 
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, nullcontext
-from itertools import chain, islice
+from itertools import chain, count, islice
 from typing import Any
 
 from torch.utils.data import DataLoader
 
 from lightning_tune_dp._lightning.data import loaders
 from lightning_tune_dp._lightning.data.collating import WholeAndSlice
+from lightning_tune_dp._lightning.data.cutter import Cutter
+from lightning_tune_dp._lightning.data.dealing import Dealer
 from lightning_tune_dp._lightning.data.noise import Noise
+from lightning_tune_dp._lightning.data.pieces import Samples
 from lightning_tune_dp._lightning.internals import data as lightning_data
 from lightning_tune_dp._log import log
 from lightning_tune_dp._ranks.call import Call
@@ -22,14 +25,16 @@ from lightning_tune_dp._upstream import replaced
 
 
 class Stream(loaders.RankLoader):
-    def __init__(self, original: Any, call: Call, noise: Noise, *, deal: bool) -> None:
+    def __init__(self, original: Any, call: Call, noise: Noise, cutter: Cutter | None, *, deal: bool) -> None:
         """Without `deal` it is left alone: each rank takes what it reads, with random numbers of its own."""
-        super().__init__(original, call, noise)
+        super().__init__(original, call, noise, cutter)
         lengths = call.channel.gather(loaders.length_of(original), "comparing loaders")
         self.length = None if None in lengths else max(length or 0 for length in lengths)
         self.dealt = None if deal and len(set(lengths)) == 1 else False
         self.left_alone = not deal
         self.source = torch_internals.copy_of_loader(original) if loaders.is_plain(original) else original
+        batches_samples = isinstance(original, DataLoader) and original.batch_sampler is not None
+        self.collates = batches_samples and type(original).__iter__.__module__.startswith(("torch.", "torchdata."))
         self._changes = ExitStack()
         noise.has_streams |= deal
         if loaders.is_stateful(original):  # Lightning looks for these without calling `__getattr__`
@@ -51,11 +56,19 @@ class Stream(loaders.RankLoader):
             self._changes.enter_context(replaced(self.source, "worker_init_fn", seeding))
         with self.noise.shared(), replaced(self.source, "collate_fn", collate_fn) if collate_fn else nullcontext():
             batches = loaders.drain(iter(self.source))
-        return batches if self.left_alone else self._with_shared_noise(batches)
+        return self._with_noise(batches)
 
-    def _with_shared_noise(self, batches: Iterator[Any]) -> Iterator[Any]:
-        while True:
-            with self.noise.shared():
+    def read_uncut(self, dealer: Dealer) -> Iterator[Any]:
+        """`Samples`, if there are to be pieces and it can give them."""
+        if self.cutter is None or not self.collates:
+            return self.read()
+        self.cutter.start_pass(self.original, dealer)
+        return self.read(Samples)
+
+    def _with_noise(self, batches: Iterator[Any]) -> Iterator[Any]:
+        is_apart = self.left_alone and self.call.world_size > 1
+        for position in count():
+            with self.noise.of("reading", self.call.rank, position) if is_apart else self.noise.shared():
                 taken = list(islice(batches, 1))
             if not taken:
                 return
@@ -75,13 +88,14 @@ class Stream(loaders.RankLoader):
                 name,
                 self.call.world_size,
             )
-        elif self.call.rank == 0 and isinstance(self.original, DataLoader):
+        elif self.call.rank == 0 and self.call.world_size > 1 and isinstance(self.original, DataLoader):
             log.info("%s is the same on every rank, so each rank reads all of it and keeps its own part.", name)
         return batches
 
     def starts_alike(self, batches: Iterator[Any]) -> tuple[bool, Iterator[Any]]:
         first = list(islice(batches, 1))
-        own = digest([each.whole if isinstance(each, WholeAndSlice) else each for each in first])
+        wholes = (each.whole if isinstance(each, WholeAndSlice) else each for each in first)
+        own = digest([list(each) if isinstance(each, Samples) else each for each in wholes])
         return len(set(self.call.channel.gather(own, "comparing first batches"))) == 1, chain(first, batches)
 
     def close(self) -> None:

@@ -1,4 +1,4 @@
-"""Loaders that give every rank a piece for each training step, and the same number of steps."""
+"""Loaders that give every rank a slice for each training step, and the same number of steps."""
 
 from collections import deque
 from collections.abc import Iterator, Sequence
@@ -11,9 +11,11 @@ import torch
 from torch.utils.data import BatchSampler, DataLoader
 
 from lightning_tune_dp._lightning.data import dealing, loaders
-from lightning_tune_dp._lightning.data.batches import Piece, size_of
+from lightning_tune_dp._lightning.data.batches import Slice, size_of
 from lightning_tune_dp._lightning.data.collating import Collated, Collator, Slicer, WholeAndSlice
+from lightning_tune_dp._lightning.data.cutter import Cutter
 from lightning_tune_dp._lightning.data.noise import Noise
+from lightning_tune_dp._lightning.data.pieces import Samples
 from lightning_tune_dp._lightning.data.streams import Stream
 from lightning_tune_dp._lightning.notices import Notices
 from lightning_tune_dp._ranks.call import Call
@@ -21,7 +23,14 @@ from lightning_tune_dp._ranks.transport.channel import Channel
 
 
 def for_training(
-    loader: Any, call: Call, noise: Noise, notices: Notices, dealer: dealing.Dealer, *, deal: bool
+    loader: Any,
+    call: Call,
+    noise: Noise,
+    notices: Notices,
+    dealer: dealing.Dealer,
+    cutter: Cutter | None,
+    *,
+    deal: bool,
 ) -> loaders.RankLoader:
     deal = not loaders.shards_itself(loader, call) and deal
     sampler = loaders.index_source(loader) if isinstance(loader, DataLoader) else None
@@ -38,20 +47,20 @@ def for_training(
                 "devices.",
             )
     if not (deal and loaders.has_indices(loader)):
-        return _StreamedLoader(loader, call, noise, notices, dealer, deal=deal)
+        return _StreamedLoader(loader, call, noise, notices, dealer, cutter, deal=deal)
     if loader.batch_sampler is not None or isinstance(sampler, BatchSampler):
         drop_last = bool(getattr(sampler, "drop_last", False))
         dealer = replace(dealer, may_regroup=type(sampler) is BatchSampler, drop_last=drop_last)
     elif dealer.split_batches:
         _warn_of_whole_batches(loader, notices)
-    return _IndexedLoader(loader, call, noise, dealer)
+    return _IndexedLoader(loader, call, noise, dealer, cutter)
 
 
 def _warn_of_whole_batches(loader: Any, notices: Notices) -> None:
     notices.warn(
         "whole batches",
         f"The training loader, a {type(loader).__name__}, yields finished batches, and nothing says which of their "
-        "axes holds the samples. So `split_batches=True` cannot divide them: the result is right, but no faster and "
+        "axes holds the samples. So they cannot be divided: the result is right, but no faster and "
         "no smaller than on one device. Let a DataLoader with a `batch_size` put the samples together.",
     )
 
@@ -66,7 +75,7 @@ class _Loaded(NamedTuple):
     has_ended: bool = False
 
 
-def _agree(batch: Any, own: _Loaded, channel: Channel) -> Piece | None:
+def _agree(batch: Any, own: _Loaded, channel: Channel) -> Slice | None:
     """Every rank calls this. None once all have run out."""
     everyone = channel.gather(own, "loading a training batch")
     if all(each.has_ended for each in everyone):
@@ -75,23 +84,25 @@ def _agree(batch: Any, own: _Loaded, channel: Channel) -> Piece | None:
     if (whole := next((rank for rank, each in enumerate(everyone) if each.is_whole), None)) is not None:
         samples = [size if rank == whole else 0 for rank, size in enumerate(samples)]
     if not any(samples):
-        return Piece(None, 0, 0)
+        return Slice(None, 0, 0)
     if not all(each.has_batch for each in everyone):
         donor = next(rank for rank, size in enumerate(samples) if size)
         lent = channel.gather(batch if channel.rank == donor else None, "lending a batch")[donor]
         batch = lent if batch is None else batch
-    return Piece(batch, samples[channel.rank], sum(samples))
+    return Slice(batch, samples[channel.rank], sum(samples))
 
 
 def _size(batch: Any) -> int:
-    return 0 if batch is None else size_of(batch) or 1
+    return 0 if batch is None else len(batch) if isinstance(batch, Samples) else size_of(batch) or 1
 
 
 class _IndexedLoader(loaders.IndexedLoader):
     """Rank 0 reads the user's own sampler, just when one device would, and posts each step's indices to the others."""
 
-    def __init__(self, loader: DataLoader[Any], call: Call, noise: Noise, dealer: dealing.Dealer) -> None:
-        super().__init__(loader, call, noise, watches=dealer.split_batches)
+    def __init__(
+        self, loader: DataLoader[Any], call: Call, noise: Noise, dealer: dealing.Dealer, cutter: Cutter | None
+    ) -> None:
+        super().__init__(loader, call, noise, cutter, watches=dealer.split_batches)
         self._dealer = dealer
         self._lists_samples = loader.batch_sampler is not None or isinstance(loader.sampler, BatchSampler)
         self._topic = f"the indices of loader {call.channel.new_topic()}"
@@ -106,17 +117,21 @@ class _IndexedLoader(loaders.IndexedLoader):
     def __len__(self) -> int:
         return self._dealer.count_steps(len(self.original))
 
-    def __iter__(self) -> Iterator[Piece]:
+    def __iter__(self) -> Iterator[Slice]:
         self._passes += 1
         self._read, self._everyone_reads = 0, self.noise.has_streams
         self._ahead.clear()
         self._loading.clear()
+        if self.cutter is not None:
+            uncut = self.load_pieces(self._start_sampler, self._dealer)
+            self._read_up_to(self.deepest)
+            return (Slice(each, each.samples, each.samples) for each in uncut)
         split, rank = self._dealer.split_batches, self.call.rank
         collator = Collator(self, slices=split, counts=True, watched=self.watched, noise_of=rank)  # type: ignore[arg-type]
         batches = self.load(self._start_sampler, collator)
         self._read_up_to(self.deepest)
         is_certain = self._lists_samples and (not collator.is_custom or self.original.batch_sampler is None)
-        return (self._piece(each, self._loading.popleft(), is_certain) for each in batches)
+        return (self._slice(each, self._loading.popleft(), is_certain) for each in batches)
 
     def _start_sampler(self) -> Iterator[Any]:
         if self.call.rank == 0 or self._everyone_reads:
@@ -140,14 +155,18 @@ class _IndexedLoader(loaders.IndexedLoader):
             parts = call.channel.take(self._topic, (self._passes, step))[0] if call.rank else self._ahead.popleft()
             if parts is None:
                 return
+            if self.cutter is not None:
+                whole = [index for part in parts for index in part]
+                yield self.cutter.order(whole if self._lists_samples else whole[0], step)
+                continue
             self._loading.append(parts)
             own = dealing.share_of(parts, call.rank).indices
             yield own if self._lists_samples else own[0]
 
-    def _piece(self, collated: Collated, parts: list[Sequence[Any]], is_certain: bool) -> Piece:
+    def _slice(self, collated: Collated, parts: list[Sequence[Any]], is_certain: bool) -> Slice:
         batch, samples = collated.batch, dealing.share_of(parts, self.call.rank).samples
         if is_certain:
-            return Piece(batch, samples, sum(map(len, parts)))
+            return Slice(batch, samples, sum(map(len, parts)))
         is_whole = batch is None and self._dealer.split_batches and self._lists_samples
         if is_whole:
             samples = len(indices := [index for part in parts for index in part])
@@ -155,9 +174,9 @@ class _IndexedLoader(loaders.IndexedLoader):
             batch = collated.batch
         if samples:
             samples = samples - collated.left_out if self._lists_samples and batch is not None else _size(batch)
-        piece = _agree(batch, _Loaded(samples, batch is not None, is_whole), self.call.channel)
-        assert piece is not None
-        return piece
+        own_slice = _agree(batch, _Loaded(samples, batch is not None, is_whole), self.call.channel)
+        assert own_slice is not None
+        return own_slice
 
     def _load_here(self, indices: list[Any]) -> Collated:
         collator = Collator(self.original, slices=False, counts=True, watched=None, noise_of=0)
@@ -169,13 +188,19 @@ class _StreamedLoader(Stream):
     """Each rank reads by itself, and all go on until the last has run out."""
 
     def __init__(
-        self, loader: Any, call: Call, noise: Noise, notices: Notices, dealer: dealing.Dealer, *, deal: bool
+        self,
+        loader: Any,
+        call: Call,
+        noise: Noise,
+        notices: Notices,
+        dealer: dealing.Dealer,
+        cutter: Cutter | None,
+        *,
+        deal: bool,
     ) -> None:
-        super().__init__(loader, call, noise, deal=deal)
+        super().__init__(loader, call, noise, cutter, deal=deal)
         self._dealer, self._notices = dealer, notices
         self._started: Iterator[Any] | None = None
-        batches_samples = isinstance(loader, DataLoader) and loader.batch_sampler is not None
-        self._collates = batches_samples and type(loader).__iter__.__module__.startswith(("torch.", "torchdata."))
 
     def load_state(self, state: Any) -> None:
         self._started = None
@@ -187,19 +212,26 @@ class _StreamedLoader(Stream):
             self._started = self.look_at(self.read())
         return self._dealer.count_steps(batches) if self.dealt else batches
 
-    def __iter__(self) -> Iterator[Piece]:
-        slices = self._dealer.split_batches and self._collates and self.dealt is not False
+    def __iter__(self) -> Iterator[Slice]:
+        if self.cutter is not None:
+            return map(self._uncut, self._slices(self.read_uncut(self._dealer)))
+        slices = self._dealer.split_batches and self.collates and self.dealt is not False
         started, self._started = self._started, None
-        return self._pieces(
+        return self._slices(
             started or self.read(Slicer(self.original, self._dealer, self.call.rank) if slices else None)
         )
 
-    def _pieces(self, batches: Iterator[Any]) -> Iterator[Piece]:
+    def _uncut(self, own: Slice) -> Slice:
+        if self.cutter is None or not isinstance(own.batch, Samples):
+            return own
+        return replace(own, batch=self.cutter.of_samples(own.batch, alone=not self.dealt))
+
+    def _slices(self, batches: Iterator[Any]) -> Iterator[Slice]:
         ended = repeat((None, _Loaded(0, has_batch=False, has_ended=True)))
         for batch, own in chain(self._own_batches(self.look_at(batches)), ended):
-            if (piece := _agree(batch, own, self.call.channel)) is None:
+            if (own_slice := _agree(batch, own, self.call.channel)) is None:
                 return
-            yield piece
+            yield own_slice
 
     def _own_batches(self, batches: Iterator[Any]) -> Iterator[tuple[Any, _Loaded]]:
         rank = self.call.rank
@@ -217,6 +249,6 @@ class _StreamedLoader(Stream):
                 self.noise.drawn_by_data |= item.own.has_drawn
                 yield item.own.batch, _Loaded(item.samples and item.samples - item.own.left_out, has_batch=True)
             else:
-                if not self._collates:
+                if not self.collates:
                     _warn_of_whole_batches(self.original, self._notices)
                 yield whole, _Loaded(_size(whole), whole is not None, is_whole=True)

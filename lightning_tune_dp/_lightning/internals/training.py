@@ -21,6 +21,7 @@ class TrainingLoop:
         self.epoch = Seam(epoch, "run")
         self.batch = Seam(epoch, "advance")
         self.automatic_forward = Seam(epoch.automatic_optimization, "_training_step")
+        self.closure = Seam(epoch.automatic_optimization, "_make_closure")
         self.after_batch_hooks = Seam(trainer._logger_connector, "on_batch_end")
         self.time_to_validate = Seam(epoch, "_should_check_val_fx")
         self.validation = Seam(epoch.val_loop, "run")
@@ -43,10 +44,10 @@ class TrainingLoop:
     def batch_progress(self, state: dict[str, Any]) -> None:
         self._epoch.batch_progress.load_state_dict(state)
 
-    def result_of(self, output: Any) -> ClosureResult:
+    def result_of(self, output: Any, *, is_normalized: bool = False) -> ClosureResult:
         """For an output of None too, which Lightning itself refuses on several ranks."""
         kind = self._epoch.automatic_optimization.output_result_cls
-        return kind.from_training_step_output(output, self._trainer.accumulate_grad_batches)
+        return kind.from_training_step_output(output, 1 if is_normalized else self._trainer.accumulate_grad_batches)
 
     @contextmanager
     def sigterm_only_calling(self, action: Callable[[], None]) -> Iterator[None]:
@@ -67,6 +68,20 @@ class TrainingLoop:
         for callback in callbacks_of(self._trainer):
             if type(callback).__name__ == "_LRCallback":
                 assign(callback, "progress_bar_refresh_rate", 0)
+
+
+class Closure:
+    """The parts of what Lightning gives an optimizer. The last two are None when it is not their time."""
+
+    def __init__(self, closure: Any) -> None:
+        self._closure = closure
+        self.forward: Callable[[], ClosureResult] = closure._step_fn
+        self.zero_grad: Callable[[], None] | None = closure._zero_grad_fn
+        self.backward: Callable[[Any], None] | None = closure._backward_fn
+
+    def doing(self, everything: Callable[[], ClosureResult]) -> Any:
+        self._closure._step_fn, self._closure._zero_grad_fn, self._closure._backward_fn = everything, None, None
+        return self._closure
 
 
 class FilteredFetcher:

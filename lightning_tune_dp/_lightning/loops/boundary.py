@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from lightning_tune_dp._lightning.data.cutting import Cutting
 from lightning_tune_dp._lightning.data.noise import Noise
 from lightning_tune_dp._lightning.internals.namespaces import Trainer
 from lightning_tune_dp._lightning.internals.training import TrainingLoop
@@ -18,8 +19,12 @@ class Wishes(NamedTuple):
 
 
 class Boundary:
-    def __init__(self, trainer: Trainer, loop: TrainingLoop, call: Call, noise: Noise, notices: Notices) -> None:
+    def __init__(
+        self, trainer: Trainer, loop: TrainingLoop, call: Call, noise: Noise, notices: Notices, cutting: Cutting | None
+    ) -> None:
         self.got_sigterm = False
+        self.any_has_drawn = False
+        self._cutting = cutting
         self._trainer, self._loop, self._call, self._noise, self._notices = trainer, loop, call, noise, notices
 
     def wishes(self) -> Wishes:
@@ -30,18 +35,33 @@ class Boundary:
         if any(wishes.sigterm for wishes in everyone):
             self._loop.note_sigterm()
 
+    @property
+    def pieces_depend_on_the_ranks(self) -> bool:
+        """Whether the number of ranks decides which samples of a batch are run together."""
+        is_pinned = self._cutting is not None and self._cutting.size(training=True) is not None
+        return self._call.world_size > 1 and self._trainer.strategy.split_batches and not is_pinned  # type: ignore[attr-defined]
+
     def meet(self) -> None:
-        """Afterwards all ranks have rank 0's random numbers and the same wishes, and their warnings are out."""
-        call = self._call
-        if self._trainer.strategy.split_batches and self._notices.is_new("noise") and self._noise.is_drawn:  # type: ignore[attr-defined]
+        """Afterwards all ranks have rank 0's random numbers, the same wishes and sizes, and their warnings are out."""
+        call, cutting = self._call, self._cutting
+        is_warned = self.pieces_depend_on_the_ranks and (cutting is None or self._trainer.state.fn == "fit")
+        if is_warned and self._notices.is_new("noise") and self._noise.is_drawn:
             self._notices.warn(
                 "noise",
                 "The steps or the dataset draw random numbers, as dropout, augmentation and sampling do. Each rank "
-                "draws its own, so even with `split_batches=True` the result differs from one device's about as much "
-                "as with another seed. Compare trials on the same number of devices.",
+                "draws its own, so the result differs from one device's about as much as with another seed. With a "
+                "number as `micro_batch_size` it is the same on any number of devices.",
             )
-        own = self.wishes(), self._notices.take_unsaid(), None if call.rank else RandomState.capture(call.device)
-        wishes, unsaid, states = zip(*call.channel.gather(own, "a meeting between the steps"), strict=True)
+        own = (
+            self.wishes(),
+            self._notices.take_unsaid(),
+            None if call.rank else RandomState.capture(call.device),
+            cutting and (cutting.found, self._noise.drawn_by_data),
+        )
+        wishes, unsaid, states, pieces = zip(*call.channel.gather(own, "a meeting between the steps"), strict=True)
+        for found, has_drawn in pieces if cutting else ():
+            cutting.learn(dict(found))  # type: ignore[union-attr]
+            self.any_has_drawn |= has_drawn
         self.grant(list(wishes))
         self._noise.rejoin(states[0])
         for names, text in (entry for theirs in unsaid for entry in theirs if call.rank == 0):

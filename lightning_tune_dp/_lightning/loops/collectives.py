@@ -32,6 +32,9 @@ class Collectives:
         """Whether this rank's data are only a stand-in, which must not show in a result."""
         self.ranks_are_alike = False
         """Whether each rank holds the outputs of all, so that equal values are one value."""
+        self.in_pieces = False
+        """Whether a rank runs the current training step more than once."""
+        self.has_combined_slices = False
         self._call = call
         self._in_evaluation_batch = False
         self._alone = call.world_size == 1
@@ -51,7 +54,16 @@ class Collectives:
             return self._call.channel.gather_present(value, name)
         return dict(enumerate(self._call.channel.gather(value, name)))
 
+    def refusal(self, what: str) -> RuntimeError:
+        return RuntimeError(
+            f"The training step uses {what}, but `micro_batch_size` runs it for one piece after another, so it would "
+            "never see the whole batch. Use `split_batches=True` in its place, or move that to `on_train_batch_end`."
+        )
+
     def _is_whole(self, tensor: Tensor, name: str) -> bool:
+        if self.in_pieces:
+            raise self.refusal(f"`{name}`")
+        self.has_combined_slices |= not (self.ranks_are_alike or self._in_evaluation_batch)
         return self._alone or (self.ranks_are_alike and len(set(self.exchange(digest(tensor), name).values())) == 1)
 
     def broadcast(self, value: Any, source: int) -> Any:

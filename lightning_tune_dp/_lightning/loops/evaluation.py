@@ -7,19 +7,22 @@ each loader. If it cannot, they take everything back, and from then on every ran
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import count
 from typing import Any
 
 from torch.nn.parameter import is_lazy
 
 from lightning_tune_dp._lightning.data import loaders
-from lightning_tune_dp._lightning.data.batches import size_of
+from lightning_tune_dp._lightning.data.cuts import samples_in
 from lightning_tune_dp._lightning.data.evaluation_loaders import ELSEWHERE, Loader
 from lightning_tune_dp._lightning.internals import data as lightning_data
 from lightning_tune_dp._lightning.internals.evaluation import EvaluationLoop
+from lightning_tune_dp._lightning.loops import piecewise_evaluation
 from lightning_tune_dp._lightning.loops.outputs import Outputs
 from lightning_tune_dp._lightning.loops.parts import Parts
 from lightning_tune_dp._lightning.notices import listed
+from lightning_tune_dp._lightning.state.bookmark import Holders
 from lightning_tune_dp._lightning.state.collected import Collected
 from lightning_tune_dp._lightning.state.inventory import name_of
 from lightning_tune_dp._ranks.process.randomness import RandomState
@@ -55,7 +58,9 @@ class Evaluation:
         self._outputs = Outputs(parts, loop)
         self._run: _Run | None = None
         self._samples = 0
-        self._has_looked = self._cannot_divide = self._is_undivided = False
+        self._has_looked = self._is_undivided = False
+        self._cannot_divide = parts.call.world_size == 1
+        self._holders: Holders | None = None
 
     @contextmanager
     def attached(self) -> Iterator[None]:
@@ -109,11 +114,15 @@ class Evaluation:
 
     def _start_hooks(self, call_hooks: Callable[[], None]) -> None:
         call_hooks()
-        self._parts.look_over(self._stage)
-        self._parts.boundary.meet()
+        parts, inventory = self._parts, self._parts.look_over(self._stage)
+        if parts.cutting is not None:
+            self._holders = Holders(inventory, parts.hooks.in_steps(self._stage).names)
+        parts.boundary.meet()
 
     def _stop_dividing(self, reason: str, cure: str = "") -> None:
         self._cannot_divide = self._is_undivided = True
+        if self._parts.call.world_size == 1:
+            return
         self._parts.notices.warn(
             f"undivided {self._stage}",
             f"Every rank runs every batch of the {self._stage} steps, because {reason}. The result is right, but no "
@@ -125,6 +134,8 @@ class Evaluation:
     def _begin(self, run_batch: RunBatch, index: int) -> _Run:
         parts, found = self._parts, self._loaders()
         found = found if self._loop.is_zipped else [found[index]]
+        if self._holders is not None:
+            run_batch = partial(piecewise_evaluation.run_batch, parts, self._stage, self._holders, run_batch)
         run = self._run = _Run(index, [each for each in found if isinstance(each, loaders.RankLoader)], run_batch)  # type: ignore[misc]
         are_alike = bool(run.loaders) and all(each.dealt or each.repeated for each in run.loaders)
         is_repeated = any(each.repeated for each in run.loaders)
@@ -157,7 +168,7 @@ class Evaluation:
             self._look(run)
 
     def _run_own(self, run: _Run, collected: Collected, batch: Any, position: int, iterator: Any) -> None:
-        parts, samples = self._parts, size_of(batch) or 1
+        parts, samples = self._parts, samples_in(batch)
         needs_others = parts.hooks.in_steps(self._stage).is_written_for_ddp
         may_hold_errors = run.is_dealt and position and not (needs_others or parts.sharded)
         try:
@@ -171,7 +182,7 @@ class Evaluation:
 
     def _run_whole(self, run: _Run, batch: Any, position: int) -> None:
         parts = self._parts
-        self._samples += size_of(batch) or 1
+        self._samples += samples_in(batch)
         alone = not parts.hooks.in_steps(self._stage).is_written_for_ddp
         with parts.collectives.in_evaluation_batch(alone=alone), replaced(parts.logged, "muted", parts.call.rank > 0):
             run.run_batch(batch, position, run.index, None)
@@ -185,6 +196,7 @@ class Evaluation:
             replaced(parts.collectives, "standing_in", True),
             replaced(parts.logged, "muted", True),
             collected.standing_in() if collected else nullcontext(),
+            parts.noise.of("stand-in", generators=self._holders.generators if self._holders else ()),
         ):
             yield
 

@@ -39,10 +39,11 @@ class _NoGradient(torch.autograd.Function):
 
 
 class Gradients:
-    def __init__(self, trainer: Trainer, channel: Channel, *, sharded: bool) -> None:
+    def __init__(self, trainer: Trainer, channel: Channel, *, sharded: bool, is_alone: bool) -> None:
         self.accumulating = False
         """Whether a backward pass leaves its gradients on this rank, for a later one to average."""
         self._trainer, self._channel, self._sharded = trainer, channel, sharded
+        self._is_alone = is_alone
         self._wrapper: DistributedDataParallel | None = None
         self._covered: dict[torch.Tensor, object] = {}
         """DDP's parameters, each with the node of the graph on which DDP has its hook."""
@@ -53,6 +54,8 @@ class Gradients:
         self._last_look: object = None
         self._is_stale = self._is_pending = self._is_queued = False
         self._plain_weight: float | None = None
+        self._is_awaited = False
+        """Whether DDP has been told of a backward pass that has not ended."""
 
     # DDP
 
@@ -86,7 +89,7 @@ class Gradients:
 
     def is_stale(self, *, thoroughly: bool = False) -> bool:
         """Whether a parameter has been unfrozen, moved, converted or replaced, which DDP would silently miss."""
-        if thoroughly or self._glance() != self._last_look:
+        if not self._is_alone and (thoroughly or self._glance() != self._last_look):
             self._look()
         return self._is_stale
 
@@ -116,24 +119,31 @@ class Gradients:
 
     # Backward passes
 
-    def backward(self, run: Callable[[torch.Tensor], None], loss: torch.Tensor, *, has_collectives: bool) -> None:
-        """`loss` is weighted already.
+    def backward(
+        self,
+        run: Callable[[torch.Tensor], None],
+        loss: torch.Tensor,
+        agree: Callable[[], None],
+        *,
+        has_collectives: bool,
+    ) -> None:
+        """`loss` is weighted already. `agree` is called when the pass is over, and before any other collective.
 
         DDP sends a bucket as soon as it is full, which is later on a rank that leaves a parameter out. Among the
         collectives of the pass itself, as SyncBatchNorm has them, the ranks would then disagree on the order.
         """
         self._is_pending = self.accumulating
         with replaced(self, "_plain_weight", None):
-            if self.accumulating:
-                run(loss)
-                return
-            if self._wrapper is None:
+            if self.accumulating or self._wrapper is None:
                 run(loss)
             elif has_collectives and not self._wrapper.static_graph:
                 run(loss)
                 self._backward_through(self._wrapper, lambda _: None, loss)
             else:
                 self._backward_through(self._wrapper, run, loss)
+        agree()
+        if self.accumulating:
+            return
         self.is_stale()
         if any(each.requires_grad or each.grad is not None for each in self._others if not is_lazy(each)):
             self._average(self._others, 1.0)
@@ -144,7 +154,12 @@ class Gradients:
         self._reached.clear()
         with replaced(wrapper, "module", _IDENTITY), torch.enable_grad():  # only now does DDP await a backward pass
             loss = wrapper(loss)
+        self._is_awaited = True
         run(loss)
+        self._finish_pass(wrapper)
+
+    def _finish_pass(self, wrapper: DistributedDataParallel) -> None:
+        self._is_awaited = False
         unused = set()
         if len(self._reached) < len(self._covered) and not wrapper.static_graph:
             unused = {index for index, each in enumerate(self._covered) if each.grad is None}
@@ -157,9 +172,31 @@ class Gradients:
                 if index in unused:
                     each.grad = None
 
+    def abandon_pass(self, device: torch.device) -> None:
+        """For a rank whose backward pass has failed. The others are waiting for its buckets, whatever those hold."""
+        if self._wrapper is not None and self._is_awaited:
+            self._finish_pass(self._wrapper)
+        elif self._wrapper is not None and not self.accumulating:
+            self._backward_through(self._wrapper, lambda _: None, torch.zeros((), device=device))
+
+    def bookmark(self) -> Callable[[], None]:
+        """Returns a function that puts the gradients back. Only those that have been accumulated take memory."""
+        groups = [group["params"] for optimizer in self._trainer.optimizers for group in optimizer.param_groups]
+        saved = {each: each.grad.clone() for group in groups for each in group if each.grad is not None}
+        is_pending = self._is_pending
+
+        def go_back() -> None:
+            self._is_pending = is_pending
+            for each in (*self._trainer.lightning_module.parameters(), *(each for group in groups for each in group)):
+                each.grad = None
+            for each, gradient in saved.items():
+                each.grad = gradient.clone()
+
+        return go_back
+
     def finish_accumulating(self) -> None:
         """For a step without a backward pass, in which the optimizer still takes what earlier ones have left."""
-        if self._is_pending and not self.accumulating:
+        if self._is_pending and not (self.accumulating or self._is_alone):
             self._is_pending = False
             self.is_stale()
             self._average([*self._covered, *self._others], 1.0)

@@ -6,10 +6,10 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
-from torch.nn import BatchNorm1d
-
 from lightning_tune_dp._lightning.data import dealing, evaluation_loaders, training_loaders
+from lightning_tune_dp._lightning.data.cutter import Cutter
 from lightning_tune_dp._lightning.data.loaders import RankLoader
+from lightning_tune_dp._lightning.data.noise import PieceNoise
 from lightning_tune_dp._lightning.internals import data as lightning_data
 from lightning_tune_dp._lightning.internals.data import Loop
 from lightning_tune_dp._lightning.loops.parts import Parts
@@ -22,14 +22,17 @@ class Loading:
         self._zipped = False
         self._loop: Loop = None
         """The one whose loaders are being set up."""
+        self._number = 0
+        """How many of them have been."""
         self._earlier: list[Any] = []
         self._loaders: list[RankLoader] = []
 
     @contextmanager
     def attached(self) -> Iterator[None]:
         with ExitStack() as stack:
-            self._deal = stack.enter_context(lightning_data.without_sampler_injection(self._trainer))
-            if self._parts.call.world_size > 1:
+            wanted = stack.enter_context(lightning_data.without_sampler_injection(self._trainer))
+            self._deal = wanted or self._parts.call.world_size == 1
+            if self._parts.divides:
                 stack.callback(self._give_back)
                 for loop in lightning_data.loops_of(self._trainer):
                     stack.enter_context(lightning_data.request_seam(loop).wrapped(partial(self._request, loop)))
@@ -40,6 +43,7 @@ class Loading:
         self._parts.boundary.meet()
         loaders = request()
         self._loop, self._zipped = loop, lightning_data.is_zipped(loaders)
+        self._number = 0
         self._earlier = lightning_data.loaders_of(loop)
         _put_back(loop)  # it may be the same CombinedLoader again
         return loaders
@@ -48,22 +52,37 @@ class Loading:
         parts = self._parts
         if self._takes_iterator():
             return loader
+        self._number += 1
         loader = _original(loader)  # a CombinedLoader may serve two loops
         for current in self._earlier:
             if isinstance(current, RankLoader) and current.can_stand_for(loader):  # its persistent workers live on
                 return current
         wrapped: RankLoader
         if self._loop is self._trainer.fit_loop:
-            dealer = dealing.Dealer(parts.call.world_size, parts.split_batches, self._smallest_slice())
+            smallest = parts.smallest_piece()
+            dealer = dealing.Dealer(parts.call.world_size, parts.split_batches, smallest, smallest_piece=smallest)
             wrapped = training_loaders.for_training(
-                loader, parts.call, parts.noise, parts.notices, dealer, deal=self._deal
+                loader, parts.call, parts.noise, parts.notices, dealer, self._cutter(), deal=self._deal
             )
         else:
             wrapped = evaluation_loaders.for_evaluation(
-                loader, parts.call, parts.noise, deal=self._deal, zipped=self._zipped, watches=parts.split_batches
+                loader,
+                parts.call,
+                parts.noise,
+                self._cutter(),
+                deal=self._deal,
+                zipped=self._zipped,
+                watches=parts.split_batches,
             )
         self._loaders.append(wrapped)
         return wrapped
+
+    def _cutter(self) -> Cutter | None:
+        parts, training = self._parts, self._loop is self._trainer.fit_loop
+        if parts.cutting is None or not isinstance(parts.noise, PieceNoise):
+            return None
+        name = "training data" if training else "evaluation data", self._number
+        return Cutter(parts.cutting, parts.noise, name, parts.call.rank, training=training)
 
     def _takes_iterator(self) -> bool:
         trainer = self._trainer
@@ -75,17 +94,17 @@ class Loading:
         step = steps.get(self._loop, "validation_step")
         if "dataloader_iter" not in inspect.signature(getattr(trainer.lightning_module, step)).parameters:
             return False
+        if self._parts.takes_turns:
+            raise ValueError(
+                f"`{step}` takes `dataloader_iter` and reads its own batches, so they cannot be cut or weighed. Let it "
+                "take a batch, or leave out `micro_batch_size` and `loss_weight`."
+            )
         if self._deal:
             raise ValueError(
                 f"`{step}` takes `dataloader_iter`, so its batches cannot be dealt out to the ranks. Shard the data "
                 "yourself, and pass `Trainer(use_distributed_sampler=False)`."
             )
         return True
-
-    def _smallest_slice(self) -> int:
-        """BatchNorm1d cannot train on one sample of plain features."""
-        layers = self._trainer.lightning_module.modules()
-        return 2 if any(isinstance(layer, BatchNorm1d) and layer.training for layer in layers) else 1
 
     def _set_up(self, loop: Loop, set_up: Callable[[], None]) -> None:
         self._loop = None

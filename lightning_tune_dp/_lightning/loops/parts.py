@@ -2,13 +2,18 @@
 
 from functools import cached_property
 
-from lightning_tune_dp._lightning.data.noise import Noise
+from torch.nn import BatchNorm1d, LazyBatchNorm1d
+
+from lightning_tune_dp._lightning.data.cutting import Cutting
+from lightning_tune_dp._lightning.data.noise import Noise, PieceNoise
+from lightning_tune_dp._lightning.data.weights import LossWeight
 from lightning_tune_dp._lightning.internals.namespaces import Trainer
 from lightning_tune_dp._lightning.internals.training import TrainingLoop
 from lightning_tune_dp._lightning.loops.boundary import Boundary
 from lightning_tune_dp._lightning.loops.collectives import Collectives
 from lightning_tune_dp._lightning.loops.copies import Copies
 from lightning_tune_dp._lightning.loops.gathering import Gathering
+from lightning_tune_dp._lightning.loops.piece_hooks import PieceHooks
 from lightning_tune_dp._lightning.metrics.logged_values import LoggedValues
 from lightning_tune_dp._lightning.metrics.metric_objects import MetricObjects
 from lightning_tune_dp._lightning.notices import Notices
@@ -18,18 +23,43 @@ from lightning_tune_dp._ranks.call import Call
 
 
 class Parts:
-    def __init__(self, trainer: Trainer, call: Call, *, split_batches: bool, sharded: bool) -> None:
+    def __init__(
+        self,
+        trainer: Trainer,
+        call: Call,
+        *,
+        split_batches: bool,
+        sharded: bool,
+        cutting: Cutting | None,
+        loss_weight: LossWeight | None,
+    ) -> None:
         self.trainer, self.call, self.channel = trainer, call, call.channel
         self.split_batches, self.sharded = split_batches, sharded
+        self.cutting, self.loss_weight = cutting, loss_weight
+        self.divides = call.world_size > 1 or cutting is not None
+        """Otherwise Lightning runs as it does on one device."""
+        self.takes_turns = self.divides and (cutting is not None or loss_weight is not None)
+        self.piece_that_failed: int | None = None
+        self.no_way_out = ""
+        """Why an out-of-memory error has not led to smaller pieces."""
         self.loop = TrainingLoop(trainer)
         self.notices = Notices(call.rank)
-        self.noise = Noise(call)
-        self.boundary = Boundary(trainer, self.loop, call, self.noise, self.notices)
+        self.noise = Noise(call) if cutting is None else PieceNoise(call, self._clock)
+        self.boundary = Boundary(trainer, self.loop, call, self.noise, self.notices, cutting)
         self.logged = LoggedValues(trainer, call.channel)
         self.metrics = MetricObjects(call)
         self.collectives = Collectives(call)
         self.gathering = Gathering(call.channel, self.collectives, self.notices)
         self.copies = Copies(trainer, call.channel, self.notices)
+        self.piece_hooks = PieceHooks(trainer, self.notices)
+
+    def _clock(self) -> tuple[int, int]:
+        return self.trainer.current_epoch, self.trainer.fit_loop.epoch_loop.total_batch_idx
+
+    def smallest_piece(self) -> int:
+        """BatchNorm1d cannot train on one sample of plain features."""
+        layers = self.trainer.lightning_module.modules()
+        return 2 if any(isinstance(layer, BatchNorm1d | LazyBatchNorm1d) and layer.training for layer in layers) else 1
 
     @cached_property
     def hooks(self) -> Hooks:

@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import nn
 
+from lightning_tune_dp._lightning.data.noise import PieceNoise
 from lightning_tune_dp._lightning.internals import checkpoints, sending
 from lightning_tune_dp._lightning.internals import data as lightning_data
 from lightning_tune_dp._lightning.internals.evaluation import EvaluationLoop
@@ -17,6 +18,7 @@ from lightning_tune_dp._lightning.loops.training import Training
 from lightning_tune_dp._ranks.failures import errors
 from lightning_tune_dp._ranks.internals import torch_internals
 from lightning_tune_dp._ranks.process import randomness
+from lightning_tune_dp._upstream import Seam
 
 _STAGES = {"fit": "train", "validate": "validation", "test": "test", "predict": "predict"}
 
@@ -32,6 +34,7 @@ class RankRun:
         }
         self._changes = ExitStack()
         self._unsent = ""
+        self.loop_that_failed: str | None = None
 
     @property
     def _function(self) -> str:
@@ -48,7 +51,7 @@ class RankRun:
         with self._changes as stack:
             stack.enter_context(parts.logged.attached())
             stack.enter_context(self.loading.attached())
-            if self.call.world_size > 1:
+            if parts.divides:
                 stack.callback(parts.metrics.release)
                 stack.enter_context(
                     parts.loop.sigterm_only_calling(lambda: setattr(parts.boundary, "got_sigterm", True))
@@ -61,11 +64,29 @@ class RankRun:
             try:
                 yield
             except Exception as error:
+                self.loop_that_failed = self._loop_in_progress()
                 if self._unsent:
                     errors.append(error, self._unsent)
                 raise
+        if isinstance(parts.noise, PieceNoise) and parts.boundary.any_has_drawn:
+            parts.noise.move_on()
         if self.call.rank and self.call.builds_its_own_model:  # the function goes on as it began
             randomness.diverge(self.call.rank)
+
+    def _loop_in_progress(self) -> str | None:
+        stage = self._trainer.state.stage
+        if stage is None or (stage == "train" and self.call.meter.batch_size is None):
+            return None
+        return {"train": "training", "test": "the test", "predict": "prediction"}.get(stage.value, "validation")
+
+    def where(self) -> str:
+        """For the message of an error."""
+        loop, piece = self.loop_that_failed, self.parts.piece_that_failed
+        if loop is not None and piece is not None and self.parts.no_way_out:
+            return f"in {loop}, with a piece of {piece}"
+        if loop == "training":
+            return f"in training, with a batch of {self.call.meter.batch_size} on each rank"
+        return f"in {loop}" if loop else ""
 
     def _choose_checkpoint(self, choose: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """ "last" means looking at the disk, which other nodes may not share."""
@@ -79,15 +100,42 @@ class RankRun:
         """Every rank calls this, once the model is on its device."""
         parts = self.parts
         parts.look_over(_STAGES[self._function], quietly=True)
-        parts.gathering.attach(parts.hooks, self._changes, sharded=parts.sharded)
+        if self.call.world_size > 1:
+            parts.gathering.attach(parts.hooks, self._changes, sharded=parts.sharded)
+        if parts.takes_turns:
+            self._prepare_for_pieces()
         if self._function != "fit":
             return
         self.training.attach_to_hooks(self._changes)
         layers = filter(torch_internals.is_batch_norm, self._trainer.lightning_module.modules())
         sees_a_slice = any(layer.training and not isinstance(layer, nn.SyncBatchNorm) for layer in layers)
-        if parts.split_batches and sees_a_slice and not sending.only_finds_learning_rate(self._trainer):
+        if (
+            parts.boundary.pieces_depend_on_the_ranks
+            and sees_a_slice
+            and not sending.only_finds_learning_rate(self._trainer)
+        ):
             parts.notices.warn(
                 "BatchNorm",
-                "The model has BatchNorm, which with `split_batches=True` sees only one rank's slice of each batch, so "
-                "the results differ from one device's. On GPUs, pass `Trainer(sync_batchnorm=True)`.",
+                "The model has BatchNorm, which sees only one rank's slice of each batch, so the results differ from "
+                "one device's. Pass a number as `micro_batch_size`, or on GPUs `Trainer(sync_batchnorm=True)`.",
             )
+
+    def _prepare_for_pieces(self) -> None:
+        parts, module = self.parts, self._trainer.lightning_module
+        if self._function == "fit" and not module.automatic_optimization:
+            raise ValueError(
+                "`micro_batch_size` and `loss_weight` need automatic optimization. This model makes its own backward "
+                "passes and optimizer steps, which would happen for each piece and with no weight. Use "
+                "`split_batches=True` in their place."
+            )
+        is_synced = any(isinstance(layer, nn.SyncBatchNorm) for layer in module.modules())
+        if self._function == "fit" and is_synced and parts.cutting and not parts.cutting.is_automatic:
+            raise ValueError(
+                "SyncBatchNorm would pool the pieces that happen to run side by side, which depends on the number of "
+                "devices. With a number as `micro_batch_size`, leave `sync_batchnorm` off: BatchNorm sees one piece."
+            )
+        parts.piece_hooks.attach(self._changes)
+        for layer in module.modules() if isinstance(parts.noise, PieceNoise) else ():
+            if isinstance(layer, nn.modules.lazy.LazyModuleMixin):
+                seam = Seam(layer, "initialize_parameters")
+                self._changes.enter_context(seam.wrapped(parts.noise.outside_the_piece))  # type: ignore[attr-defined]

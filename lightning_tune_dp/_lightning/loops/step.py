@@ -1,6 +1,6 @@
 """One training step, from its batch to the hooks after it. Lightning's loop drives it, in this order:
 
-1. `_open`: each rank takes its piece of the batch, and its weight. A rank without samples runs the step on a stand-in.
+1. `_open`: each rank takes its slice of the batch, and its weight. A rank without samples runs the step on a stand-in.
 2. `training_step`, then `forward`: the ranks meet. They learn who has a loss, what was logged, and who wants to stop.
    On cards, the loss and the logged values set out there, to be pooled while the backward pass runs.
 3. `backward`: the loss is weighted, so that the mean of the ranks' gradients is the gradient of the whole batch.
@@ -8,6 +8,7 @@
 5. `after_hooks`: the ranks meet again only if the user has hooks that could have logged or stopped since.
 
 So an ordinary step has one round trip, and never reads a tensor on a card, which would make the host wait for it.
+`PiecewiseStep` runs the slice in several pieces within the second point.
 """
 
 from collections.abc import Callable, Mapping
@@ -17,7 +18,7 @@ from typing import Any, NamedTuple
 import torch
 from lightning_utilities.core.apply_func import apply_to_collection
 
-from lightning_tune_dp._lightning.data.batches import Piece
+from lightning_tune_dp._lightning.data.batches import Slice
 from lightning_tune_dp._lightning.internals.training import ClosureResult, Fetcher, FilteredFetcher
 from lightning_tune_dp._lightning.loops import sync_batchnorm
 from lightning_tune_dp._lightning.loops.boundary import Wishes
@@ -50,6 +51,8 @@ class Word(NamedTuple):
     buffer_sizes: list[int]
     stopped_at: dict[str, Any] | None
     """Lightning's count of batches, on a rank that has raised StopIteration."""
+    smaller_size: int | None
+    """The size of pieces that it asks for, having run out of memory."""
 
 
 class Step:
@@ -60,6 +63,9 @@ class Step:
         self.samples = 1
         self.weight = 1.0
         """The factor for this rank's mean loss. Its mean over the ranks is 1, and it is 0 for a stand-in."""
+        self.loss_factor = 1.0
+        """Beside the weight, for a loss that is no mean over samples."""
+        self.smaller_size: int | None = None
         self.has_outgrown_ddp = False
         self._parts, self._gradients, self._buffers, self._collected = parts, gradients, buffers, collected
         self._needs_every_rank = needs_every_rank
@@ -67,20 +73,20 @@ class Step:
         self._own_loss: torch.Tensor | None = None
         self._words: list[Word] = []
         self._pooling: Callable[[], None] | None = None
-        self._changes = ExitStack()
+        self._changes, self._standing_in = ExitStack(), ExitStack()
         self._is_open = self._has_loss = False
 
     def run(self, advance: Callable[[Fetcher], None], fetcher: Fetcher, on_open: Callable[[], None] | None) -> None:
         """Without `on_open` the user's step reads the loader itself, and all ranks weigh the same."""
         position = self._parts.trainer.fit_loop.epoch_loop.total_batch_idx + 1
 
-        def open_batch(pieces: Any) -> Any:
-            batch = self._open(pieces)
+        def open_batch(fetched: Any) -> Any:
+            batch = self._open(fetched)
             on_open()  # type: ignore[misc]
             return batch
 
         if on_open is None:
-            self._open(Piece((), 1, self._parts.call.world_size))
+            self._open(Slice((), 1, self._parts.call.world_size))
         try:
             advance(fetcher if on_open is None else FilteredFetcher(fetcher, open_batch))
         except StopIteration:
@@ -89,19 +95,26 @@ class Step:
             raise
         finally:
             self._changes.close()
+            self._standing_in.close()
             if self._is_open and self.weight:
-                self._collected.end_batch(position, self.samples, self._own_loss)
+                coefficient = self.weight * self.loss_factor / self._parts.call.world_size
+                self._collected.end_batch(position, self.samples, self._own_loss, coefficient)
 
-    def _open(self, pieces: Any) -> Any:
-        """The batch for the user's step. With several loaders, `pieces` is a collection."""
-        parts, found = self._parts, []
+    def _open(self, fetched: Any) -> Any:
+        """The batch for the user's step. With several loaders, `fetched` is a collection of slices."""
+        found = []
 
-        def batch_of(piece: Piece) -> Any:
-            found.append(piece)
-            return piece.batch
+        def batch_of(own: Slice) -> Any:
+            found.append(own)
+            return own.batch
 
-        batch = batch_of(pieces) if isinstance(pieces, Piece) else apply_to_collection(pieces, Piece, batch_of)
-        shares = [piece.share for piece in found if piece.total] or [1 / parts.call.world_size]
+        batch = batch_of(fetched) if isinstance(fetched, Slice) else apply_to_collection(fetched, Slice, batch_of)
+        self._weigh(found)
+        return batch
+
+    def _weigh(self, found: list[Slice]) -> None:
+        parts = self._parts
+        shares = [own.share for own in found if own.total] or [1 / parts.call.world_size]
         if max(shares) - min(shares) > 1e-12:
             parts.notices.warn(
                 "several loaders",
@@ -111,15 +124,14 @@ class Step:
             )
         share = sum(shares) / len(shares)
         self._is_open, self.weight = True, share * parts.call.world_size
-        self.samples = next((piece.samples for piece in found if piece.samples), int(share > 0))
+        self.samples = next((own.samples for own in found if own.samples), int(share > 0))
         parts.metrics.share = share
         self._changes.enter_context(replaced(parts.logged, "slice", (self.samples, share)))
         if not self.weight:
-            self._changes.enter_context(replaced(parts.logged, "muted", True))
-            self._changes.enter_context(replaced(parts.collectives, "standing_in", True))
-            self._changes.enter_context(self._collected.standing_in())
-            self._changes.enter_context(sync_batchnorm.standing_in(parts.trainer.lightning_module))
-        return batch
+            self._standing_in.enter_context(replaced(parts.logged, "muted", True))
+            self._standing_in.enter_context(replaced(parts.collectives, "standing_in", True))
+            self._standing_in.enter_context(self._collected.standing_in())
+            self._standing_in.enter_context(sync_batchnorm.standing_in(parts.trainer.lightning_module))
 
     def start(self, hook: Callable[..., int | None], *args: Any) -> int | None:
         """Around the model's `on_train_batch_start`, where -1 ends the epoch."""
@@ -134,33 +146,56 @@ class Step:
         self._own_loss = loss.detach() if isinstance(loss, torch.Tensor) and loss.numel() == 1 else None
         self._has_loss = output is not None
         if output is None and self._is_automatic:  # other ranks may have a loss, and wait in the backward pass
-            return torch.zeros((), device=self._parts.call.device, requires_grad=True)
+            return self._nothing()
         return output
+
+    def _nothing(self) -> torch.Tensor:
+        return torch.zeros((), device=self._parts.call.device, requires_grad=True)
 
     def forward(self, run: Callable[..., ClosureResult], *args: Any) -> ClosureResult:
         """Under automatic optimization. An optimizer such as LBFGS comes here several times."""
         self._has_loss = True
         result = run(*args)
         self._meet(_FORWARD, answer=self._has_loss, result=result)
+        self._after_meeting()
         answers = {word.answer for word in self._words if word.weight or self._needs_every_rank}
         if len(answers) > 1 and self._parts.split_batches:
-            self._parts.notices.warn(
-                "no loss",
-                "`training_step` has returned None for some slices of a batch only. "
-                + ("The step is skipped" if self._needs_every_rank else "They add nothing, and the others count")
-                + ", which may not be what one device does. Decide by `self.all_gather` of what each slice has found.",
-            )
+            self._warn_of_missing_losses()
         if all(answers) if self._needs_every_rank else any(answers):
             return result
         self._finish_pooling()
         self._gradients.finish_accumulating()
         return self._parts.loop.result_of(None)
 
+    def _warn_of_missing_losses(self) -> None:
+        self._parts.notices.warn(
+            "no loss",
+            "`training_step` has returned None for some slices or pieces of a batch only. "
+            + (
+                "All that ran beside them are skipped"
+                if self._needs_every_rank
+                else "They add nothing, and the others count"
+            )
+            + ", which may not be what one device does. Decide by `batch_idx`, or without pieces by "
+            "`self.all_gather` of what each slice has found.",
+        )
+
+    def _meet_without_a_loss(self) -> None:
+        self._meet(_FORWARD)
+
+    def _after_meeting(self) -> None:
+        """For `PiecewiseStep`."""
+
+    def _agree(self) -> None:
+        """For `PiecewiseStep`."""
+
     def backward(self, run: Callable[[torch.Tensor], None], loss: torch.Tensor) -> None:
         if not self._is_automatic:
             self._meet(_BACKWARD)
-        weighted = loss if self.weight == 1 else loss * self.weight
-        self._gradients.backward(run, weighted, has_collectives=self._needs_every_rank)
+        factor = self.weight * self.loss_factor
+        self._gradients.backward(
+            run, loss if factor == 1 else loss * factor, self._agree, has_collectives=self._needs_every_rank
+        )
         self._finish_pooling()
 
     def pooled(self, closure: Callable[[], Any]) -> Any:
@@ -194,7 +229,7 @@ class Step:
         self._finish_pooling()
         keys, values = parts.logged.take_step_values()
         if result is not None and answer and self.weight and result.loss.numel() == 1:
-            values[_LOSS] = result.loss
+            values[_LOSS] = result.loss if self.loss_factor == 1 else result.loss * self.loss_factor
         own = Word(
             point,
             answer,
@@ -205,6 +240,7 @@ class Step:
             not self.has_outgrown_ddp and self._gradients.is_stale(),
             self._buffers.sizes(),
             stopped_at,
+            self.smaller_size,
         )
         words = self._words = parts.channel.gather(own, "a training step")
         parts.boundary.grant([word.wishes for word in words])
@@ -225,7 +261,7 @@ class Step:
             self._gradients.unwrap()
         if result is not None and any(word.answer and word.weight for word in words):
             reductions[_LOSS] = "mean"
-        if reductions:
+        if reductions and parts.call.world_size > 1:
             self._start_pooling(reductions, values, result)
 
     def _start_pooling(

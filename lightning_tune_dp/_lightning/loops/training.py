@@ -14,7 +14,10 @@ from lightning_tune_dp._lightning.internals.training import Fetcher
 from lightning_tune_dp._lightning.loops.buffers import Buffers
 from lightning_tune_dp._lightning.loops.gradients import Gradients
 from lightning_tune_dp._lightning.loops.parts import Parts
+from lightning_tune_dp._lightning.loops.piecewise_step import PiecewiseStep
+from lightning_tune_dp._lightning.loops.running_statistics import RunningStatistics
 from lightning_tune_dp._lightning.loops.step import Step
+from lightning_tune_dp._lightning.state.bookmark import Holders
 from lightning_tune_dp._lightning.state.collected import Collected
 from lightning_tune_dp._lightning.state.inventory import name_of
 from lightning_tune_dp._upstream import Seam
@@ -29,13 +32,16 @@ class _Run:
     lazy: list[nn.Parameter]
     """Parameters that get their shape and their random values in a step."""
     needs_every_rank: bool
-    has_pieces: bool
+    has_slices: bool
+    make_step: Callable[..., Step]
 
 
 class Training:
     def __init__(self, parts: Parts) -> None:
         self.step: Step | None = None
-        self.gradients = Gradients(parts.trainer, parts.channel, sharded=parts.sharded)
+        self.gradients = Gradients(
+            parts.trainer, parts.channel, sharded=parts.sharded, is_alone=parts.call.world_size == 1
+        )
         self._parts, self._trainer = parts, parts.trainer
         self._run: _Run | None = None
         self._samples_in_epoch = 0
@@ -48,19 +54,21 @@ class Training:
             for seam, wrapper in (
                 (loop.epoch, self._run_epoch),
                 (loop.batch, self._run_step),
-                (loop.automatic_forward, partial(self._in_step, Step.forward)),
-                (loop.after_batch_hooks, partial(self._in_step, Step.after_hooks)),
+                (loop.automatic_forward, partial(self._in_step, "forward")),
+                (loop.after_batch_hooks, partial(self._in_step, "after_hooks")),
                 (loop.time_to_validate, self._time_to_validate),
                 (loop.validation, self._validate),
                 (loop.epoch_end, self._end_epoch),
             ):
                 stack.enter_context(seam.wrapped(wrapper))
+            if self._parts.takes_turns:
+                stack.enter_context(loop.closure.wrapped(partial(self._in_step, "closure")))
             yield
 
     def attach_to_hooks(self, stack: ExitStack) -> None:
         parts, module = self._parts, self._trainer.lightning_module
         if parts.hooks.can_end_the_epoch or self._has_collectives_in_its_passes():
-            stack.enter_context(Seam(module, "on_train_batch_start").wrapped(partial(self._in_step, Step.start)))
+            stack.enter_context(Seam(module, "on_train_batch_start").wrapped(partial(self._in_step, "start")))
         if parts.sharded and not module.automatic_optimization and "backward" in parts.hooks.in_steps("train").names:
             parts.notices.warn(
                 "plain backward",
@@ -70,10 +78,11 @@ class Training:
 
     def _has_collectives_in_its_passes(self) -> bool:
         layers = self._trainer.lightning_module.modules()
-        return self._parts.sharded or any(isinstance(layer, nn.SyncBatchNorm) for layer in layers)
+        has_some = self._parts.sharded or any(isinstance(layer, nn.SyncBatchNorm) for layer in layers)
+        return has_some and self._parts.call.world_size > 1
 
-    def _in_step(self, method: Callable[..., Any], original: Callable[..., Any], *args: Any) -> Any:
-        return original(*args) if self.step is None else method(self.step, original, *args)
+    def _in_step(self, method: str, original: Callable[..., Any], *args: Any) -> Any:
+        return original(*args) if self.step is None else getattr(self.step, method)(original, *args)
 
     def _run_epoch(self, run: Callable[[Fetcher], None], fetcher: Fetcher) -> None:
         self._samples_in_epoch = 0
@@ -85,12 +94,12 @@ class Training:
         parts, run = self._parts, self._run or self._begin_run()
         run.lazy = list(filter(nn.parameter.is_lazy, run.lazy))
         parts.noise.diverge(self._trainer.current_epoch, self._trainer.fit_loop.epoch_loop.total_batch_idx)
-        step = self.step = Step(
+        step = self.step = run.make_step(
             parts, self.gradients, run.buffers, run.collected, needs_every_rank=run.needs_every_rank
         )
         on_open = parts.boundary.meet if run.lazy else lambda: None  # so that all ranks give them the same values
         try:
-            step.run(advance, fetcher, on_open if run.has_pieces else None)
+            step.run(advance, fetcher, on_open if run.has_slices else None)
         finally:
             self.step = None
         if step.has_outgrown_ddp:
@@ -101,12 +110,19 @@ class Training:
         parts, module = self._parts, self._trainer.lightning_module
         parts.collectives.ranks_are_alike = False
         self.gradients.is_stale(thoroughly=True)
+        collected, has_others = Collected("train", parts.hooks, parts.metrics, parts.channel), parts.call.world_size > 1
+        make_step: Callable[..., Step] = Step
+        if parts.takes_turns:
+            holders = Holders(collected.before.inventory, parts.hooks.in_steps("train").names)
+            statistics = RunningStatistics(module) if has_others and parts.cutting else None
+            make_step = partial(PiecewiseStep, holders, statistics)
         self._run = _Run(
-            Collected("train", parts.hooks, parts.metrics, parts.channel),
-            Buffers(module, shared=self._trainer.strategy.broadcasts_buffers and not parts.sharded),  # type: ignore[attr-defined]
+            collected,
+            Buffers(module, shared=has_others and self._trainer.strategy.broadcasts_buffers and not parts.sharded),  # type: ignore[attr-defined]
             list(module.parameters()),
             self._has_collectives_in_its_passes(),
             any(isinstance(each, RankLoader) for each in lightning_data.loaders_of(self._trainer.fit_loop)),
+            make_step,
         )
         return self._run
 
@@ -115,10 +131,9 @@ class Training:
         if run is not None:
             self._samples_in_epoch += run.collected.samples
             buffers = parts.channel.gather(run.buffers.differing(), "comparing buffers")
+            assigned = parts.hooks.in_steps("train").assigned if parts.call.world_size > 1 else ()
             parts.notices.warn_of(
-                sorted(
-                    {*map(name_of, run.collected.compare())}.union(*buffers, parts.hooks.in_steps("train").assigned)
-                ),
+                sorted({*map(name_of, run.collected.compare())}.union(*buffers, assigned)),
                 "The training steps change {}, but each rank sees only its own samples, and such changes cannot be put "
                 "together. You get rank 0's value, which differs from one device's. Append to a list, use a "
                 "torchmetrics object, or update from `self.all_gather` of the samples.",

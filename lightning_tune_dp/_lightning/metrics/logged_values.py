@@ -4,9 +4,10 @@ Lightning syncs a value whenever someone reads it, which needs every rank to hav
 time. Here `self.log` stays local, whatever `sync_dist` says, and the values are pooled where the ranks meet anyway.
 """
 
+import copy
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
@@ -16,6 +17,7 @@ import torch
 from lightning_tune_dp._lightning.internals import results as lightning_results
 from lightning_tune_dp._lightning.internals.namespaces import Trainer
 from lightning_tune_dp._lightning.internals.results import Entry, Results
+from lightning_tune_dp._lightning.metrics.piece_values import Held
 from lightning_tune_dp._lightning.metrics.pooling import Part, pool
 from lightning_tune_dp._ranks.transport.channel import Channel
 from lightning_tune_dp._upstream import Seam, replaced
@@ -35,8 +37,7 @@ class Recipe(NamedTuple):
 
     @property
     def reduction(self) -> str:
-        given = self.options["reduce_fx"]
-        return str(getattr(given, "__name__", given)).lower().replace("avg", "mean")
+        return _reduction_in(self.options)
 
 
 Keys = dict[str, Recipe | None]
@@ -45,12 +46,12 @@ Keys = dict[str, Recipe | None]
 
 @dataclass
 class _EqualSteps:
-    """A training mean in which all steps weigh the same, as they do when `batch_size` is a constant of the user's."""
+    """A mean in which all steps weigh the same, as they do when `batch_size` is a constant of the user's."""
 
     total: Any = 0.0
     shares: float = 0.0
-    sizes: set[tuple[int, int]] = field(default_factory=set)
-    """Each `batch_size` that was logged, with the number of samples that the rank really had."""
+    sizes: set[tuple[int, int, int]] = field(default_factory=set)
+    """Each `batch_size` that was logged, with the samples that the slice or the piece really had, and the batch's."""
 
 
 class LoggedValues:
@@ -58,7 +59,8 @@ class LoggedValues:
         self.muted = False
         """For a batch that counts on another rank."""
         self.slice: tuple[int, float] | None = None
-        """In a training step: this rank's samples, and their share of the step's."""
+        """In a batch that is divided or cut: this rank's samples, and their share of the batch's."""
+        self._held: list[Held] | None = None
         self._trainer, self._channel = trainer, channel
         self._recipes: dict[str, Recipe] = {}
         self._told: set[str] = set()
@@ -74,12 +76,52 @@ class LoggedValues:
                 stack.enter_context(Seam(results, "log").wrapped(partial(self._log, results)))
             yield
 
+    def holding(self, calls: list[Held]) -> AbstractContextManager[None]:
+        """For a piece. Its calls are put in that list, and Lightning learns nothing of them."""
+        return replaced(self, "_held", calls)
+
+    def bookmark(self) -> Callable[[], None]:
+        """Returns a function that takes back whatever is logged from now on."""
+        results = lightning_results.active(self._trainer)
+        entries = {key: dict(vars(entry)) for key, entry in results.items()}
+        means = {key: copy.copy(mean) for key, mean in self._equal_steps.items()}
+        step_keys = dict(self._new_step_keys)
+
+        def go_back() -> None:
+            for key in list(results):
+                if key in entries:
+                    vars(results[key]).update(entries[key])
+                else:
+                    del results[key]
+            self._equal_steps, self._new_step_keys = means, step_keys
+
+        return go_back
+
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _log(
         self, results: Results, log: Callable[..., None], hook: str, name: str, value: Any, **options: Any
     ) -> None:
         if self.muted:
             return
+        record = partial(self._record, results, log, hook, name)
+        if self._held is None:
+            record(value, options)
+            return
+        number = value if isinstance(value, torch.Tensor) else lightning_results.step_value(value)
+        number = number.detach() if isinstance(number, torch.Tensor) else None
+        self._held.append(Held(record, hook, name, value, options, _reduction_in(options), number))
+
+    def _record(
+        self,
+        results: Results,
+        log: Callable[..., None],
+        hook: str,
+        name: str,
+        value: Any,
+        options: dict[str, Any],
+        step_value: torch.Tensor | None = None,
+        piece_sizes: Sequence[tuple[int, int]] = (),
+    ) -> None:
         asks_for_sync = options["sync_dist"]
         options |= {"sync_dist": True, "sync_dist_fn": _unchanged, "sync_dist_group": None}
         key = lightning_results.key_of(results, hook, name, options["add_dataloader_idx"])
@@ -90,15 +132,18 @@ class LoggedValues:
             log(hook, name, value, **options)
         self._devices[key] = value.device
         recipe = self._recipes[key] = Recipe(hook, name, options, value.dtype, asks_for_sync)
-        if self.slice is None or not results.training:
+        if self.slice is None:
             return
-        if options["on_step"]:
+        if options["on_step"] and step_value is not None and step_value is not value:
+            lightning_results.set_step_value(results[key], step_value)
+        if options["on_step"] and results.training:
             self._new_step_keys[key] = None
         if options["on_epoch"] and recipe.reduction == "mean" and isinstance(value, torch.Tensor):
             mean = self._equal_steps[key] = _EqualSteps() if is_new else self._equal_steps.get(key, _EqualSteps())
             samples, share = self.slice
             mean.total, mean.shares = mean.total + value.detach().double() * share, mean.shares + share
-            mean.sizes.add((options["batch_size"] or results.batch_size or 1, samples))
+            sizes = piece_sizes or [(options["batch_size"] or results.batch_size or 1, samples)]
+            mean.sizes.update((logged, real, round(samples / share)) for logged, real in sizes)
 
     # The values of a training step
 
@@ -139,7 +184,7 @@ class LoggedValues:
         """
         results = lightning_results.active(self._trainer)
         own = {key: self._part(key, entry, samples) for key, entry in results.valid_items() if entry.meta.on_epoch}
-        means = {key: mean for key, mean in self._equal_steps.items() if key in own and results.training}
+        means = {key: mean for key, mean in self._equal_steps.items() if key in own}
         by_step = {key: (mean.sizes, (float(mean.total) / mean.shares, mean.shares)) for key, mean in means.items()}
         everyone = self._channel.gather((self._tell(own), own, by_step), "pooling logged values")
         for key, reduction in self.agree_on([keys for keys, _, _ in everyone]).items():
@@ -197,6 +242,15 @@ def _unchanged(value: Any, *args: Any, **kwargs: Any) -> Any:
     return value
 
 
-def _is_a_constant(sizes: set[tuple[int, int]]) -> bool:
-    """Whether the logged `batch_size` never changed, and was not simply the size of each slice."""
-    return len({logged for logged, _ in sizes}) == 1 and any(logged != real for logged, real in sizes)
+def _reduction_in(options: Mapping[str, Any]) -> str:
+    given = options["reduce_fx"]
+    return str(getattr(given, "__name__", given)).lower().replace("avg", "mean")
+
+
+def _is_a_constant(sizes: set[tuple[int, int, int]]) -> bool:
+    """Whether the logged `batch_size` never changed, and does not simply go with the samples, as tokens do."""
+    if len({logged for logged, _, _ in sizes}) != 1:
+        return False
+    logged, real, _ = next(iter(sizes))
+    goes_with_them = len({each for _, each, _ in sizes}) == 1 and logged % real == 0
+    return not goes_with_them or real != logged == max(batch for _, _, batch in sizes)

@@ -50,7 +50,12 @@ class MetricObjects:
     def __init__(self, call: Call) -> None:
         self.share = 1.0
         """This rank's share of the samples of the current training step."""
+        self.piece_shares: tuple[float, float] | None = None
+        """In a piece: its share of the batch's samples, and of the batch's loss."""
+        self.on_compute: Callable[[], None] | None = None
+        """Set where the ranks may have unequal numbers of pieces, and so cannot compute together."""
         self._call = call
+        self._of_losses: set[int] = set()
         self._numbers: dict[int, Any] = {}
         """The last single number that each sum, extreme or list of numbers was given in this run of training steps."""
         self._given_the_loss: set[int] = set()
@@ -68,7 +73,9 @@ class MetricObjects:
 
     def adopt(self, metrics: Mapping[Any, Metric]) -> None:
         """A metric's `compute` is an attribute that torchmetrics leaves out of pickles, so none of this is stored."""
-        for metric in metrics.values():
+        for path, metric in metrics.items():
+            if "loss" in str(path[-1]).lower():
+                self._of_losses.add(id(metric))
             if id(metric) not in self._adopted and metric.process_group is None:
                 if (leftover := self._call.leftovers.pop(id(metric), None)) is not None:
                     leftover.close()
@@ -82,9 +89,10 @@ class MetricObjects:
     def _aggregate(self, metric: Metric, update: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         """One device gives a `MeanMetric` one number for a batch, so a slice's number weighs the slice's share."""
         given = [*args, *kwargs.values()]
-        if self._stage == "training" and len(given) == 1 and getattr(given[0], "ndim", 0) == 0:
+        if (self._stage == "training" or self.piece_shares) and len(given) == 1 and getattr(given[0], "ndim", 0) == 0:
             if isinstance(metric, MeanMetric):
-                kwargs["weight"] = self.share or 1.0
+                of_samples, of_the_loss = self.piece_shares or (self.share, self.share)
+                kwargs["weight"] = (of_the_loss if id(metric) in self._of_losses else of_samples) if of_samples else 1.0
             else:
                 self._numbers[id(metric)] = given[0].detach() if isinstance(given[0], torch.Tensor) else given[0]
         update(*args, **kwargs)
@@ -191,7 +199,9 @@ class MetricObjects:
         wants_everything = internals.wants_to_sync(metric) and bool(metric.metric_state)
         if wants_everything and self._stage == "evaluation" and not internals.is_in_forward(metric):
             self._read_in_a_step.add(id(metric))
-        if not (wants_everything and self._stage == "training"):
+        if self.on_compute is not None and not internals.is_in_forward(metric):
+            self.on_compute()
+        if not (wants_everything and self._stage == "training") or self.on_compute is not None:
             with internals.not_syncing(metric):
                 return compute()
         own = Share.of(metric)

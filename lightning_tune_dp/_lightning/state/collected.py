@@ -34,7 +34,7 @@ class _Report:
     """A digest of the new value."""
     counting_samples: set[Path]
     metrics: dict[Path, Share]
-    slices: dict[int, slices.Slice]
+    slices: dict[int, slices.Origin]
 
 
 class Collected:
@@ -54,14 +54,16 @@ class Collected:
         self._gathering = [code for code in later if (code.is_written_for_ddp if can_be_redone else code.gathers)]
         self._metrics, self._channel = metrics, channel
         self._journal = growth.Journal(self.before)
-        self._slices: dict[int, slices.Slice] = {}
+        self._slices: dict[int, slices.Origin] = {}
         self._batches = 0
         self._reports: list[_Report] = []
         self._parts: dict[Path, dict[int, growth.Added]] = {}
         self._unmerged: set[Path] = set()
         metrics.divide(inventory.metrics, inventory.collections, in_training=self._in_training)
 
-    def end_batch(self, position: int, samples: int, loss: torch.Tensor | None = None) -> None:
+    def end_batch(
+        self, position: int, samples: int, loss: torch.Tensor | None = None, coefficient: float | None = None
+    ) -> None:
         self.samples += samples
         self._batches += 1
         self._metrics.end_batch(position)
@@ -69,7 +71,7 @@ class Collected:
             self._metrics.look_for(loss)
         has_grown = self._journal.note(position)
         if self._in_training:
-            self._slices[position] = slices.Slice(samples, loss if has_grown else None)
+            self._slices[position] = slices.Origin(samples, loss if has_grown else None, coefficient)
 
     @contextmanager
     def standing_in(self) -> Iterator[None]:
@@ -156,7 +158,8 @@ class Collected:
 
     def _changed_alike(self, path: Path) -> bool:
         digests = {report.changed.get(path) for report in self._reports}
-        return len(digests) == 1 and None not in digests and not any(path in r.counting_samples for r in self._reports)
+        counts_samples = len(self._reports) > 1 and any(path in report.counting_samples for report in self._reports)
+        return len(digests) == 1 and None not in digests and not counts_samples
 
     def _are_gathered_already(self, parts: dict[int, growth.Added]) -> bool:
         return len(parts) > 1 and len({digest(list(part.batches.values())) for part in parts.values()}) == 1

@@ -105,6 +105,12 @@ def _can_change(value: Any) -> bool:
     return not isinstance(value, (*ATOMS, type, FunctionType, ModuleType))
 
 
+def can_hold_state(obj: Any) -> bool:
+    """Of an inventory's object. Most of torch's layers have only parameters."""
+    has_buffers = isinstance(obj, nn.Module) and next(obj.buffers(recurse=False), None) is not None
+    return hasattr(obj, "__dict__") and (has_buffers or isinstance(obj, Metric) or bool(_own_classes(obj.__class__)))
+
+
 def attributes_of(obj: Any) -> dict[str, Any]:
     """Without those that a base class from a library keeps for itself."""
     kind: type = type(obj)

@@ -1,6 +1,9 @@
-"""Turning what each rank appended for its slice of a training batch into what one device appends for the batch."""
+"""Turning what was made for each slice or piece of a batch into what one device makes for the batch."""
 
-from collections.abc import Mapping, Sequence
+import copy
+import math
+from collections.abc import Mapping, MutableMapping, Sequence, Set
+from dataclasses import fields, is_dataclass
 from numbers import Real
 from typing import Any, NamedTuple
 
@@ -10,15 +13,21 @@ import torch
 from lightning_tune_dp._lightning.state.growth import in_order
 from lightning_tune_dp._ranks.transport.digests import digest
 
+_ARRAYS = (torch.Tensor, np.ndarray)
 
-class Slice(NamedTuple):
-    """One rank's part in one training step."""
+
+class Origin(NamedTuple):
+    """A slice or a piece."""
 
     samples: int
     loss: Any
+    coefficient: float | None = None
+    """Of its loss in the whole, if that is not its share of the samples."""
+    means: Sequence[Any] = ()
+    """What it has logged as means."""
 
 
-_Cell = list[tuple[Any, Slice]]
+_Cell = list[tuple[Any, Origin]]
 """The values that the ranks appended at the same point of one step."""
 
 
@@ -26,7 +35,25 @@ class _UnknownError(Exception):
     """The values may be sums, means or anything else."""
 
 
-def fuse(by_step: dict[int, dict[int, list[Any]]], slices: Mapping[int, Mapping[int, Slice]]) -> tuple[list[Any], bool]:
+def fuse_pieces(by_piece: list[list[Any]], origins: list[Origin], counters: Set[int]) -> tuple[list[Any], bool]:
+    """`fuse` for one batch, where counts can be equal by chance. So a whole number must be one of the `counters`."""
+    by_step = {0: {index: items for index, items in enumerate(by_piece) if items}}
+    return fuse(by_step, {index: {0: origin} for index, origin in enumerate(origins)}, counters)
+
+
+def join(values: list[Any], origins: list[Origin], counters: Set[int], otherwise: Any) -> Any:
+    """The batch from its pieces, or its outputs from theirs."""
+    try:
+        return _fuse([list(zip(values, origins, strict=True))], counters)[0]
+    except _UnknownError:
+        return otherwise
+
+
+def fuse(
+    by_step: dict[int, dict[int, list[Any]]],
+    slices: Mapping[int, Mapping[int, Origin]],
+    counters: Set[int] | None = None,
+) -> tuple[list[Any], bool]:
     """The items, and whether they are one device's. If not, they are those of every slice, in order.
 
     `slices` holds, for each rank, the steps in which it had samples.
@@ -40,7 +67,7 @@ def fuse(by_step: dict[int, dict[int, list[Any]]], slices: Mapping[int, Mapping[
     )
     for_each_sample = all(count % samples == 0 for count, samples in counts)
     for_each_sample &= not all(
-        any(_is_the_loss(item, slices[rank][step]) for item in items)
+        any(_is_the_loss(item, slices[rank][step]) or _is_a_mean(item, slices[rank][step]) for item in items)
         for step, part in by_step.items()
         for rank, items in part.items()
     )
@@ -52,13 +79,13 @@ def fuse(by_step: dict[int, dict[int, list[Any]]], slices: Mapping[int, Mapping[
             for index, item in enumerate(items):
                 columns.setdefault(index, {}).setdefault(step, []).append((item, slices[rank][step]))
     try:
-        fused = [dict(zip(column, _fuse(list(column.values())), strict=True)) for column in columns.values()]
+        fused = [dict(zip(column, _fuse(list(column.values()), counters), strict=True)) for column in columns.values()]
     except _UnknownError:
         return in_order(by_step), False
     return [column[step] for step in by_step for column in fused if step in column], True
 
 
-def _fuse(cells: Sequence[_Cell]) -> list[Any]:
+def _fuse(cells: Sequence[_Cell], counters: Set[int] | None) -> list[Any]:
     """A rule counts only if it holds in every step, so that no coincidence decides."""
     pairs = [pair for cell in cells for pair in cell]
     values = [[value for value, _ in cell] for cell in cells]
@@ -68,61 +95,116 @@ def _fuse(cells: Sequence[_Cell]) -> list[Any]:
     if all(_is_number(value) and value == part.samples for value, part in pairs):
         return [sum(each[1:], each[0]) for each in values]
     if all(_is_the_loss(value, part) for value, part in pairs):
-        return [_mean(cell) for cell in cells]
+        return [_mean(cell, as_a_loss=True) for cell in cells]
+    if all(_is_a_mean(value, part) for value, part in pairs):
+        return [_mean(cell, as_a_loss=False) for cell in cells]
     alike = all(len(set(map(digest, each))) == 1 for each in values)
-    if all(_has_rows(value, part.samples) for value, part in pairs) and not (alike and _has_fractions(first)):
+    if all(_has_rows(value, part.samples) for value, part in pairs) and not (alike and _has_fractions(first, counters)):
         return list(map(_concatenate, values))
-    if alike:
+    if _keys(first) and all(_keys(value) == _keys(first) and type(value) is type(first) for value, _ in pairs):
+        columns = [[[(_field(value, key), part) for value, part in cell] for cell in cells] for key in _keys(first)]
+        fused = [_fuse(column, counters) for column in columns]
+        return [_like(each[0], parts) for each, parts in zip(values, zip(*fused, strict=True), strict=True)]
+    if counters is not None and (axis := _axis_of_samples(pairs)) is not None:
+        return [_concatenate(each, axis) for each in values]
+    if alike and (counters is None or not _may_be_a_count(first) or float(first) in counters):
         return [each[0] for each in values]
-    if isinstance(first, dict | tuple | list) and all(_fields(value) == _fields(first) for value, _ in pairs):
-        keys = _fields(first)[1]
-        fields = [_fuse([[(value[key], part) for value, part in cell] for cell in cells]) for key in keys]
-        return [_like(first, keys, parts) for parts in zip(*fields, strict=True)]
     raise _UnknownError
+
+
+def _may_be_a_count(value: Any) -> bool:
+    return _is_number(value) and not isinstance(value, bool) and float(value) % 1 == 0
 
 
 def _is_number(value: Any) -> bool:
     return isinstance(value, Real) or (isinstance(value, torch.Tensor | np.ndarray) and value.ndim == 0)
 
 
-def _is_the_loss(value: Any, part: Slice) -> bool:
-    if not _is_number(value) or (loss := part.loss) is None:
-        return False
-    one, other = (each.item() if isinstance(each, torch.Tensor) else float(each) for each in (value, loss))
-    return bool(one == other or (one != one and other != other))
+def _is_the_loss(value: Any, part: Origin) -> bool:
+    return part.loss is not None and _is_number(value) and _are_close(value, part.loss)
 
 
-def _mean(cell: _Cell) -> Any:
+def _is_a_mean(value: Any, part: Origin) -> bool:
+    return _is_number(value) and any(mean.numel() == 1 and _are_close(value, mean) for mean in part.means)
+
+
+def _are_close(*pair: Any) -> bool:
+    """A slice's loss may have been added up from its pieces' in another precision."""
+    one, other = (each.item() if isinstance(each, torch.Tensor) else float(each) for each in pair)
+    return math.isclose(one, other, rel_tol=1e-6) or (one != one and other != other)
+
+
+def _mean(cell: _Cell, *, as_a_loss: bool) -> Any:
     total = sum(part.samples for _, part in cell)
-    terms = [value * (part.samples / total) for value, part in cell]
+    factors = [
+        part.coefficient if as_a_loss and part.coefficient is not None else part.samples / total for _, part in cell
+    ]
+    terms = [value * factor for (value, _), factor in zip(cell, factors, strict=True) if factor] or [cell[0][0]]
     return sum(terms[1:], terms[0])
 
 
 def _has_rows(value: Any, samples: int) -> bool:
-    if isinstance(value, list):
-        return len(value) == samples and all(isinstance(item, Real | str | list) for item in value)
-    return isinstance(value, torch.Tensor | np.ndarray) and value.shape[:1] == (samples,)
+    """A list of arrays may as well be the fields of a batch, which then have a row for each sample themselves."""
+    if not isinstance(value, list | tuple):
+        return isinstance(value, _ARRAYS) and value.shape[:1] == (samples,)
+    if len(value) != samples or hasattr(value, "_fields") or len(set(map(type, value))) > 1:
+        return False
+    is_plain = all(isinstance(item, Real | str) for item in value)
+    return (is_plain and (isinstance(value, list) or isinstance(value[0], str))) or not (
+        is_plain or any(_holds_rows(item, samples) for item in value)
+    )
 
 
-def _has_fractions(value: Any) -> bool:
-    """Slices of labels can be equal by chance. Equal fractions are something else, such as a copy of a weight."""
-    return not isinstance(value, list) and "float" in str(value.dtype) and bool((value % 1 != 0).any())
+def _holds_rows(value: Any, samples: int) -> bool:
+    if isinstance(value, _ARRAYS):
+        return value.shape[:1] == (samples,)
+    return any(_holds_rows(_field(value, key), samples) for key in _keys(value))
 
 
-def _concatenate(parts: list[Any]) -> Any:
-    if isinstance(parts[0], list):
-        return [item for part in parts for item in part]
-    if len({part.shape[1:] for part in parts}) > 1:
+def _has_fractions(value: Any, counters: Set[int] | None) -> bool:
+    """Slices of labels can be equal by chance. Fractions that are equal in every step are, say, a copy of a weight."""
+    is_float = counters is None and isinstance(value, _ARRAYS) and "float" in str(value.dtype)
+    return is_float and bool((value % 1 != 0).any())
+
+
+def _axis_of_samples(pairs: _Cell) -> int | None:
+    """Where time comes first, or each sample has several rows."""
+    if not all(isinstance(value, _ARRAYS) and value.ndim == pairs[0][0].ndim > 0 for value, _ in pairs):
+        return None
+    axes = [axis for axis in range(pairs[0][0].ndim) if all(value.shape[axis] == part.samples for value, part in pairs)]
+    if len(axes) == 1:
+        return axes[0]
+    ratios = {len(value) / part.samples for value, part in pairs}
+    return 0 if len(ratios) == 1 and ratios.pop() % 1 == 0 and len({digest(value) for value, _ in pairs}) > 1 else None
+
+
+def _concatenate(parts: list[Any], axis: int = 0) -> Any:
+    if isinstance(parts[0], list | tuple):
+        return type(parts[0])(item for part in parts for item in part)
+    if len({(*part.shape[:axis], *part.shape[axis + 1 :]) for part in parts}) > 1:
         raise _UnknownError
-    return torch.cat(parts) if isinstance(parts[0], torch.Tensor) else np.concatenate(parts)
+    return torch.cat(parts, axis) if isinstance(parts[0], torch.Tensor) else np.concatenate(parts, axis)
 
 
-def _fields(value: Any) -> tuple[type, list[Any]]:
-    keys = value if isinstance(value, dict) else range(len(value)) if isinstance(value, tuple | list) else ()
-    return type(value), list(keys)
+def _keys(value: Any) -> list[Any]:
+    if isinstance(value, MutableMapping):
+        return list(value)
+    if isinstance(value, tuple | list):
+        return list(range(len(value)))
+    return [each.name for each in fields(value)] if is_dataclass(value) and not isinstance(value, type) else []
 
 
-def _like(model: Any, keys: list[Any], parts: Sequence[Any]) -> Any:
-    if isinstance(model, dict):
-        return dict(zip(keys, parts, strict=True))
-    return type(model)(*parts) if hasattr(model, "_fields") else type(model)(parts)
+def _field(value: Any, key: Any) -> Any:
+    return value[key] if isinstance(value, MutableMapping | tuple | list) else getattr(value, key)
+
+
+def _like(model: Any, parts: Sequence[Any]) -> Any:
+    if isinstance(model, tuple | list):
+        return type(model)(*parts) if hasattr(model, "_fields") else type(model)(parts)
+    made = copy.copy(model)
+    for key, part in zip(_keys(model), parts, strict=True):
+        if isinstance(model, MutableMapping):
+            made[key] = part
+        else:
+            object.__setattr__(made, key, part)
+    return made

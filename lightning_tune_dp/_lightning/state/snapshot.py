@@ -35,10 +35,10 @@ class Snapshot:
         self._copies: dict[Path, Any] = {}
         self._marks: dict[Path, Any] = {}
         for path, array in inventory.arrays.items():
-            if _is_plain(array) and array.nbytes <= _LARGEST_COPY:
+            if can_be_copied(array):
                 self._copies[path] = array.detach().clone() if isinstance(array, torch.Tensor) else array.copy()
             else:
-                self._marks[path] = _mark(array)
+                self._marks[path] = mark_of(array)
 
     def changes(self) -> dict[Path, Change]:
         """Other than entries that were added at the end of a container."""
@@ -66,7 +66,7 @@ class Snapshot:
 
     def beyond_restoring(self) -> list[Path]:
         """What has changed, and was a table or too large to keep a copy of."""
-        arrays = [path for path, mark in self._marks.items() if _mark(self.inventory.arrays[path]) != mark]
+        arrays = [path for path, mark in self._marks.items() if mark_of(self.inventory.arrays[path]) != mark]
         return arrays + [
             path for path, mark in self._tables.items() if _mark_of_table(self.inventory.tables[path]) != mark
         ]
@@ -84,13 +84,22 @@ class Snapshot:
             if not holds(container := inventory.containers[path], content):
                 fill(container, content)
         for path, saved in self._copies.items():
-            if not _equal_arrays(saved, array := inventory.arrays[path]):
-                if isinstance(array, torch.Tensor):
-                    array.data.resize_as_(saved).copy_(saved)
-                else:
-                    array[...] = saved
+            put_back(inventory.arrays[path], saved)
         for path, state in self._generators.items():
             randomness.set_state(inventory.generators[path], state)
+
+
+def can_be_copied(array: Any) -> bool:
+    return _is_plain(array) and array.nbytes <= _LARGEST_COPY
+
+
+def put_back(array: Any, saved: Any) -> None:
+    if _equal_arrays(saved, array):
+        return
+    if isinstance(array, torch.Tensor):
+        array.data.resize_as_(saved).copy_(saved)
+    else:
+        array[...] = saved
 
 
 def content_of(container: Any) -> Any:
@@ -155,7 +164,7 @@ def _mark_of_table(table: Any) -> Any:
     return table.shape, digest(table.to_numpy()) if 8 * table.shape[0] * table.shape[1] <= _LARGEST_COPY else None
 
 
-def _mark(array: Any) -> Any:
+def mark_of(array: Any) -> Any:
     if isinstance(array, torch.Tensor):
         with suppress(RuntimeError, ValueError):  # one from inference mode has no version, nor can it change here
             return None if nn.parameter.is_lazy(array) else torch_internals.version_of(array)

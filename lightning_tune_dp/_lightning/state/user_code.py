@@ -50,6 +50,25 @@ def _plain(callable_: Any) -> FunctionType | None:
             return callable_ if isinstance(callable_, FunctionType) else None
 
 
+def reads_argument(callable_: Any, position: int) -> bool:
+    """Whether it uses the positional argument at all. What has no bytecode is taken to."""
+    function = _plain(callable_)
+    if function is None or isinstance(inspect.unwrap(callable_), partial):
+        return True
+    code = function.__code__
+    index = position + inspect.ismethod(callable_ if inspect.ismethod(callable_) else inspect.unwrap(callable_))
+    return _uses_local(code, index if index < code.co_argcount else code.co_argcount + code.co_kwonlyargcount)
+
+
+@lru_cache(maxsize=256)
+def _uses_local(code: CodeType, index: int) -> bool:
+    if index >= len(code.co_varnames):
+        return False
+    name = code.co_varnames[index]
+    loads = (step.argval for step in dis.get_instructions(code) if "LOAD_FAST" in step.opname)
+    return name in code.co_cellvars or any(name in (each if isinstance(each, tuple) else (each,)) for each in loads)
+
+
 @dataclass
 class Reading:
     """Of some hooks, and of all the user's code that they may call."""

@@ -5,19 +5,33 @@ import inspect
 from collections.abc import Callable, Mapping
 from datetime import timedelta
 from functools import cache
+from numbers import Integral
 from typing import Any
 
 from lightning.pytorch.strategies import DDPStrategy
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
+OF_BOTH = ("split_batches", "micro_batch_size", "loss_weight")
 
-def check_ddp(split_batches: object, arguments: Mapping[str, Any]) -> None:
-    if not isinstance(split_batches, bool):
+
+def check_ddp(arguments: Mapping[str, Any]) -> None:
+    _check_names("TuneDDPStrategy", arguments, {*OF_BOTH, *_names(DDPStrategy), *_names(DistributedDataParallel)})
+    if not isinstance(split_batches := arguments["split_batches"], bool):
         raise TypeError(f"`split_batches` must be True or False, but got {split_batches!r}.")
-    _check_names(
-        "TuneDDPStrategy", arguments, {"split_batches", *_names(DDPStrategy), *_names(DistributedDataParallel)}
-    )
+    size = arguments.get("micro_batch_size")
+    is_a_count = isinstance(size, Integral) and not isinstance(size, bool) and int(size) >= 1
+    if not (size is None or is_a_count or (isinstance(size, str) and size == "auto")):
+        raise ValueError(f'`micro_batch_size` must be a whole number, 1 or more, or "auto", but got {size!r}.')
+    if size is not None and arguments.get("static_graph"):
+        raise ValueError(
+            "`static_graph` expects one backward pass in each step, so it cannot go with `micro_batch_size`."
+        )
+    if not ((weight := arguments.get("loss_weight")) is None or callable(weight)):
+        raise TypeError(
+            f"`loss_weight` must be a function of a batch, but got {weight!r}. Pass, for example, "
+            '`loss_weight=lambda batch: (batch["labels"] != -100).sum()`.'
+        )
     if not isinstance(timeout := arguments.get("timeout"), timedelta | None):
         raise TypeError(f"`timeout` must be a timedelta, but got {timeout!r}. Pass `timeout=timedelta(seconds=60)`.")
     if arguments.get("cluster_environment") is not None:
@@ -25,7 +39,7 @@ def check_ddp(split_batches: object, arguments: Mapping[str, Any]) -> None:
 
 
 def check_fsdp(policy: Any, arguments: Mapping[str, Any]) -> None:
-    own = {"split_batches", "auto_wrap_policy", "process_group_backend", "timeout"}
+    own = {*OF_BOTH, "auto_wrap_policy", "process_group_backend", "timeout"}
     _check_names("TuneFSDPStrategy", arguments, own | _names(fully_shard))
     is_classes = isinstance(policy, set | frozenset | list | tuple) and all(isinstance(each, type) for each in policy)
     if not (policy is None or is_classes or (callable(policy) and not isinstance(policy, type))):

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import pytorch_lightning
 import torch
@@ -13,6 +13,9 @@ from lightning.pytorch.strategies import DDPStrategy
 from typing_extensions import override
 
 from lightning_tune_dp._lightning.data.batches import size_of
+from lightning_tune_dp._lightning.data.cutting import Cutting
+from lightning_tune_dp._lightning.data.noise import PieceNoise
+from lightning_tune_dp._lightning.data.weights import LossWeight
 from lightning_tune_dp._lightning.internals.construction import BINDING_METHOD, Construction, StrategyHooks
 from lightning_tune_dp._lightning.internals.namespaces import Trainer, namespace_of
 from lightning_tune_dp._lightning.loops.parts import Parts
@@ -39,19 +42,34 @@ class TuneDDPStrategy(StrategyHooks, DDPStrategy):
     Args:
         split_batches: Divide each of the loader's batches among the ranks, so that a batch size and a learning rate
             mean the same on any number of devices. By default each rank takes a whole batch, as in Lightning's DDP.
+        micro_batch_size: Cut each batch into pieces of this many samples, which the ranks run in turn, so that dropout,
+            BatchNorm and augmentation give one answer on any number of devices. With "auto" the pieces are as large as
+            fit, and a step that runs out of memory is run again in smaller ones. Either turns on `split_batches`.
+        loss_weight: A function of a batch that returns what its loss is divided by, such as its number of tokens. By
+            default that is its number of samples.
         ddp_arguments: Those of Lightning's `DDPStrategy`, such as `timeout` and `process_group_backend`.
     """
 
     __module__ = "lightning_tune_dp"  # saved models hold this name
     strategy_name = "tune_ddp"
     shards = False
+    micro_batch_size: int | Literal["auto"] | None = None  # here too, since the Trainers of format 1 lack them
+    loss_weight: LossWeight | None = None
+    _found_sizes: dict[str, int] = {}  # noqa: RUF012
 
-    def __init__(self, *, split_batches: bool = False, **ddp_arguments: Any) -> None:
-        arguments.check_ddp(split_batches, ddp_arguments)
+    def __init__(
+        self,
+        *,
+        split_batches: bool = False,
+        micro_batch_size: int | Literal["auto"] | None = None,
+        loss_weight: LossWeight | None = None,
+        **ddp_arguments: Any,
+    ) -> None:
         self._arguments = {"split_batches": split_batches, **ddp_arguments}
+        arguments.check_ddp(self._arguments)
         ddp_arguments.pop("find_unused_parameters", None)  # they are always found
         super().__init__(**ddp_arguments)
-        self.split_batches = split_batches
+        self.split_batches, self.micro_batch_size, self.loss_weight = split_batches, micro_batch_size, loss_weight
         self.cluster_environment = binding.RankEnvironment()
         self._bound_to: tuple[type, str] | None = None
         """In a Trainer's copy: the class of the user's instance, and the Trainer's package."""
@@ -68,10 +86,13 @@ class TuneDDPStrategy(StrategyHooks, DDPStrategy):
         if name == "accelerator" and Construction.is_at(caller := sys._getframe(1)):
             self._bind(Construction(caller))
             return
-        if name == "split_batches":
-            arguments.check_ddp(value, {})
-            self._arguments = self._arguments | {name: value}
-        elif name != "_bound_to" and "_own_attributes" in vars(self) and self._bound_to is None:
+        if name in arguments.OF_BOTH:
+            arguments.check_ddp(given := self._arguments | {name: value})
+            self._arguments = {key: each for key, each in given.items() if key != name or each is not None}
+            vars(self)[name] = value
+            vars(self)["split_batches"] = given["split_batches"] or self.micro_batch_size is not None
+            return
+        if name != "_bound_to" and "_own_attributes" in vars(self) and self._bound_to is None:
             vars(self)["_own_attributes"] = self._own_attributes - {name}  # so that each Trainer's copy gets it too
         super().__setattr__(name, value)
 
@@ -110,7 +131,10 @@ class TuneDDPStrategy(StrategyHooks, DDPStrategy):
 
     @property
     def kind(self) -> str:
-        return "DDP with split batches" if self.split_batches else "DDP"
+        name, size = "FSDP" if self.shards else "DDP", self.micro_batch_size
+        if size is not None:
+            return f"{name} with split batches in pieces " + ("as large as fit" if size == "auto" else f"of {size}")
+        return f"{name} with split batches" if self.split_batches else name
 
     @override
     def make_launcher(self) -> Launcher:
@@ -138,12 +162,20 @@ class TuneDDPStrategy(StrategyHooks, DDPStrategy):
         return self._run if self._run and self._run.call.world_size > 1 else None
 
     @property
+    def _dividing(self) -> RankRun | None:
+        """The current run, if there are other ranks in it or pieces."""
+        return self._run if self._run and self._run.parts.divides else None
+
+    @property
     def _step(self) -> Step | None:
         return self._run.training.step if self._run else None
 
     @contextmanager
     def taking_part(self, trainer: Trainer, this_call: call.Call) -> Iterator[None]:
-        run = RankRun(Parts(trainer, this_call, split_batches=self.split_batches, sharded=self.shards))
+        size, self._found_sizes = self.micro_batch_size, dict(self._found_sizes)
+        cutting = None if size is None else Cutting(size, self._found_sizes)
+        options = {"split_batches": self.split_batches, "sharded": self.shards}
+        run = RankRun(Parts(trainer, this_call, cutting=cutting, loss_weight=self.loss_weight, **options))
         self._run, self._announced, this_call.has_trainer = run, False, True
         if this_call.rank:
             self.parallel_devices = binding.devices_of(this_call.own.node)
@@ -152,24 +184,32 @@ class TuneDDPStrategy(StrategyHooks, DDPStrategy):
             with run.attached():
                 yield
                 self.finish_together()
-        except torch.OutOfMemoryError as error:
-            memory.explain(error, this_call, self._memory_advice())
+        except RuntimeError as error:
+            if memory.ran_out(error):
+                memory.explain(error, this_call, run.parts.no_way_out or self._memory_advice(run), run.where())
             raise
         finally:
             self._run, this_call.has_trainer = None, False
 
     def finish_together(self) -> None:
         """The last collectives of a call that has succeeded."""
-        if self._shared:
-            self._shared.parts.boundary.meet()
+        if self._dividing:
+            self._dividing.parts.boundary.meet()
 
-    def _memory_advice(self) -> str:
+    def _memory_advice(self, run: RankRun) -> str:
+        if run.loop_that_failed not in ("training", None):
+            return (
+                "Such a batch runs on one device however many there are. "
+                'Pass `micro_batch_size="auto"`, which cuts it into pieces that fit.'
+            )
+        return self._advice_for_training()
+
+    def _advice_for_training(self) -> str:
         weights = sum(value.nbytes for value in self.model.parameters()) / 2**30 if self.model else 0
-        smaller = "more devices" if self.split_batches else "`split_batches=True` on several devices"
         return (
             f"The weights take {weights:.2f} GB on every rank, and about {4 * weights:.2f} GB with gradients and "
             f"Adam's state: if that is most of it, use `TuneFSDPStrategy` and more devices. Otherwise it is the "
-            f"batch, which {smaller} would make smaller on each."
+            'batch, which `micro_batch_size="auto"` cuts into pieces that fit.'
         )
 
     @override
@@ -186,8 +226,8 @@ class TuneDDPStrategy(StrategyHooks, DDPStrategy):
             super().setup(trainer)
         else:  # DDP's own would send all weights, which the ranks have already
             namespace_of(self).strategies.Strategy.setup(self, trainer)
-        if self._shared:
-            self._shared.look_at_model()
+        if self._dividing:
+            self._dividing.look_at_model()
 
     @override
     def wrap_model(self, model: torch.nn.Module) -> torch.nn.Module:
@@ -197,7 +237,7 @@ class TuneDDPStrategy(StrategyHooks, DDPStrategy):
 
     @override
     def process_dataloader(self, dataloader: object) -> object:
-        return self._shared.loading.process(dataloader) if self._shared else dataloader
+        return self._dividing.loading.process(dataloader) if self._dividing else dataloader
 
     @override
     def load_checkpoint(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
@@ -278,12 +318,28 @@ class TuneDDPStrategy(StrategyHooks, DDPStrategy):
         with self.precision_plugin.val_step_context():
             return self.lightning_module.validation_step(*args, **kwargs)
 
-    # Collectives. Between calls there is one process, and they do nothing.
+    # For the report callback
+
+    @property
+    def size_of_pieces(self) -> int | None:
+        return self._run.parts.cutting.size_to_report if self._run and self._run.parts.cutting else None
+
+    def state_of_pieces(self) -> dict[str, Any]:
+        noise = self._run.parts.noise if self._run else None
+        return {"sizes": dict(self._found_sizes), "seed": noise.seed if isinstance(noise, PieceNoise) else None}
+
+    def resume_pieces(self, state: dict[str, Any], *, is_own: bool) -> None:
+        """A trial that starts from another's checkpoint, as under PBT, keeps its own random numbers."""
+        if self._run and self._run.parts.cutting and isinstance(noise := self._run.parts.noise, PieceNoise):
+            self._run.parts.cutting.learn(state["sizes"])
+            noise.seed = state["seed"] if is_own else None
 
     def pool_logged_values(self) -> None:
         """For a callback that reads what was logged at the end of an epoch before Lightning does."""
-        if (run := self._shared) and not run.parts.trainer.predicting:
+        if (run := self._dividing) and not run.parts.trainer.predicting:
             (run.training if run.parts.trainer.training else run.evaluation).pool_epoch()
+
+    # Collectives. Between calls there is one process, and they do nothing.
 
     @override
     def barrier(self, name: str | None = None, **kwargs: Any) -> None:
@@ -296,8 +352,8 @@ class TuneDDPStrategy(StrategyHooks, DDPStrategy):
 
     @override
     def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
-        if self._shared and isinstance(tensor, torch.Tensor):
-            return self._shared.parts.collectives.reduce(tensor, group, reduce_op)
+        if self._dividing and isinstance(tensor, torch.Tensor):
+            return self._dividing.parts.collectives.reduce(tensor, group, reduce_op)
         return tensor
 
     @override

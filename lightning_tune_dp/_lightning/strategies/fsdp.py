@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from datetime import timedelta
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import torch
 import torch.distributed as dist
@@ -16,6 +16,7 @@ from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, register_fsdp_f
 from torch.distributed.tensor import DTensor
 from typing_extensions import override
 
+from lightning_tune_dp._lightning.data.weights import LossWeight
 from lightning_tune_dp._lightning.internals.evaluation import in_hook
 from lightning_tune_dp._lightning.internals.namespaces import Trainer
 from lightning_tune_dp._lightning.strategies import arguments, sharding
@@ -35,6 +36,8 @@ class TuneFSDPStrategy(TuneDDPStrategy):
 
     Args:
         split_batches: As in `TuneDDPStrategy`.
+        micro_batch_size: As in `TuneDDPStrategy`, but on several devices "auto" cannot run a step again.
+        loss_weight: As in `TuneDDPStrategy`.
         auto_wrap_policy: Which submodules become units, of which only one at a time is whole on a device: a set of
             classes, a function of the module, or a policy of `torch.distributed.fsdp.wrap`. By default torch's own
             layers and the members of containers, once they hold a sixteenth of the parameters or ten million.
@@ -51,25 +54,30 @@ class TuneFSDPStrategy(TuneDDPStrategy):
         self,
         *,
         split_batches: bool = False,
+        micro_batch_size: int | Literal["auto"] | None = None,
+        loss_weight: LossWeight | None = None,
         auto_wrap_policy: sharding.Policy = None,
         process_group_backend: str | None = None,
         timeout: timedelta = group.DEFAULT_TIMEOUT,
         **fully_shard_arguments: Any,
     ) -> None:
         arguments.check_fsdp(auto_wrap_policy, fully_shard_arguments)
-        super().__init__(split_batches=split_batches, process_group_backend=process_group_backend, timeout=timeout)
+        super().__init__(
+            split_batches=split_batches,
+            micro_batch_size=micro_batch_size,
+            loss_weight=loss_weight,
+            process_group_backend=process_group_backend,
+            timeout=timeout,
+        )
         self.auto_wrap_policy = auto_wrap_policy
         self.fully_shard_arguments = fully_shard_arguments
 
-    @property
     @override
-    def kind(self) -> str:
-        return "FSDP with split batches" if self.split_batches else "FSDP"
-
-    @override
-    def _memory_advice(self) -> str:
-        smaller = "" if self.split_batches else " So would `split_batches=True`, which divides the batch among them."
-        return f"More devices would help, as would an `auto_wrap_policy` with smaller units.{smaller}"
+    def _advice_for_training(self) -> str:
+        return (
+            "If it is the model, more devices would help, as would an `auto_wrap_policy` with smaller units. If it is "
+            "the batch, pass a number as `micro_batch_size`."
+        )
 
     @contextmanager
     @override

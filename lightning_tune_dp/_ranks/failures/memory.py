@@ -8,13 +8,21 @@ from lightning_tune_dp._ranks.call import Call
 from lightning_tune_dp._ranks.failures import errors
 from lightning_tune_dp._ranks.process.cards import GB
 
+_SIGNS = ("out of memory", "_ALLOC_FAILED", "can't allocate memory")
+"""Of the CUDA runtime, of cuBLAS and cuDNN, and of the CPU's allocator, which all raise a plain RuntimeError."""
 
-def explain(error: BaseException, call: Call, advice: str = "") -> None:
+
+def ran_out(error: BaseException) -> bool:
+    is_plain = isinstance(error, RuntimeError) and any(sign in str(error) for sign in _SIGNS)
+    return is_plain or isinstance(error, torch.OutOfMemoryError)
+
+
+def explain(error: BaseException, call: Call, advice: str = "", when: str = "") -> None:
     """Say who holds the memory, and what would help. Only the rank that ran out can, and before it cleans up."""
-    if not isinstance(error, torch.OutOfMemoryError) or "Out of memory on" in str(error):
+    if not ran_out(error) or "Out of memory on" in str(error):
         return
     batch = call.meter.batch_size
-    when = f"with a batch of {batch} on each rank" if batch else "before the first training batch"
+    when = when or (f"with a batch of {batch} on each rank" if batch else "before the first training batch")
     errors.append(error, f"Out of memory on {call.process}, {when}.{_holders(call.device)} {advice}".strip())
 
 

@@ -16,6 +16,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.utils.data import DataLoader
 
 _COMPILER_OPTIONS = ("compiler_config", "dynamic", "error_on_graph_break", "export", "fullgraph")
+BUFFERS = "_buffers"
 _IGNORED = "_ddp_params_and_buffers_to_ignore"
 
 
@@ -172,6 +173,11 @@ def copy_of_loader(loader: DataLoader[Any], **attributes: Any) -> DataLoader[Any
     clone = object.__new__(type(loader))
     vars(clone).update(vars(loader), _iterator=None, **attributes)
     return clone
+
+
+def show_to_worker(dataset: Any) -> None:
+    """Inside a loader's worker: make this the dataset of `get_worker_info()`."""
+    object.__setattr__(torch.utils.data.get_worker_info(), "dataset", dataset)
 
 
 def has_live_workers(loader: DataLoader[Any]) -> bool:

@@ -3,11 +3,15 @@
 import hashlib
 import pickle
 import random
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
+
+from lightning_tune_dp._ranks.transport.digests import digest
 
 CPU = torch.device("cpu")
 GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
@@ -53,6 +57,62 @@ def diverge(*salt: object) -> None:
     random.seed(_digest(random.getrandbits(64), salt))
     np.random.seed(_digest(np.random.randint(2**31), salt) % 2**32)
     torch.manual_seed(_digest(int(torch.empty((), dtype=torch.int64).random_()), salt))
+
+
+def seed_from_torch() -> int:
+    """Follows from the state of torch's generator, and leaves that as it is."""
+    return _digest(torch.get_rng_state().numpy().tobytes())
+
+
+class Seeding:
+    def __init__(self, key: object, device: torch.device, generators: Sequence[Any]) -> None:
+        self.before = RandomState.capture(device)
+        self._own_before = list(map(state_of, generators))
+        self._key, self._device, self._generators = key, device, generators
+
+    def seed(self) -> None:
+        seed = _digest(self._key)
+        random.seed(seed)
+        np.random.seed(_digest(seed) % 2**32)
+        torch.default_generator.manual_seed(seed)  # `torch.manual_seed` takes as long as a small step
+        if self._device.type == "cuda":
+            torch.cuda.manual_seed(seed)
+        for number, (generator, state) in enumerate(zip(self._generators, self._own_before, strict=True)):
+            _seed(generator, _digest(seed, number, digest(state)))
+
+    def has_drawn(self) -> bool:
+        """It starts the numbers over, so it comes last."""
+        now = self._states()
+        self.seed()
+        return now != self._states()
+
+    def _states(self) -> object:
+        return RandomState.capture(self._device), [digest(state_of(each)) for each in self._generators]
+
+    def undo(self) -> None:
+        self.before.restore(self._device)
+        for generator, state in zip(self._generators, self._own_before, strict=True):
+            set_state(generator, state)
+
+
+@contextmanager
+def seeded(key: object, device: torch.device = CPU, generators: Sequence[Any] = ()) -> Iterator[Seeding]:
+    """Inside, all numbers follow from the key. Afterwards every generator is where it was."""
+    seeding = Seeding(key, device, generators)
+    seeding.seed()
+    try:
+        yield seeding
+    finally:
+        seeding.undo()
+
+
+def _seed(generator: Any, seed: int) -> None:
+    if isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = type(generator.bit_generator)(seed).state
+    elif isinstance(generator, torch.Generator):
+        generator.manual_seed(seed)
+    else:
+        generator.seed(seed % 2**32)
 
 
 def forget_seeds() -> None:

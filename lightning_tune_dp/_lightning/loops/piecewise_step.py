@@ -1,0 +1,240 @@
+"""A training step whose slice runs in pieces. To `Step`, and so to the other ranks, they are one forward pass.
+
+1. The gradients are cleared, if it is time to.
+2. Each piece but the last runs forward and backward, and its gradients stay on this rank.
+3. The last piece runs forward. Its loss, with those of the others added, is the slice's, and `Step` goes on with it.
+
+Under "auto" the ranks learn of a lack of memory where they meet after the forward pass, and meet once more after the
+backward pass. Then all take the step back, and run it again in smaller pieces.
+"""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import torch
+
+from lightning_tune_dp._lightning.data.pieces import Piece
+from lightning_tune_dp._lightning.internals.training import Closure, ClosureResult
+from lightning_tune_dp._lightning.loops import shortage, sync_batchnorm
+from lightning_tune_dp._lightning.loops.running_statistics import RunningStatistics
+from lightning_tune_dp._lightning.loops.step import Step
+from lightning_tune_dp._lightning.loops.turns import Turns
+from lightning_tune_dp._lightning.state.bookmark import Bookmark, Holders
+from lightning_tune_dp._ranks.internals import torch_internals
+from lightning_tune_dp._upstream import replaced
+
+
+class _AgainError(Exception):
+    """Raised on all ranks at the same point, with the size to go on with."""
+
+
+class PiecewiseStep(Step):
+    def __init__(self, holders: Holders, statistics: RunningStatistics | None, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._holders, self._statistics = holders, statistics
+        self._bookmark: Bookmark | None = None
+        self._ways_back: list[Callable[[], None]] = []
+        self._has_met = self._has_agreed = False
+
+    def _open(self, fetched: Any) -> Any:
+        self._turns = Turns(self._parts, self._holders, "train", fetched, (0, 0))
+        self._weigh_pieces()
+        return self._changes.enter_context(self._turns.in_lightnings_hands())
+
+    def _weigh_pieces(self) -> None:
+        parts, turns = self._parts, self._turns
+        self._weigh(turns.cut.slices)
+        share = turns.weights.share
+        self.loss_factor = 1.0 if share is None or not self.weight else share * parts.call.world_size / self.weight
+        if parts.cutting is not None:
+            parts.cutting.largest = max(parts.cutting.largest, turns.cut.largest)
+
+    def closure(self, make: Callable[..., Any], kwargs: dict[str, Any], optimizer: Any, batch_idx: int) -> Any:
+        """Lightning's closure, with all of its work moved into its first part."""
+        self._turns.keeps_batches = isinstance(optimizer, torch.optim.LBFGS)
+        closure = Closure(make(kwargs, optimizer, batch_idx))
+        return closure.doing(partial(self._run_until_it_fits, closure, optimizer))
+
+    def _run_until_it_fits(self, closure: Closure, optimizer: Any) -> ClosureResult:
+        parts, size = self._parts, None
+        self._backward_alone = None if closure.backward is None else partial(self._backward_of_a_piece, optimizer)
+        if closure.zero_grad is not None:
+            closure.zero_grad()
+        if self._statistics is not None:
+            self._statistics.note()
+        if parts.cutting is not None and parts.cutting.is_automatic:
+            self._bookmark = Bookmark(self._holders)
+            self._ways_back = [self._bookmark.restore, self._gradients.bookmark()]
+        self._turns.start_over()
+        while isinstance(result := self._try(closure), _AgainError):
+            self._start_over(size := result.args[0])
+        if self._statistics is not None:
+            self._statistics.merge(counts=self.weight > 0)
+        if size is not None:
+            shortage.tell(parts, "training", size)
+        self._bookmark, self._ways_back = None, []
+        return result
+
+    def _try(self, closure: Closure) -> ClosureResult | _AgainError:
+        self._has_met = self._has_agreed = False
+        try:
+            return self._pass(closure)
+        except _AgainError as again:
+            return _AgainError(*again.args)
+        except Exception as error:
+            if self._has_agreed:
+                raise
+            self.smaller_size = self._smaller_size(error)
+        shortage.free_memory(self._parts)
+        try:
+            if self._has_met:
+                self._gradients.abandon_pass(self._parts.call.device)
+                self._agree()
+            self._meet_without_a_loss()
+            self._check([word.smaller_size for word in self._words])
+        except _AgainError as again:
+            return _AgainError(*again.args)
+        raise AssertionError("this rank has asked for smaller pieces")
+
+    def _pass(self, closure: Closure) -> ClosureResult:
+        result = closure.forward()
+        self._has_met = True
+        if result.closure_loss is not None and closure.backward is not None:
+            closure.backward(result.closure_loss)
+        return result
+
+    def _smaller_size(self, error: Exception) -> int:
+        parts = self._parts
+        code = parts.hooks.in_steps("train")
+        gathers = code.calls_torch_collective or "all_gather" in code.names or parts.collectives.has_combined_slices
+        has_collectives = parts.call.world_size > 1 and (self._needs_every_rank or gathers)
+        return shortage.smaller_size(
+            error, parts, self._turns, self._bookmark, training=True, has_collectives=has_collectives
+        )
+
+    def _check(self, sizes: list[int | None]) -> None:
+        if wanted := [size for size in sizes if size is not None]:
+            raise _AgainError(min(wanted))
+
+    def _after_meeting(self) -> None:
+        self._check([word.smaller_size for word in self._words])
+
+    def _agree(self) -> None:
+        """After the backward pass, and before any hook or optimizer sees its gradients."""
+        if self._bookmark is not None:
+            self._check(self._parts.channel.gather(self.smaller_size, "the end of a backward pass"))
+        self._has_agreed = True
+
+    def _start_over(self, size: int) -> None:
+        parts = self._parts
+        assert parts.cutting is not None
+        self._finish_pooling()
+        self._standing_in.close()
+        for go_back in reversed(self._ways_back):
+            go_back()
+        del self._ways_back[2:]
+        if self._has_met and parts.call.world_size > 1:  # DDP may still wait for the end of a pass that was cut short
+            self._gradients.unwrap()
+            parts.trainer.strategy.configure_ddp()  # type: ignore[attr-defined]
+            self.has_outgrown_ddp = False
+        self.smaller_size = None
+        parts.cutting.shrink(size, training=True)
+        self._turns.cut_anew()
+        self._weigh_pieces()
+        shortage.free_memory(parts)
+
+    # The pieces
+
+    def forward(self, run: Callable[..., ClosureResult], *args: Any) -> ClosureResult:
+        return super().forward(partial(self._run_pieces, run), *args)
+
+    def _run_pieces(self, run: Callable[..., ClosureResult], kwargs: dict[str, Any]) -> ClosureResult:
+        parts, turns = self._parts, self._turns
+        count, earlier, losses = len(turns.cut.pieces), [], []
+        with ExitStack() as stack:
+            if turns.cut.most > 1:
+                stack.enter_context(replaced(parts.collectives, "in_pieces", True))
+                stack.enter_context(replaced(parts.metrics, "on_compute", self._warn_of_compute))
+            for _ in range(turns.cut.most - count if self._needs_every_rank else 0):
+                self._stand_in(run, kwargs, turns.cut.pieces[0])
+            for index in range(count):
+                loss = self._run_piece(run, kwargs, index)
+                losses.append(loss is not None)
+                if index < count - 1 and loss is not None:
+                    if self._backward_alone is not None and (loss.requires_grad or turns.weights.coefficients[index]):
+                        self._backward_alone(loss * (self.weight * self.loss_factor), turns.running)
+                    earlier.append(loss.detach())
+                    del loss
+        if self._bookmark is not None:
+            self._ways_back.append(parts.logged.bookmark())
+        turns.finish(self.loss_factor)
+        self._has_loss = any(losses)
+        if self._has_loss and not all(losses):
+            self._warn_of_missing_losses()
+        raw = [turn.loss * turn.coefficient for turn in turns.taken if turn.loss is not None and turn.coefficient]
+        self._own_loss = sum(raw[1:], raw[0]) if raw else None
+        last = self._nothing() if loss is None else loss
+        return parts.loop.result_of(sum(earlier, last), is_normalized=True)
+
+    def _run_piece(self, run: Callable[..., ClosureResult], kwargs: dict[str, Any], index: int) -> Any:
+        """Its part of the slice's loss, or None."""
+        parts, turns = self._parts, self._turns
+        watches = index == 0 and turns.cut.most > 1 and parts.call.world_size > 1 and not self._needs_every_rank
+        collectives = torch_internals.collectives_so_far() if watches else None
+        with turns.take(index, parts.metrics.share, self.loss_factor) as turn:
+            result = run(kwargs | {"batch": turn.batch})
+            turn.loss = self._own_loss
+            if "train" in parts.piece_hooks.read_the_outputs:
+                turn.output = result.extra
+        if watches and collectives != torch_internals.collectives_so_far():
+            raise parts.collectives.refusal("a collective of `torch.distributed`")
+        if not self._all_have_a_loss():
+            return None
+        if turn.coefficient:
+            return result.closure_loss if turn.coefficient == 1 else result.closure_loss * turn.coefficient
+        return result.closure_loss.nan_to_num() * 0 if self._needs_every_rank else self._nothing()
+
+    def _all_have_a_loss(self) -> bool:
+        """Or, if the others do not need this rank's backward pass, whether this one has."""
+        if not self._needs_every_rank or self._turns.cut.most == 1:
+            return self._has_loss
+        answers = self._parts.channel.gather(self._has_loss, "a piece's forward pass")
+        if any(answers) and not all(answers):
+            self._warn_of_missing_losses()
+        return all(answers)
+
+    def _stand_in(self, run: Callable[..., ClosureResult], kwargs: dict[str, Any], piece: Piece) -> None:
+        """Others have more pieces, and need this rank's shards for each."""
+        parts, turns, bookmark = self._parts, self._turns, Bookmark(self._holders)
+        with (
+            turns.noise("stand-in", piece),
+            replaced(parts.logged, "muted", True),
+            replaced(turns, "keeps_batches", True),
+            sync_batchnorm.standing_in(parts.trainer.lightning_module),
+        ):
+            result = run(kwargs | {"batch": turns.on_the_device(piece)})
+        if self._all_have_a_loss() and self._backward_alone is not None:
+            self._backward_alone(result.closure_loss * 0, piece)
+        bookmark.restore()
+
+    def _backward_of_a_piece(self, optimizer: Any, loss: torch.Tensor, piece: Piece) -> None:
+        plugin = self._parts.trainer.precision_plugin
+        scaled = loss if (scaler := getattr(plugin, "scaler", None)) is None else scaler.scale(loss)
+        with self._turns.noise("backward", piece):
+            plugin.backward(scaled, self._parts.trainer.lightning_module, optimizer)
+
+    def backward(self, run: Callable[[torch.Tensor], None], loss: torch.Tensor) -> None:
+        def with_its_noise(loss: torch.Tensor) -> None:
+            with self._turns.noise("backward", self._turns.running):
+                run(loss)
+
+        super().backward(with_its_noise, loss)
+
+    def _warn_of_compute(self) -> None:
+        self._parts.notices.warn(
+            "compute in a piece",
+            "A training step calls a metric's `compute()`, which has counted only the pieces that this rank has run so "
+            "far. Log the metric object itself, or call `compute()` in `on_train_batch_end`.",
+        )

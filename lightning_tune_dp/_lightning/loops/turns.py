@@ -1,0 +1,185 @@
+"""One rank runs its pieces of one batch in turn, so that the user's code is left with what one batch would leave.
+
+Lightning takes the batch through its hooks as ever, but with the first piece in its place, which stays on the host.
+Inside the step each piece is moved to the device, passes the hooks that look at a batch, and runs.
+"""
+
+import copy
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from itertools import pairwise
+from typing import Any
+
+import torch
+from lightning.pytorch.utilities import move_data_to_device
+
+from lightning_tune_dp._lightning.data import cuts, weights
+from lightning_tune_dp._lightning.data.batches import size_of
+from lightning_tune_dp._lightning.data.pieces import Piece
+from lightning_tune_dp._lightning.internals import transfer
+from lightning_tune_dp._lightning.loops.parts import Parts
+from lightning_tune_dp._lightning.metrics import piece_values
+from lightning_tune_dp._lightning.state import slices
+from lightning_tune_dp._lightning.state.bookmark import Holders
+from lightning_tune_dp._lightning.state.inventory import name_of
+from lightning_tune_dp._lightning.state.snapshot import Snapshot
+from lightning_tune_dp._ranks.internals import torch_internals
+from lightning_tune_dp._ranks.process.randomness import CPU
+from lightning_tune_dp._upstream import replaced
+
+APART = object()
+"""Stands for outputs that cannot be joined."""
+
+
+@dataclass
+class Turn:
+    """What one piece has left."""
+
+    piece: Piece
+    coefficient: float
+    weight: float | None
+    batch: Any = None
+    rows: int = 1
+    output: Any = None
+    loss: torch.Tensor | None = None
+    calls: list[piece_values.Held] = field(default_factory=list)
+
+    @property
+    def origin(self) -> slices.Origin:
+        means = [call.number for call in self.calls if call.reduction == "mean" and call.number is not None]
+        return slices.Origin(self.piece.samples, self.loss, self.coefficient, means)
+
+
+class Turns:
+    def __init__(self, parts: Parts, holders: Holders, stage: str, fetched: Any, place: tuple[int, int]) -> None:
+        """`place` is the loader's number and the batch's."""
+        self.holders = holders
+        self.keeps_batches = False
+        """For an optimizer that runs the step several times."""
+        self._parts, self._stage, self._fetched, self._place = parts, stage, fetched, place
+        self.cut_anew()
+
+    def cut_anew(self) -> None:
+        """In training every rank calls this."""
+        parts, training = self._parts, self._stage == "train"
+        size = parts.cutting.size(training=training) if parts.cutting else None
+        self.cut = cuts.cut(self._fetched, size, parts.channel, parts.notices)
+        parts.noise.drawn_by_data |= self.cut.has_drawn
+        pieces = self.cut.pieces
+        is_weighed = (training or (len(pieces) > 1 and self._stage != "predict")) and pieces[0].batch is not None
+        self.weights = weights.weigh(
+            pieces,
+            parts.loss_weight if is_weighed else None,
+            (lambda own: sum(parts.channel.gather(own, "weighing a batch"))) if training else float,
+        )
+        self.samples = sum(piece.samples for piece in pieces)
+        self.start_over()
+
+    def start_over(self) -> None:
+        self.taken: list[Turn] = []
+        self.running = self.cut.pieces[0]
+        self._lists = [self.holders.lists()] if len(self.cut.pieces) > 1 else []
+
+    @contextmanager
+    def in_lightnings_hands(self) -> Iterator[Any]:
+        """Yields what Lightning is to take for the batch."""
+        with transfer.skipped(self._parts.trainer), self._parts.piece_hooks.of_a_batch(self._for_the_end):
+            yield self.cut.pieces[0].batch
+
+    def noise(self, kind: str, piece: Piece) -> Any:
+        return self._parts.noise.of(kind, self._stage, *self._place, piece.start, generators=self.holders.generators)
+
+    def on_the_device(self, piece: Piece) -> Any:
+        batch = copy.deepcopy(piece.batch) if self.keeps_batches else piece.batch
+        batch = transfer.run(self._parts.trainer, batch, self._place[0])
+        self._parts.piece_hooks.start_piece(batch)
+        return batch
+
+    @contextmanager
+    def take(self, index: int, metric_share: float, loss_factor: float = 1.0) -> Iterator[Turn]:
+        """The caller runs the step on the turn's batch, and fills in its output and its loss."""
+        parts, given = self._parts, self.weights.given
+        piece = self.running = self.cut.pieces[index]
+        turn = Turn(piece, self.weights.coefficients[index], given and given[index])  # type: ignore[arg-type]
+        shares = metric_share * piece.samples / (self.samples or 1), metric_share * loss_factor * turn.coefficient
+        with ExitStack() as stack:
+            if index == 1 and parts.notices.is_first_look(f"pieces in {self._stage}"):
+                stack.enter_context(self._watching(turn))
+            stack.enter_context(self.noise(self._stage, piece))
+            stack.enter_context(parts.logged.holding(turn.calls))
+            stack.enter_context(replaced(parts.metrics, "piece_shares", shares))
+            turn.batch = self.on_the_device(piece)
+            turn.rows = size_of(turn.batch) or piece.samples
+            yield turn
+        if self._stage not in parts.piece_hooks.read_the_batch:
+            turn.batch = None
+        elif len(self.cut.pieces) > 1:
+            turn.batch = move_data_to_device(turn.batch, CPU)
+        self.taken.append(turn)
+        if self._lists:
+            self._lists.append(self.holders.lists())
+
+    @contextmanager
+    def _watching(self, turn: Turn) -> Iterator[None]:
+        """A second piece shows what else every piece changes."""
+        parts = self._parts
+        before = Snapshot(parts.hooks.inventory(self._stage))
+        yield
+        objects = before.inventory.objects
+        changed = [path for path in before.changes() if not torch_internals.is_batch_norm(objects.get(path[:-1]))]
+        if turn.loss is not None and turn.piece.samples > 1:
+            parts.metrics.look_for(turn.loss)
+        parts.notices.warn_of(
+            sorted({*map(name_of, changed), *parts.hooks.in_steps(self._stage).assigned}),
+            f"The {self._stage} steps change {{}}, and run once for each piece. A sum over samples comes out as "
+            "without pieces, but a count of steps, a sum of means or a last value does not. Append to a list, use a "
+            "torchmetrics object, or change it in a hook that does not look at the batch.",
+        )
+
+    def finish(self, loss_factor: float = 1.0) -> None:
+        """After the last piece: what they have logged and appended becomes the batch's."""
+        if self.samples:
+            logged = [piece_values.Logged(turn.origin, turn.calls, turn.rows, turn.weight) for turn in self.taken]
+            piece_values.log_once(logged, loss_factor)
+        for key, (name, items, _) in self._lists[-1].items() if self._lists else ():
+            edges = [lists[key][2] if key in lists else 0 for lists in self._lists]
+            if edges[0] < edges[-1] and edges == sorted(edges):
+                self._fuse(name, items, edges)
+
+    def _fuse(self, name: str, items: list[Any], edges: list[int]) -> None:
+        notices = self._parts.notices
+        by_piece = [items[start:end] for start, end in pairwise(edges)]
+        counters = self._counters() if notices.is_new(name) else set()
+        items[edges[0] :], is_exact = slices.fuse_pieces(by_piece, [turn.origin for turn in self.taken], counters)
+        if not is_exact:
+            notices.warn_of(
+                [name],
+                "{} holds an entry for each piece, where one device would have one for the batch. Nothing says "
+                "whether such entries add up or are means. Append the loss, a logged mean, or values with a row for "
+                "each sample.",
+            )
+
+    def _counters(self) -> set[int]:
+        trainer = self._parts.trainer
+        return {*self._place, trainer.current_epoch, trainer.global_step, trainer.fit_loop.epoch_loop.batch_idx}
+
+    def joined(self, part: Callable[[Turn], Any]) -> Any:
+        """`APART` if they cannot be."""
+        origins = [turn.origin for turn in self.taken]
+        return slices.join(list(map(part, self.taken)), origins, self._counters(), APART)
+
+    def _for_the_end(self, outputs: Any, reads_outputs: bool, reads_batch: bool) -> list[tuple[Any, Any]]:
+        def on_the_device(batch: Any) -> Any:
+            return move_data_to_device(batch, self._parts.call.device) if len(self.taken) > 1 else batch
+
+        def with_the_loss(output: Any) -> Any:
+            return outputs | output if self._stage == "train" and outputs else output
+
+        if not self.taken:
+            return [(outputs, self.cut.pieces[0].batch)]
+        batch = self.joined(lambda turn: turn.batch) if reads_batch else None
+        joined = self.joined(lambda turn: turn.output) if reads_outputs else None
+        if batch is APART or joined is APART:
+            return [(with_the_loss(turn.output), on_the_device(turn.batch)) for turn in self.taken]
+        return [(with_the_loss(joined) if reads_outputs and self._stage == "train" else outputs, on_the_device(batch))]
