@@ -12,6 +12,7 @@ from lightning_tune_dp import _registration
 if _typing.TYPE_CHECKING:
     from lightning_tune_dp._lightning.callbacks.pruning import OptunaPruningCallback
     from lightning_tune_dp._lightning.callbacks.report import TuneReportCallback
+    from lightning_tune_dp._lightning.comparing.compare_devices import compare_devices
     from lightning_tune_dp._lightning.strategies.ddp import TuneDDPStrategy
     from lightning_tune_dp._lightning.strategies.fsdp import TuneFSDPStrategy
     from lightning_tune_dp._tune.functions import report, run_on_ranks
@@ -22,6 +23,7 @@ __all__ = [
     "TuneDDPStrategy",
     "TuneFSDPStrategy",
     "TuneReportCallback",
+    "compare_devices",
     "report",
     "run_on_ranks",
     "with_devices",
@@ -32,6 +34,7 @@ _HOMES = {
     "TuneDDPStrategy": "_lightning.strategies.ddp",
     "TuneFSDPStrategy": "_lightning.strategies.fsdp",
     "TuneReportCallback": "_lightning.callbacks.report",
+    "compare_devices": "_lightning.comparing.compare_devices",
     "report": "_tune.functions",
     "run_on_ranks": "_tune.functions",
     "with_devices": "_tune.with_devices",

@@ -145,7 +145,7 @@ def test_no_number_comes_twice():
             model, trainer = build(pl, Drawing, seed=seed), make_trainer(max_epochs=2)
             trainer.fit(model, loader(16, 8), loader(16, 8))
             for _ in range(2):
-                trainer.predict(model, list(loader(16, 8)))  # a list draws no seed by itself
+                trainer.predict(model, loader(16, 8, generator=torch.Generator()))  # it leaves torch's own alone
             drawn += model.drawn
         return torch.cat(drawn).flatten()
 

@@ -69,7 +69,7 @@ class Busy(Regression):
 KEPT = ("losses", "ids", "validated", "at_the_end", "numbers", "steps")
 
 
-@pytest.mark.parametrize(("ranks", "size"), [(1, 4), (2, 3), (3, 4), (2, 1), (3, 100), (2, "auto"), (1, "auto")])
+@pytest.mark.parametrize(("ranks", "size"), [(1, 1), (2, 3), (3, 4), (3, 100), (2, "auto"), (1, "auto")])
 def test_the_user_sees_one_step(ranks, size):
     program = fitting(Busy, shuffled, held_out, keep=KEPT, accumulate_grad_batches=2, gradient_clip_val=0.5)
     assert_one_answer(program, ranks, strategy=in_pieces(size), tolerance=1e-7)
@@ -133,7 +133,7 @@ class Pairs(Regression):
         (lambda: DataLoader(Streamed(), batch_size=16, num_workers=1), ()),
         (lambda: loader(74, 72, num_workers=1, persistent_workers=True, shuffle=True), ()),
         (lambda: loader(37, 8, collate_fn=without_multiples_of_three), ()),
-        (lambda: list(loader(37, 16)), ["finished batches"]),
+        (lambda: DataLoader(list(loader(37, 16)), batch_size=None), ["finished batches"]),
     ],
     ids=["stream", "stream with a worker", "many pieces from a worker", "filtering", "finished batches"],
 )

@@ -60,12 +60,34 @@ def test_fit_and_predict_equal_one_devices(kind, caplog):
     (expected_metrics, expected), (metrics, actual) = outcomes
     assert metrics == pytest.approx(expected_metrics, abs=1e-6)
     assert "batch 3 or 4 for each rank, 7 for each step" in caplog.text
-    assert not [
-        each.message for each in caplog.records if (each.name, each.levelname) == ("lightning_tune_dp", "WARNING")
-    ]
+    said = [each.message for each in caplog.records if (each.name, each.levelname) == ("lightning_tune_dp", "WARNING")]
+    assert bool(said) == (kind is TFTModel)  # it keeps the attention of its last batch, for darts' explainer
+    assert all("`model._attn_out_weights`" in message for message in said)
     assert list(map(len, actual)) == [1, 5, 50]
     for forecasts, wanted in zip(actual, expected, strict=True):
         assert_same(forecasts, wanted)
+
+
+def test_dropout_and_sampling_give_one_answer_in_pieces():
+    outcomes = []
+    for devices in (1, 2):
+        strategy = TuneDDPStrategy(micro_batch_size=3)
+        options = {"input_chunk_length": 6, "output_chunk_length": 2, "hidden_size": 4, "batch_size": 11, "n_epochs": 1}
+        model = TFTModel(
+            **options, random_state=0, pl_trainer_kwargs=QUIET | {"strategy": strategy, "devices": devices}
+        )
+        model.fit(
+            SERIES[:2], val_series=SERIES[2:3], future_covariates=[COVARIATE] * 2, val_future_covariates=[COVARIATE]
+        )
+        loss = float(model.trainer.callback_metrics["val_loss"])
+        outcomes.append((loss, model.predict(3, SERIES[:13], future_covariates=[COVARIATE] * 13, num_samples=4)))
+    assert outcomes[1][0] == pytest.approx(outcomes[0][0], abs=1e-9)
+    assert_same(outcomes[1][1], outcomes[0][1])
+
+
+def test_pieces_without_noise_give_the_plain_forecasts():
+    plain, in_pieces = (make(strategy=each).fit(SERIES[:2]) for each in (None, TuneDDPStrategy(micro_batch_size=2)))
+    assert_same(in_pieces.predict(3, SERIES[:13]), plain.predict(3, SERIES[:13]))
 
 
 def test_lr_find_then_fit_and_backtests():

@@ -1,15 +1,28 @@
-"""The Hugging Face example, on a tiny model built from a config."""
+"""Hugging Face's Trainer and models, on tiny ones built from a config."""
 
 import runpy
 from functools import partial
 
+import lightning.pytorch as pl
 import pytest
+import torch
 from ray import tune
 from tokenizers import Tokenizer, models, pre_tokenizers
-from transformers import AutoModelForCausalLM, GPT2Config, GPT2LMHeadModel, PreTrainedTokenizerFast, set_seed
+from torch.nn.utils.rnn import pad_sequence
+from torch.utils.data import DataLoader
+from transformers import (
+    AutoModelForCausalLM,
+    GPT2Config,
+    GPT2LMHeadModel,
+    LlamaConfig,
+    LlamaForCausalLM,
+    PreTrainedTokenizerFast,
+    set_seed,
+)
 
 from lightning_tune_dp import with_devices
 from tests.loopback import ROOT
+from tests.one_device import assert_one_answer, in_pieces
 from tests.searches import assert_no_errors, run_example, search
 
 pytestmark = pytest.mark.usefixtures("cluster")
@@ -51,6 +64,43 @@ def test_two_reused_trials_take_one_devices_steps_and_reach_its_loss(tiny_model,
     for result in results:
         assert result.metrics["steps"] == alone[-1]["steps"] == 8
         assert result.metrics["eval_loss"] == pytest.approx(alone[-1]["eval_loss"], abs=1e-4)
+
+
+class LanguageModel(pl.LightningModule):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        options = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+        self.model = LlamaForCausalLM(LlamaConfig(vocab_size=16, **options))
+
+    def training_step(self, batch, batch_idx):
+        loss = self.model(**batch).loss
+        self.log("train_loss", loss, on_epoch=True)
+        return loss
+
+    def validation_step(self, batch, batch_idx):
+        self.log("val_loss", self.model(**batch).loss)
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=0.5)
+
+
+def padded(texts):
+    labels = pad_sequence(texts, batch_first=True, padding_value=-100)
+    return {"input_ids": labels.clamp(min=0), "attention_mask": labels >= 0, "labels": labels}
+
+
+def test_loss_weight_makes_a_language_models_loss_exact():
+    def program(make_trainer):
+        texts = [torch.arange(number, number + 2 + number * number % 17) % 16 for number in range(30)]
+        model, trainer = LanguageModel(), make_trainer(accumulate_grad_batches=2)
+        trainer.fit(model, *[DataLoader(texts, batch_size=8, collate_fn=padded)] * 2)
+        return model.state_dict(), dict(trainer.callback_metrics)
+
+    by_tokens = in_pieces(3, loss_weight=lambda batch: (batch["labels"][:, 1:] != -100).sum())
+    assert_one_answer(program, 2, strategy=by_tokens, tolerance=1e-5)
+    with pytest.raises(AssertionError, match="not close"):
+        assert_one_answer(program, 1, strategy=in_pieces(3), tolerance=1e-3)
 
 
 def test_the_example_as_a_script(tiny_model, capfd):

@@ -132,7 +132,7 @@ def running_out_of_memory():
         "this trial holds 0.00 GB",
         f"hold {others}.00 GB",
         "limits the trial to 0.16 GB",
-        "`split_batches=True`",
+        '`micro_batch_size="auto"`',
         "`TuneFSDPStrategy`",
     ):
         assert part in str(caught.value)

@@ -32,8 +32,8 @@ class Collectives:
         """Whether this rank's data are only a stand-in, which must not show in a result."""
         self.ranks_are_alike = False
         """Whether each rank holds the outputs of all, so that equal values are one value."""
-        self.in_pieces = False
-        """Whether a rank runs the current training step more than once."""
+        self.turns = 0
+        """In a training step that runs in pieces: how many the busiest rank has."""
         self.has_combined_slices = False
         self._call = call
         self._in_evaluation_batch = False
@@ -61,9 +61,9 @@ class Collectives:
         )
 
     def _is_whole(self, tensor: Tensor, name: str) -> bool:
-        if self.in_pieces:
+        if self.turns > 1:
             raise self.refusal(f"`{name}`")
-        self.has_combined_slices |= not (self.ranks_are_alike or self._in_evaluation_batch)
+        self.has_combined_slices |= self.turns == 1
         return self._alone or (self.ranks_are_alike and len(set(self.exchange(digest(tensor), name).values())) == 1)
 
     def broadcast(self, value: Any, source: int) -> Any:

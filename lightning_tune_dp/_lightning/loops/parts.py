@@ -1,6 +1,7 @@
 """What the training and the evaluation of one call have in common, on one rank."""
 
 from functools import cached_property
+from typing import Any
 
 from torch.nn import BatchNorm1d, LazyBatchNorm1d
 
@@ -39,6 +40,8 @@ class Parts:
         self.divides = call.world_size > 1 or cutting is not None
         """Otherwise Lightning runs as it does on one device."""
         self.takes_turns = self.divides and (cutting is not None or loss_weight is not None)
+        self.witnesses: dict[tuple[str, str], Any] = {}
+        """For each stage, what the pieces of its first batch have returned or appended to each list."""
         self.piece_that_failed: int | None = None
         self.no_way_out = ""
         """Why an out-of-memory error has not led to smaller pieces."""

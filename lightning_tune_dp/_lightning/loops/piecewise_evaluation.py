@@ -56,7 +56,7 @@ def _step(parts: Parts, stage: str, turns: Turns, step: Callable[..., Any], _: A
     if size is not None:
         shortage.tell(parts, stage, size)
     turns.finish()
-    outputs = turns.joined(lambda turn: turn.output)
+    outputs = turns.joined_outputs()
     if outputs is not APART or stage != "predict":
         return None if outputs is APART else outputs
     parts.notices.warn(

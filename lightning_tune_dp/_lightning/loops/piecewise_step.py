@@ -19,7 +19,7 @@ from lightning_tune_dp._lightning.data.pieces import Piece
 from lightning_tune_dp._lightning.internals.training import Closure, ClosureResult
 from lightning_tune_dp._lightning.loops import shortage, sync_batchnorm
 from lightning_tune_dp._lightning.loops.running_statistics import RunningStatistics
-from lightning_tune_dp._lightning.loops.step import Step
+from lightning_tune_dp._lightning.loops.step import FORWARD, Step
 from lightning_tune_dp._lightning.loops.turns import Turns
 from lightning_tune_dp._lightning.state.bookmark import Bookmark, Holders
 from lightning_tune_dp._ranks.internals import torch_internals
@@ -92,8 +92,8 @@ class PiecewiseStep(Step):
             if self._has_met:
                 self._gradients.abandon_pass(self._parts.call.device)
                 self._agree()
-            self._meet_without_a_loss()
-            self._check([word.smaller_size for word in self._words])
+            self._meet(FORWARD)
+            self._after_meeting()
         except _AgainError as again:
             return _AgainError(*again.args)
         raise AssertionError("this rank has asked for smaller pieces")
@@ -154,8 +154,8 @@ class PiecewiseStep(Step):
         parts, turns = self._parts, self._turns
         count, earlier, losses = len(turns.cut.pieces), [], []
         with ExitStack() as stack:
+            stack.enter_context(replaced(parts.collectives, "turns", turns.cut.most))
             if turns.cut.most > 1:
-                stack.enter_context(replaced(parts.collectives, "in_pieces", True))
                 stack.enter_context(replaced(parts.metrics, "on_compute", self._warn_of_compute))
             for _ in range(turns.cut.most - count if self._needs_every_rank else 0):
                 self._stand_in(run, kwargs, turns.cut.pieces[0])
@@ -174,7 +174,7 @@ class PiecewiseStep(Step):
         if self._has_loss and not all(losses):
             self._warn_of_missing_losses()
         raw = [turn.loss * turn.coefficient for turn in turns.taken if turn.loss is not None and turn.coefficient]
-        self._own_loss = sum(raw[1:], raw[0]) if raw else None
+        self._own_loss = sum(raw[1:], raw[0]) if raw else turns.taken[0].loss
         last = self._nothing() if loss is None else loss
         return parts.loop.result_of(sum(earlier, last), is_normalized=True)
 

@@ -31,7 +31,7 @@ from lightning_tune_dp._lightning.metrics.pooling import DevicePool, HostPool
 from lightning_tune_dp._lightning.state.collected import Collected
 from lightning_tune_dp._upstream import replaced
 
-_START, _FORWARD, _BACKWARD, _END = "the start", "the end of the forward pass", "a backward pass", "the end"
+_START, FORWARD, _BACKWARD, _END = "the start", "the end of the forward pass", "a backward pass", "the end"
 _LOSS = ""
 """Its key among the logged values."""
 
@@ -156,7 +156,7 @@ class Step:
         """Under automatic optimization. An optimizer such as LBFGS comes here several times."""
         self._has_loss = True
         result = run(*args)
-        self._meet(_FORWARD, answer=self._has_loss, result=result)
+        self._meet(FORWARD, answer=self._has_loss, result=result)
         self._after_meeting()
         answers = {word.answer for word in self._words if word.weight or self._needs_every_rank}
         if len(answers) > 1 and self._parts.split_batches:
@@ -179,9 +179,6 @@ class Step:
             + ", which may not be what one device does. Decide by `batch_idx`, or without pieces by "
             "`self.all_gather` of what each slice has found.",
         )
-
-    def _meet_without_a_loss(self) -> None:
-        self._meet(_FORWARD)
 
     def _after_meeting(self) -> None:
         """For `PiecewiseStep`."""
@@ -207,7 +204,7 @@ class Step:
         return pool.results(["mean"])[0].to(loss).reshape(loss.shape)
 
     def after_hooks(self, close_books: Callable[[], None]) -> None:
-        has_met = bool(self._words) and self._words[0].point == _FORWARD
+        has_met = bool(self._words) and self._words[0].point == FORWARD
         if self._parts.hooks.follow_the_forward_pass or not has_met:
             self._meet(_END)
         self._finish_pooling()

@@ -5,7 +5,7 @@ Inside the step each piece is moved to the device, passes the hooks that look at
 """
 
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from itertools import pairwise
@@ -39,6 +39,7 @@ class Turn:
     piece: Piece
     coefficient: float
     weight: float | None
+    counters: set[int]
     batch: Any = None
     rows: int = 1
     output: Any = None
@@ -48,7 +49,7 @@ class Turn:
     @property
     def origin(self) -> slices.Origin:
         means = [call.number for call in self.calls if call.reduction == "mean" and call.number is not None]
-        return slices.Origin(self.piece.samples, self.loss, self.coefficient, means)
+        return slices.Origin(self.piece.samples, self.loss, self.coefficient, means, self.counters)
 
 
 class Turns:
@@ -101,7 +102,7 @@ class Turns:
         """The caller runs the step on the turn's batch, and fills in its output and its loss."""
         parts, given = self._parts, self.weights.given
         piece = self.running = self.cut.pieces[index]
-        turn = Turn(piece, self.weights.coefficients[index], given and given[index])  # type: ignore[arg-type]
+        turn = Turn(piece, self.weights.coefficients[index], given[index] if given else None, self._counters())
         shares = metric_share * piece.samples / (self.samples or 1), metric_share * loss_factor * turn.coefficient
         with ExitStack() as stack:
             if index == 1 and parts.notices.is_first_look(f"pieces in {self._stage}"):
@@ -150,8 +151,9 @@ class Turns:
     def _fuse(self, name: str, items: list[Any], edges: list[int]) -> None:
         notices = self._parts.notices
         by_piece = [items[start:end] for start, end in pairwise(edges)]
-        counters = self._counters() if notices.is_new(name) else set()
-        items[edges[0] :], is_exact = slices.fuse_pieces(by_piece, [turn.origin for turn in self.taken], counters)
+        appended = slices.Appended(by_piece, [turn.origin for turn in self.taken])
+        first = self._parts.witnesses.setdefault((self._stage, name), appended)
+        items[edges[0] :], is_exact = slices.fuse_pieces(appended, first)
         if not is_exact:
             notices.warn_of(
                 [name],
@@ -164,10 +166,12 @@ class Turns:
         trainer = self._parts.trainer
         return {*self._place, trainer.current_epoch, trainer.global_step, trainer.fit_loop.epoch_loop.batch_idx}
 
-    def joined(self, part: Callable[[Turn], Any]) -> Any:
+    def joined_outputs(self) -> Any:
         """`APART` if they cannot be."""
-        origins = [turn.origin for turn in self.taken]
-        return slices.join(list(map(part, self.taken)), origins, self._counters(), APART)
+        outputs, witnesses = [(turn.output, turn.origin) for turn in self.taken], self._parts.witnesses
+        if len(outputs) > 1 and (self._stage, "") not in witnesses:
+            witnesses[self._stage, ""] = [(move_data_to_device(output, CPU), origin) for output, origin in outputs]
+        return slices.join(outputs, witnesses.get((self._stage, ""), []) if len(outputs) > 1 else [], APART)
 
     def _for_the_end(self, outputs: Any, reads_outputs: bool, reads_batch: bool) -> list[tuple[Any, Any]]:
         def on_the_device(batch: Any) -> Any:
@@ -178,8 +182,8 @@ class Turns:
 
         if not self.taken:
             return [(outputs, self.cut.pieces[0].batch)]
-        batch = self.joined(lambda turn: turn.batch) if reads_batch else None
-        joined = self.joined(lambda turn: turn.output) if reads_outputs else None
+        batch = slices.join([(turn.batch, turn.origin) for turn in self.taken], [], APART) if reads_batch else None
+        joined = self.joined_outputs() if reads_outputs else None
         if batch is APART or joined is APART:
             return [(with_the_loss(turn.output), on_the_device(turn.batch)) for turn in self.taken]
         return [(with_the_loss(joined) if reads_outputs and self._stage == "train" else outputs, on_the_device(batch))]

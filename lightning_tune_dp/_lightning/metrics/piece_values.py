@@ -9,7 +9,7 @@ import torch
 
 from lightning_tune_dp._lightning.state.slices import Origin
 
-_OTHER_REDUCTIONS = {"sum": torch.add, "max": torch.maximum, "min": torch.minimum}
+_OTHER_REDUCTIONS: dict[str, Callable[..., Any]] = {"sum": torch.add, "max": torch.maximum, "min": torch.minimum}
 
 
 class Held(NamedTuple):
@@ -38,7 +38,7 @@ def log_once(pieces: Sequence[Logged], loss_factor: float) -> None:
     """`loss_factor` makes this rank's loss one that can be pooled by samples."""
     for pairs in _same_calls(pieces):
         call = pairs[-1][0]
-        sizes = [each.options["batch_size"] or piece.rows for each, piece in pairs]
+        sizes = [piece.rows if (told := each.options["batch_size"]) is None else told for each, piece in pairs]
         value, step_value = _merged(pairs, sizes, loss_factor) if call.number is not None else (None, None)
         call.record(
             value if isinstance(call.value, torch.Tensor) else call.value,
@@ -76,10 +76,10 @@ def _merged(pairs: list[tuple[Held, Logged]], sizes: list[int], loss_factor: flo
         return as_a_loss, as_a_loss * loss_factor
     if "loss" in call.name.lower():
         return as_a_loss * loss_factor, as_a_loss * loss_factor
-    losses = [(value, piece.origin.loss) for value, (_, piece) in zip(values, pairs, strict=True) if piece.weight]
-    if not losses or any(loss is None for _, loss in losses):
+    losses = [(value, piece.origin.loss) for value, (_, piece) in zip(values, pairs, strict=True)]
+    if any(loss is None for _, loss in losses):
         return mean, mean
-    is_the_loss = torch.stack([(value == loss).all() for value, loss in losses]).all()
+    is_the_loss = torch.stack([((one == loss) | (one.isnan() & loss.isnan())).all() for one, loss in losses]).all()
     chosen = torch.where(is_the_loss, as_a_loss * loss_factor, mean)
     return chosen, chosen
 

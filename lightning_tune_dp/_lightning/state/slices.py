@@ -2,7 +2,9 @@
 
 import copy
 import math
+from collections import defaultdict
 from collections.abc import Mapping, MutableMapping, Sequence, Set
+from contextlib import suppress
 from dataclasses import fields, is_dataclass
 from numbers import Real
 from typing import Any, NamedTuple
@@ -25,9 +27,11 @@ class Origin(NamedTuple):
     """Of its loss in the whole, if that is not its share of the samples."""
     means: Sequence[Any] = ()
     """What it has logged as means."""
+    counters: Set[int] | None = None
+    """For a piece: the batch's number and its like. Any other whole number may be equal in all pieces by chance."""
 
 
-_Cell = list[tuple[Any, Origin]]
+Cell = list[tuple[Any, Origin]]
 """The values that the ranks appended at the same point of one step."""
 
 
@@ -35,24 +39,37 @@ class _UnknownError(Exception):
     """The values may be sums, means or anything else."""
 
 
-def fuse_pieces(by_piece: list[list[Any]], origins: list[Origin], counters: Set[int]) -> tuple[list[Any], bool]:
-    """`fuse` for one batch, where counts can be equal by chance. So a whole number must be one of the `counters`."""
-    by_step = {0: {index: items for index, items in enumerate(by_piece) if items}}
-    return fuse(by_step, {index: {0: origin} for index, origin in enumerate(origins)}, counters)
+class Appended(NamedTuple):
+    """What the pieces of one batch have added to one list."""
+
+    by_piece: list[list[Any]]
+    origins: list[Origin]
 
 
-def join(values: list[Any], origins: list[Origin], counters: Set[int], otherwise: Any) -> Any:
-    """The batch from its pieces, or its outputs from theirs."""
-    try:
-        return _fuse([list(zip(values, origins, strict=True))], counters)[0]
-    except _UnknownError:
-        return otherwise
+def fuse_pieces(batch: Appended, first: Appended) -> tuple[list[Any], bool]:
+    """`fuse` for one batch. The first one is the witness against coincidences."""
+    by_step, origins = {}, defaultdict[int, dict[int, Origin]](dict)
+    for step, each in enumerate((first, batch)):
+        by_step[step] = {index: items for index, items in enumerate(each.by_piece) if items}
+        for index, origin in enumerate(each.origins):
+            origins[index][step] = origin
+    items, is_exact = fuse(by_step, origins)
+    apart = [item for items in batch.by_piece for item in items]
+    if not is_exact or len(items) == len(apart) + sum(map(len, first.by_piece)):
+        return apart, is_exact
+    return items[max(map(len, first.by_piece)) :], True
+
+
+def join(parts: Cell, first: Cell, otherwise: Any) -> Any:
+    """The batch from its pieces, or its outputs from theirs. `first` is a witness, or empty."""
+    for cells in ([parts, first], [parts]) if first else ([parts],):
+        with suppress(_UnknownError):
+            return _fuse(cells)[0]
+    return otherwise
 
 
 def fuse(
-    by_step: dict[int, dict[int, list[Any]]],
-    slices: Mapping[int, Mapping[int, Origin]],
-    counters: Set[int] | None = None,
+    by_step: dict[int, dict[int, list[Any]]], slices: Mapping[int, Mapping[int, Origin]]
 ) -> tuple[list[Any], bool]:
     """The items, and whether they are one device's. If not, they are those of every slice, in order.
 
@@ -73,47 +90,53 @@ def fuse(
     )
     if from_some_samples or (for_each_sample and any(samples > 1 for _, samples in counts)):
         return in_order(by_step), True
-    columns: dict[int, dict[int, _Cell]] = {}
+    columns: dict[int, dict[int, Cell]] = {}
     for step, part in by_step.items():
         for rank, items in part.items():
             for index, item in enumerate(items):
                 columns.setdefault(index, {}).setdefault(step, []).append((item, slices[rank][step]))
     try:
-        fused = [dict(zip(column, _fuse(list(column.values()), counters), strict=True)) for column in columns.values()]
+        fused = [dict(zip(column, _fuse(list(column.values())), strict=True)) for column in columns.values()]
     except _UnknownError:
         return in_order(by_step), False
     return [column[step] for step in by_step for column in fused if step in column], True
 
 
-def _fuse(cells: Sequence[_Cell], counters: Set[int] | None) -> list[Any]:
+def _fuse(cells: Sequence[Cell]) -> list[Any]:
     """A rule counts only if it holds in every step, so that no coincidence decides."""
     pairs = [pair for cell in cells for pair in cell]
     values = [[value for value, _ in cell] for cell in cells]
-    first = pairs[0][0]
+    first, of_pieces = pairs[0][0], pairs[0][1].counters is not None
     if all(len(cell) == 1 for cell in cells):
         return [each[0] for each in values]
     if all(_is_number(value) and value == part.samples for value, part in pairs):
+        if all(float(value) in (part.counters or ()) for value, part in pairs):
+            raise _UnknownError
         return [sum(each[1:], each[0]) for each in values]
     if all(_is_the_loss(value, part) for value, part in pairs):
         return [_mean(cell, as_a_loss=True) for cell in cells]
     if all(_is_a_mean(value, part) for value, part in pairs):
         return [_mean(cell, as_a_loss=False) for cell in cells]
     alike = all(len(set(map(digest, each))) == 1 for each in values)
-    if all(_has_rows(value, part.samples) for value, part in pairs) and not (alike and _has_fractions(first, counters)):
+    if all(_has_rows(value, part.samples) for value, part in pairs) and not (
+        alike and not of_pieces and _has_fractions(first)
+    ):
         return list(map(_concatenate, values))
     if _keys(first) and all(_keys(value) == _keys(first) and type(value) is type(first) for value, _ in pairs):
         columns = [[[(_field(value, key), part) for value, part in cell] for cell in cells] for key in _keys(first)]
-        fused = [_fuse(column, counters) for column in columns]
+        fused = [_fuse(column) for column in columns]
         return [_like(each[0], parts) for each, parts in zip(values, zip(*fused, strict=True), strict=True)]
-    if counters is not None and (axis := _axis_of_samples(pairs)) is not None:
+    if of_pieces and (axis := _axis_of_samples(pairs)) is not None:
         return [_concatenate(each, axis) for each in values]
-    if alike and (counters is None or not _may_be_a_count(first) or float(first) in counters):
+    if alike and not any(_may_be_a_count(value, part) for value, part in pairs):
         return [each[0] for each in values]
     raise _UnknownError
 
 
-def _may_be_a_count(value: Any) -> bool:
-    return _is_number(value) and not isinstance(value, bool) and float(value) % 1 == 0
+def _may_be_a_count(value: Any, part: Origin) -> bool:
+    if part.counters is None or not _is_number(value) or isinstance(value, bool):
+        return False
+    return float(value) % 1 == 0 and float(value) not in part.counters
 
 
 def _is_number(value: Any) -> bool:
@@ -134,7 +157,7 @@ def _are_close(*pair: Any) -> bool:
     return math.isclose(one, other, rel_tol=1e-6) or (one != one and other != other)
 
 
-def _mean(cell: _Cell, *, as_a_loss: bool) -> Any:
+def _mean(cell: Cell, *, as_a_loss: bool) -> Any:
     total = sum(part.samples for _, part in cell)
     factors = [
         part.coefficient if as_a_loss and part.coefficient is not None else part.samples / total for _, part in cell
@@ -161,13 +184,13 @@ def _holds_rows(value: Any, samples: int) -> bool:
     return any(_holds_rows(_field(value, key), samples) for key in _keys(value))
 
 
-def _has_fractions(value: Any, counters: Set[int] | None) -> bool:
+def _has_fractions(value: Any) -> bool:
     """Slices of labels can be equal by chance. Fractions that are equal in every step are, say, a copy of a weight."""
-    is_float = counters is None and isinstance(value, _ARRAYS) and "float" in str(value.dtype)
+    is_float = isinstance(value, _ARRAYS) and "float" in str(value.dtype)
     return is_float and bool((value % 1 != 0).any())
 
 
-def _axis_of_samples(pairs: _Cell) -> int | None:
+def _axis_of_samples(pairs: Cell) -> int | None:
     """Where time comes first, or each sample has several rows."""
     if not all(isinstance(value, _ARRAYS) and value.ndim == pairs[0][0].ndim > 0 for value, _ in pairs):
         return None

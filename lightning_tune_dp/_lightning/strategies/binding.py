@@ -18,6 +18,7 @@ from lightning_fabric.plugins.environments import ClusterEnvironment as LegacyCl
 
 from lightning_tune_dp._lightning.internals.construction import Construction
 from lightning_tune_dp._lightning.stored_paths import stored
+from lightning_tune_dp._lightning.strategies import probe
 from lightning_tune_dp._log import count
 from lightning_tune_dp._ranks import call
 from lightning_tune_dp._ranks.process.devices import from_torch, to_torch
@@ -71,6 +72,8 @@ def choose_layout(construction: Construction) -> Layout:
             raise ValueError(
                 'These ranks are on GPUs, but the Trainer has `accelerator="cpu"`. Pass `accelerator="auto"`.'
             )
+    elif (this_probe := probe.current.get()) is not None:
+        return this_probe.layout(kind == "cuda")
     elif (this_trial := trial.current()) is not None:
         layout = _layout_in(this_trial, construction)
     else:

@@ -4,7 +4,7 @@ import inspect
 import logging
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from typing import Any
 
 from lightning_utilities.core.overrides import is_overridden
@@ -13,6 +13,7 @@ from lightning_tune_dp._lightning.data import loaders
 from lightning_tune_dp._lightning.internals import sending
 from lightning_tune_dp._lightning.internals.namespaces import Trainer, namespace_of
 from lightning_tune_dp._lightning.stored_paths import stored
+from lightning_tune_dp._lightning.strategies import probe
 from lightning_tune_dp._ranks import call, leader, local_ray
 from lightning_tune_dp._ranks.process import environment
 from lightning_tune_dp._ranks.process.devices import from_torch
@@ -31,7 +32,8 @@ class Launcher:
         contents = {**arguments, "trainer": trainer, "method": function}
         this_call = call.current()
         if this_call is None or this_call.thread != threading.get_ident():
-            tuner_exit, result = _launch(contents)
+            with nullcontext() if (this_probe := probe.current.get()) is None else this_probe.watching(trainer):
+                tuner_exit, result = _launch(contents)
         elif this_call.has_trainer:
             raise RuntimeError(
                 "A Trainer with a lightning_tune_dp strategy was called from inside another's `fit`, `validate`, "

@@ -115,6 +115,12 @@ def _seed(generator: Any, seed: int) -> None:
         generator.seed(seed % 2**32)
 
 
+def seed_all(seed: int) -> None:
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.manual_seed(seed)
+
+
 def forget_seeds() -> None:
     random.seed()
     np.random.seed()

@@ -1,0 +1,146 @@
+"""`micro_batch_size="auto"`: a step that runs out of memory is run again, as if nothing had happened."""
+
+import re
+
+import lightning.pytorch as pl
+import pytest
+import torch
+from ray import tune
+
+from lightning_tune_dp import TuneDDPStrategy, TuneFSDPStrategy, TuneReportCallback, with_devices
+from tests.integration.test_piece_noise import Noisy
+from tests.integration.test_pieces import KEPT, Busy, Gathering, held_out, shuffled
+from tests.models import QUIET, Regression, build, loader
+from tests.one_device import assert_one_answer, evaluating, fitting, in_pieces, needs_sharding, run
+from tests.searches import assert_no_errors, search
+
+
+def run_out(*_):
+    raise torch.OutOfMemoryError("CUDA out of memory.")
+
+
+def cramped(base, where, fits, *, rank=None, from_step=0):
+    """Under our strategies, more than `fits` samples are too many at that point."""
+
+    class Cramped(base):
+        def is_too_large(self, batch, point):
+            is_ours = isinstance(self.trainer.strategy, TuneDDPStrategy) and rank in (None, self.global_rank)
+            is_late = self.trainer.fit_loop.epoch_loop.total_batch_idx >= from_step
+            return point == where and is_ours and is_late and len(batch[0]) > fits
+
+        def on_after_batch_transfer(self, batch, dataloader_idx):
+            return run_out() if self.is_too_large(batch, "transfer") else batch
+
+        def training_step(self, batch, batch_idx):
+            if self.is_too_large(batch, "the end of backward"):
+                batch[0].requires_grad_().register_hook(run_out)
+            with self.net[0].register_forward_hook(
+                lambda layer, inputs, output: (
+                    (self.is_too_large(batch, "backward") and output.register_hook(run_out) and None) or None
+                )
+            ):
+                loss = super().training_step(batch, batch_idx)
+            return run_out() if self.is_too_large(batch, "forward") else loss
+
+        def validation_step(self, batch, batch_idx):
+            output = super().validation_step(batch, batch_idx)
+            return run_out() if self.is_too_large(batch, "evaluation") else output
+
+        def predict_step(self, batch, batch_idx):
+            return run_out() if self.is_too_large(batch, "evaluation") else super().predict_step(batch, batch_idx)
+
+    return Cramped
+
+
+@pytest.mark.parametrize(
+    ("where", "ranks", "rank", "from_step"),
+    [
+        ("forward", 1, None, 1),
+        ("backward", 1, None, 0),
+        ("transfer", 2, None, 0),
+        ("forward", 2, 1, 4),
+        ("backward", 2, 1, 0),
+        ("backward", 2, 0, 1),
+        ("backward", 3, 1, 4),
+        ("the end of backward", 2, 1, 1),
+        ("evaluation", 2, 1, 3),
+    ],
+)
+def test_nothing_is_lost_or_counted_twice(where, ranks, rank, from_step):
+    mixin = cramped(Busy, where, 3, rank=rank, from_step=from_step)
+    program = fitting(mixin, shuffled, held_out, keep=KEPT, accumulate_grad_batches=2, num_sanity_val_steps=0)
+    assert_one_answer(program, ranks, strategy=in_pieces("auto"), warns=["ran out of memory"], tolerance=1e-7)
+
+
+def test_the_size_that_was_found_pins_noise_and_batchnorm():
+    def program(mixin):
+        return fitting(mixin, lambda: loader(32, 16, shuffle=True, num_workers=1), held_out, num_sanity_val_steps=0)
+
+    found, said = run(program(cramped(Noisy, "backward", 5, rank=1)), 2, in_pieces("auto"))
+    assert "`micro_batch_size=4`" in said[-1]
+    torch.testing.assert_close(found, run(program(Noisy), 1, in_pieces(4))[0], rtol=0, atol=1e-9)
+
+
+def test_predictions():
+    program = evaluating("predict", cramped(Regression, "evaluation", 4, from_step=-1), lambda: loader(10, 10))
+    assert_one_answer(program, 2, strategy=in_pieces("auto"), warns=["in pieces of 3"])
+
+
+@pytest.mark.parametrize(
+    ("mixin", "strategy", "message"),
+    [
+        (cramped(Regression, "forward", 0, rank=1), in_pieces("auto"), "piece of 1.*one sample.*`TuneFSDPStrategy`"),
+        (cramped(Gathering, "transfer", 4, rank=1), in_pieces("auto"), "has collectives.*`micro_batch_size=4`"),
+        (cramped(Regression, "forward", 4), in_pieces(8), "in training, with a piece of 8.*such as 4"),
+        (
+            cramped(Regression, "forward", 4),
+            TuneDDPStrategy,
+            'in training, with a batch of 8.*`micro_batch_size="auto"`',
+        ),
+        (
+            cramped(Regression, "evaluation", 4),
+            TuneDDPStrategy,
+            'in validation.*however many.*`micro_batch_size="auto"`',
+        ),
+        pytest.param(
+            cramped(Regression, "backward", 4, rank=1),
+            in_pieces("auto", TuneFSDPStrategy),
+            "has collectives",
+            marks=needs_sharding,
+        ),
+    ],
+    ids=["one sample", "collectives", "a number", "without the option", "validation without it", "sharding"],
+)
+def test_the_error_says_what_would_help(mixin, strategy, message):
+    with pytest.raises(torch.OutOfMemoryError, match=re.compile(message, re.DOTALL)):
+        run(fitting(mixin, shuffled, held_out), 2, strategy)
+
+
+def test_another_error_is_not_caught():
+    class Failing(Regression):
+        def loss(self, batch):
+            raise RuntimeError("a fault of the model's")
+
+    with pytest.raises(RuntimeError, match="a fault of the model's"):
+        run(fitting(Failing, shuffled), 1, in_pieces("auto"))
+
+
+@pytest.mark.usefixtures("cluster")
+def test_a_resumed_trial_keeps_the_size_and_its_noise():
+    def train(config):
+        is_resumed = tune.get_checkpoint() is not None
+
+        class Crash(pl.Callback):
+            def on_train_epoch_start(self, trainer, module):
+                if config["crashes"] and trainer.current_epoch == 1 and not is_resumed:
+                    raise RuntimeError("the trial's one crash")
+
+        model = build(pl, Noisy if is_resumed else cramped(Noisy, "forward", 5))
+        strategy, callbacks = TuneDDPStrategy(micro_batch_size="auto"), [Crash(), TuneReportCallback()]
+        trainer = pl.Trainer(strategy=strategy, callbacks=callbacks, max_epochs=3, **QUIET)
+        trainer.fit(model, shuffled(), held_out())
+
+    results = search(with_devices(train, 1), {"crashes": tune.grid_search([False, True])}, failures=1)
+    assert_no_errors(results)
+    assert [each.metrics["ranks/micro_batch_size"] for each in results] == [4, 4]
+    assert results[1].metrics["val_loss"] == pytest.approx(results[0].metrics["val_loss"], abs=1e-9)
