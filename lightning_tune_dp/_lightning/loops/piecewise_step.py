@@ -36,7 +36,9 @@ class PiecewiseStep(Step):
         self._holders, self._statistics = holders, statistics
         self._bookmark: Bookmark | None = None
         self._ways_back: list[Callable[[], None]] = []
-        self._has_met = self._has_agreed = False
+        self._has_met = False
+        self._can_go_back = True
+        """Not in the middle of a meeting, nor once the ranks have agreed that the step stands."""
 
     def _open(self, fetched: Any) -> Any:
         self._turns = Turns(self._parts, self._holders, "train", fetched, (0, 0))
@@ -78,13 +80,13 @@ class PiecewiseStep(Step):
         return result
 
     def _try(self, closure: Closure) -> ClosureResult | _AgainError:
-        self._has_met = self._has_agreed = False
+        self._has_met, self._can_go_back = False, True
         try:
             return self._pass(closure)
         except _AgainError as again:
             return _AgainError(*again.args)
         except Exception as error:
-            if self._has_agreed:
+            if not self._can_go_back:
                 raise
             self.smaller_size = self._smaller_size(error)
         shortage.free_memory(self._parts)
@@ -100,7 +102,7 @@ class PiecewiseStep(Step):
 
     def _pass(self, closure: Closure) -> ClosureResult:
         result = closure.forward()
-        self._has_met = True
+        self._has_met = self._can_go_back = True
         if result.closure_loss is not None and closure.backward is not None:
             closure.backward(result.closure_loss)
         return result
@@ -125,7 +127,7 @@ class PiecewiseStep(Step):
         """After the backward pass, and before any hook or optimizer sees its gradients."""
         if self._bookmark is not None:
             self._check(self._parts.channel.gather(self.smaller_size, "the end of a backward pass"))
-        self._has_agreed = True
+        self._can_go_back = False
 
     def _start_over(self, size: int) -> None:
         parts = self._parts
@@ -176,7 +178,9 @@ class PiecewiseStep(Step):
         raw = [turn.loss * turn.coefficient for turn in turns.taken if turn.loss is not None and turn.coefficient]
         self._own_loss = sum(raw[1:], raw[0]) if raw else turns.taken[0].loss
         last = self._nothing() if loss is None else loss
-        return parts.loop.result_of(sum(earlier, last), is_normalized=True)
+        result = parts.loop.result_of(sum(earlier, last), is_normalized=True)
+        self._can_go_back = False
+        return result
 
     def _run_piece(self, run: Callable[..., ClosureResult], kwargs: dict[str, Any], index: int) -> Any:
         """Its part of the slice's loss, or None."""

@@ -258,7 +258,7 @@ class Step:
             self._gradients.unwrap()
         if result is not None and any(word.answer and word.weight for word in words):
             reductions[_LOSS] = "mean"
-        if reductions and parts.call.world_size > 1:
+        if reductions and parts.call.world_size > 1 and not any(word.smaller_size for word in words):
             self._start_pooling(reductions, values, result)
 
     def _start_pooling(
