@@ -6,9 +6,11 @@ import lightning.pytorch as pl
 import numpy as np
 import psutil
 import torch
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, TensorDataset
 
 from benchmarks import job
+from lightning_tune_dp import TuneDDPStrategy
+from lightning_tune_dp._ranks.process.meter import Meter
 
 GB = 2**30
 FIFTY_MILLION = (2048,) * 13
@@ -72,3 +74,25 @@ def model_state(accelerator, strategy, ranks):
     _, small = weigh((128,))
     held, large = weigh(FIFTY_MILLION)
     return max(held) / GB, max(after - before for before, after in zip(small, large, strict=True)) / GB
+
+
+class _Peaking(job.Classifier):
+    """Above what the rank holds between two steps, from the second step on."""
+
+    def on_train_batch_start(self, batch, batch_idx):
+        ctypes.CDLL(None).malloc_trim(0)
+        self.meter = Meter(self.device, restart_peak=True)
+        self.at_rest = self.meter.read()[0]
+
+    def on_before_optimizer_step(self, optimizer):
+        self.peak = max(_from_every_rank(self, self.meter.read()[0] - self.at_rest))
+
+
+def peak_activations(accelerator, pieces):
+    """In GB, for a slice of 16,384 samples through 16 narrow layers."""
+    samples, (x, y) = 2**14, job.digits()
+    rows = torch.arange(2 * job.RANKS * samples) % len(x)
+    strategy = TuneDDPStrategy(micro_batch_size=samples // pieces)
+    trainer = pl.Trainer(accelerator=accelerator, devices=job.RANKS, strategy=strategy, max_steps=2, **job.QUIET)
+    trainer.fit(model := _Peaking((512,) * 16), DataLoader(TensorDataset(x[rows], y[rows]), job.RANKS * samples))
+    return model.peak

@@ -77,15 +77,21 @@ def validation(accelerator, repeats):
     in_turns("A validation", accelerator, repeats, {"the MLP": ((128,), 1)}, turns=8, validates=True)
 
 
-def in_turns(what, accelerator, repeats, models, **options):
-    rivals = {
-        "default options": "tune_ddp",
-        "`split_batches`": "tune_ddp_split_batches",
-        "stock DDP (the control)": steps.STOCK,
+def pieces(accelerator, repeats):
+    models = {"10 million parameters": (job.TEN_MILLION, 1)}
+    in_turns("A step", accelerator, repeats, models, {'"auto"': {"micro_batch_size": "auto"}}, turns=12)
+    in_turns("A step", accelerator, repeats, models, {"4 pieces": {"micro_batch_size": job.BATCH}}, passes=4, turns=6)
+    peaks = (memory.peak_activations(accelerator, count) for count in (8, 1))
+    show("Peak activation memory with 8 pieces, against 1", *peaks, "GB")
+
+
+def in_turns(what, accelerator, repeats, models, rivals=None, passes=1, **options):
+    rivals = (rivals or {"default options": {}, "`split_batches`": {"split_batches": True}}) | {
+        "stock DDP (the control)": None
     }
     fits, chance = {name: [] for name in models}, np.random.default_rng(0)
     for _ in range(repeats):  # new processes each time, or the luck of one would pass for its strategy's
-        arms = [steps.Arm.remote(accelerator, strategy) for strategy in (steps.STOCK, *rivals.values())]
+        arms = [steps.Arm.remote(accelerator, steps.Setting(ours, passes)) for ours in (None, *rivals.values())]
         for name, (hidden, stretch) in models.items():
             fits[name] += [
                 steps.seconds_for_a_step(arms, hidden, chance, steps_in_a_turn=stretch, **options) for _ in range(8)
@@ -157,7 +163,7 @@ def failures(accelerator, repeats):
 
 PARTS = {
     part.__name__: part
-    for part in (against_ray_train, trials, cold, step, validation, predict, footprint, growth, failures)
+    for part in (against_ray_train, trials, cold, step, validation, pieces, predict, footprint, growth, failures)
 }
 
 

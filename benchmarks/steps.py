@@ -8,6 +8,7 @@ import ctypes
 import socket
 import time
 from contextlib import ExitStack
+from typing import NamedTuple
 
 import lightning.pytorch as pl
 import numpy as np
@@ -16,12 +17,23 @@ import torch
 from torch.utils.data import DataLoader, TensorDataset
 
 from benchmarks import job
-from lightning_tune_dp import run_on_ranks
+from lightning_tune_dp import TuneDDPStrategy, run_on_ranks
 
-STOCK = "ddp"
 _WARM_UP = 3
 _DEADLINE = 300
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+
+
+class Setting(NamedTuple):
+    """Each rank runs `job.BATCH` samples at a time, `passes` times in a step."""
+
+    ours: dict | None = None
+    """The arguments of our strategy. None for stock DDP, which accumulates the passes."""
+    passes: int = 1
+
+    @property
+    def batches_in_a_step(self):
+        return self.passes if self.ours is None else 1
 
 
 class _TakesTurns(pl.Callback):
@@ -38,7 +50,8 @@ class _TakesTurns(pl.Callback):
         self.connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
 
     def on_train_batch_start(self, trainer, module, batch, batch_idx):
-        if batch_idx >= _WARM_UP and (batch_idx - _WARM_UP) % self.steps_in_a_turn == 0:
+        step, rest = divmod(batch_idx, trainer.accumulate_grad_batches)
+        if not rest and step >= _WARM_UP and (step - _WARM_UP) % self.steps_in_a_turn == 0:
             if module.device.type == "cuda":
                 torch.cuda.synchronize()
             _let_go([self.connection])
@@ -66,20 +79,22 @@ class _Collecting(job.Classifier):
         self.log("margin", self.all_gather(torch.cat(self.outputs)).median(), sync_dist=True)
 
 
-def _fit(accelerator, strategy, hidden, callback, steps, validates):
+def _fit(accelerator, setting, hidden, callback, steps, validates):
     job.hush()
     torch.manual_seed(0)  # Adam's time depends on how many units are dead
-    batch = job.BATCH * (job.RANKS if strategy == "tune_ddp_split_batches" else 1)
+    strategy = "ddp" if setting.ours is None else TuneDDPStrategy(**setting.ours)
+    batch = job.BATCH * (job.RANKS * setting.passes if getattr(strategy, "split_batches", False) else 1)
     trainer = pl.Trainer(
         accelerator=accelerator,
         devices=job.RANKS,
         strategy=strategy,
         max_steps=steps,
+        accumulate_grad_batches=setting.batches_in_a_step,
         val_check_interval=1,
         callbacks=[callback],
         **job.QUIET,
     )
-    data = job.loaders(batch, copies=steps // 10 + 1)[0]
+    data = job.loaders(batch, copies=steps * setting.passes // 10 + 1)[0]
     if validates:
         x, y = (each[:1024].repeat(4, *[1] * (each.ndim - 1)) for each in job.digits())
         trainer.fit(_Collecting(hidden), data, DataLoader(TensorDataset(x, y), job.BATCH))
@@ -91,11 +106,11 @@ def _fit(accelerator, strategy, hidden, callback, steps, validates):
 class Arm:
     """Rank 0 of one strategy."""
 
-    def __init__(self, accelerator, strategy):
-        self.setting = accelerator, strategy
+    def __init__(self, accelerator, setting):
+        self.setting = accelerator, setting
 
     def fit(self, *arguments):
-        if self.setting[1] == STOCK:
+        if self.setting[1].ours is None:
             run_on_ranks(_fit, *self.setting, *arguments, devices=job.RANKS)
         else:
             _fit(*self.setting, *arguments)

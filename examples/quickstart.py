@@ -25,7 +25,7 @@ class Classifier(pl.LightningModule):
     def __init__(self, hidden: int, lr: float) -> None:
         super().__init__()
         self.save_hyperparameters()
-        self.net = nn.Sequential(nn.Linear(64, hidden), nn.ReLU(), nn.Linear(hidden, 10))
+        self.net = nn.Sequential(nn.Linear(64, hidden), nn.ReLU(), nn.Dropout(0.1), nn.Linear(hidden, 10))
 
     def training_step(self, batch: list[torch.Tensor]) -> torch.Tensor:
         return nn.functional.cross_entropy(self.net(batch[0]), batch[1])
@@ -52,7 +52,7 @@ def train(config: dict, train_set: TensorDataset, val_set: TensorDataset) -> Non
     pl.seed_everything(0, verbose=False)
     trainer = pl.Trainer(
         max_epochs=9,
-        strategy=TuneDDPStrategy(split_batches=True),  # 1. Train on the trial's devices.
+        strategy=TuneDDPStrategy(micro_batch_size=32),  # 1. Train on the trial's devices, in pieces of 32.
         callbacks=[TuneReportCallback()],  # 2. Report to Tune, with a checkpoint.
         **QUIET,
     )

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from lightning_tune_dp import TuneDDPStrategy, TuneFSDPStrategy, TuneReportCallback
+from tests.gpu.test_pieces import Cramped, Wide
 from tests.integration.test_evaluation import Measured
 from tests.integration.test_training import Branches, Noisy
 from tests.models import QUIET, Regression, Witness, assert_same_weights, build, from_every_rank, loader, trainer_for
@@ -113,6 +114,14 @@ def sharding_and_even_load():
     assert_same_weights(model, alone)
     on_cards(pl).fit(model := build(pl, Deep), loader(32, 8))
     assert model.peaks[0] == pytest.approx(model.peaks[1], rel=0.05)
+
+
+def a_batch_16_times_too_large():
+    """On both cards. `tests/gpu` has it on one."""
+    trainer_for(pl, None, max_epochs=1).fit(roomy := build(pl, Wide), loader(256, 256), loader(256, 256))
+    trainer = on_cards(pl, TuneDDPStrategy(micro_batch_size="auto"), max_epochs=1)
+    trainer.fit(model := build(pl, Cramped), loader(256, 256), loader(256, 256))
+    assert_same_weights(model, roomy)
 
 
 def running_out_of_memory():

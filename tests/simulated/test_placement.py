@@ -177,3 +177,14 @@ def test_a_rank_can_have_a_mask_of_its_own_and_gets_the_masks_for_amd_cards(clus
     pids, masks, for_amd = zip(*results[0].metrics["ranks"], strict=True)
     assert cards.one_card_each(pids) == list(map(int, masks))
     assert for_amd == ("4,2", "4,2")
+
+
+def test_pieces_on_two_cards(cluster, tmp_path):
+    from tests.simulated import scenarios
+
+    def train(config):
+        scenarios.a_batch_16_times_too_large()
+        note(tmp_path / "pids", run_on_ranks(lambda: from_every_rank(os.getpid())))
+
+    assert_no_errors(search(with_devices(train, 2)))
+    assert any("out of memory" in event["detail"] for event in cards.events("error", notes(tmp_path / "pids")[0][1:]))

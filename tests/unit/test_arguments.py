@@ -1,5 +1,7 @@
 """Bad arguments get one message: what was asked, what was found, what to type."""
 
+import copy
+
 import pytest
 from lightning.pytorch.plugins.environments import SLURMEnvironment
 from ray import tune
@@ -50,6 +52,11 @@ def test_with_devices(arguments, message):
         (lambda: with_devices(tune.Trainable, 2), "takes a function of the config"),
         (lambda: with_devices(2, train), "takes a function of the config, but got 2"),
         (lambda: TuneDDPStrategy(split_batches="yes"), "True or False"),
+        (lambda: TuneDDPStrategy(micro_batch_size=0), 'a whole number, 1 or more, or "auto", but got 0'),
+        (lambda: TuneDDPStrategy(micro_batch_size=True), "but got True"),
+        (lambda: TuneFSDPStrategy(micro_batch_size="Auto"), "but got 'Auto'"),
+        (lambda: TuneDDPStrategy(micro_batch_size=4, static_graph=True), "one backward pass in each step"),
+        (lambda: TuneDDPStrategy(loss_weight=0.5), "a function of a batch"),
         (lambda: TuneDDPStrategy(timeout=60), r"timedelta\(seconds=60\)"),
         (lambda: TuneDDPStrategy(split_batch=True), "got `split_batch`.*Did you mean `split_batches`"),
         (lambda: TuneDDPStrategy(cluster_environment=SLURMEnvironment()), "Leave it out"),
@@ -81,3 +88,11 @@ def test_only_the_documented_names_are_public():
     names = "OptunaPruningCallback TuneDDPStrategy TuneFSDPStrategy TuneReportCallback report run_on_ranks with_devices"
     assert dir(lightning_tune_dp) == names.split()
     assert not [name for name in vars(lightning_tune_dp) if not name.startswith("_")]
+
+
+def test_micro_batch_size_turns_on_split_batches_and_travels_with_a_copy():
+    strategy = TuneDDPStrategy()
+    assert repr(strategy) == "TuneDDPStrategy(split_batches=False)"
+    strategy.micro_batch_size = 4
+    copied = copy.deepcopy(strategy)
+    assert (copied.split_batches, copied.micro_batch_size) == (True, 4)

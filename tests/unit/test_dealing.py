@@ -54,3 +54,15 @@ def test_pooling_ignores_ranks_without_data_and_keeps_nan():
     assert pool([(1.0, 5), (1.0, 4)], "mean") == 1
     assert [pool([(2.0, 1), (9.0, 0), (3.0, 1)], how) for how in ("mean", "sum", "max", "min")] == [2.5, 5, 3, 2]
     assert math.isnan(pool([(2.0, 1), (math.nan, 1)], "max"))
+
+
+@seeded
+@given(st.integers(1, 100), st.integers(1, 20), rank_counts, st.integers(1, 2))
+def test_the_pieces_are_the_same_on_any_number_of_ranks(samples, size, ranks, smallest):
+    runs = dealing.Dealer(ranks, True, smallest_piece=smallest).pieces(samples, size)
+    pieces = [piece for run in runs for piece in run]
+    assert [pieces] == dealing.Dealer(1, True, smallest_piece=smallest).pieces(samples, size)
+    assert [sample for piece in pieces for sample in piece] == list(range(samples))
+    assert max(map(len, runs)) - min(map(len, runs)) <= 1
+    assert max(map(len, pieces)) <= (3 if size == smallest == 2 else size)
+    assert min(map(len, pieces)) > 1 or size <= 2 or samples == 1

@@ -37,12 +37,14 @@ OF_LIGHTNING = {
     "trainer.fit_loop": f"_restarting {LOADING}",
     "trainer.fit_loop._combined_loader": "_flattened _mode",
     "trainer.fit_loop.epoch_loop": "_num_ready_batches_reached _results _should_check_val_fx",
-    "trainer.fit_loop.epoch_loop.automatic_optimization": "_training_step",
+    "trainer.fit_loop.epoch_loop.automatic_optimization": "_make_closure _training_step",
     "trainer.fit_loop.epoch_loop.val_loop": f"{EVALUATION} {LOADING}",
     "trainer.predict_loop": f"_predict_step _predictions {LOADING}",
-    "trainer.lightning_module": "_call_impl _compiled_call_impl _compiler_ctx _current_fx_name _device",
+    "trainer.lightning_module": "_call_impl _compiled_call_impl _compiler_ctx _current_fx_name _device "
+    "_on_before_batch_transfer",
     "strategy": "_configure_launcher _ddp_kwargs _launcher _layer_sync _lightning_module _model _model_averager "
     "_optimizers _register_ddp_hooks _setup_model _timeout",
+    "closure": "_backward_fn _step_fn _zero_grad_fn",
     "entry": "_computed _forward_cache",
     "finder": "_early_exit",
     "pl.loops.fit_loop": "_set_sampler_epoch",
@@ -53,7 +55,7 @@ OF_LIGHTNING = {
 }
 SINCE_LIGHTNING_2_6 = {"trainer.fit_loop.epoch_loop": "_broadcast_sigterm_tensor _skip_next_val"}
 OF_TORCH = {
-    "attention": "_forward_hooks _forward_pre_hooks _reset_parameters",
+    "attention": "_buffers _forward_hooks _forward_pre_hooks _reset_parameters",
     "compiled": "_torchdynamo_orig_callable",
     "disabled": "_torchdynamo_disable",
     "ddp": "_inside_ddp_forward _remove_autograd_hooks",
@@ -92,6 +94,7 @@ def test_lightning_has_each_name_on_its_object(pl):
         def on_train_end(self):
             table = OF_LIGHTNING, SINCE_LIGHTNING_2_6 if pl.__version__ >= "2.6" else {}
             objects = {"strategy": pl.strategies.DDPStrategy(), "finder": pl.callbacks.LearningRateFinder()}
+            objects["closure"] = self.trainer.fit_loop.epoch_loop.automatic_optimization._make_closure({}, None, 0)
             entry = self.trainer._results["training_step.train_loss"]
             self.gone = [gone(each, trainer=self.trainer, pl=pl, entry=entry, **objects) for each in table]
 

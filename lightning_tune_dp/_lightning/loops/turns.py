@@ -141,7 +141,10 @@ class Turns:
     def finish(self, loss_factor: float = 1.0) -> None:
         """After the last piece: what they have logged and appended becomes the batch's."""
         if self.samples:
-            logged = [piece_values.Logged(turn.origin, turn.calls, turn.rows, turn.weight) for turn in self.taken]
+            logged = [
+                piece_values.Logged(turn.piece.samples, turn.loss, turn.coefficient, turn.calls, turn.rows, turn.weight)
+                for turn in self.taken
+            ]
             piece_values.log_once(logged, loss_factor)
         for key, (name, items, _) in self._lists[-1].items() if self._lists else ():
             edges = [lists[key][2] if key in lists else 0 for lists in self._lists]

@@ -7,8 +7,6 @@ from typing import Any, NamedTuple
 
 import torch
 
-from lightning_tune_dp._lightning.state.slices import Origin
-
 _OTHER_REDUCTIONS: dict[str, Callable[..., Any]] = {"sum": torch.add, "max": torch.maximum, "min": torch.minimum}
 
 
@@ -26,7 +24,12 @@ class Held(NamedTuple):
 
 
 class Logged(NamedTuple):
-    origin: Origin
+    """By one piece."""
+
+    samples: int
+    loss: Any
+    coefficient: float
+    """Of its loss in the rank's."""
     calls: list[Held]
     rows: int
     """What Lightning would take for the piece's `batch_size`."""
@@ -44,7 +47,7 @@ def log_once(pieces: Sequence[Logged], loss_factor: float) -> None:
             value if isinstance(call.value, torch.Tensor) else call.value,
             call.options | {"batch_size": sum(sizes)},
             step_value,
-            [(size, piece.origin.samples) for size, (_, piece) in zip(sizes, pairs, strict=True)],
+            [(size, piece.samples) for size, (_, piece) in zip(sizes, pairs, strict=True)],
         )
 
 
@@ -67,16 +70,16 @@ def _merged(pairs: list[tuple[Held, Logged]], sizes: list[int], loss_factor: flo
         total = reduce(_OTHER_REDUCTIONS[call.reduction], values)
         return total, total
     are_told = call.options["batch_size"] is not None
-    weights = sizes if are_told and len(set(sizes)) > 1 else [piece.origin.samples for _, piece in pairs]
+    weights = sizes if are_told and len(set(sizes)) > 1 else [piece.samples for _, piece in pairs]
     mean = _combined(values, [weight / sum(weights) for weight in weights])
     if pairs[0][1].weight is None or not isinstance(call.value, torch.Tensor):
         return mean, mean
-    as_a_loss = _combined(values, [piece.origin.coefficient for _, piece in pairs])
+    as_a_loss = _combined(values, [piece.coefficient for _, piece in pairs])
     if are_told and all(each.options["batch_size"] == piece.weight for each, piece in pairs):
         return as_a_loss, as_a_loss * loss_factor
     if "loss" in call.name.lower():
         return as_a_loss * loss_factor, as_a_loss * loss_factor
-    losses = [(value, piece.origin.loss) for value, (_, piece) in zip(values, pairs, strict=True)]
+    losses = [(value, piece.loss) for value, (_, piece) in zip(values, pairs, strict=True)]
     if any(loss is None for _, loss in losses):
         return mean, mean
     is_the_loss = torch.stack([((one == loss) | (one.isnan() & loss.isnan())).all() for one, loss in losses]).all()

@@ -11,8 +11,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from lightning_tune_dp._ranks.transport.digests import digest
-
 CPU = torch.device("cpu")
 GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
 
@@ -78,7 +76,7 @@ class Seeding:
         if self._device.type == "cuda":
             torch.cuda.manual_seed(seed)
         for number, (generator, state) in enumerate(zip(self._generators, self._own_before, strict=True)):
-            _seed(generator, _digest(seed, number, digest(state)))
+            _seed(generator, _digest(seed, number, _as_bytes(state)))
 
     def has_drawn(self) -> bool:
         """It starts the numbers over, so it comes last."""
@@ -87,7 +85,7 @@ class Seeding:
         return now != self._states()
 
     def _states(self) -> object:
-        return RandomState.capture(self._device), [digest(state_of(each)) for each in self._generators]
+        return RandomState.capture(self._device), [_as_bytes(state_of(each)) for each in self._generators]
 
     def undo(self) -> None:
         self.before.restore(self._device)
@@ -104,6 +102,16 @@ def seeded(key: object, device: torch.device = CPU, generators: Sequence[Any] = 
         yield seeding
     finally:
         seeding.undo()
+
+
+def _as_bytes(state: Any) -> bytes:
+    return state.numpy().tobytes() if isinstance(state, torch.Tensor) else repr(_as_lists(state)).encode()
+
+
+def _as_lists(state: Any) -> Any:
+    if isinstance(state, dict | tuple):
+        return list(map(_as_lists, state.values() if isinstance(state, dict) else state))
+    return state.tobytes() if isinstance(state, np.ndarray) else state
 
 
 def _seed(generator: Any, seed: int) -> None:
