@@ -1,5 +1,7 @@
 """`micro_batch_size` as a number: without noise it gives the plain Trainer's answer, and the user sees one step."""
 
+from collections import deque
+
 import lightning.pytorch as pl
 import pytest
 import torch
@@ -69,7 +71,7 @@ class Busy(Regression):
 KEPT = ("losses", "ids", "validated", "at_the_end", "numbers", "steps")
 
 
-@pytest.mark.parametrize(("ranks", "size"), [(1, 1), (2, 3), (3, 4), (3, 100), (2, "auto"), (1, "auto")])
+@pytest.mark.parametrize(("ranks", "size"), [(1, 2), (2, 3), (3, 4), (3, 100), (2, "auto"), (1, "auto")])
 def test_the_user_sees_one_step(ranks, size):
     program = fitting(Busy, shuffled, held_out, keep=KEPT, accumulate_grad_batches=2, gradient_clip_val=0.5)
     assert_one_answer(program, ranks, strategy=in_pieces(size), tolerance=1e-7)
@@ -206,7 +208,15 @@ class Branching(Regression):
         return super().loss(batch) + ((self.offset * first).square().mean() if first.any() else 0)
 
 
-@pytest.mark.parametrize("mixin", [Searching, Lazy, Branching])
+class Adversarial(Regression):
+    def training_step(self, batch, batch_idx):
+        x = batch[0].clone().requires_grad_()
+        self.zero_grad()
+        self.loss([x, batch[1]]).backward()
+        return self.loss([batch[0] + 0.1 * x.grad.sign(), batch[1]])
+
+
+@pytest.mark.parametrize("mixin", [Searching, Lazy, Branching, Adversarial])
 def test_models(mixin):
     assert_one_answer(fitting(mixin, lambda: loader(37, 16), max_epochs=2), 2, strategy=in_pieces(3), tolerance=1e-8)
 
@@ -245,6 +255,47 @@ def test_what_each_piece_changes_is_named():
             return self.loss(batch)
 
     assert_warns(run(fitting(Counting, shuffled), 1, in_pieces(4))[1], "`model.steps`")
+
+
+def test_a_moving_average_and_a_learning_rate_are_named():
+    class Teaching(Regression):
+        def __init__(self):
+            super().__init__()
+            self.teacher = nn.Parameter(self.net[2].bias.detach().clone(), requires_grad=False)
+
+        def training_step(self, batch, batch_idx):
+            self.teacher.data.lerp_(self.net[2].bias.data, 0.1)
+            self.trainer.optimizers[0].param_groups[0]["lr"] *= 0.99
+            return self.loss(batch)
+
+    assert_warns(run(fitting(Teaching, shuffled), 1, in_pieces(4))[1], "`optimizer.param_groups`", "`model.teacher`")
+
+
+@pytest.mark.parametrize(("length", "warns"), [(None, []), (5, ["`model.recent` holds an entry for each piece"])])
+def test_a_deque(length, warns):
+    class Recent(Regression):
+        def __init__(self):
+            super().__init__()
+            self.recent = deque(maxlen=length)
+
+        def training_step(self, batch, batch_idx):
+            self.recent.append((loss := self.loss(batch)).item())
+            return loss
+
+    program = fitting(Recent, shuffled, keep=[] if warns else ["recent"])
+    assert_one_answer(program, 1, strategy=in_pieces(4), warns=warns)
+
+
+@pytest.mark.parametrize(("steps", "shapes", "warns"), [(3, [(3, 8)], []), (4, [(4, 4)] * 2, ["a second axis"])])
+def test_predictions_whose_first_axis_is_time(steps, shapes, warns):
+    class TimeFirst(Regression):
+        def predict_step(self, batch, batch_idx):
+            return batch[0].T[:steps]
+
+    (predictions, _), said = run(evaluating("predict", TimeFirst, lambda: loader(8, 8)), 1, in_pieces(4))
+    assert [each.shape for each in predictions] == shapes
+    assert torch.equal(torch.cat(predictions, 1), rows(8).tensors[0].T[:steps])
+    assert_warns(said, *warns)
 
 
 class Manual(Regression):

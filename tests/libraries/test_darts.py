@@ -80,9 +80,10 @@ def test_dropout_and_sampling_give_one_answer_in_pieces():
             SERIES[:2], val_series=SERIES[2:3], future_covariates=[COVARIATE] * 2, val_future_covariates=[COVARIATE]
         )
         loss = float(model.trainer.callback_metrics["val_loss"])
-        outcomes.append((loss, model.predict(3, SERIES[:13], future_covariates=[COVARIATE] * 13, num_samples=4)))
+        outcomes.append((loss, model.predict(3, SERIES[:13], future_covariates=[COVARIATE] * 13, num_samples=3)))
     assert outcomes[1][0] == pytest.approx(outcomes[0][0], abs=1e-9)
     assert_same(outcomes[1][1], outcomes[0][1])
+    assert [each.all_values().shape for each in outcomes[0][1]] == [(3, 1, 3)] * 13  # as many samples as in a piece
 
 
 def test_pieces_without_noise_give_the_plain_forecasts():

@@ -21,6 +21,7 @@ class Cut(NamedTuple):
     largest: int
     can_be_cut: bool
     has_drawn: bool
+    is_collated_by_torch: bool
 
 
 def cut(fetched: Any, size: int | None, channel: Channel, notices: Notices) -> Cut:
@@ -29,7 +30,7 @@ def cut(fetched: Any, size: int | None, channel: Channel, notices: Notices) -> C
     _replace(fetched, found.append)
     uncut = [each.batch if isinstance(each, Slice) else each for each in found]
     if not found:
-        return Cut([Piece(fetched, size_of(fetched) or 1, 0)], [], 1, 0, False, False)
+        return Cut([Piece(fetched, size_of(fetched) or 1, 0)], [], 1, 0, False, False, False)
     most_samples = max((each.samples for each in uncut if isinstance(each, Uncut)), default=1)
     parts = [_pieces_of(each, size, most_samples, channel) for each in found]
     if size is not None and len({_proportions(each) for each in parts if each.own}) > 1:
@@ -59,6 +60,7 @@ def cut(fetched: Any, size: int | None, channel: Channel, notices: Notices) -> C
         max((samples for each in parts for theirs in each.sizes for samples in theirs), default=0),
         any(each.can_be_cut for each in parts),
         any(each.has_drawn for each in uncut if isinstance(each, Uncut)),
+        all(isinstance(each, Uncut) and each.is_certain for each in uncut),
     )
 
 

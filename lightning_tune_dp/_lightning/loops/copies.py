@@ -1,6 +1,6 @@
 """Checks that the ranks' copies of the model agree, and mends them if they do not. Rank 0's is the caller's."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -25,7 +25,7 @@ class Copies:
         """Every rank calls this. It costs one pass over the weights, and one read of each device."""
         found = dict(self._tensors(inventory))
         everyone = self._channel.gather(
-            _checksums({name: each for name, (each, _) in found.items()}), "comparing weights"
+            checksums({name: each for name, (each, _) in found.items()}), "comparing weights"
         )
         in_all = [name for name in everyone[0] if all(name in theirs for theirs in everyone)]
         if not (differing := [name for name in in_all if len({theirs[name] for theirs in everyone}) > 1]):
@@ -81,7 +81,7 @@ def is_ordinary(tensor: torch.Tensor) -> bool:
     return is_plain and not (tensor.is_meta or tensor.is_quantized or tensor.is_nested)
 
 
-def _checksums(tensors: dict[str, torch.Tensor]) -> dict[str, tuple[int, int]]:
+def checksums(tensors: Mapping[str, torch.Tensor]) -> dict[str, tuple[int, int]]:
     """Sums of the bits, which unlike sums of the values lose no small difference and do not mind NaN."""
     by_device: dict[torch.device, dict[str, torch.Tensor]] = {}
     for name, tensor in tensors.items():

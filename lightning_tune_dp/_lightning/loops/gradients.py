@@ -181,18 +181,35 @@ class Gradients:
 
     def bookmark(self) -> Callable[[], None]:
         """Returns a function that puts the gradients back. Only those that have been accumulated take memory."""
-        groups = [group["params"] for optimizer in self._trainer.optimizers for group in optimizer.param_groups]
-        saved = {each: each.grad.clone() for group in groups for each in group if each.grad is not None}
+        saved = {each: each.grad.clone() for each in self._optimized() if each.grad is not None}
         is_pending = self._is_pending
 
         def go_back() -> None:
             self._is_pending = is_pending
-            for each in (*self._trainer.lightning_module.parameters(), *(each for group in groups for each in group)):
+            for each in (*self._trainer.lightning_module.parameters(), *self._optimized()):
                 each.grad = None
             for each, gradient in saved.items():
                 each.grad = gradient.clone()
 
         return go_back
+
+    @contextmanager
+    def set_aside(self, on_leftovers: Callable[[], None]) -> Iterator[None]:
+        """For a forward pass that one device follows with `zero_grad`: it can neither clear gradients nor leave any."""
+        kept = {each: each.grad for each in self._optimized()}
+        for each in kept:
+            each.grad = None
+        try:
+            yield
+            if any(each.grad is not None for each in kept):
+                on_leftovers()
+        finally:
+            for each, gradient in kept.items():
+                each.grad = gradient
+
+    def _optimized(self) -> list[torch.Tensor]:
+        groups = (group for optimizer in self._trainer.optimizers for group in optimizer.param_groups)
+        return [each for group in groups for each in group["params"]]
 
     def finish_accumulating(self) -> None:
         """For a step without a backward pass, in which the optimizer still takes what earlier ones have left."""

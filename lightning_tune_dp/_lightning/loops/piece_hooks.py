@@ -15,6 +15,10 @@ from lightning_tune_dp._lightning.notices import Notices
 from lightning_tune_dp._lightning.state import user_code
 from lightning_tune_dp._upstream import Seam
 
+WHAT_CAN_BE_JOINED = (
+    "Pieces are joined where they are made of the loss, logged means, and arrays or lists of which just one axis has "
+    "the piece's size. If a second axis has, choose another `micro_batch_size`."
+)
 _WRITER = "write_on_batch_end"
 Arguments = Callable[[Any, bool, bool], list[tuple[Any, Any]]]
 """From the outputs, and whether the hook reads them and the batch, to the outputs and the batch for each call."""
@@ -83,8 +87,7 @@ class PieceHooks:
             self._notices.warn(
                 name,
                 f"`{name}` runs for each piece and not once for the batch, because the pieces' outputs or batches "
-                "cannot be joined. They can if they are made of the loss, logged means, and tensors with a row for "
-                "each sample.",
+                f"cannot be joined. {WHAT_CAN_BE_JOINED}",
             )
         for pair in calls:
             hook(*args[:at], *pair, *args[at + 2 :])

@@ -13,6 +13,7 @@ from lightning_tune_dp._lightning.data.pieces import Piece
 from lightning_tune_dp._lightning.loops import shortage
 from lightning_tune_dp._lightning.loops.outputs import Apart
 from lightning_tune_dp._lightning.loops.parts import Parts
+from lightning_tune_dp._lightning.loops.piece_hooks import WHAT_CAN_BE_JOINED
 from lightning_tune_dp._lightning.loops.turns import APART, Turns
 from lightning_tune_dp._lightning.state.bookmark import Bookmark, Holders
 from lightning_tune_dp._ranks.process.randomness import CPU
@@ -62,7 +63,7 @@ def _step(parts: Parts, stage: str, turns: Turns, step: Callable[..., Any], _: A
     parts.notices.warn(
         "predictions apart",
         "The predictions have an entry for each piece, where one device would have one for the batch, because what "
-        "`predict_step` returns cannot be joined. It can if it is made of tensors or lists with a row for each sample.",
+        f"`predict_step` returns cannot be joined. {WHAT_CAN_BE_JOINED}",
     )
     return Apart(Piece(turn.output, turn.piece.samples, turn.piece.start) for turn in turns.taken)
 

@@ -62,8 +62,11 @@ class PiecewiseStep(Step):
     def _run_until_it_fits(self, closure: Closure, optimizer: Any) -> ClosureResult:
         parts, size = self._parts, None
         self._backward_alone = None if closure.backward is None else partial(self._backward_of_a_piece, optimizer)
+        self._adds_to_earlier_batches = closure.zero_grad is None and closure.backward is not None
         if closure.zero_grad is not None:
             closure.zero_grad()
+        elif parts.hooks.clear_gradients_in_the_step:
+            self._warn_of_own_passes()
         if self._statistics is not None:
             self._statistics.note()
         if parts.cutting is not None and parts.cutting.is_automatic:
@@ -187,7 +190,10 @@ class PiecewiseStep(Step):
         parts, turns = self._parts, self._turns
         watches = index == 0 and turns.cut.most > 1 and parts.call.world_size > 1 and not self._needs_every_rank
         collectives = torch_internals.collectives_so_far() if watches else None
-        with turns.take(index, parts.metrics.share, self.loss_factor) as turn:
+        with (
+            self._gradients.set_aside(self._warn_of_own_passes),
+            turns.take(index, parts.metrics.share, self.loss_factor) as turn,
+        ):
             result = run(kwargs | {"batch": turn.batch})
             turn.loss = self._own_loss
             if "train" in parts.piece_hooks.read_the_outputs:
@@ -236,9 +242,18 @@ class PiecewiseStep(Step):
 
         super().backward(with_its_noise, loss)
 
+    def _warn_of_own_passes(self) -> None:
+        if not self._adds_to_earlier_batches:
+            return
+        self._parts.notices.warn(
+            "own backward passes",
+            "The training step calls `zero_grad` or `backward`. In pieces that has no effect on the gradients of "
+            "earlier batches, but on one device it has, under `accumulate_grad_batches`. Use `torch.autograd.grad`.",
+        )
+
     def _warn_of_compute(self) -> None:
         self._parts.notices.warn(
             "compute in a piece",
             "A training step calls a metric's `compute()`, which has counted only the pieces that this rank has run so "
-            "far. Log the metric object itself, or call `compute()` in `on_train_batch_end`.",
+            "far. Log the metric object with `on_epoch=True`, or call `compute()` in `on_train_batch_end`.",
         )

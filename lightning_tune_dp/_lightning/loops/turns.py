@@ -18,13 +18,12 @@ from lightning_tune_dp._lightning.data import cuts, weights
 from lightning_tune_dp._lightning.data.batches import size_of
 from lightning_tune_dp._lightning.data.pieces import Piece
 from lightning_tune_dp._lightning.internals import transfer
+from lightning_tune_dp._lightning.loops import repeats
 from lightning_tune_dp._lightning.loops.parts import Parts
+from lightning_tune_dp._lightning.loops.piece_hooks import WHAT_CAN_BE_JOINED
 from lightning_tune_dp._lightning.metrics import piece_values
 from lightning_tune_dp._lightning.state import slices
 from lightning_tune_dp._lightning.state.bookmark import Holders
-from lightning_tune_dp._lightning.state.inventory import name_of
-from lightning_tune_dp._lightning.state.snapshot import Snapshot
-from lightning_tune_dp._ranks.internals import torch_internals
 from lightning_tune_dp._ranks.process.randomness import CPU
 from lightning_tune_dp._upstream import replaced
 
@@ -105,8 +104,8 @@ class Turns:
         turn = Turn(piece, self.weights.coefficients[index], given[index] if given else None, self._counters())
         shares = metric_share * piece.samples / (self.samples or 1), metric_share * loss_factor * turn.coefficient
         with ExitStack() as stack:
-            if index == 1 and parts.notices.is_first_look(f"pieces in {self._stage}"):
-                stack.enter_context(self._watching(turn))
+            if is_watched := index == 1 and parts.notices.is_time_to_look(f"pieces in {self._stage}"):
+                stack.enter_context(repeats.watching(parts, self._stage))
             stack.enter_context(self.noise(self._stage, piece))
             stack.enter_context(parts.logged.holding(turn.calls))
             stack.enter_context(replaced(parts.metrics, "piece_shares", shares))
@@ -117,26 +116,11 @@ class Turns:
             turn.batch = None
         elif len(self.cut.pieces) > 1:
             turn.batch = move_data_to_device(turn.batch, CPU)
+        if is_watched and turn.loss is not None and piece.samples > 1:
+            parts.metrics.look_for(turn.loss)
         self.taken.append(turn)
         if self._lists:
             self._lists.append(self.holders.lists())
-
-    @contextmanager
-    def _watching(self, turn: Turn) -> Iterator[None]:
-        """A second piece shows what else every piece changes."""
-        parts = self._parts
-        before = Snapshot(parts.hooks.inventory(self._stage))
-        yield
-        objects = before.inventory.objects
-        changed = [path for path in before.changes() if not torch_internals.is_batch_norm(objects.get(path[:-1]))]
-        if turn.loss is not None and turn.piece.samples > 1:
-            parts.metrics.look_for(turn.loss)
-        parts.notices.warn_of(
-            sorted({*map(name_of, changed), *parts.hooks.in_steps(self._stage).assigned}),
-            f"The {self._stage} steps change {{}}, and run once for each piece. A sum over samples comes out as "
-            "without pieces, but a count of steps, a sum of means or a last value does not. Append to a list, use a "
-            "torchmetrics object, or change it in a hook that does not look at the batch.",
-        )
 
     def finish(self, loss_factor: float = 1.0) -> None:
         """After the last piece: what they have logged and appended becomes the batch's."""
@@ -146,24 +130,28 @@ class Turns:
                 for turn in self.taken
             ]
             piece_values.log_once(logged, loss_factor)
-        for key, (name, items, _) in self._lists[-1].items() if self._lists else ():
-            edges = [lists[key][2] if key in lists else 0 for lists in self._lists]
-            if edges[0] < edges[-1] and edges == sorted(edges):
+        for key, (name, items, _, last) in self._lists[-1].items() if self._lists else ():
+            edges = [lists[key].length if key in lists else 0 for lists in self._lists]
+            if edges[-1] == getattr(items, "maxlen", None):  # it may have lost entries that one device would keep
+                if key not in self._lists[0] or self._lists[0][key].last is not last:
+                    self._warn_of_entries(name)
+            elif edges[0] < edges[-1] and edges == sorted(edges):
                 self._fuse(name, items, edges)
 
-    def _fuse(self, name: str, items: list[Any], edges: list[int]) -> None:
-        notices = self._parts.notices
-        by_piece = [items[start:end] for start, end in pairwise(edges)]
+    def _fuse(self, name: str, items: Any, edges: list[int]) -> None:
+        added = [items.pop() for _ in range(edges[-1] - edges[0])][::-1]
+        by_piece = [added[start - edges[0] : end - edges[0]] for start, end in pairwise(edges)]
         appended = slices.Appended(by_piece, [turn.origin for turn in self.taken])
-        first = self._parts.witnesses.setdefault((self._stage, name), appended)
-        items[edges[0] :], is_exact = slices.fuse_pieces(appended, first)
+        fused, is_exact = slices.fuse_pieces(appended, self._parts.witnesses.setdefault((self._stage, name), appended))
+        items.extend(fused)
         if not is_exact:
-            notices.warn_of(
-                [name],
-                "{} holds an entry for each piece, where one device would have one for the batch. Nothing says "
-                "whether such entries add up or are means. Append the loss, a logged mean, or values with a row for "
-                "each sample.",
-            )
+            self._warn_of_entries(name)
+
+    def _warn_of_entries(self, name: str) -> None:
+        self._parts.notices.warn_of(
+            [name],
+            f"{{}} holds an entry for each piece, where one device would have one for the batch. {WHAT_CAN_BE_JOINED}",
+        )
 
     def _counters(self) -> set[int]:
         trainer = self._parts.trainer
@@ -176,6 +164,12 @@ class Turns:
             witnesses[self._stage, ""] = [(move_data_to_device(output, CPU), origin) for output, origin in outputs]
         return slices.join(outputs, witnesses.get((self._stage, ""), []) if len(outputs) > 1 else [], APART)
 
+    def _joined_batch(self) -> Any:
+        is_known = self.cut.is_collated_by_torch and not self._parts.hooks.change_the_batch
+        return slices.join(
+            [(turn.batch, turn.origin._replace(has_samples_first=is_known)) for turn in self.taken], [], APART
+        )
+
     def _for_the_end(self, outputs: Any, reads_outputs: bool, reads_batch: bool) -> list[tuple[Any, Any]]:
         def on_the_device(batch: Any) -> Any:
             return move_data_to_device(batch, self._parts.call.device) if len(self.taken) > 1 else batch
@@ -185,7 +179,7 @@ class Turns:
 
         if not self.taken:
             return [(outputs, self.cut.pieces[0].batch)]
-        batch = slices.join([(turn.batch, turn.origin) for turn in self.taken], [], APART) if reads_batch else None
+        batch = self._joined_batch() if reads_batch else None
         joined = self.joined_outputs() if reads_outputs else None
         if batch is APART or joined is APART:
             return [(with_the_loss(turn.output), on_the_device(turn.batch)) for turn in self.taken]

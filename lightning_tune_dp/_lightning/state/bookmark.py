@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Iterator, Set
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -19,6 +19,15 @@ _LONGEST_COPY = 2**14
 """A longer list can only be cut back to its length."""
 _ALWAYS_COPIED = 2**16
 """Bytes. A larger tensor is copied again only when it has changed."""
+
+
+class Seen(NamedTuple):
+    """A list or a deque at one moment."""
+
+    name: str
+    items: Any
+    length: int
+    last: Any
 
 
 class Holders:
@@ -51,8 +60,9 @@ class Holders:
             elif isinstance(value, list) and 0 < len(value) <= _MOST_LOOKED_INTO and isinstance(value[0], list):
                 waiting += ((f"{name}[{index}]", each) for index, each in enumerate(value))
 
-    def lists(self) -> dict[int, tuple[str, list[Any], int]]:
-        return {id(each): (name, each, len(each)) for name, each in self.contents() if isinstance(each, list)}
+    def lists(self) -> dict[int, Seen]:
+        found = ((name, each) for name, each in self.contents() if isinstance(each, list | deque))
+        return {id(each): Seen(name, each, len(each), each[-1] if each else None) for name, each in found}
 
     def copy_of(self, array: Any) -> Any:
         if isinstance(array, np.ndarray):

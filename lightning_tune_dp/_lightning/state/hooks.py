@@ -39,6 +39,8 @@ class Hooks:
         self._readings: dict[str, Reading] = {}
         self.can_end_the_epoch = user_code.own_hook(self._module, "on_train_batch_start") is not None
         self.follow_the_forward_pass = bool(self._find(_AFTER_THE_FORWARD_PASS))
+        owners = (self._module, self._datamodule)
+        self.change_the_batch = any(user_code.own_hook(owner, name) for owner in owners for name in _TRANSFER)
         self.read_each_gradient = bool(self._find(("on_after_backward",)))
 
     def _find(self, names: tuple[str, ...]) -> list[tuple[object, str, FunctionType]]:
@@ -57,6 +59,11 @@ class Hooks:
         """Each hook's owner, name and code."""
         hooks = self._find(_BETWEEN_STEPS)
         return [(owner, name, user_code.read([hook], [owner, self._module])) for owner, name, hook in hooks]
+
+    @cached_property
+    def clear_gradients_in_the_step(self) -> bool:
+        step = [hook for _, _, hook in self._find(("training_step",))]
+        return "zero_grad" in user_code.read(step, [self._module]).names
 
     @property
     def gather_by_hand(self) -> bool:

@@ -29,6 +29,8 @@ class Origin(NamedTuple):
     """What it has logged as means."""
     counters: Set[int] | None = None
     """For a piece: the batch's number and its like. Any other whole number may be equal in all pieces by chance."""
+    has_samples_first: bool = False
+    """Whether that is known of every array, as after torch's own `collate_fn`."""
 
 
 Cell = list[tuple[Any, Origin]]
@@ -118,6 +120,8 @@ def _fuse(cells: Sequence[Cell]) -> list[Any]:
     if all(_is_a_mean(value, part) for value, part in pairs):
         return [_mean(cell, as_a_loss=False) for cell in cells]
     alike = all(len(set(map(digest, each))) == 1 for each in values)
+    if of_pieces and not pairs[0][1].has_samples_first and _fits_in_two_ways(pairs):
+        raise _UnknownError
     if all(_has_rows(value, part.samples) for value, part in pairs) and not (
         alike and not of_pieces and _has_fractions(first)
     ):
@@ -190,12 +194,25 @@ def _has_fractions(value: Any) -> bool:
     return is_float and bool((value % 1 != 0).any())
 
 
+def _axes_like_the_samples(pairs: Cell) -> list[int]:
+    if not all(isinstance(value, _ARRAYS) and value.ndim == pairs[0][0].ndim for value, _ in pairs):
+        return []
+    return [axis for axis in range(pairs[0][0].ndim) if all(value.shape[axis] == part.samples for value, part in pairs)]
+
+
+def _fits_in_two_ways(pairs: Cell) -> bool:
+    """As 4 samples at 4 points in time do. A list of like arrays counts as one array."""
+    if all(isinstance(value, list) and len(value) == part.samples for value, part in pairs):
+        items = [(item, part) for value, part in pairs for item in value]
+        return bool(_axes_like_the_samples(items)) and len({(item.shape, item.dtype) for item, _ in items}) == 1
+    return len(_axes_like_the_samples(pairs)) > 1
+
+
 def _axis_of_samples(pairs: Cell) -> int | None:
     """Where time comes first, or each sample has several rows."""
     if not all(isinstance(value, _ARRAYS) and value.ndim == pairs[0][0].ndim > 0 for value, _ in pairs):
         return None
-    axes = [axis for axis in range(pairs[0][0].ndim) if all(value.shape[axis] == part.samples for value, part in pairs)]
-    if len(axes) == 1:
+    if len(axes := _axes_like_the_samples(pairs)) == 1:
         return axes[0]
     ratios = {len(value) / part.samples for value, part in pairs}
     return 0 if len(ratios) == 1 and ratios.pop() % 1 == 0 and len({digest(value) for value, _ in pairs}) > 1 else None

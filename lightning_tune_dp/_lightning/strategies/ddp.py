@@ -45,8 +45,8 @@ class TuneDDPStrategy(StrategyHooks, DDPStrategy):
         micro_batch_size: Cut each batch into pieces of this many samples, which the ranks run in turn, so that dropout,
             BatchNorm and augmentation give one answer on any number of devices. With "auto" the pieces are as large as
             fit, and a step that runs out of memory is run again in smaller ones. Either turns on `split_batches`.
-        loss_weight: A function of a batch that returns what its loss is divided by, such as its number of tokens. By
-            default that is its number of samples.
+        loss_weight: A function of a batch, as `collate_fn` has made it, that returns what its loss is divided by, such
+            as its number of tokens. By default that is its number of samples.
         ddp_arguments: Those of Lightning's `DDPStrategy`, such as `timeout` and `process_group_backend`.
     """
 
