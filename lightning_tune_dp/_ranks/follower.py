@@ -50,6 +50,8 @@ def follow(invitation: Invitation) -> None:
             _take_part(invitation, connection, reporter, stack)
         except BaseException as error:
             reporter.leave(error)
+        if reporter.has_failed and group.is_still_held():  # only its closed sockets free a rank that waits in gloo
+            _end_this_process()
         reporter.send(monitor.LEFT)
 
 
@@ -80,6 +82,13 @@ def _take_part(invitation: Invitation, connection: Connection, reporter: "_Repor
             raise
 
 
+def _end_this_process() -> None:
+    with suppress(Exception):
+        ray.kill(ray.get_runtime_context().current_actor)  # unlike an exit, this alarms nobody
+        time.sleep(1)
+    os._exit(1)
+
+
 class _Reporter:
     """This rank's end of the status connection. Its thread answers even when the rank itself is stuck."""
 
@@ -103,6 +112,10 @@ class _Reporter:
         if not self._sending.locked() and (count := group.nccl_collectives()) is not None:
             self.send(count)
 
+    @property
+    def has_failed(self) -> bool:
+        return self._leaving.is_set()
+
     def leave(self, error: BaseException) -> None:
         if self._leaving.is_set():
             return
@@ -119,10 +132,7 @@ class _Reporter:
                 self.send(monitor.Whereabouts.of(self._rank_thread, self.channel))
         # Rank 0 has gone. A rank that stayed stuck would hold up the next call.
         if not (self._leaving.wait(_SECONDS_TO_LEAVE) and self._closed.wait(_SECONDS_TO_CLEAN_UP)):
-            with suppress(Exception):
-                ray.kill(ray.get_runtime_context().current_actor)  # unlike an exit, this alarms nobody
-                time.sleep(1)
-            os._exit(1)
+            _end_this_process()
 
     def close(self) -> None:
         self._leaving.set()

@@ -1,6 +1,7 @@
 """`micro_batch_size="auto"`: a step that runs out of memory is run again, as if nothing had happened."""
 
 import re
+from datetime import timedelta
 
 import lightning.pytorch as pl
 import pytest
@@ -10,7 +11,7 @@ from ray import tune
 from lightning_tune_dp import TuneDDPStrategy, TuneFSDPStrategy, TuneReportCallback, with_devices
 from tests.integration.test_piece_noise import Noisy
 from tests.integration.test_pieces import KEPT, Busy, Gathering, held_out, shuffled
-from tests.models import QUIET, Regression, build, loader
+from tests.models import QUIET, Regression, build, loader, trainer_for
 from tests.one_device import assert_one_answer, evaluating, fitting, in_pieces, needs_sharding, run
 from tests.searches import assert_no_errors, search
 
@@ -102,18 +103,20 @@ def test_predictions():
             TuneDDPStrategy,
             'in validation.*however many.*`micro_batch_size="auto"`',
         ),
-        pytest.param(
-            cramped(Regression, "backward", 4, rank=1),
-            in_pieces("auto", TuneFSDPStrategy),
-            "has collectives",
-            marks=needs_sharding,
-        ),
     ],
-    ids=["one sample", "collectives", "a number", "without the option", "validation without it", "sharding"],
+    ids=["one sample", "collectives", "a number", "without the option", "validation without it"],
 )
 def test_the_error_says_what_would_help(mixin, strategy, message):
     with pytest.raises(torch.OutOfMemoryError, match=re.compile(message, re.DOTALL)):
         run(fitting(mixin, shuffled, held_out), 2, strategy)
+
+
+@needs_sharding
+def test_under_sharding_the_error_does_not_wait_for_the_timeout():
+    """Rank 0 is inside a collective of the backward pass."""
+    strategy = TuneFSDPStrategy(micro_batch_size="auto", timeout=timedelta(days=1))
+    with pytest.raises(torch.OutOfMemoryError, match="has collectives"):
+        trainer_for(pl, 2, strategy=strategy).fit(build(pl, cramped(Regression, "backward", 4, rank=1)), shuffled())
 
 
 def test_another_error_is_not_caught():
@@ -125,6 +128,7 @@ def test_another_error_is_not_caught():
         run(fitting(Failing, shuffled), 1, in_pieces("auto"))
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("cluster")
 def test_a_resumed_trial_keeps_the_size_and_its_noise():
     def train(config):

@@ -4,11 +4,13 @@ Between calls only rank 0 runs user code, and a live group would make it wait fo
 torchmetrics `compute()`.
 """
 
+import gc
 import os
 import socket
 import sys
 import threading
 import time
+import weakref
 from collections.abc import Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
@@ -40,6 +42,7 @@ _NCCL_DEFAULTS = {
 }
 """Each turns off a way in which torch's threads end the whole process, which on rank 0 is the caller's."""
 
+_destroyed: weakref.WeakSet[dist.ProcessGroup] = weakref.WeakSet()
 _nccl: Any = None
 _nccl_is_on_loopback = False
 
@@ -104,6 +107,7 @@ def joined(rank: Rank, rendezvous: Rendezvous, store: dist.Store | None) -> Iter
         variables |= {name: os.environ.get(name, value) for name, value in _NCCL_DEFAULTS.items()}
     excepthook = sys.excepthook  # each init_process_group wraps it once more
     groups = torch_internals.live_groups()
+    _destroyed.clear()
     with environment.changed(variables):
         try:
             dist.init_process_group(
@@ -132,6 +136,14 @@ def joined(rank: Rank, rendezvous: Rendezvous, store: dist.Store | None) -> Iter
             if dist.is_initialized():  # the user's code may have destroyed it
                 torch_internals.destroy_process_groups()
             torch_internals.free_from_meshes(groups)
+            _destroyed.update(groups)
+
+
+def is_still_held() -> bool:
+    """After a call. A backward pass that fails under FSDP leaves tasks in autograd's queue, which hold the group."""
+    if _destroyed:
+        gc.collect()
+    return bool(_destroyed)
 
 
 def nccl_collectives() -> int | None:
