@@ -77,9 +77,13 @@ def validation(accelerator, repeats):
     in_turns("A validation", accelerator, repeats, {"the MLP": ((128,), 1)}, turns=8, validates=True)
 
 
-def pieces(accelerator, repeats):
+def auto(accelerator, repeats):
     models = {"10 million parameters": (job.TEN_MILLION, 1)}
     in_turns("A step", accelerator, repeats, models, {'"auto"': {"micro_batch_size": "auto"}}, turns=12)
+
+
+def pieces(accelerator, repeats):
+    models = {"10 million parameters": (job.TEN_MILLION, 1)}
     in_turns("A step", accelerator, repeats, models, {"4 pieces": {"micro_batch_size": job.BATCH}}, passes=4, turns=6)
     peaks = (memory.peak_activations(accelerator, count) for count in (8, 1))
     show("Peak activation memory with 8 pieces, against 1", *peaks, "GB")
@@ -163,7 +167,7 @@ def failures(accelerator, repeats):
 
 PARTS = {
     part.__name__: part
-    for part in (against_ray_train, trials, cold, step, validation, pieces, predict, footprint, growth, failures)
+    for part in (against_ray_train, trials, cold, step, validation, auto, pieces, predict, footprint, growth, failures)
 }
 
 

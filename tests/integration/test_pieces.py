@@ -298,6 +298,19 @@ def test_predictions_whose_first_axis_is_time(steps, shapes, warns):
     assert_warns(said, *warns)
 
 
+def test_a_metric_that_keeps_its_inputs_is_left_to_itself():
+    class Ranking(Regression):
+        def __init__(self):
+            super().__init__()
+            self.auroc = torchmetrics.AUROC("multiclass", num_classes=4)
+
+        def validation_step(self, batch, batch_idx):
+            self.auroc.update(batch[0].softmax(1), batch[2] % 4)
+            self.log("auroc", self.auroc)
+
+    assert_one_answer(evaluating("validate", Ranking, lambda: loader(24, 8)), 2, strategy=in_pieces(4))
+
+
 class Manual(Regression):
     def __init__(self):
         super().__init__()

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import nn
+from torchmetrics import Metric
 
 from lightning_tune_dp._lightning.state import snapshot
 from lightning_tune_dp._lightning.state.inventory import CONTAINERS, Inventory, can_hold_state, name_of
@@ -41,11 +42,11 @@ class Holders:
         self._names = names_in_code
         self._copies: dict[int, tuple[torch.Tensor, int, torch.Tensor]] = {}
 
-    def contents(self) -> Iterator[tuple[str, Any]]:
+    def contents(self, *, of_metrics: bool = True) -> Iterator[tuple[str, Any]]:
         """Containers and arrays."""
         waiting, seen = deque(self._roots.items()), set()
         for owner, obj in self.objects.items():
-            for name in vars(obj).keys() - _OF_EVERY_MODULE:
+            for name in vars(obj).keys() - _OF_EVERY_MODULE if of_metrics or not isinstance(obj, Metric) else ():
                 value = vars(obj)[name]
                 if isinstance(value, (*CONTAINERS, torch.Tensor)) or name in self._names:
                     waiting.append((f"{owner}.{name}", value))
@@ -61,7 +62,7 @@ class Holders:
                 waiting += ((f"{name}[{index}]", each) for index, each in enumerate(value))
 
     def lists(self) -> dict[int, Seen]:
-        found = ((name, each) for name, each in self.contents() if isinstance(each, list | deque))
+        found = ((name, each) for name, each in self.contents(of_metrics=False) if isinstance(each, list | deque))
         return {id(each): Seen(name, each, len(each), each[-1] if each else None) for name, each in found}
 
     def copy_of(self, array: Any) -> Any:
