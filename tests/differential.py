@@ -84,7 +84,13 @@ LOADERS = {
     "dropping": lambda n, b, **o: DataLoader(rows(n), b, shuffle=True, collate_fn=dropping, **o),
 }
 UNSIZED = {"stream", "shuffled stream", "no DataLoader"}
-HARMLESS = ("some stay idle", "yields finished batches", "Every rank runs every batch")
+HARMLESS = (
+    "some stay idle",
+    "yields finished batches",
+    "Every rank runs every batch",
+    "runs in one piece",
+    "`model.count`",
+)
 
 
 class Model(Regression):
@@ -153,6 +159,7 @@ class Program:
     zipped: str | None
     habits: list
     settings: dict
+    pieces: int | str | None
 
     @classmethod
     def draw(cls, seed):
@@ -176,7 +183,9 @@ class Program:
         }
         settings = {name: chance.choice(values) for name, values in choices.items() if chance.random() < 0.25}
         sharded = chance.random() < 0.1 and CAN_SHARD
-        return cls(chance.randint(2, 4), sharded, training, validation, zipped, habits, settings)
+        ranks = chance.randint(2, 4)
+        pieces = None if "ends epochs" in habits else chance.choice([None, None, None, 2, 3, "auto"])
+        return cls(ranks, sharded, training, validation, zipped, habits, settings, pieces)
 
     def __call__(self, make_trainer):
         model, trainer = build(pl, Model, self.habits), make_trainer(max_epochs=2, **self.settings)
@@ -196,7 +205,8 @@ class Program:
 def check(seed):
     program = Program.draw(seed)
     expected, _ = one_device.run(program, None)
-    actual, said = one_device.run(program, program.ranks, TuneFSDPStrategy if program.sharded else TuneDDPStrategy)
+    strategy = one_device.in_pieces(program.pieces, TuneFSDPStrategy if program.sharded else TuneDDPStrategy)
+    actual, said = one_device.run(program, program.ranks, strategy)
     for ours, theirs, tolerance in zip(actual, expected, (1e-9, 1e-5), strict=True):  # metrics count in float32
         torch.testing.assert_close(
             ours, theirs, rtol=0, atol=tolerance, equal_nan=True, msg=lambda text: f"{program}\n{text}"

@@ -15,6 +15,8 @@ from tests.models import QUIET, Regression, build, loader, trainer_for
 from tests.one_device import assert_one_answer, evaluating, fitting, in_pieces, needs_sharding, run
 from tests.searches import assert_no_errors, search
 
+pytestmark = pytest.mark.usefixtures("cluster")
+
 
 def run_out(*_):
     raise torch.OutOfMemoryError("CUDA out of memory.")
@@ -129,7 +131,6 @@ def test_another_error_is_not_caught():
 
 
 @pytest.mark.slow
-@pytest.mark.usefixtures("cluster")
 def test_a_resumed_trial_keeps_the_size_and_its_noise():
     def train(config):
         is_resumed = tune.get_checkpoint() is not None

@@ -9,6 +9,8 @@ from tests.integration.test_pieces import held_out, shuffled
 from tests.models import Regression
 from tests.one_device import assert_one_answer, fitting, in_pieces, needs_sharding, run
 
+pytestmark = pytest.mark.usefixtures("cluster")
+
 CLASS_WEIGHTS = torch.tensor([1.0, 7.0], dtype=torch.float64)
 
 

@@ -13,6 +13,8 @@ from lightning_tune_dp import TuneFSDPStrategy
 from tests.models import Regression, build, loader, rows
 from tests.one_device import assert_warns, fitting, in_pieces, needs_sharding, run
 
+pytestmark = pytest.mark.usefixtures("cluster")
+
 
 def noise():
     return torch.randn((), dtype=torch.float64) + np.random.randn() + random.random()

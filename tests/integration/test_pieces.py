@@ -13,6 +13,8 @@ from lightning_tune_dp import TuneDDPStrategy, TuneFSDPStrategy
 from tests.models import Regression, build, loader, rows
 from tests.one_device import assert_one_answer, assert_warns, evaluating, fitting, in_pieces, needs_sharding, run
 
+pytestmark = pytest.mark.usefixtures("cluster")
+
 
 def shuffled():
     return loader(37, 16, shuffle=True)
