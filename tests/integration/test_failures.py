@@ -128,7 +128,9 @@ def test_warm_ranks_hold_no_model_or_data():
     def leftovers():
         kinds = (PL.LightningModule, PL.Trainer, torch.utils.data.TensorDataset)
         gc.unfreeze()
-        return from_every_rank(sum(issubclass(type(each), kinds) for each in gc.get_objects()))
+        found = sum(issubclass(type(each), kinds) for each in gc.get_objects())
+        gc.freeze()  # or each later call would wait half a second for this rank's garbage collection
+        return from_every_rank(found)
 
     trainer_for(PL, 2).fit(build(PL), loader(8, 2))
     fail("validation", 0, raise_own, NeedsTwoError)

@@ -186,7 +186,7 @@ def test_a_batch_smaller_than_the_ranks_leaves_some_idle(caplog):
     assert caplog.text.count("among 3 ranks, but the training loader has `batch_size=2`, so some stay idle") == 1
 
 
-def test_the_documented_recipes_for_summed_and_token_losses():
+def test_summed_and_token_losses_that_the_step_scales_by_itself():
     class Summed(Regression):
         def training_step(self, batch, batch_idx):
             samples = self.trainer.strategy.reduce(torch.tensor(len(batch[0])), reduce_op="sum")
