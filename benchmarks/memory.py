@@ -89,10 +89,10 @@ class _Peaking(job.Classifier):
 
 
 def peak_activations(accelerator, pieces):
-    """In GB, for a slice of 16,384 samples through 16 narrow layers."""
+    """In GB, for a slice of 16,384 samples through 32 narrow layers."""
     samples, (x, y) = 2**14, job.digits()
     rows = torch.arange(2 * job.RANKS * samples) % len(x)
     strategy = TuneDDPStrategy(micro_batch_size=samples // pieces)
     trainer = pl.Trainer(accelerator=accelerator, devices=job.RANKS, strategy=strategy, max_steps=2, **job.QUIET)
-    trainer.fit(model := _Peaking((512,) * 16), DataLoader(TensorDataset(x[rows], y[rows]), job.RANKS * samples))
+    trainer.fit(model := _Peaking((128,) * 32), DataLoader(TensorDataset(x[rows], y[rows]), job.RANKS * samples))
     return model.peak

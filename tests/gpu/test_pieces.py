@@ -52,7 +52,8 @@ class Wide(Regression):
             torch.cuda.set_per_process_memory_fraction(allowed / total, self.device)
 
     def teardown(self, stage):
-        torch.cuda.set_per_process_memory_fraction(1.0, self.trainer.strategy.root_device)
+        if self.room is not None:
+            torch.cuda.set_per_process_memory_fraction(1.0, self.trainer.strategy.root_device)
 
 
 class Cramped(Wide):
