@@ -13,6 +13,7 @@ from lightning_tune_dp import TuneDDPStrategy
 from lightning_tune_dp._ranks.process.meter import Meter
 
 GB = 2**30
+_M_MMAP_THRESHOLD = -3
 FIFTY_MILLION = (2048,) * 13
 
 
@@ -78,6 +79,12 @@ def model_state(accelerator, strategy, ranks):
 
 class _Peaking(job.Classifier):
     """Above what the rank holds between two steps, from the second step on."""
+
+    def setup(self, stage):
+        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 2**16)  # or the holes that glibc keeps in its heap would count
+
+    def teardown(self, stage):
+        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 2**25)  # where glibc would have moved it by now
 
     def on_train_batch_start(self, batch, batch_idx):
         ctypes.CDLL(None).malloc_trim(0)
