@@ -20,6 +20,7 @@ def hush():
         "lightning.pytorch",
         "lightning.fabric",
         "pytorch_lightning",
+        "optuna",
         "ray.train",
         "ray.tune",
         "lightning_tune_dp",

@@ -10,11 +10,13 @@ import statistics
 import time
 
 import numpy as np
+import optuna
 import ray
 import torch
 from scipy.stats import bootstrap
 
 from benchmarks import calls, faults, job, late_imports, memory, searches, steps
+from lightning_tune_dp import optimize
 from lightning_tune_dp._ranks import pool
 
 
@@ -56,6 +58,16 @@ def trials(accelerator, repeats):
     warm, stock, ours = map(statistics.median, zip(*rounds, strict=True))
     show("A trial on reused actors, against the fit under stock DDP", warm, stock)
     show("The fit without Tune, against the same", ours, stock)
+
+
+def studies(accelerator, repeats):
+    arms = (lambda: searches.study(accelerator, 20), lambda: search(searches.ours(accelerator), 20).trial)
+    show("A trial of `optimize`, against one under Tune", *medians(repeats, *arms, warm_up=False))
+    ours = searches.sleeping_study(optimize, n_jobs=4, accelerator="cpu")
+    theirs = searches.sleeping_study(optuna.Study.optimize)
+    show(
+        "Sleeping trials in 4 slots, against `study.optimize`", ours, theirs, ratio=f"{theirs / ours:.2f} times faster"
+    )
 
 
 def cold(accelerator, repeats):
@@ -167,7 +179,20 @@ def failures(accelerator, repeats):
 
 PARTS = {
     part.__name__: part
-    for part in (against_ray_train, trials, cold, step, validation, auto, pieces, predict, footprint, growth, failures)
+    for part in (
+        against_ray_train,
+        trials,
+        studies,
+        cold,
+        step,
+        validation,
+        auto,
+        pieces,
+        predict,
+        footprint,
+        growth,
+        failures,
+    )
 }
 
 

@@ -8,12 +8,13 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 import lightning.pytorch as pl
+import optuna
 import psutil
 from ray import tune
 from ray.tune.integration.pytorch_lightning import TuneReportCheckpointCallback
 
 from benchmarks import job
-from lightning_tune_dp import TuneDDPStrategy, TuneReportCallback, with_devices
+from lightning_tune_dp import OptunaPruningCallback, TuneDDPStrategy, TuneReportCallback, optimize, with_devices
 
 
 @dataclass
@@ -118,3 +119,29 @@ def ray_train(accelerator):
         ).fit()
 
     return train
+
+
+def study(accelerator, trials):
+    """The same job under `optimize`. Returns the median gap between two trials' ends."""
+
+    def objective(trial):
+        job.hush()
+        callbacks = [OptunaPruningCallback(trial, "val_loss")]
+        trainer = pl.Trainer(max_epochs=job.EPOCHS, strategy=TuneDDPStrategy(), callbacks=callbacks, **job.QUIET)
+        trainer.fit(job.Classifier(), *job.loaders())
+        return trainer.callback_metrics["val_loss"].item()
+
+    ends, unpruned = [], optuna.create_study(pruner=optuna.pruners.NopPruner())
+    options = {"n_trials": trials, "n_jobs": 1, "callbacks": [lambda *_: ends.append(time.perf_counter())]}
+    optimize(unpruned, objective, job.RANKS, accelerator=accelerator, **options)
+    return statistics.median(end - last for last, end in pairwise(ends))
+
+
+def sleeping_study(optimizer, trials=40, seconds=5, **options):
+    def objective(trial):
+        time.sleep(seconds)
+        return trial.suggest_float("x", 0, 1)
+
+    start = time.perf_counter()
+    optimizer(optuna.create_study(), objective, n_trials=trials, **options)
+    return time.perf_counter() - start

@@ -15,7 +15,7 @@ from darts.metrics import mae
 from darts.models import RNNModel
 from ray import tune
 
-from lightning_tune_dp import TuneDDPStrategy, TuneReportCallback, with_devices
+from lightning_tune_dp import TuneDDPStrategy, TuneReportCallback, report, with_devices
 
 WINDOW = 24
 
@@ -45,17 +45,18 @@ def make_model(config: dict, lr: float = 1e-3, **trainer_arguments) -> RNNModel:
 def train(config: dict, train_series: TimeSeries, val_series: TimeSeries) -> None:
     strategy = TuneDDPStrategy(split_batches=True)
     finder = make_model(config, strategy=strategy).lr_find(train_series, min_lr=1e-4, max_lr=0.1, num_training=30)
-    model = make_model(config, finder.suggestion() or 1e-3, strategy=strategy, callbacks=[TuneReportCallback()])
+    lr = finder.suggestion() or 1e-3
+    model = make_model(config, lr, strategy=strategy, callbacks=[TuneReportCallback()])
     model.fit(train_series, val_series=val_series)
+    report({"val_loss": model.trainer.callback_metrics["val_loss"], "lr": lr})  # so that a refit can use it
 
 
-def load_best(result: tune.Result, train_series: TimeSeries) -> RNNModel:
+def load_best(result: tune.Result) -> RNNModel:
     """The checkpoint is an ordinary Lightning file, so this works on a machine with any number of devices."""
-    model = make_model(result.config | {"epochs": 1}, accelerator="cpu", limit_train_batches=0)
-    model.fit(train_series)  # trains nothing, but darts builds its network here
+    model = make_model(result.config, result.metrics["lr"], accelerator="cpu")
     with result.checkpoint.as_directory() as directory:
         path = os.path.join(directory, "checkpoint")
-        model.model = type(model.model).load_from_checkpoint(path, map_location="cpu", weights_only=False)
+        model.load_weights_from_checkpoint(file_name=path, skip_checks=True, load_encoders=False, map_location="cpu")
     return model
 
 
@@ -69,9 +70,12 @@ def main(devices: int, trials: int, epochs: int, storage: str) -> None:
         run_config=tune.RunConfig(name="darts_search", storage_path=os.path.abspath(storage), verbose=0),
     ).fit()
     best = results.get_best_result()
-    forecast = load_best(best, train_series).predict(12, train_series)
+    model = load_best(best)
+    forecast = model.predict(12, train_series)
     print(f"{len(results) - results.num_errors} trials finished. Best config: {best.config}")
     print(f"Its error over the next 12 months: {mae(val_series, forecast):.3f}")
+    refitted = model.backtest(train_series.append(val_series), start=val_series.start_time(), stride=60, metric=mae)
+    print(f"Its error a month ahead, trained anew every five years: {refitted:.3f}")
 
 
 if __name__ == "__main__":

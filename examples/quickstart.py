@@ -41,14 +41,23 @@ class Classifier(pl.LightningModule):
 
 
 def hush() -> None:
-    """Lightning's and Ray's remarks on every trial would bury the output."""
+    """Lightning's and Ray's remarks would bury the output."""
     for name in ("lightning.pytorch", "lightning.fabric", "pytorch_lightning", "ray.train", "ray.tune", "optuna"):
         logging.getLogger(name).setLevel(logging.ERROR)
     warnings.simplefilter("ignore")
 
 
+class Progress(tune.Callback):
+    def __init__(self, trials: int) -> None:
+        self.trials, self.finished = trials, 0
+
+    def on_trial_complete(self, **info: object) -> None:
+        self.finished += 1
+        end = "\n" if self.finished == self.trials else ""
+        print(f"\rTrials finished: {self.finished} of {self.trials}", end=end, flush=True)
+
+
 def train(config: dict, train_set: TensorDataset, val_set: TensorDataset) -> None:
-    hush()
     pl.seed_everything(0, verbose=False)
     trainer = pl.Trainer(
         max_epochs=9,
@@ -68,7 +77,8 @@ def main(trials: int, storage: str) -> None:
     # Ray's CPUs are only an allowance: with four of them, two trials run at once even on two cores.
     gpus = torch.cuda.device_count()
     cpus = max(4, gpus) if gpus >= 2 else 4
-    ray.init(num_cpus=cpus, include_dashboard=False, logging_level=logging.ERROR, ignore_reinit_error=True)
+    quietly = {"logging_level": logging.ERROR, "log_to_driver": False}  # without what the trials print
+    ray.init(num_cpus=cpus, include_dashboard=False, ignore_reinit_error=True, **quietly)
     trainable = with_devices(train, 2, accelerator="gpu" if gpus >= 2 else "cpu")  # 3. Two devices for each trial.
 
     results = tune.Tuner(
@@ -82,7 +92,9 @@ def main(trials: int, storage: str) -> None:
             scheduler=ASHAScheduler(max_t=9, reduction_factor=3),
             reuse_actors=True,
         ),
-        run_config=tune.RunConfig(name="quickstart", storage_path=os.path.abspath(storage), verbose=0),
+        run_config=tune.RunConfig(
+            name="quickstart", storage_path=os.path.abspath(storage), verbose=0, callbacks=[Progress(trials)]
+        ),
     ).fit()
 
     best = results.get_best_result()

@@ -15,6 +15,7 @@ if _typing.TYPE_CHECKING:
     from lightning_tune_dp._lightning.comparing.compare_devices import compare_devices
     from lightning_tune_dp._lightning.strategies.ddp import TuneDDPStrategy
     from lightning_tune_dp._lightning.strategies.fsdp import TuneFSDPStrategy
+    from lightning_tune_dp._optuna.optimize import optimize
     from lightning_tune_dp._tune.functions import report, run_on_ranks
     from lightning_tune_dp._tune.with_devices import with_devices
 
@@ -24,6 +25,7 @@ __all__ = [
     "TuneFSDPStrategy",
     "TuneReportCallback",
     "compare_devices",
+    "optimize",
     "report",
     "run_on_ranks",
     "with_devices",
@@ -35,6 +37,7 @@ _HOMES = {
     "TuneFSDPStrategy": "_lightning.strategies.fsdp",
     "TuneReportCallback": "_lightning.callbacks.report",
     "compare_devices": "_lightning.comparing.compare_devices",
+    "optimize": "_optuna.optimize",
     "report": "_tune.functions",
     "run_on_ranks": "_tune.functions",
     "with_devices": "_tune.with_devices",

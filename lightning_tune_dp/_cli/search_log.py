@@ -1,4 +1,4 @@
-"""Read a Tune experiment folder into plain records.
+"""Read the folder of a Tune experiment, or that of `optimize`, into plain records.
 
 Only JSON is read, never Tune's pickles, so a folder from someone else is safe to open and Ray need not be installed.
 The search may still be writing: whatever cannot be parsed is skipped.
@@ -37,6 +37,9 @@ class Outcome(Enum):
     STOPPED = "stopped early"
     FAILED = "failed"
     UNFINISHED = "unfinished"
+
+
+_OPTUNA_STATES = {"COMPLETE": Outcome.FINISHED, "PRUNED": Outcome.STOPPED, "FAIL": Outcome.FAILED}
 
 
 @dataclass(frozen=True)
@@ -179,13 +182,14 @@ def _read_trial(folder: Path, state: _SavedState) -> tuple[Trial, bool]:
     """Return the trial, and whether its last result has `done` set."""
     attempts: dict[float, Attempt] = {}
     metrics: dict[str, float] = {}
-    done = False
+    done, told = False, None
     for result in _read_results(folder / "result.json"):
         done = result.get("done") is True
+        told = _OPTUNA_STATES.get(str(result.get("optuna/state")))
         metrics.update(_numbers({key: value for key, value in result.items() if key != "config"}))
         if attempt := _read_attempt(result):
             attempts[attempt.start] = attempt
-    outcome = _outcome(state, done=done, has_error=(folder / "error.txt").exists())
+    outcome = told or _outcome(state, done=done, has_error=(folder / "error.txt").exists())
     ordered = tuple(attempts[start] for start in sorted(attempts))
     return Trial(state.name or folder.name, outcome, ordered, metrics), done
 

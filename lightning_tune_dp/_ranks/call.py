@@ -1,16 +1,20 @@
 """The call that this process is taking part in."""
 
+from __future__ import annotations
+
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
-import torch
+if TYPE_CHECKING:  # a process that has no call can ask for it without importing torch
+    import torch
 
-from lightning_tune_dp._ranks.process.devices import RankProcess
-from lightning_tune_dp._ranks.process.layout import Layout, Rank
-from lightning_tune_dp._ranks.process.meter import Meter
-from lightning_tune_dp._ranks.transport.channel import Channel
+    from lightning_tune_dp._ranks.process.devices import RankProcess
+    from lightning_tune_dp._ranks.process.layout import Layout, Rank
+    from lightning_tune_dp._ranks.process.meter import Meter
+    from lightning_tune_dp._ranks.transport.channel import Channel
 
 
 @dataclass

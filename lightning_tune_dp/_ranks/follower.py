@@ -99,7 +99,7 @@ class _Reporter:
         self.classes: list[type] = []
         self._connection = connection
         self._sending = threading.Lock()
-        self._leaving, self._closed = threading.Event(), threading.Event()
+        self._leaving, self._closed, self._hung_up = threading.Event(), threading.Event(), threading.Event()
         self._rank_thread = threading.get_ident()
         self._thread = threading.Thread(target=self._answer, name="lightning_tune_dp status", daemon=True)
         self._thread.start()
@@ -119,6 +119,8 @@ class _Reporter:
     def leave(self, error: BaseException) -> None:
         if self._leaving.is_set():
             return
+        if errors.is_pruning(error):  # rank 0 is about to raise it too, and a failure here would cost the warm ranks
+            self._hung_up.wait(_SECONDS_TO_LEAVE / 2)
         self._leaving.set()
         if (this_call := call.current()) is not None:
             this_call.channel.detach()
@@ -130,6 +132,7 @@ class _Reporter:
             while True:
                 self._connection.receive()
                 self.send(monitor.Whereabouts.of(self._rank_thread, self.channel))
+        self._hung_up.set()
         # Rank 0 has gone. A rank that stayed stuck would hold up the next call.
         if not (self._leaving.wait(_SECONDS_TO_LEAVE) and self._closed.wait(_SECONDS_TO_CLEAN_UP)):
             _end_this_process()

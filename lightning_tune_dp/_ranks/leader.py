@@ -10,9 +10,8 @@ import ray
 import torch.distributed as dist
 
 from lightning_tune_dp._ranks import call, follower, pool
-from lightning_tune_dp._ranks.failures import errors, memory, monitor, traces
+from lightning_tune_dp._ranks.failures import errors, exceptions, memory, monitor, traces
 from lightning_tune_dp._ranks.failures.watchdog import Interrupted, Watchdog
-from lightning_tune_dp._ranks.internals import ray_internals
 from lightning_tune_dp._ranks.process import devices
 from lightning_tune_dp._ranks.process.layout import Layout
 from lightning_tune_dp._ranks.process.meter import Meter
@@ -43,7 +42,7 @@ def run(
     """
     rank = layout.ranks[0]
     backend = group.choose_backend(layout, backend)
-    in_trial = ray_internals.tune_session() is not None
+    in_trial = layout.nodes[0].bundle is not None
     with _exclusively(), devices.taken_by(rank) as device, ExitStack() as stack:
         process = devices.this_process(0, device)
         meter = Meter(device, restart_peak=in_trial)
@@ -87,7 +86,7 @@ def _lead(
     connections, followers = _invite(this_call, rendezvous, stack)
     channel = this_call.channel = Channel(0, connections, pickling.Receiver(this_call.device, payload.classes))
     process = followers.processes[0] = this_call.processes[0]
-    watchdog = Watchdog(followers, channel, connections, payload.classes, rendezvous.backend)
+    watchdog = Watchdog(followers, connections, payload.classes, this_call)
     with ExitStack() as membership:
         try:
             try:
@@ -102,6 +101,10 @@ def _lead(
                         rendezvous.timeout.total_seconds(), lambda: setattr(followers, "kept_waiting", True)
                     )
                 membership.enter_context(in_group)
+                if payload.trials:
+                    from lightning_tune_dp._ranks.transport import optuna_trials
+
+                    membership.enter_context(optuna_trials.passing_on(payload.trials, channel))
                 return take_part()
             finally:
                 watchdog.stop()
@@ -113,9 +116,9 @@ def _lead(
                     *followers.connections.values(),
                 ]:  # that tells the others to leave; they stay warm
                     connection.hang_up()
-                if errors.spoils_cuda(error):  # the other ranks may have run into the same
+                if exceptions.spoils_cuda(str(error)):  # the other ranks may have run into the same
                     pool.dismiss()
-                if isinstance(error, Exception) and not type(error).__module__.startswith("optuna"):
+                if isinstance(error, Exception) and not errors.is_pruning(error):
                     errors.append(error, f"Raised on {process}{traces.users_line(error)}.")
                 raise
             if (verdict := watchdog.verdict) is None:
@@ -189,8 +192,8 @@ def _exclusively() -> Iterator[None]:
     if not _one_at_a_time.acquire(blocking=False):
         raise RuntimeError(
             "This process is already running a call on its ranks, and it has only one process group. That happens "
-            "with Optuna's `n_jobs` above 1, whose trials are threads. Use `n_jobs=1`, or run trials side by side with "
-            "Ray Tune: `tune.Tuner(with_devices(train, 2), tune_config=tune.TuneConfig(search_alg=OptunaSearch()))`."
+            "with Optuna's `n_jobs` above 1, whose trials are threads. To run them side by side, write "
+            "`lightning_tune_dp.optimize(study, objective, devices=2)` in place of `study.optimize(objective)`."
         )
     try:
         if dist.is_initialized():

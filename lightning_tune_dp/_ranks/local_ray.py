@@ -7,7 +7,6 @@ from itertools import islice
 from typing import Any
 
 import ray
-import torch
 
 from lightning_tune_dp._log import count
 from lightning_tune_dp._ranks.internals import ray_internals
@@ -31,6 +30,8 @@ def start(*, log_to_driver: bool = True) -> None:
 
 def layout_for(devices: tuple[Device, ...], num_nodes: int = 1) -> Layout:
     """This process and its neighbours on `devices`, and as many again on each of `num_nodes - 1` other nodes."""
+    import torch  # a study of objectives that need none can start without it
+
     here = Node(devices, threads=max(1, torch.get_num_threads() // len(devices)))
     if num_nodes == 1:
         if len(devices) > 1:

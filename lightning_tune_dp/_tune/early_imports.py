@@ -2,7 +2,7 @@
 
 import dis
 import io
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from types import FunctionType, ModuleType
 from typing import Any
 
@@ -12,15 +12,9 @@ _CAN_CHANGE_AN_IMPORT = {"environ", "putenv", "sys", "chdir", "load_dotenv"}
 _BRANCHES = {*dis.hasjrel, *dis.hasjabs}
 
 
-def pickled_with_imports(function: Callable[..., Any] | None) -> tuple[bytes, list[str]]:
-    """The imports are names of modules, or "module:name" for `from module import name`."""
-    file = io.BytesIO()
-    pickler = _ImportNoter(file)
-    pickler.dump(function)
-    return file.getvalue(), list(pickler.imports)
+class ImportNoter(cloudpickle.CloudPickler):
+    """Its `imports` are names of modules, or "module:name" for `from module import name`."""
 
-
-class _ImportNoter(cloudpickle.CloudPickler):
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file)
         self.imports: dict[str, None] = {}

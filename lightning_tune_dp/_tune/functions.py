@@ -4,6 +4,8 @@ import os
 import sys
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
+from datetime import timedelta
+from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
@@ -12,6 +14,7 @@ from lightning_tune_dp._log import count
 from lightning_tune_dp._ranks import call, leader, local_ray
 from lightning_tune_dp._ranks.process import environment
 from lightning_tune_dp._ranks.process.layout import Layout, first_devices
+from lightning_tune_dp._ranks.transport import group
 from lightning_tune_dp._tune import reporting, trial
 from lightning_tune_dp._tune.request import check_count
 
@@ -21,7 +24,9 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 
-def run_on_ranks(function: Callable[..., T], *args: Any, devices: int | None = None) -> T:
+def run_on_ranks(
+    function: Callable[..., T], *args: Any, devices: int | None = None, timeout: timedelta | None = None
+) -> T:
     """Call `function(*args)` on every rank, as torchrun would, and return the result of rank 0.
 
     Each rank finds torchrun's variables set, the process group ready, and its card as the current CUDA device. Rank 0
@@ -33,19 +38,23 @@ def run_on_ranks(function: Callable[..., T], *args: Any, devices: int | None = N
         args: Its arguments.
         devices: The number of ranks outside a trial: that many GPUs, or CPU ranks where there is no GPU. By default
             all GPUs, or one CPU rank. In a trial the reservation decides.
+        timeout: How long a rank waits for another, as the strategy's. By default 30 minutes.
     """
     if not callable(function):
         raise TypeError(f"`run_on_ranks` takes a function, but got {function!r}. Write `run_on_ranks(train, config)`.")
     if devices is not None:
         check_count("devices", devices)
+    if timeout is not None and not (isinstance(timeout, timedelta) and timeout > timedelta()):
+        raise TypeError(f"`timeout` must be a positive `datetime.timedelta`, but got {timeout!r}.")
+    run = partial(leader.run, _call_function, timeout=timeout or group.DEFAULT_TIMEOUT)
     contents = {"run": function} | {f"args[{index}]": argument for index, argument in enumerate(args)}
     this_trial = trial.current()
     if this_trial is None:
-        return leader.run(_call_function, contents, _layout_outside_a_trial(devices))  # type: ignore[no-any-return]
+        return run(contents, _layout_outside_a_trial(devices))  # type: ignore[no-any-return]
     this_trial.used_its_ranks = True
     layout = this_trial.reservation.layout(gpu=this_trial.can_use_its_gpus(), devices=devices or 1)
     with nullcontext() if this_trial.reservation.holds_gpus else environment.changed({environment.MASK: ""}):
-        return leader.run(_call_function, contents, layout)  # type: ignore[no-any-return]
+        return run(contents, layout)  # type: ignore[no-any-return]
 
 
 def _layout_outside_a_trial(devices: int | None) -> Layout:
@@ -84,7 +93,8 @@ def _reset_accelerate() -> None:
 def report(metrics: Mapping[str, Any], checkpoint: "tune.Checkpoint | str | os.PathLike[str] | None" = None) -> None:
     """`tune.report` for code inside `run_on_ranks`. Every rank calls it, and Tune gets one result.
 
-    If a scheduler stops the trial, the function ends here on all ranks. Outside a trial nothing is reported.
+    If a scheduler stops the trial, the function ends here on all ranks. After the ranks have ended, as with the
+    mean over several fits, only the trial's function calls it. Outside a Tune trial nothing is reported.
 
     Args:
         metrics: Those of rank 0 are reported, so reduce them first. Tensors of one element become numbers.
@@ -93,12 +103,13 @@ def report(metrics: Mapping[str, Any], checkpoint: "tune.Checkpoint | str | os.P
     if not isinstance(metrics, Mapping):
         raise TypeError(f'`report` takes a dict of metrics, but got {metrics!r}. Write `report({{"loss": loss}})`.')
     readings = reporting.read_meters()
-    if trial.current() is not None:
+    if (this_trial := trial.of_tune()) is not None:
         import ray.train
         from ray import tune  # takes a second, and only rank 0 of a trial needs it
 
         if not isinstance(checkpoint, ray.train.Checkpoint | None):
             checkpoint = tune.Checkpoint(os.path.abspath(checkpoint))
         plain = {name: value.tolist() if isinstance(value, torch.Tensor) else value for name, value in metrics.items()}
+        this_trial.models_behind_the_score = 0
         tune.report(reporting.result_of(plain, readings), checkpoint=checkpoint)
     reporting.wait_for_rank_0()

@@ -76,19 +76,38 @@ class Plan:
     def trials_at_once(self) -> int:
         return self._at_once([self._fit(node) for node in self.nodes])
 
+    def headline(self, option: str, most: int | None) -> str:
+        """`most` is the user's own limit on the trials at a time, which they have set with `option`."""
+        if not self.trials_at_once:
+            return f"Waiting for the cluster to grow. {self.shortfall()}"
+        if most is None or most >= self.trials_at_once:
+            return self.describe()
+        room = f"There is room for {self.trials_at_once}."
+        return f"{self._shares()}: {count(most, 'trial')} at a time, by `{option}`. {room}"
+
+    def _shares(self) -> str:
+        request, ranks = self.request, self.devices * self.request.num_nodes
+        if not self.on_gpu:
+            each = f"{self._cpus * request.num_nodes:g} for each trial"
+            return f"{count(self._all_cpus, 'CPU')}, {each} ({count(ranks, 'CPU rank')})"
+        share = f"{request.gpu_fraction:g} of each of " if request.gpu_fraction < 1 else ""
+        return f"{count(self._all_gpus, 'GPU')}, {share}{ranks} for each trial"
+
+    @property
+    def _all_cpus(self) -> float:
+        return sum(node.get("CPU", 0) for node in self.nodes)
+
+    @property
+    def _all_gpus(self) -> int:
+        return int(sum(node.get("GPU", 0) for node in self.nodes if self.suits(node)))
+
     def describe(self) -> str:
         """How many trials run at once, what limits that, and what to change."""
         request, trials = self.request, self.trials_at_once
-        ranks = self.devices * request.num_nodes
-        cpus = sum(node.get("CPU", 0) for node in self.nodes)
-        at_once = f"{count(trials, 'trial')} at a time"
+        ranks, cpus, gpus = self.devices * request.num_nodes, self._all_cpus, self._all_gpus
+        line = f"{self._shares()}: {count(trials, 'trial')} at a time"
         if not self.on_gpu:
-            line = f"{count(cpus, 'CPU')}, {self._cpus * request.num_nodes:g} for each trial "
-            line += f"({count(ranks, 'CPU rank')}): {at_once}."
-            return line + (" The cluster has no GPU." if request.accelerator == "auto" else "")
-        gpus = int(sum(node.get("GPU", 0) for node in self.nodes if self.suits(node)))
-        share = f"{request.gpu_fraction:g} of each of " if request.gpu_fraction < 1 else ""
-        line = f"{count(gpus, 'GPU')}, {share}{ranks} for each trial: {at_once}"
+            return line + (". The cluster has no GPU." if request.accelerator == "auto" else ".")
         line += "." if request.gpu_memory_gb is None else f", on cards with {request.gpu_memory_gb:g} GB free."
         possible = self._at_once([self._fit_by_gpus(node) for node in self.nodes])
         if trials < possible:

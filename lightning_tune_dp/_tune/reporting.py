@@ -1,12 +1,18 @@
 """What the package tells people and Tune about a call."""
 
+import logging
+import os
 import time
 from collections.abc import Mapping
 from typing import Any
 
+import ray
+
 from lightning_tune_dp._log import count, log
 from lightning_tune_dp._ranks import call
+from lightning_tune_dp._ranks.process import cards, environment
 from lightning_tune_dp._tune import trial
+from lightning_tune_dp._tune.reservation import Reservation
 
 Reading = tuple[float, float | None]
 
@@ -24,8 +30,10 @@ def announce(kind: str, batch: str = "") -> None:
     line = f"{kind}, {ranks} over {this_call.backend}: {where}{f'; {batch}' if batch else ''}."
     if this_trial is None:
         log.info(line)
-    elif this_trial.is_new(line):
-        log.info("Trial %s: %s", this_trial.id, line)
+        return
+    place_of(this_trial)
+    if this_trial.is_new(line):
+        log.log(logging.INFO if this_trial.under_tune else logging.DEBUG, "Trial %s: %s", this_trial.id, line)
 
 
 def read_meters() -> list[Reading]:
@@ -34,25 +42,62 @@ def read_meters() -> list[Reading]:
     return [] if this_call is None else this_call.channel.gather(this_call.meter.read(), "the meters of a report")
 
 
-def result_of(metrics: Mapping[str, Any], readings: list[Reading], size_of_pieces: int | None = None) -> dict[str, Any]:
-    """The metrics, with the fields that say where the trial runs. Users store those, so their names are fixed."""
-    this_call, this_trial, result = call.current(), trial.current(), dict(metrics)
-    if this_call is None or this_trial is None:
-        return result
-    result |= {
-        "ranks/world_size": len(this_call.processes),
-        "ranks/cards": ",".join(f"{process.node}/{process.card}" for process in this_call.processes),
-        "ranks/gpu_fraction": float(this_call.layout.gpu_fraction),
+def place_of(this_trial: trial.Trial | None) -> dict[str, Any]:
+    """The fields that say where a trial runs. Users store those, so their names are fixed."""
+    if this_trial is None:
+        return {}
+    if (this_call := call.current()) is not None:
+        this_trial.cards = [f"{process.node}/{process.card}" for process in this_call.processes]
+    this_trial.cards = this_trial.cards or _reserved_here(this_trial.reservation)
+    return {
+        "ranks/world_size": len(this_trial.cards),
+        "ranks/cards": ",".join(this_trial.cards),
+        "ranks/gpu_fraction": float(this_trial.reservation.gpu_fraction),
         "ranks/started_at": this_trial.started_at,
         "ranks/reported_at": time.time(),
     }
+
+
+def _reserved_here(reservation: Reservation) -> list[str]:
+    names = ["cpu"] * reservation.holdings[0].devices
+    if reservation.holds_gpus:
+        found, entries = cards.survey(), os.environ.get(environment.MASK, "").split(",")
+        names = [f"gpu{next((card.index for card in found if card.is_called(entry)), entry)}" for entry in entries]
+    return [f"{ray.util.get_node_ip_address()}/{name}" for name in names]
+
+
+def result_of(metrics: Mapping[str, Any], readings: list[Reading], size_of_pieces: int | None = None) -> dict[str, Any]:
+    fields = place_of(trial.current())
     if size_of_pieces is not None:
-        result["ranks/micro_batch_size"] = size_of_pieces
+        fields["ranks/micro_batch_size"] = size_of_pieces
     for rank, (memory, speed) in enumerate(readings):
-        result[f"ranks/peak_memory_gb/{rank}"] = memory
+        fields[f"ranks/peak_memory_gb/{rank}"] = memory
         if speed is not None:
-            result[f"ranks/samples_per_second/{rank}"] = speed
-    return result
+            fields[f"ranks/samples_per_second/{rank}"] = speed
+    return {**metrics, **{_OnItsWay(name): value for name, value in fields.items()}}
+
+
+class _Last(str):
+    """Tune's tables are sorted by name, and the user's metrics belong ahead of our fields. Files get a plain string."""
+
+    def __lt__(self, other: str) -> bool:
+        return isinstance(other, _Last) and str.__lt__(self, other)
+
+    def __gt__(self, other: str) -> bool:
+        return not isinstance(other, _Last) or str.__gt__(self, other)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "_Last":
+        return self
+
+    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
+        return str, (str(self),)
+
+
+class _OnItsWay(_Last):
+    """To the driver."""
+
+    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
+        return _Last, (str(self),)
 
 
 def wait_for_rank_0() -> None:

@@ -12,12 +12,12 @@ Config = dict[str, Any]
 @dataclass(frozen=True)
 class Request:
     devices: int | Callable[[Config], int]
-    accelerator: str
-    num_nodes: int
-    cpus_per_device: float
-    accelerator_type: str | None
-    gpu_fraction: float
-    gpu_memory_gb: float | None
+    accelerator: str = "auto"
+    num_nodes: int = 1
+    cpus_per_device: float = 1
+    accelerator_type: str | None = None
+    gpu_fraction: float = 1.0
+    gpu_memory_gb: float | None = None
 
     def __post_init__(self) -> None:
         if not callable(self.devices):

@@ -1,6 +1,7 @@
-"""`with_devices`, as the trial's process sees it: what happens before and after the user's function."""
+"""The user's function in a trial's process, and what happens around it under both Tune and `optimize`."""
 
 import gc
+import io
 import pickle
 import sys
 import time
@@ -9,15 +10,13 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import psutil
-
 from lightning_tune_dp._log import log
 from lightning_tune_dp._ranks import pool
-from lightning_tune_dp._ranks.internals import ray_internals
 from lightning_tune_dp._ranks.process import environment, importing
-from lightning_tune_dp._tune import capacity, early_imports, leases, lost_checkpoints, reservation, trial
+from lightning_tune_dp._tune import leases, trial
+from lightning_tune_dp._tune.early_imports import ImportNoter
 from lightning_tune_dp._tune.ledger import Need
-from lightning_tune_dp._tune.request import Config, Request
+from lightning_tune_dp._tune.request import Request
 
 
 class Trainable:
@@ -26,8 +25,10 @@ class Trainable:
     Unpickling it imports torch and Lightning. That takes seconds, and this way all ranks spend them side by side.
     """
 
-    def __init__(self, function: Callable[..., Any], request: Request) -> None:
-        self.request = request
+    def __init__(
+        self, function: Callable[..., Any], request: Request, pickler: type[ImportNoter] = ImportNoter
+    ) -> None:
+        self.request, self._pickler = request, pickler
         self.search = ""
         """Tune pickles the trainable once for each search, and then works with copies."""
         self._function: Callable[..., Any] | None = function
@@ -38,21 +39,24 @@ class Trainable:
     def __getstate__(self) -> dict[str, Any]:
         if self._pickled:
             return vars(self) | {"_function": None}
-        pickled, modules = early_imports.pickled_with_imports(self._function)
+        pickler = self._pickler(file := io.BytesIO())
+        pickler.dump(self._function)
         level = 100 if log.disabled else log.getEffectiveLevel()
-        packed = {"_pickled": pickled, "_modules": modules, "_log_level": level}
+        packed = {"_pickled": file.getvalue(), "_modules": list(pickler.imports), "_log_level": level, "_pickler": None}
         return vars(self) | packed | {"_function": None, "search": uuid.uuid4().hex}
 
-    @contextmanager
-    def in_trial(self, config: Config) -> Iterator[Callable[..., Any]]:
-        this = self._begin_trial(config)
-        if this is None:  # called directly, as when refitting the best config
-            yield self._unpickled()
-            return
+    @property
+    def is_cold(self) -> bool:
+        return self._function is None
+
+    def adopt_log_level(self) -> None:
         log.setLevel(self._log_level)
-        lost_checkpoints.catch_up(this)
-        is_cold = self._function is None
-        if this.reservation.holds_gpus and not is_cold:
+
+    @contextmanager
+    def ready_for(self, this: trial.Trial) -> Iterator[Callable[..., Any]]:
+        """Wait for the trial's cards, and start its other ranks."""
+        self.adopt_log_level()
+        if this.reservation.holds_gpus and not self.is_cold:
             _free_the_last_trials_memory()
         if this.reservation.holds_gpus and self.request.leases_cards:
             leases.acquire(Need(this.reservation.devices, self.request.gpu_fraction, self.request.gpu_memory_gb))
@@ -63,70 +67,32 @@ class Trainable:
         with environment.changed(variables):
             layout = this.reservation.layout(gpu=this.reservation.holds_gpus)
             pool.followers_for(layout, preload=self._modules)
-            function = self._unpickled()
+            function = self.unpickled()
             if layout.gpu_fraction < 1 and this.can_use_its_gpus():
                 from lightning_tune_dp._ranks.process.devices import take_card
 
                 take_card(layout.ranks[0])  # the cap must hold from the first tensor on
-            began = time.time()
             try:
                 with environment.changed(environment.read(environment.SET_BY_LIGHTNING)):
                     yield function
-            except SystemExit:  # stopped by a scheduler
-                self._comment_on(this, began if is_cold else None)
-                raise
             finally:
                 _reset_torch()
-            self._comment_on(this, began if is_cold else None)
 
-    def _unpickled(self) -> Callable[..., Any]:
+    def unpickled(self) -> Callable[..., Any]:
         if self._function is None:
             with importing.quickly():
                 self._function = pickle.loads(self._pickled)
                 importing.ahead_of_need(self._modules)
         return self._function
 
-    def _begin_trial(self, config: Config) -> trial.Trial | None:
-        request = self.request
-        if ray_internals.tune_session() is None:
-            return None
-        if trial.bundles() == [reservation.REFUSED]:
-            plan = capacity.plan_for(request, request.devices_for(config))  # raises the reason
-            raise ValueError(f"The cluster had no room for {plan.devices} devices when Tune made this trial.")
-        return trial.begin(request, leased=request.leases_cards and request.wants_gpus(capacity.live_nodes().values()))
-
-    def _comment_on(self, this: trial.Trial, cold_until: float | None) -> None:
-        ranks = this.reservation.devices
-        if ranks > 1 and not this.used_its_ranks:
+    def comment_on(self, this: trial.Trial) -> None:
+        if this.reservation.devices > 1 and not this.used_its_ranks:
             log.warning(
                 "Trial %s reserved %d devices and ended without using them. Pass `strategy=TuneDDPStrategy()` to its "
                 "Trainer, or call `run_on_ranks`.",
                 this.id,
-                ranks,
+                this.reservation.devices,
             )
-        if cold_until is None:
-            return
-        # Ray starts some workers ahead of need, so a process may be much older than its trial.
-        start_up = min(cold_until - psutil.Process().create_time(), cold_until - this.started_at + 3)
-        work = time.time() - cold_until
-        if start_up > work and self._more_cold_starts_than_slots(this.reservation.holdings[0].devices):
-            log.info(
-                "Starting a trial took %.0f s and running it %.1f s. Pass `reuse_actors=True` to `tune.TuneConfig` to "
-                "start the processes only once.",
-                start_up,
-                work,
-            )
-
-    def _more_cold_starts_than_slots(self, devices: int) -> bool:
-        """True for one trial of a search that does not reuse actors. A trial cannot see that setting itself."""
-        try:
-            plan = capacity.plan_for(self.request, devices)
-        except ValueError:
-            return False
-        for start in range(plan.trials_at_once + 1):
-            if ray_internals.first_to_claim(f"{self.search}/{plan.devices}/cold start {start}"):
-                return start == plan.trials_at_once and ray_internals.first_to_claim(f"{self.search}/told")
-        return False
 
 
 def _free_the_last_trials_memory() -> None:

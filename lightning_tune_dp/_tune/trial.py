@@ -1,7 +1,10 @@
-"""The Tune trial that this process is running."""
+"""The trial that this process is running, for Tune or for `optimize`."""
 
 import time
+import weakref
 from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -22,7 +25,14 @@ class Trial:
     reservation: Reservation
     checkpoint: Any
     """What Tune gave the trial to start from. `tune.get_checkpoint` moves on with each report."""
+    under_tune: bool = True
     started_at: float = field(default_factory=time.time)
+    cards: list[str] = field(default_factory=list)
+    """Those of its last call, as "node/gpu3"."""
+    models_behind_the_score: int = 0
+    """How many have been fitted in a row that report the same metrics, as the folds of a cross-validation do."""
+    last_fit: tuple[Callable[[], Any], set[str]] = field(default_factory=lambda: (lambda: None, set()))
+    """A weak reference to the model that reported last, and the names of its metrics."""
     used_its_ranks: bool = False
     reporting_calls: int = 0
     last_checkpoint_id: str | None = None
@@ -30,6 +40,16 @@ class Trial:
     unsaved_results: deque[dict[str, Any]] = field(default_factory=lambda: deque(maxlen=1000))
     """Those reported since the last checkpoint. The limit is for trials that never write one."""
     _said: set[str] = field(default_factory=set)
+
+    def start(self, name: str) -> None:
+        """Under `optimize`, the process is ready before the study has a trial for it."""
+        self.id, self.started_at = name, time.time()
+
+    def note_report(self, model: Any, names: set[str]) -> None:
+        last_model, last_names = self.last_fit
+        if last_model() is not model:
+            self.models_behind_the_score = self.models_behind_the_score + 1 if names & last_names else 1
+        self.last_fit = weakref.ref(model), names
 
     def can_use_its_gpus(self) -> bool:
         """Whether it holds GPUs that torch can use. Warns if it holds some that torch cannot."""
@@ -61,8 +81,32 @@ class Trial:
             log.warning(message)
 
 
+_of_a_study: Trial | None = None
+
+
 def current() -> Trial | None:
+    return _of_a_study or begin(None)
+
+
+def of_tune() -> Trial | None:
     return begin(None)
+
+
+@contextmanager
+def in_a_study(request: Request, bundle: Bundle, *, leased: bool) -> Iterator[Trial]:
+    global _of_a_study
+    _of_a_study = Trial("", _reservation([bundle] * request.num_nodes, request, leased), None, under_tune=False)
+    try:
+        yield _of_a_study
+    finally:
+        _of_a_study = None
+
+
+def _reservation(held: list[Bundle], request: Request | None, leased: bool) -> Reservation:
+    machines = {}
+    if len(held) > 1:
+        machines = ray.util.placement_group_table(ray.util.get_current_placement_group())["bundles_to_node_id"]
+    return Reservation.read(held, machines, request, leased=leased)
 
 
 def begin(request: Request | None, *, leased: bool = False) -> Trial | None:
@@ -72,11 +116,7 @@ def begin(request: Request | None, *, leased: bool = False) -> Trial | None:
     from ray import tune
 
     def read() -> Trial:
-        held, machines = bundles(), {}
-        if len(held) > 1:
-            machines = ray.util.placement_group_table(ray.util.get_current_placement_group())["bundles_to_node_id"]
-        reservation = Reservation.read(held, machines, request, leased=leased)
-        return Trial(tune.get_context().get_trial_id(), reservation, tune.get_checkpoint())
+        return Trial(tune.get_context().get_trial_id(), _reservation(bundles(), request, leased), tune.get_checkpoint())
 
     trial: Trial = ray_internals.trial_slot(__name__, read)
     return trial

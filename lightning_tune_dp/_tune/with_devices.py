@@ -7,7 +7,8 @@ from typing import Any
 from ray import tune
 
 from lightning_tune_dp._log import log
-from lightning_tune_dp._tune import capacity, reservation
+from lightning_tune_dp._ranks.internals import ray_internals
+from lightning_tune_dp._tune import capacity, reservation, tune_trial
 from lightning_tune_dp._tune.request import Config, Request
 from lightning_tune_dp._tune.trainable import Trainable
 
@@ -50,11 +51,11 @@ def with_devices(
     wrapped = Trainable(trainable, request)
 
     def run(config: Config, **parameters: Any) -> Any:
-        with wrapped.in_trial(config) as function:
-            return function(config, **parameters)
+        with tune_trial.running(wrapped, config) as function:
+            return tune_trial.ending_with(function(config, **parameters))
 
     def run_and_yield(config: Config, **parameters: Any) -> Any:
-        with wrapped.in_trial(config) as function:
+        with tune_trial.running(wrapped, config) as function:
             yield from function(config, **parameters)
 
     result = run_and_yield if inspect.isgeneratorfunction(trainable) else run
@@ -69,14 +70,10 @@ def _reserve(trainable: Trainable, config: Config) -> tune.PlacementGroupFactory
     except ValueError:
         if not callable(request.devices):
             raise
-        return tune.PlacementGroupFactory(
-            [dict(reservation.REFUSED)]
-        )  # the trial raises it again, and the search goes on
-    if plan.trials_at_once:
-        say, line = log.info, plan.describe()
-    else:
-        say, line = log.warning, f"Waiting for the cluster to grow. {plan.shortfall()}"
+        # The trial raises it again, and the search goes on.
+        return tune.PlacementGroupFactory([dict(reservation.REFUSED)])
+    line = plan.headline("max_concurrent_trials", ray_internals.most_concurrent_trials())
     if (trainable.search, line) not in _announced:
         _announced.add((trainable.search, line))
-        say(line)
+        (log.info if plan.trials_at_once else log.warning)(line)
     return tune.PlacementGroupFactory([plan.bundle] * request.num_nodes, strategy="STRICT_SPREAD")

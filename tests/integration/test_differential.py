@@ -5,6 +5,6 @@ import pytest
 from tests import differential
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", [*range(30), 56, 200, 380])  # the last three zip loaders of different kinds
 def test_a_random_program_gives_the_one_device_answer(cluster, seed):
     differential.check(seed)

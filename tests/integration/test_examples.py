@@ -22,6 +22,14 @@ def test_quickstart_and_its_timeline(capfd, tmp_path):
     assert imread("timeline.png").std() > 0
 
 
+@pytest.mark.filterwarnings("default")
+def test_optuna_study_and_its_timeline(capfd, tmp_path):
+    run_example("optuna_study.py", "--trials", 1, "--storage", tmp_path / "runs")
+    assert float(re.search(r"Accuracy: (\S+)", capfd.readouterr().out)[1]) > 0.6
+    assert main(["timeline", str(tmp_path / "runs"), "-o", "timeline.png"]) == 0
+    assert imread("timeline.png").std() > 0
+
+
 def test_plain_pytorch(capfd):
     run_example("plain_pytorch.py", "--trials", 1, "--epochs", 4)
     assert float(re.search(r"accuracy (\d\S+)", capfd.readouterr().out)[1]) > 0.8

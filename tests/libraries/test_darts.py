@@ -3,9 +3,11 @@
 import os
 
 import numpy as np
+import optuna
 import pytest
 import torch
 from darts.models import NHiTSModel, RNNModel, TFTModel, TiDEModel, TransformerModel
+from darts.utils.callbacks import PyTorchLightningPruningCallback
 from darts.utils.likelihood_models import GaussianLikelihood
 from darts.utils.timeseries_generation import linear_timeseries, sine_timeseries
 from ray import tune
@@ -156,3 +158,28 @@ def test_the_example(capfd):
     output = capfd.readouterr().out
     assert "1 trials finished" in output
     assert float(output.split("12 months: ")[1].split()[0]) < 0.5
+    assert float(output.split("five years: ")[1].split()[0]) < 0.5
+
+
+@pytest.mark.parametrize("encoders", [None, {"position": {"future": ["relative"]}}])
+def test_a_model_with_the_weights_of_a_checkpoint_forecasts_and_trains_on(encoders):
+    fitted = make(strategy=TuneDDPStrategy(split_batches=True), add_encoders=encoders).fit(SERIES[0])
+    fitted.trainer.save_checkpoint("checkpoint", weights_only=False)
+    model = make(add_encoders=encoders)
+    if encoders:
+        model.fit(SERIES[0], epochs=1, max_samples_per_ts=1)
+    model.load_weights_from_checkpoint(file_name="checkpoint", skip_checks=True, load_encoders=False)
+    assert_same([model.predict(3, SERIES[0])], [forecast := fitted.predict(3)])
+    assert model.backtest(SERIES[1] + 2, start=28) == pytest.approx(fitted.backtest(SERIES[1] + 2, start=28), abs=1e-9)
+    assert not np.allclose(model.fit(SERIES[0]).predict(3).values(), forecast.values())
+
+
+def test_its_copy_of_optunas_pruning_callback():
+    def objective(trial):
+        options = QUIET | {"devices": 2, "strategy": "tune_ddp"}
+        options["callbacks"] = [PyTorchLightningPruningCallback(trial, "val_loss")]
+        RNNModel(6, training_length=8, pl_trainer_kwargs=options).fit(SERIES[0], val_series=SERIES[1])
+
+    study = optuna.create_study(pruner=optuna.pruners.ThresholdPruner(upper=1e-9))
+    study.optimize(objective, n_trials=1)
+    assert (study.trials[0].state.name, list(study.trials[0].intermediate_values)) == ("PRUNED", [0])

@@ -1,14 +1,17 @@
 """Optuna without Tune."""
 
 import os
+import signal
 import threading
 
 import lightning.pytorch
 import optuna
 import pytest
+from optuna_integration import PyTorchLightningPruningCallback
 
-from lightning_tune_dp import OptunaPruningCallback
+from lightning_tune_dp import OptunaPruningCallback, optimize
 from tests.models import Regression, build, from_every_rank, loader, trainer_for
+from tests.searches import note, notes
 
 pytestmark = pytest.mark.usefixtures("cluster")
 
@@ -41,6 +44,67 @@ def test_one_row_for_each_trial_and_pruning_on_warm_ranks(pl, storage):
     assert seen == [[(os.getpid(), lr, True), (peer, lr, False)] for lr in (0.05, 1e-6, 0.05)]
 
 
+def defined_by_run(ranks):
+    """Draws inside the fit, and prunes with Optuna's own callback."""
+
+    class Model(Regression):
+        def __init__(self, trial):
+            super().__init__()
+            self.trial = trial
+
+        def configure_optimizers(self):
+            self.lr = self.trial.suggest_float("lr", 1e-6, 0.1)
+            return super().configure_optimizers()
+
+        def on_train_start(self):
+            note("pids", [self.trial.number, self.global_rank, os.getpid()])
+            if self.global_rank and self.trial.user_attrs.get("dies"):
+                os.kill(os.getpid(), signal.SIGKILL)
+
+    def objective(trial):
+        callback = PyTorchLightningPruningCallback(trial, "val_loss")
+        trainer = trainer_for(lightning.pytorch, ranks, split=True, callbacks=[callback])
+        trainer.fit(build(lightning.pytorch, Model, trial), loader(29, 4), loader(11, 3))
+        callback.check_pruned()
+        return trainer.callback_metrics["val_loss"].item()
+
+    return objective
+
+
+def study_of(*rates, **options):
+    study = optuna.create_study(pruner=optuna.pruners.MedianPruner(n_startup_trials=1), **options)
+    for lr in rates:
+        study.enqueue_trial({"lr": lr})
+    return study
+
+
+def assert_same_trials(actual, expected):
+    assert [trial.state for trial in actual] == [trial.state for trial in expected]
+    for ours, theirs in zip(actual, expected, strict=True):
+        assert ours.intermediate_values == pytest.approx(theirs.intermediate_values, abs=1e-6)
+
+
+@pytest.mark.parametrize("storage", [None, "sqlite:///study.db"])
+def test_optunas_own_callback_and_values_drawn_inside_the_fit(storage):
+    expected, actual = study_of(0.05, 1e-6, 0.04), study_of(0.05, 1e-6, 0.04, storage=storage)
+    expected.optimize(defined_by_run(None), n_trials=3)
+    actual.optimize(defined_by_run(2), n_trials=3)
+    assert_same_trials(actual.trials, expected.trials)
+    assert actual.trials[1].state.name == "PRUNED"
+    assert len({pid for _, rank, pid in notes("pids") if rank}) == 1
+
+
+def test_optimize_gives_the_trials_of_one_device_and_outlives_a_rank():
+    expected, actual = study_of(0.05, 1e-6, 0.05), study_of(0.05, 1e-6, 0.05)
+    expected.optimize(defined_by_run(None), n_trials=3)
+    os.remove("pids")
+    actual.enqueue_trial({"lr": 0.05}, user_attrs={"dies": True})
+    optimize(actual, defined_by_run(1), 2, n_trials=4, n_jobs=1)
+    assert_same_trials(actual.trials[:3], expected.trials)
+    assert [trial.state.name for trial in actual.trials] == ["COMPLETE", "PRUNED", "COMPLETE", "FAIL"]
+    assert len({pid for _, _, pid in notes("pids")}) == 2
+
+
 def test_a_metric_that_is_never_logged():
     trainer = trainer_for(lightning.pytorch, 2, callbacks=[OptunaPruningCallback(optuna.create_study().ask(), "loss")])
     with pytest.raises(ValueError, match=r"`monitor='loss'`, but the model has logged .*'val_loss'"):
@@ -62,5 +126,5 @@ def test_n_jobs_is_refused():
         return 0
 
     study = optuna.create_study()
-    with pytest.raises(RuntimeError, match=r"n_jobs.*OptunaSearch"):
+    with pytest.raises(RuntimeError, match=r"n_jobs.*optimize"):
         study.optimize(objective, n_trials=3, n_jobs=2)

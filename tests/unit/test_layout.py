@@ -9,7 +9,7 @@ import lightning_tune_dp
 
 PACKAGE = Path(lightning_tune_dp.__file__).parent
 ORDERS = {
-    (): ["_cli", "_lightning", "_tune", "_ranks"],
+    (): ["_cli", "_optuna", "_lightning", "_tune", "_ranks"],
     ("_lightning",): ["comparing", "strategies", "loops", "callbacks", "data", "state", "metrics", "internals"],
     ("_ranks",): ["failures", "transport", "process", "internals"],
 }

@@ -27,7 +27,7 @@ class TuneReportCallback(Callback):
     """Reports to Tune once for all ranks, with a checkpoint from which a restarted trial goes on by itself.
 
     A report that falls at the end of a training epoch is made once that epoch is complete, so that its checkpoint
-    holds the epoch's scheduler step and callback states. Outside a trial the callback does nothing.
+    holds the epoch's scheduler step and callback states. Outside a Tune trial the callback does nothing.
 
     Args:
         metrics: The logged metrics to report: a name, a list of names, or a dict from the names that Tune should see
@@ -174,11 +174,11 @@ class TuneReportCallback(Callback):
             if saves
             else nullcontext() as checkpoint
         ):
-            if trainer.is_global_zero and (this_trial := trial.current()) is not None:
-                from lightning_tune_dp._tune import (
-                    lost_checkpoints,
-                )  # imports ray.tune, which the other ranks do without
+            if trainer.is_global_zero and (this_trial := trial.of_tune()) is not None:
+                from lightning_tune_dp._tune import lost_checkpoints  # the other ranks do without ray.tune
 
+                if trainer.state.fn == "fit":
+                    this_trial.note_report(trainer.lightning_module, set(metrics))
                 lost_checkpoints.report(this_trial, reporting.result_of(metrics, readings, size), checkpoint)
         reporting.wait_for_rank_0()
 

@@ -37,7 +37,7 @@ class Progress:
         self._loaded: dict[str, Any] | None = None
         self._restored: dict[str, Any] | None = None
         self._fits = trainer.state.fn == "fit"
-        this, place = trial.current(), None
+        this, place = trial.of_tune(), None
         if this is not None and trainer.is_global_zero:
             this.reporting_calls += leads
             note = this.checkpoint.get_metadata().get(KEY) if this.checkpoint else None

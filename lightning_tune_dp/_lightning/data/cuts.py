@@ -33,7 +33,14 @@ def cut(fetched: Any, size: int | None, channel: Channel, notices: Notices) -> C
         return Cut([Piece(fetched, size_of(fetched) or 1, 0)], [], 1, 0, False, False, False)
     most_samples = max((each.samples for each in uncut if isinstance(each, Uncut)), default=1)
     parts = [_pieces_of(each, size, most_samples, channel) for each in found]
-    if size is not None and len({_proportions(each) for each in parts if each.own}) > 1:
+    if _has_a_finished_batch(fetched) and any(len(each.own) > 1 for each in parts):
+        notices.warn(
+            "zipped with finished batches",
+            "One of the zipped loaders yields finished batches, which cannot be cut, so such a step runs in one piece. "
+            "The result is right, but no smaller than on one device. Give each a DataLoader with a `batch_size`.",
+        )
+        parts = [_pieces_of(each, WHOLE, most_samples, channel)._replace(can_be_cut=False) for each in found]
+    elif size is not None and len({_proportions(each) for each in parts if each.own}) > 1:
         notices.warn(
             "several loaders",
             "The loaders' batches cannot be cut in the same proportions, so such a step runs in one piece. The result "
@@ -83,6 +90,13 @@ def _replace(fetched: Any, function: Any) -> Any:
 def _holds_ours(value: Any) -> bool:
     members = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else ()
     return isinstance(value, Slice | Uncut) or any(map(_holds_ours, members))
+
+
+def _has_a_finished_batch(value: Any) -> bool:
+    """Beside ours. Each piece would get all of it. None stands for a loader that has run out."""
+    if isinstance(value, Slice | Uncut) or not _holds_ours(value):
+        return not isinstance(value, Slice | Uncut | None)
+    return any(map(_has_a_finished_batch, value.values() if isinstance(value, dict) else value))
 
 
 def _pieces_of(fetched: Slice | Uncut, size: int | None, most_samples: int, channel: Channel) -> Pieces:

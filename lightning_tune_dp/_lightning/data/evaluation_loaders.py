@@ -55,6 +55,9 @@ class _IndexedLoader(loaders.IndexedLoader):
     def __len__(self) -> int:
         return len(self.original)
 
+    def prepare(self, limit: float, *, wants_all: bool) -> None:
+        self.limit, self.wants_all = limit, wants_all
+
     def rewind(self) -> bool:
         """Make the next pass repeat this one. Returns whether this one has drawn all that one device would."""
         self._is_rewound = True
@@ -125,6 +128,11 @@ class _StreamedLoader(Stream):
         """The hooks at the start may have drawn some numbers in between."""
         self._is_rewound = False
         self._passes, self._is_read, self._had_workers = 0, False, False
+        self._first_pass = 1
+        """Of this evaluation. Zipped with a longer one, a loader may be read several times."""
+
+    def prepare(self, limit: float, *, wants_all: bool) -> None:
+        self.limit, self._first_pass = limit, self._passes + 1
 
     def rewind(self) -> bool:
         """Make the next pass repeat this one. Returns whether this one has drawn all that one device would."""
@@ -134,14 +142,15 @@ class _StreamedLoader(Stream):
             randomness.set_state(generator, state)
         if not self._had_workers:
             torch_internals.stop_workers(self.source)
-        self._is_rewound = True
+        self._is_rewound, self._first_pass = True, self._passes + 1
         return self._is_read
 
     def __iter__(self) -> Iterator[Any]:
         self._passes += 1
-        self._had_workers = loaders.is_plain(self.source) and torch_internals.has_live_workers(self.source)
-        with self.noise.shared():
-            self._at_start = RandomState.capture(), list(map(randomness.state_of, self._generators))
+        if self._passes == self._first_pass:
+            self._had_workers = loaders.is_plain(self.source) and torch_internals.has_live_workers(self.source)
+            with self.noise.shared():
+                self._at_start = RandomState.capture(), list(map(randomness.state_of, self._generators))
         self._is_read = False
         return self._positions(self.read_uncut(_ALL_PIECES_HERE), self._passes)
 
@@ -149,7 +158,8 @@ class _StreamedLoader(Stream):
         with self.noise.shared():
             if self._is_rewound and self._at_first_batch is not None:
                 self._at_first_batch.restore()
-            self._at_first_batch, self._is_rewound = RandomState.capture(), False
+            if this_pass == self._first_pass:
+                self._at_first_batch, self._is_rewound = RandomState.capture(), False
         if self.left_alone:
             self.repeated, batches = self.starts_alike(batches)
         batches, position = self.look_at(batches), 0

@@ -109,7 +109,7 @@ class Evaluation:
             self._stop_dividing("the loader is an iterator, which could not be read again if that were needed")
         self._is_undivided = self._cannot_divide or any(map(is_lazy, self._parts.trainer.lightning_module.parameters()))
         for loader, limit in zip(ours, self._loop.limits, strict=False):
-            loader.limit, loader.wants_all = limit, self._is_undivided  # type: ignore[attr-defined]
+            loader.prepare(limit, wants_all=self._is_undivided)
         start()
 
     def _start_hooks(self, call_hooks: Callable[[], None]) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 
 from lightning_tune_dp._lightning.data.noise import PieceNoise
-from lightning_tune_dp._lightning.internals import checkpoints, sending
+from lightning_tune_dp._lightning.internals import checkpoints, pruning, sending
 from lightning_tune_dp._lightning.internals import data as lightning_data
 from lightning_tune_dp._lightning.internals.evaluation import EvaluationLoop
 from lightning_tune_dp._lightning.loops import preparing
@@ -99,6 +99,9 @@ class RankRun:
     def look_at_model(self) -> None:
         """Every rank calls this, once the model is on its device."""
         parts = self.parts
+        pruning.pass_for_one_device(self._trainer, self._changes)
+        if not parts.divides:
+            return
         parts.look_over(_STAGES[self._function], quietly=True)
         if self.call.world_size > 1:
             parts.gathering.attach(parts.hooks, self._changes, sharded=parts.sharded)

@@ -226,8 +226,8 @@ class TuneDDPStrategy(StrategyHooks, DDPStrategy):
             super().setup(trainer)
         else:  # DDP's own would send all weights, which the ranks have already
             namespace_of(self).strategies.Strategy.setup(self, trainer)
-        if self._dividing:
-            self._dividing.look_at_model()
+        if self._run:
+            self._run.look_at_model()
 
     @override
     def wrap_model(self, model: torch.nn.Module) -> torch.nn.Module:

@@ -5,14 +5,14 @@ when there is nothing else.
 """
 
 import re
+import sys
 from collections.abc import Sequence
-from contextlib import suppress
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
 
 import torch
 
 from lightning_tune_dp._ranks.failures import traces
+from lightning_tune_dp._ranks.failures.exceptions import Portable
 from lightning_tune_dp._ranks.transport import pickling
 from lightning_tune_dp._ranks.transport.connections import ConnectionClosedError
 
@@ -34,11 +34,6 @@ def blames_a_peer(error: BaseException) -> bool:
     return not isinstance(error, torch.distributed.DistBackendError) or bool(_OF_A_PEER.search(str(error)))
 
 
-def spoils_cuda(error: BaseException) -> bool:
-    """After a device-side assert or an illegal access, every CUDA call in that process fails."""
-    return isinstance(error, RuntimeError) and "CUDA error" in str(error)
-
-
 def is_timeout(error: BaseException) -> bool:
     return is_echo(error) and bool(_TIMED_OUT.search(str(error)))
 
@@ -47,54 +42,27 @@ def is_timeout(error: BaseException) -> bool:
 class Failure:
     """An exception on a rank other than 0."""
 
-    summary: str
-    trace: str
-    """What follows "Raised on rank 1"."""
-    forms: tuple[bytes, ...]
-    """Pickles of it, from the most faithful to the least."""
+    error: Portable
+    users_line: str
     echo: bool
     timeout: bool
     blames_a_peer: bool
 
     @classmethod
     def of(cls, error: BaseException, classes: Sequence[type]) -> "Failure":
-        forms = []
-        if isinstance(error, Exception):  # an exit on another rank must not pass for the caller's own
-            for form in (error, _Bare(type(error), error.args, vars(error)), _Bare(type(error), (str(error),), {})):
-                with suppress(Exception):
-                    forms.append(pickling.dumps(form, classes))
-        trace = f"{traces.users_line(error)}:\n{traces.of_error(error)}"
-        summary = f"{type(error).__name__}: {error}"
-        return cls(summary, trace, tuple(forms), is_echo(error), is_timeout(error), blames_a_peer(error))
+        portable = Portable.of(error, lambda form: pickling.dumps(form, classes))
+        if not isinstance(error, Exception):  # an exit on another rank must not pass for the caller's own
+            portable = replace(portable, forms=())
+        return cls(portable, traces.users_line(error), is_echo(error), is_timeout(error), blames_a_peer(error))
 
-    def rebuild(self, process: str, classes: Sequence[type]) -> Exception:
-        error: Exception = RuntimeError(self.summary)
-        for form in reversed(self.forms):
-            with suppress(Exception):
-                candidate = pickling.loads(form, pickling.Receiver(torch.device("cpu"), classes))
-                if f"{type(candidate).__name__}: {candidate}" == self.summary or type(error) is RuntimeError:
-                    error = candidate
-        append(error, f"Raised on {process}{self.trace}")
+    def rebuild(self, process: str, classes: Sequence[type]) -> BaseException:
+        error = self.error.bare(lambda form: pickling.loads(form, pickling.Receiver(torch.device("cpu"), classes)))
+        append(error, f"Raised on {process}{self.users_line}:\n{self.error.trace}")
         return error
 
 
-@dataclass(frozen=True)
-class _Bare:
-    """Unpickles as the exception without running its constructor, whose arguments often differ from its `args`."""
-
-    kind: type[Exception]
-    args: tuple[Any, ...]
-    attributes: dict[str, Any]
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _without_constructor, (self.kind, self.args, self.attributes)
-
-
-def _without_constructor(kind: type[Exception], args: tuple[Any, ...], attributes: dict[str, Any]) -> Exception:
-    error = kind.__new__(kind)
-    error.args = args
-    vars(error).update(attributes)
-    return error
+def is_pruning(error: BaseException) -> bool:
+    return (optuna := sys.modules.get("optuna")) is not None and isinstance(error, optuna.TrialPruned)
 
 
 def append(error: BaseException, text: str) -> None:

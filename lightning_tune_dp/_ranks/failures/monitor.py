@@ -12,7 +12,7 @@ from typing import Any
 
 import ray
 
-from lightning_tune_dp._ranks.failures import errors, traces
+from lightning_tune_dp._ranks.failures import errors, exceptions, traces
 from lightning_tune_dp._ranks.process.devices import RankProcess
 from lightning_tune_dp._ranks.transport.channel import Channel
 from lightning_tune_dp._ranks.transport.connections import Connection, ConnectionClosedError
@@ -148,15 +148,12 @@ class Monitor:
             return failure.rebuild(self._name(rank), classes)
         return own_error or RuntimeError("The ranks lost contact with each other.")
 
-    def _cause(self, classes: Sequence[type]) -> Exception | None:
+    def _cause(self, classes: Sequence[type]) -> BaseException | None:
         for rank, failure in self._failures.items():
             if not failure.echo:
                 return failure.rebuild(self._name(rank), classes)
         for rank in self._dead:
-            return RuntimeError(
-                f"The process of {self._name(rank)} died without raising an exception. The usual causes are the "
-                "kernel's or Ray's out-of-memory killer, a crash in native code, `os._exit`, and the loss of its node."
-            )
+            return exceptions.ProcessDiedError.of(self._name(rank))
         return None
 
     def _who_hangs(self, own_whereabouts: Whereabouts | None) -> TimeoutError:

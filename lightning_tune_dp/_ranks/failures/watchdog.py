@@ -2,7 +2,7 @@
 
 It tries ever stronger means. Ending the other ranks frees gloo and the channel. Aborting the group frees NCCL, which
 does not notice a dead peer by itself. An exception raised into the thread ends Python code that is merely busy. If all
-that fails in a trial, the process ends, so that Tune can retry it.
+that fails in a trial, the process ends, so that the search can go on.
 """
 
 import ctypes
@@ -17,10 +17,10 @@ from contextlib import suppress
 
 from lightning_tune_dp._log import log
 from lightning_tune_dp._ranks import pool
+from lightning_tune_dp._ranks.call import Call
 from lightning_tune_dp._ranks.failures import monitor
 from lightning_tune_dp._ranks.internals import ray_internals
 from lightning_tune_dp._ranks.transport import group
-from lightning_tune_dp._ranks.transport.channel import Channel
 from lightning_tune_dp._ranks.transport.connections import Connection
 
 _SECONDS_UNTIL_INTERRUPT = 1.0
@@ -35,14 +35,12 @@ class Watchdog:
     def __init__(
         self,
         followers: monitor.Monitor,
-        channel: Channel,
         connections: Sequence[Connection],
         classes: Sequence[type],
-        backend: str,
+        this_call: Call,
     ) -> None:
         self.verdict: BaseException | None = None
-        self._followers, self._channel, self._connections, self._classes = followers, channel, connections, classes
-        self._uses_nccl = "nccl" in backend
+        self._followers, self._call, self._connections, self._classes = followers, this_call, connections, classes
         self._rank_thread = threading.get_ident()
         self._out = threading.Event()
         self._interrupting = threading.Lock()
@@ -79,7 +77,7 @@ class Watchdog:
                 followers.kept_waiting = False
             if (followers.has_failure or followers.kept_waiting) and not self._out.is_set():
                 self.verdict = followers.verdict(
-                    self._classes, None, monitor.Whereabouts.of(self._rank_thread, self._channel)
+                    self._classes, None, monitor.Whereabouts.of(self._rank_thread, self._call.channel)
                 )
                 self._free_rank_0(self.verdict)
                 return
@@ -95,7 +93,7 @@ class Watchdog:
         self.send_others_away()
         if self._stays_out(_SECONDS_UNTIL_INTERRUPT):
             return
-        if self._uses_nccl:  # in a thread of its own, since it can block too
+        if "nccl" in self._call.backend:  # in a thread of its own, since it can block too
             threading.Thread(target=group.abort, daemon=True).start()
         with self._interrupting:
             if not self._out.is_set():
@@ -104,7 +102,7 @@ class Watchdog:
         if self._stays_out(_SECONDS_UNTIL_EXIT):
             return
         cause = "".join(traceback.format_exception_only(verdict))
-        if ray_internals.tune_session() is None:
+        if not self._call.in_trial:
             log.error("Rank 0 is blocked and cannot be freed; end this process. The cause was %s", cause)
             return
         log.error("Rank 0 is blocked and cannot be freed, so the trial's process ends. The cause was %s", cause)

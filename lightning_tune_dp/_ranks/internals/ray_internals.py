@@ -54,6 +54,15 @@ def waits_for_tune(thread_id: int) -> bool:
     )
 
 
+def most_concurrent_trials() -> int | None:
+    """In the driver, inside a search: the limit that the user has set. Tune tells a trainable nothing of it."""
+    for frame, _ in traceback.walk_stack(None):
+        if (frame.f_globals.get("__name__"), frame.f_code.co_name) == ("ray.tune.tune", "run"):
+            searcher = getattr(frame.f_locals.get("search_alg"), "searcher", None)
+            return frame.f_locals.get("max_concurrent_trials") or getattr(searcher, "max_concurrent", None) or None
+    return None
+
+
 def free_gpus(node_id: str) -> int:
     return int(state.available_resources_per_node().get(node_id, {}).get("GPU", 0))
 

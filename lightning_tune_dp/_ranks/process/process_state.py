@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from lightning_tune_dp._log import log
+from lightning_tune_dp._ranks.internals import hydra_internals
 from lightning_tune_dp._ranks.process import environment
 
 _AT_IMPORT = dict(os.environ)
@@ -24,42 +25,56 @@ class ProcessState:
     """Only these go to another machine, where the likes of PATH and HOSTNAME have values of their own."""
     directory: str
     import_path: tuple[str, ...]
-    log_level: int
+    log_levels: dict[str, int]
     torch_settings: dict[str, Any]
     warning_filters: tuple[_Filter, ...]
+    resolvers: hydra_internals.Registered
 
     @classmethod
     def capture(cls) -> "ProcessState":
         variables = {name: value for name, value in os.environ.items() if _travels(name)}
         new = {name for name, value in variables.items() if _AT_IMPORT.get(name) != value}
         settings = {name: _read(get) for name, (get, _) in _torch_settings().items()} if "torch" in sys.modules else {}
-        level = logging.CRITICAL if log.disabled else log.getEffectiveLevel()
         path = tuple(os.path.abspath(entry) for entry in sys.path)
         return cls(
             variables,
             frozenset(new | {*environment.SET_BY_LIGHTNING}),
             os.getcwd(),
             path,
-            level,
+            _log_levels(),
             settings,
             _warning_filters(),
+            hydra_internals.capture(),
         )
 
     @contextmanager
     def adopted(self, *, same_machine: bool) -> Iterator[None]:
+        with self.surroundings(same_machine=same_machine):
+            self.adopt_settings()
+            yield
+
+    def adopt_settings(self, *, import_torch: bool = True) -> None:
+        """Those inside libraries. Some set their log level as they are imported."""
+        for name, value in self.torch_settings.items() if import_torch else ():
+            get, put = _torch_settings()[name]
+            if value is not None and _read(get) != value:
+                put(value)
+        for name, level in self.log_levels.items():
+            if (logger := logging.getLogger(name)).level != level:
+                logger.setLevel(level)
+        _adopt_warning_filters(self.warning_filters)
+        hydra_internals.adopt(self.resolvers)
+
+    @contextmanager
+    def surroundings(self, *, same_machine: bool) -> Iterator[None]:
+        """The variables, the directory and the import path."""
         names = {*self.variables, *filter(_travels, os.environ)} if same_machine else self.set_by_the_program
         own_path, own_directory = sys.path[:], os.getcwd()
         sys.path[:] = dict.fromkeys([*self.import_path, *own_path] if same_machine else [*own_path, *self.import_path])
         with suppress(OSError):  # another machine may have no such directory
             os.chdir(self.directory)
-        log.setLevel(self.log_level)
-        _adopt_warning_filters(self.warning_filters)
         try:
             with environment.changed({name: self.variables.get(name) for name in names}):
-                for name, value in self.torch_settings.items():
-                    get, put = _torch_settings()[name]
-                    if value is not None and _read(get) != value:
-                        put(value)
                 yield
         finally:
             sys.path[:] = own_path
@@ -69,6 +84,12 @@ class ProcessState:
 
 def _travels(name: str) -> bool:
     return name not in (*environment.MASKS, environment.NCCL_HOST) and not name.startswith("RAY_")
+
+
+def _log_levels() -> dict[str, int]:
+    loggers = list(logging.root.manager.loggerDict.items())
+    levels = {name: level for name, logger in loggers if (level := getattr(logger, "level", 0))}
+    return levels | {log.name: logging.CRITICAL if log.disabled else log.getEffectiveLevel()}
 
 
 def _warning_filters() -> tuple[_Filter, ...]:
@@ -87,13 +108,13 @@ def _warning_filters() -> tuple[_Filter, ...]:
 def _adopt_warning_filters(filters: tuple[_Filter, ...]) -> None:
     """Only when they have changed, since setting them makes Python show each warning anew."""
     global _filters_in_force
+    filters = tuple(each for each in filters if hasattr(sys.modules.get(each[2]), each[3]))
     if filters == _filters_in_force:
         return
     _filters_in_force = filters
     warnings.resetwarnings()
     for action, message, home, name, module, line in filters:
-        if (category := getattr(sys.modules.get(home), name, None)) is not None:
-            warnings.filterwarnings(action, message, category, module, line, append=True)
+        warnings.filterwarnings(action, message, getattr(sys.modules[home], name), module, line, append=True)
 
 
 def _read(get: Callable[[], Any]) -> Any:

@@ -48,7 +48,7 @@ class Payload:
         except Exception as error:
             self.close()
             raise unpicklable.explain(contents, error) from error
-        self.classes = pickler.classes_by_value
+        self.classes, self.trials = pickler.classes_by_value, pickler.trials
         self._body = body.getvalue()
 
     def announce(self, connection: Connection) -> None:

@@ -48,6 +48,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self._known_classes = known_classes
         self._same_machine = same_machine
         self.classes_by_value: list[type] = []
+        self.trials: list[Any] = []
         self.parameter_addresses: set[int] = set()
 
     def reducer_override(self, obj: Any) -> Any:
@@ -71,9 +72,11 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return _apply, made
         elif kind.__name__ == "OptimizeContext" and kind.__module__.startswith("torch."):
             return torch_internals.reduce_compiler(obj)
-        elif kind.__name__ == "Trial" and kind.__module__.startswith("optuna."):
-            # A live trial would draw other values on each rank, and write to the study from all of them.
-            return sys.modules["optuna"].trial.FixedTrial, (obj.params, obj.number)
+        elif issubclass(kind, getattr(sys.modules.get("optuna"), "Trial", ())):
+            from lightning_tune_dp._ranks.transport import optuna_trials
+
+            self.trials.append(obj)
+            return optuna_trials.reduce(obj)
         elif isinstance(obj, ModuleType) and kind is not ModuleType and sys.modules.get(obj.__name__) is obj:
             return importlib.import_module, (obj.__name__,)  # such as torch.backends.cudnn, which cloudpickle refuses
         elif isinstance(obj, torch.nn.Module):

@@ -1,0 +1,1 @@
+"""`optimize`: the study stays with the caller, and the objective runs in trials."""

@@ -1,0 +1,38 @@
+"""Pickling the objective."""
+
+from collections.abc import Callable
+from types import FunctionType
+from typing import Any
+
+import optuna
+from ray import cloudpickle
+
+from lightning_tune_dp._optuna import stand_ins
+from lightning_tune_dp._optuna.messages import STUDY
+from lightning_tune_dp._optuna.slot_actor import Job
+from lightning_tune_dp._tune.early_imports import ImportNoter
+from lightning_tune_dp._tune.request import Request
+from lightning_tune_dp._tune.trainable import Trainable
+
+
+def pack(objective: Callable[..., Any], study: optuna.Study, request: Request) -> tuple[bytes, list[Any]]:
+    """The pickle of a `Trainable`, and the classes and functions that it holds by value."""
+    code: list[Any] = []
+
+    class Pickler(ImportNoter):
+        def reducer_override(self, obj: Any) -> Any:
+            if obj is study:  # a copy would know nothing of later trials, and its `stop` would stop nothing
+                return stand_ins.named, (STUDY,)
+            reduction = super().reducer_override(obj)
+            if isinstance(obj, type | FunctionType) and reduction is not NotImplemented:
+                code.append(obj)
+            return reduction
+
+    try:
+        return cloudpickle.dumps(Trainable(Job(objective, code), request, Pickler)), code
+    except Exception as error:
+        raise TypeError(
+            f"Cannot send the objective to the trials' processes: {error}. All that it refers to is pickled with it. "
+            "Make open files, connections and locks inside the objective. "
+            "`ray.util.inspect_serializability(objective)` finds them."
+        ) from error

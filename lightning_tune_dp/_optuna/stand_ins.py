@@ -1,0 +1,90 @@
+"""The trial, the study and the storage as an objective sees them. Whatever is asked of them, the caller's own do."""
+
+import inspect
+import operator
+import pickle
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import optuna
+
+from lightning_tune_dp._optuna.messages import STOP, STORAGE, STUDY, TrialName
+
+T = TypeVar("T", bound=type)
+in_the_caller: Any = None
+"""Calls a function there. The trial's process sets it."""
+
+
+class StandIn:
+    def __init__(self, name: object) -> None:
+        vars(self)["_name"] = name
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return in_the_caller(getattr, self, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        in_the_caller(setattr, self, name, value)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "StandIn":
+        """darts and Lightning copy what they are given, and the copy must report to the same study."""
+        return self
+
+    def __copy__(self) -> "StandIn":
+        return self
+
+    def __reduce_ex__(self, protocol: object) -> Any:
+        """For a file, as `joblib.dump(trial.study, ...)` writes one."""
+        return pickle.loads, (in_the_caller(pickle.dumps, self),)
+
+
+def _forwarding(real: type) -> Callable[[T], T]:
+    def method(name: str) -> Callable[..., Any]:
+        return lambda self, *args, **kwargs: in_the_caller(operator.methodcaller(name, *args, **kwargs), self)
+
+    def attribute(name: str) -> property:
+        return property(lambda self: in_the_caller(getattr, self, name))
+
+    def decorate(cls: T) -> T:
+        for name, member in inspect.getmembers(real, lambda each: isinstance(each, property) or callable(each)):
+            if not name.startswith("__") and name not in vars(cls):
+                setattr(cls, name, attribute(name) if isinstance(member, property) else method(name))
+        return cls
+
+    return decorate
+
+
+@_forwarding(optuna.Trial)
+class Trial(StandIn, optuna.Trial):
+    @property
+    def number(self) -> int:
+        """Known here, so that a loader's worker can read it too."""
+        return self._name.number  # type: ignore[no-any-return]
+
+    def __reduce_ex__(self, protocol: object) -> Any:
+        """For a checkpoint of a model that holds its trial."""
+        return optuna.trial.FixedTrial, (self.params, self.number)
+
+
+@_forwarding(optuna.Study)
+class Study(StandIn, optuna.Study):
+    def stop(self) -> None:
+        """Optuna's own works only inside `study.optimize`."""
+        in_the_caller(STOP)
+
+
+@_forwarding(optuna.storages.BaseStorage)
+class Storage(StandIn):
+    pass
+
+
+_STUDY, _STORAGE = Study(STUDY), Storage(STORAGE)
+
+
+def named(name: object) -> StandIn:
+    return Trial(name) if isinstance(name, TrialName) else _STUDY if name == STUDY else _STORAGE
+
+
+def name_of(obj: object) -> Any:
+    return vars(obj)["_name"] if issubclass(type(obj), StandIn) else None
