@@ -137,7 +137,7 @@ def study(accelerator, trials):
     return statistics.median(end - last for last, end in pairwise(ends))
 
 
-def sleeping_study(optimizer, trials=40, seconds=5, **options):
+def sleeping_study(optimizer, trials=40, seconds=3, **options):
     def objective(trial):
         time.sleep(seconds)
         return trial.suggest_float("x", 0, 1)

@@ -1,9 +1,11 @@
 """Hugging Face's Trainer and models, on tiny ones built from a config."""
 
 import runpy
+from datetime import timedelta
 from functools import partial
 
 import lightning.pytorch as pl
+import optuna
 import pytest
 import torch
 from ray import tune
@@ -17,10 +19,13 @@ from transformers import (
     LlamaConfig,
     LlamaForCausalLM,
     PreTrainedTokenizerFast,
+    Trainer,
+    TrainerCallback,
+    TrainingArguments,
     set_seed,
 )
 
-from lightning_tune_dp import with_devices
+from lightning_tune_dp import run_on_ranks, with_devices
 from tests.loopback import ROOT
 from tests.one_device import assert_one_answer, in_pieces
 from tests.searches import assert_no_errors, run_example, search
@@ -106,3 +111,42 @@ def test_loss_weight_makes_a_language_models_loss_exact():
 def test_the_example_as_a_script(tiny_model, capfd):
     run_example("hf_trainer.py", "--model", tiny_model, "--devices", 1, "--trials", 1, "--texts", 32)
     assert "after 4 steps" in capfd.readouterr().out
+
+
+def trainer_of(folder, rate=0.01, **options):
+    data = [{"input_ids": [number % 7] * 4, "labels": [number % 7] * 4} for number in range(16)]
+    quietly = {"save_strategy": "no", "logging_strategy": "no", "disable_tqdm": True, "report_to": []}
+    arguments = TrainingArguments("output", learning_rate=rate, num_train_epochs=2, eval_strategy="epoch", **quietly)
+    model_init = lambda: AutoModelForCausalLM.from_pretrained(folder)  # noqa: E731
+    return Trainer(args=arguments, model_init=model_init, train_dataset=data, eval_dataset=data, **options)
+
+
+@pytest.mark.parametrize("backend", ["optuna", "ray"])
+def test_its_own_search_is_refused_with_a_pointer(tiny_model, backend):
+    def search_inside():
+        trainer_of(tiny_model).hyperparameter_search(lambda trial: {}, n_trials=2, backend=backend)
+
+    with pytest.raises(RuntimeError, match=r"hyperparameter_search.*`optimize`"):
+        run_on_ranks(search_inside, devices=2, timeout=timedelta(seconds=60))
+
+
+def test_trials_with_pruning_as_the_manual_has_them(tiny_model):
+    class Prune(TrainerCallback):
+        def __init__(self, trial):
+            self.trial = trial
+
+        def on_evaluate(self, args, state, control, metrics, **kwargs):
+            self.trial.report(metrics["eval_loss"], state.global_step)
+            if self.trial.should_prune():
+                raise optuna.TrialPruned
+
+    def fine_tune(trial):
+        trainer = trainer_of(tiny_model, trial.suggest_float("lr", 1e-6, 0.1), callbacks=[Prune(trial)])
+        trainer.train()
+        return trainer.state.log_history[-2]["eval_loss"]
+
+    study = optuna.create_study(pruner=optuna.pruners.MedianPruner(n_startup_trials=1))
+    for rate in (0.05, 1e-6, 0.05):
+        study.enqueue_trial({"lr": rate})
+    study.optimize(lambda trial: run_on_ranks(fine_tune, trial, devices=2), n_trials=3)
+    assert [trial.state.name for trial in study.trials] == ["COMPLETE", "PRUNED", "COMPLETE"]
