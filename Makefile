@@ -8,7 +8,7 @@ CORE_TESTS := $(addprefix tests/unit/test_,$(addsuffix .py,upstream arguments pi
 	$(addprefix tests/integration/test_,$(addsuffix .py,strategy evaluation training split_batches sharding trials resume \
 		step collected loaders one_model differential failures functions)) \
 	tests/libraries/test_optuna.py tests/libraries/test_optimize.py
-FOR_CORE_TESTS := -e . cmaes optuna-integration pytest pytest-timeout tensorboard torchdata 'jsonargparse[signatures]'
+FOR_CORE_TESTS := -e . cmaes hydra-core optuna-integration pytest pytest-timeout tensorboard torchdata 'jsonargparse[signatures]'
 
 # Runs pytest with the arguments $(2) on the simulated machine $(1). The simulation needs a CPU build of torch.
 define on_simulated_gpus

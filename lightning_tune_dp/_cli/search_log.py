@@ -72,6 +72,8 @@ class Trial:
     outcome: Outcome
     attempts: tuple[Attempt, ...]
     metrics: dict[str, float]
+    mode: str | None = None
+    """ "min" or "max", which only a study records."""
 
 
 @dataclass(frozen=True)
@@ -182,16 +184,17 @@ def _read_trial(folder: Path, state: _SavedState) -> tuple[Trial, bool]:
     """Return the trial, and whether its last result has `done` set."""
     attempts: dict[float, Attempt] = {}
     metrics: dict[str, float] = {}
-    done, told = False, None
+    done, told, mode = False, None, None
     for result in _read_results(folder / "result.json"):
         done = result.get("done") is True
         told = _OPTUNA_STATES.get(str(result.get("optuna/state")))
+        mode = {"minimize": "min", "maximize": "max"}.get(str(result.get("optuna/direction")))
         metrics.update(_numbers({key: value for key, value in result.items() if key != "config"}))
         if attempt := _read_attempt(result):
             attempts[attempt.start] = attempt
     outcome = told or _outcome(state, done=done, has_error=(folder / "error.txt").exists())
     ordered = tuple(attempts[start] for start in sorted(attempts))
-    return Trial(state.name or folder.name, outcome, ordered, metrics), done
+    return Trial(state.name or folder.name, outcome, ordered, metrics, mode), done
 
 
 def _outcome(state: _SavedState, *, done: bool, has_error: bool) -> Outcome:

@@ -37,7 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--mode",
         choices=("min", "max"),
-        help="which end of the metric is good (default: min for names such as loss or error, otherwise max)",
+        help="which end of the metric is good (default: a study's direction, or min for names such as loss, or max)",
     )
 
 
@@ -50,7 +50,8 @@ def run(arguments: argparse.Namespace) -> int:
     search = read_search(arguments.results_dir.expanduser())
     _check_has_cards(search)
     metric = _choose_metric(search, arguments.metric)
-    mode = arguments.mode or _guess_mode(metric or "")
+    recorded = None if arguments.metric else next((trial.mode for trial in search.trials if trial.mode), None)
+    mode = arguments.mode or recorded or _guess_mode(metric or "")
     try:
         from lightning_tune_dp._cli import chart
     except ModuleNotFoundError as error:

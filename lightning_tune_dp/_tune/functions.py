@@ -2,8 +2,8 @@
 
 import os
 import sys
+import traceback
 from collections.abc import Callable, Mapping
-from contextlib import nullcontext
 from datetime import timedelta
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -12,6 +12,7 @@ import torch
 
 from lightning_tune_dp._log import count
 from lightning_tune_dp._ranks import call, leader, local_ray
+from lightning_tune_dp._ranks.failures import errors
 from lightning_tune_dp._ranks.process import environment
 from lightning_tune_dp._ranks.process.layout import Layout, first_devices
 from lightning_tune_dp._ranks.transport import group
@@ -22,6 +23,10 @@ if TYPE_CHECKING:
     from ray import tune
 
 T = TypeVar("T")
+_OF_HUGGING_FACES_SEARCH = (
+    "Hugging Face's `hyperparameter_search` cannot prune on several ranks, and its Ray backend cannot run on them. Use "
+    "`optimize`, with an objective that calls `run_on_ranks`: see docs/pytorch.md."
+)
 
 
 def run_on_ranks(
@@ -50,11 +55,17 @@ def run_on_ranks(
     contents = {"run": function} | {f"args[{index}]": argument for index, argument in enumerate(args)}
     this_trial = trial.current()
     if this_trial is None:
-        return run(contents, _layout_outside_a_trial(devices))  # type: ignore[no-any-return]
-    this_trial.used_its_ranks = True
-    layout = this_trial.reservation.layout(gpu=this_trial.can_use_its_gpus(), devices=devices or 1)
-    with nullcontext() if this_trial.reservation.holds_gpus else environment.changed({environment.MASK: ""}):
-        return run(contents, layout)  # type: ignore[no-any-return]
+        layout, hides_cards = _layout_outside_a_trial(devices), False
+    else:
+        this_trial.used_its_ranks, hides_cards = True, not this_trial.reservation.holds_gpus
+        layout = this_trial.reservation.layout(gpu=this_trial.can_use_its_gpus(), devices=devices or 1)
+    try:
+        with environment.changed({environment.MASK: ""} if hides_cards else {}):
+            return run(contents, layout)  # type: ignore[no-any-return]
+    except Exception as error:
+        if layout.world_size > 1 and "in hyperparameter_search" in "".join(traceback.format_exception(error)):
+            errors.append(error, _OF_HUGGING_FACES_SEARCH)
+        raise
 
 
 def _layout_outside_a_trial(devices: int | None) -> Layout:

@@ -41,13 +41,16 @@ def test_sharded_model(capfd):
 
 
 def test_the_readmes_code():
-    (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
+    code = "".join(re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL))
     supplied = "import lightning.pytorch, tests.models as models\n"
     supplied += "Model = models.class_of(lightning.pytorch)\n"
     supplied += "class Data(lightning.pytorch.LightningDataModule):\n"
     supplied += "    train_dataloader = val_dataloader = lambda self: models.loader(8, 2)\n"
-    script = write_script(supplied + code.replace("num_samples=16", "num_samples=1"))
-    best = runpy.run_path(script, run_name="__main__")["best"]
+    script = write_script(
+        supplied + code.replace("num_samples=16", "num_samples=1").replace("n_trials=16", "n_trials=1")
+    )
+    best, study = map(runpy.run_path(script, run_name="__main__").get, ("best", "study"))
+    assert [trial.state.name for trial in study.trials] == ["COMPLETE"]
     assert (best.metrics["ranks/world_size"], best.metrics["training_iteration"]) == (2, 10)
 
 

@@ -2,7 +2,9 @@
 
 import logging
 import os
+import pickle
 import random
+import re
 import threading
 
 import lightning.pytorch
@@ -181,6 +183,38 @@ def mistakes():
     with pytest.raises(ValueError, match="only one of the 2 ranks"):
         trainer_in_trial(callbacks=[TuneReportCallback(on="validation_batch_end")]).fit(build(PL), loader(8, 4))
     trainer_in_trial().fit(build(PL), loader(8, 4))
+
+
+def folds(mean=False):
+    scores = []
+    for rate in (0.05, 1e-6):
+        (trainer := trainer_in_trial(max_epochs=1)).fit(build(PL, Regression, rate), loader(8, 4), loader(4, 2))
+        scores.append(trainer.callback_metrics["val_loss"].item())
+    if mean:
+        report({"val_loss": sum(scores) / 2})
+
+
+def test_cross_validation_and_what_tune_prints(tmp_path, capfd, caplog):
+    def train(config):
+        logging.getLogger("lightning_tune_dp").handlers[1:] = [logging.FileHandler(tmp_path / str(config["mean"]))]
+        folds(config["mean"])
+
+    tuner = tune.Tuner(
+        with_devices(train, 1),
+        param_space={"mean": tune.grid_search([False, True])},
+        tune_config=tune.TuneConfig(max_concurrent_trials=1, reuse_actors=True, time_budget_s=200),
+        run_config=tune.RunConfig(storage_path=str(tmp_path), verbose=2),
+    )
+    last, mean = tuner.fit()
+    assert ["fitted 2 models" in (tmp_path / name).read_text() for name in ("False", "True")] == [True, False]
+    first, second, both = mean.metrics_dataframe["val_loss"]
+    assert (last.metrics["val_loss"], both) == pytest.approx((second, (first + second) / 2))
+    assert mean.checkpoint is not None
+    assert mean.metrics["ranks/cards"] == "127.0.0.1/cpu"
+    assert b"lightning_tune_dp" not in pickle.dumps(mean.metrics)
+    rows = re.findall(r"[│|] (val_loss|ranks/cards)  ", capfd.readouterr().out)
+    assert rows[:2] == ["val_loss", "ranks/cards"]
+    assert "1 trial at a time, by `max_concurrent_trials`. There is room for 8." in caplog.text
 
 
 def under_an_outer_job():

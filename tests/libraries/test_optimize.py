@@ -126,7 +126,7 @@ def test_failures_and_a_second_call(tmp_path):
     drawn = read_search(Path("runs")).trials
     assert [each.outcome for each in drawn[:4]] == [Outcome.FAILED, Outcome.FAILED, Outcome.STOPPED, Outcome.FINISHED]
     assert [len(each.attempts[0].cards) for each in drawn] == [1] * 9
-    assert drawn[3].metrics["value"] == study.trials[3].value
+    assert (drawn[3].metrics["value"], drawn[3].mode) == (study.trials[3].value, "min")
 
 
 def test_ctrl_c_leaves_nothing_running():

@@ -121,13 +121,17 @@ def trainer_of(folder, rate=0.01, **options):
     return Trainer(args=arguments, model_init=model_init, train_dataset=data, eval_dataset=data, **options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", ["optuna", "ray"])
-def test_its_own_search_is_refused_with_a_pointer(tiny_model, backend):
-    def search_inside():
-        trainer_of(tiny_model).hyperparameter_search(lambda trial: {}, n_trials=2, backend=backend)
+def test_its_own_search_ends_with_a_pointer(tiny_model, backend):
+    def search_inside(trials):
+        options = {"pruner": optuna.pruners.ThresholdPruner(upper=0)} if backend == "optuna" else {}
+        trainer = trainer_of(tiny_model)
+        return trials and trainer.hyperparameter_search(lambda trial: {}, n_trials=trials, backend=backend, **options)
 
-    with pytest.raises(RuntimeError, match=r"hyperparameter_search.*`optimize`"):
-        run_on_ranks(search_inside, devices=2, timeout=timedelta(seconds=60))
+    run_on_ranks(search_inside, 0, devices=2)  # the imports would take longer than the timeout
+    with pytest.raises(Exception, match=r"hyperparameter_search` cannot .*`optimize`"):
+        run_on_ranks(search_inside, 2, devices=2, timeout=timedelta(seconds=5))
 
 
 def test_trials_with_pruning_as_the_manual_has_them(tiny_model):

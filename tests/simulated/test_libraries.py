@@ -3,14 +3,20 @@
 import os
 import runpy
 from functools import partial
+from pathlib import Path
 
+import optuna
 import pytest
+import ray
+import torch
 from ray import tune
+from torch.utils.data import TensorDataset
 
-from lightning_tune_dp import run_on_ranks, with_devices
+from lightning_tune_dp import optimize, run_on_ranks, with_devices
+from lightning_tune_dp._cli.search_log import read_search
 from tests.loopback import ROOT
 from tests.models import from_every_rank
-from tests.searches import assert_no_errors, history, meet, note, notes, search
+from tests.searches import assert_no_errors, history, meet, note, notes, search, wait_until
 from tests.simulated import cards
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("cluster")]
@@ -52,3 +58,22 @@ def test_the_hugging_face_and_plain_pytorch_examples(tmp_path, capfd):
     assert history(results[0])[1]["steps"] == 4
     assert results[0].metrics["accuracy"] > 0.7
     assert "DistributedDataParallel on 2 ranks, whole batch 8" in capfd.readouterr().out
+
+
+def test_the_optuna_example_runs_four_trials_of_two_at_once(tmp_path):
+    example = runpy.run_path(str(ROOT / "examples/optuna_study.py"))["objective"]
+    data = TensorDataset(torch.rand(64, 64), torch.arange(64) % 10)
+
+    def objective(trial):
+        meet(tmp_path / "met", 4)
+        trial.set_user_attr("pids", run_on_ranks(lambda: from_every_rank(os.getpid())))
+        return torch.tensor(example(trial, data, data), device="cuda")
+
+    optimize(study := optuna.create_study(), objective, 2, n_trials=4, storage_path="runs")
+    held = [cards.one_card_each(trial.user_attrs["pids"]) for trial in study.trials]
+    assert sorted(card for pair in held for card in pair) == list(range(8))
+    assert all(trial.value > 0 for trial in study.trials)
+    assert not cards.touched(os.getpid())
+    drawn = [[card.name for card in trial.attempts[0].cards] for trial in read_search(Path("runs")).trials]
+    assert drawn == [[f"gpu{card}" for card in pair] for pair in held]
+    wait_until(lambda: ray.available_resources().get("GPU") == 8, seconds=10)

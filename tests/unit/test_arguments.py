@@ -86,7 +86,7 @@ def test_with_devices_leaves_the_function_alone_and_can_be_called_directly():
 
 def test_only_the_documented_names_are_public():
     names = "OptunaPruningCallback TuneDDPStrategy TuneFSDPStrategy TuneReportCallback"
-    names += " compare_devices report run_on_ranks with_devices"
+    names += " compare_devices optimize report run_on_ranks with_devices"
     assert dir(lightning_tune_dp) == names.split()
     assert not [name for name in vars(lightning_tune_dp) if not name.startswith("_")]
 

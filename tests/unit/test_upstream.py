@@ -7,6 +7,9 @@ import sys
 import types
 from pathlib import Path
 
+import hydra.core.singleton
+import omegaconf
+import optuna
 import pytest
 import ray.experimental.internal_kv
 import ray.train._internal.storage
@@ -23,7 +26,7 @@ from lightning_tune_dp._ranks.internals import ray_internals, torch_internals
 from tests.models import Regression, build, loader, trainer_for
 
 PACKAGE = Path(lightning_tune_dp.__file__).parent
-HOMES = sorted(PACKAGE.glob("*/internals/[a-z]*.py"))
+HOMES = [*sorted(PACKAGE.glob("*/internals/[a-z]*.py")), PACKAGE / "_optuna/internals.py"]
 EVALUATION = "_evaluation_step _has_run _is_sequential _results _seen_batches_per_dataloader _store_dataloader_outputs"
 LOADING = "_combined_loader _data_fetcher _data_source"
 OF_LIGHTNING = {
@@ -79,6 +82,13 @@ OF_THE_OTHERS = {
     "ray.experimental.internal_kv": "_internal_kv_put",
     "ray.train._internal.storage.StorageContext": "_update_checkpoint_index",
     "sys": "_current_frames",
+    "trial": "_trial_id",
+    "trial.study": "_stop_flag _storage",
+    "trial.study.sampler": "_get_unvisited_grid_ids",
+    "optuna.progress_bar": "_ProgressBar",
+    "optuna.storages": "_heartbeat",
+    "omegaconf.basecontainer.BaseContainer": "_resolvers",
+    "hydra.core.singleton.Singleton": "_instances",
 }
 NO_ATTRIBUTES = {"_hooks", "_upstream", "_restart_loaders"}
 
@@ -133,7 +143,9 @@ def test_torch_has_each_name_on_its_object():
 
 
 def test_the_other_libraries_have_each_name_on_its_object():
-    assert gone(OF_THE_OTHERS, metric=torchmetrics.SumMetric(), ray=ray, sys=sys) == []
+    trial = optuna.create_study(sampler=optuna.samplers.GridSampler({"x": [0]})).ask()
+    modules = {"ray": ray, "sys": sys, "optuna": optuna, "omegaconf": omegaconf, "hydra": hydra}
+    assert gone(OF_THE_OTHERS, metric=torchmetrics.SumMetric(), trial=trial, **modules) == []
 
 
 def private_names(path):
