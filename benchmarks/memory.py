@@ -1,6 +1,8 @@
 """What the ranks hold."""
 
 import ctypes
+import tempfile
+from pathlib import Path
 
 import lightning.pytorch as pl
 import numpy as np
@@ -103,3 +105,42 @@ def peak_activations(accelerator, pieces):
     trainer = pl.Trainer(accelerator=accelerator, devices=job.RANKS, strategy=strategy, max_steps=2, **job.QUIET)
     trainer.fit(model := _Peaking((128,) * 32), DataLoader(TensorDataset(x[rows], y[rows]), job.RANKS * samples))
     return model.peak
+
+
+class _Large(job.Classifier):
+    """Notes the most that a rank has held above what it held in `setup`."""
+
+    def setup(self, stage):
+        ctypes.CDLL(None).malloc_trim(0)
+        self.meter = Meter(torch.device("cpu"), restart_peak=True)
+        self.at_rest = self.meter.read()[0]
+
+    def on_load_checkpoint(self, checkpoint):
+        self.load_peak = self.meter.read()[0] - self.at_rest
+
+    def on_validation_end(self):
+        self.peaks = _from_every_rank(self, self.load_peak)
+
+    def predict_step(self, batch):
+        return torch.ones(2**20)
+
+    def on_predict_end(self):
+        self.peaks = [self.meter.read()[0] - self.at_rest]
+
+
+def loading_a_checkpoint(accelerator):
+    """The largest peak of any rank, and the file's size, in GB."""
+    with tempfile.TemporaryDirectory() as folder:
+        trainer = pl.Trainer(accelerator=accelerator, devices=job.RANKS, strategy="tune_ddp", max_steps=1, **job.QUIET)
+        trainer.fit(_Large(FIFTY_MILLION), job.loaders()[0])
+        trainer.save_checkpoint(path := Path(folder, "checkpoint"))
+        trainer = pl.Trainer(accelerator=accelerator, devices=job.RANKS, strategy="tune_ddp", **job.QUIET)
+        trainer.validate(model := _Large(FIFTY_MILLION), job.loaders()[1], ckpt_path=path, verbose=False)
+        return max(model.peaks), path.stat().st_size / GB
+
+
+def predicting_a_gigabyte(accelerator):
+    """Rank 0's peak, in GB."""
+    trainer = pl.Trainer(accelerator=accelerator, devices=job.RANKS, strategy="tune_ddp", **job.QUIET)
+    trainer.predict(model := _Large(), DataLoader(TensorDataset(torch.arange(256))))
+    return model.peaks[0]

@@ -146,6 +146,12 @@ def footprint(accelerator, repeats):
         show(f"{what} on each of {ranks} ranks with 50 million parameters, FSDP against DDP", *pair, "GB")
 
 
+def peaks(accelerator, repeats):
+    show("A rank's peak in loading a checkpoint, against its size", *memory.loading_a_checkpoint(accelerator), "GB")
+    gc.collect()
+    show("Rank 0's peak in `predict`, against what that returns", memory.predicting_a_gigabyte(accelerator), 1, "GB")
+
+
 def growth(accelerator, repeats):
     def launch(ranks):
         return calls.fit(accelerator, ranks=ranks, max_steps=1, limit_val_batches=0, enable_checkpointing=False)

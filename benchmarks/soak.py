@@ -1,61 +1,97 @@
-"""`make soak`: a long search in which ranks are killed at random. Fails if a trial is lost or anything piles up."""
+"""`make soak`: a long ASHA search whose processes are killed and stopped at random moments.
+
+It fails if a trial is lost, reports other weights than it does without faults, or if anything piles up.
+"""
 
 import argparse
 import logging
 import random
+import signal
 import statistics
 import sys
 import tempfile
-import time
+import threading
 from collections import Counter
 from contextlib import suppress
-from pathlib import Path
+from datetime import timedelta
 
 import lightning.pytorch as pl
 import psutil
 import ray
 from ray import tune
+from ray.tune.schedulers import ASHAScheduler
+from torch import nn
+from torch.utils.data import DataLoader, Subset
 
 from benchmarks import job
 from lightning_tune_dp import TuneDDPStrategy, TuneReportCallback, with_devices
-from tests.faults import kill_self
+from tests.searches import is_running
 
-
-class Killer(pl.Callback):
-    def __init__(self, fate, marker):
-        self.fate, self.marker = fate, marker
-
-    def on_train_batch_start(self, trainer, *args):
-        if (trainer.global_rank, trainer.global_step) == self.fate and not self.marker.exists():
-            self.marker.write_text(str(time.time()))
-            kill_self()
-
-
-class Watcher(tune.Callback):
-    def __init__(self, markers):
-        self.markers, self.samples, self.noticed, self.reports = markers, [], [], {}
-
-    def on_trial_result(self, iteration, trials, trial, result, **info):
-        self.reports.setdefault(trial.trial_id, []).append(result["training_iteration"])
-        if result["training_iteration"] == job.EPOCHS:
-            self.samples.append(census())
-
-    def on_trial_recover(self, iteration, trials, trial, **info):
-        self.noticed.append(time.time() - float((self.markers / trial.trial_id).read_text()))
-
-
+SEEDS = 10
+TIMEOUT = timedelta(seconds=5)
 LOG_FILES = "Log files that Ray's log monitor has open"
-ALLOWED_GROWTH = {"Processes": 0, "Descriptors": 5, "Memory in GB": 0.2}
-"""From the first quarter of the trials to the last. One descriptor lost for each kill would be more."""
+ALLOWED_GROWTH = {"Processes": 0, "Descriptors": 5, "Memory in GB": 0.3}
+"""From the first quarter of the trials to the last. One descriptor lost for each fault would be more."""
 MOST_LOG_FILES = 200
 """Ray's log monitor keeps the two logs of every worker that has ever run open, and closes them all at this number."""
 
 
+class Model(job.Classifier):
+    def __init__(self):
+        super().__init__()
+        self.net = nn.Sequential(nn.Dropout(0.1), self.net)
+
+    def on_validation_epoch_end(self):
+        total = sum(each.double().abs().sum() for each in self.parameters()).item()
+        self.log_dict({"whole": total // 0.01, "fraction": total % 0.01})  # logged values are float32
+
+
+def train(config):
+    job.hush()
+    pl.seed_everything(config["number"] % SEEDS, verbose=False)
+    strategy, (data, validation) = TuneDDPStrategy(split_batches=True, timeout=TIMEOUT), job.loaders()
+    data = DataLoader(Subset(data.dataset, range(256)), job.BATCH, shuffle=True, num_workers=1, persistent_workers=True)
+    options = {"max_epochs": job.EPOCHS, "limit_val_batches": 2, "num_sanity_val_steps": 0} | job.QUIET
+    pl.Trainer(strategy=strategy, callbacks=[TuneReportCallback()], **options).fit(Model(), data, validation)
+
+
+class Watcher(tune.Callback):
+    def __init__(self, doomed=(), chance=None):
+        self.doomed, self.chance = set(doomed), chance
+        self.samples, self.weights, self.victims, self.faults, self.retries = [], {}, [], Counter(), 0
+
+    def on_trial_result(self, iteration, trials, trial, result, **info):
+        number = trial.config["number"]
+        self.weights.setdefault(number, []).append(result["whole"] * 0.01 + result["fraction"])
+        if result["training_iteration"] == 1 and number % 5 == 0:
+            self.samples.append(census())
+        if number in self.doomed:  # it falls in this trial, between two, or in the next
+            self.doomed.remove(number)
+            threading.Timer(self.chance.uniform(0, 0.6), self.strike, [psutil.Process(result["pid"])]).start()
+
+    def strike(self, rank_0):
+        whom, how = self.chance.choice(["rank 0", "rank 1", "a loader worker"]), self.chance.choice(["KILL", "STOP"])
+        for _ in range(1000):  # there are no workers between two trials
+            with suppress(psutil.Error, IndexError, StopIteration):
+                rank_1 = next(each for each in rank_0.parent().children() if "Follower" in " ".join(each.cmdline()))
+                workers = [*rank_0.children(), *rank_1.children()]
+                victim = self.chance.choice({"rank 0": [rank_0], "rank 1": [rank_1]}.get(whom, workers))
+                victim.send_signal(getattr(signal, f"SIG{how}"))
+                self.victims.append(victim.pid)
+                self.faults[f"{how} of {whom}"] += 1
+                return
+
+    def on_trial_recover(self, **info):
+        self.retries += 1
+
+
 def census():
-    """Of the driver and all below it."""
+    """Of the driver and all below it, without the loaders' workers, which come and go."""
     totals = Counter()
     for process in [psutil.Process(), *psutil.Process().children(recursive=True)]:
         with suppress(psutil.Error):
+            if process.parent().name().startswith("ray::"):
+                continue
             is_monitor = any(word.endswith("log_monitor.py") for word in process.cmdline())
             logs = sum("/worker-" in file.path for file in process.open_files()) if is_monitor else 0
             totals["Processes"] += process.status() != psutil.STATUS_ZOMBIE
@@ -65,51 +101,62 @@ def census():
     return totals
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--trials", type=int, default=200)
-    parser.add_argument("--kill-share", type=float, default=0.05)
-    parser.add_argument("--seed", type=int, default=0)
-    options = parser.parse_args()
-    chance = random.Random(options.seed)
-    doomed = chance.sample(range(options.trials), round(options.trials * options.kill_share))
-    fates = {number: (chance.randrange(job.RANKS), chance.randrange(33)) for number in doomed}
-
-    ray.init(num_cpus=job.RANKS, include_dashboard=False, log_to_driver=False, logging_level=logging.CRITICAL)
+def search(trials, watcher, scheduler=None):
+    # Without a limit, retries wait until the end, and Tune's loggers hold five descriptors for each till then.
+    options = {
+        "max_concurrent_trials": 1,
+        "reuse_actors": True,
+        "time_budget_s": 120 + 5 * trials + 60 * len(watcher.doomed),
+    }
     with tempfile.TemporaryDirectory() as storage:
-        markers = Path(storage)
-
-        def train(config):
-            killer = Killer(fates.get(config["number"]), markers / tune.get_context().get_trial_id())
-            callbacks = [killer, TuneReportCallback()]
-            trainer = pl.Trainer(max_epochs=job.EPOCHS, strategy=TuneDDPStrategy(), callbacks=callbacks, **job.QUIET)
-            trainer.fit(job.Classifier(), *job.loaders())
-
-        watcher = Watcher(markers)
-        logging.getLogger("ray.tune").setLevel(logging.CRITICAL)
-        results = tune.Tuner(
+        return tune.Tuner(
             with_devices(train, job.RANKS, accelerator="cpu"),
-            param_space={"number": tune.grid_search(list(range(options.trials)))},
-            # Without a limit, retries wait until the end, and Tune's loggers hold five descriptors for each till then.
-            tune_config=tune.TuneConfig(max_concurrent_trials=1, reuse_actors=True, time_budget_s=30 * options.trials),
+            param_space={"number": tune.grid_search(list(range(trials)))},
+            tune_config=tune.TuneConfig(metric="val_loss", mode="min", scheduler=scheduler, **options),
             run_config=tune.RunConfig(
-                storage_path=storage, verbose=0, callbacks=[watcher], failure_config=tune.FailureConfig(max_failures=1)
+                storage_path=storage, verbose=0, callbacks=[watcher], failure_config=tune.FailureConfig(max_failures=3)
             ),
         ).fit()
 
-    whole = sum(reports == list(range(1, job.EPOCHS + 1)) for reports in watcher.reports.values())
-    print(f"{whole} of {options.trials} trials reported each epoch once; {results.num_errors} failed")
-    on_rank_0 = sum(rank == 0 for rank, _ in fates.values())
-    print(f"{len(watcher.noticed)} kills, {on_rank_0} of them of rank 0")
-    delays = f"median {statistics.median(watcher.noticed):.2f} s, most {max(watcher.noticed):.2f} s"
-    print(f"From a kill until Tune has queued the retry: {delays}")
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--trials", type=int, default=1000)
+    parser.add_argument("--faults", type=int, default=50)
+    parser.add_argument("--seed", type=int, default=0)
+    options = parser.parse_args()
+    chance, stretch = random.Random(options.seed), options.trials // options.faults
+    doomed = [start + chance.randrange(stretch - 3) for start in range(0, stretch * options.faults, stretch)]
+
+    ray.init(num_cpus=job.RANKS, include_dashboard=False, log_to_driver=False, logging_level=logging.CRITICAL)
+    logging.getLogger("ray.tune").setLevel(logging.CRITICAL)
+    search(SEEDS, unharmed := Watcher())
+    results = search(
+        options.trials, watcher := Watcher(doomed, chance), ASHAScheduler(max_t=job.EPOCHS, reduction_factor=2)
+    )
+
+    ended = sum(bool(result.metrics.get("done")) and result.error is None for result in results)
+    right = sum(
+        all(abs(own - other) < 1e-8 for own, other in zip(weights, unharmed.weights[number % SEEDS], strict=False))
+        and len(weights) <= job.EPOCHS
+        for number, weights in watcher.weights.items()
+    )
+    whole, left = (
+        sum(len(each) == job.EPOCHS for each in watcher.weights.values()),
+        sum(map(is_running, watcher.victims)),
+    )
+    print(f"{ended} of {options.trials} trials ended, {whole} of them after all epochs; {results.num_errors} failed")
+    print(f"{right} reported each epoch once, with the weights of a run without faults")
+    print(f"{len(watcher.victims)} faults led to {watcher.retries} retries: {dict(sorted(watcher.faults.items()))}")
+    print(f"{left} of the processes that were struck are still there")
     quarter, flat = len(watcher.samples) // 4, max(sample[LOG_FILES] for sample in watcher.samples) <= MOST_LOG_FILES
     for name in (*ALLOWED_GROWTH, LOG_FILES):
         values = [sample[name] for sample in watcher.samples]
         first, last = statistics.median(values[:quarter]), statistics.median(values[-quarter:])
         print(f"{name}: {first:.3g} in the first quarter, {last:.3g} in the last")
         flat &= last - first <= ALLOWED_GROWTH.get(name, MOST_LOG_FILES)
-    sys.exit(0 if flat and whole == options.trials and len(watcher.noticed) == len(fates) else 1)
+    is_whole = ended == right == options.trials and len(watcher.victims) == options.faults
+    sys.exit(0 if flat and is_whole and not left else 1)
 
 
 if __name__ == "__main__":

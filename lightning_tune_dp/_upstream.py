@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -53,19 +53,34 @@ class Seam:
     def __post_init__(self) -> None:
         require(self.owner, self.name)
 
-    def wrapped(self, wrapper: Callable[..., Any]) -> AbstractContextManager[None]:
-        """A context in which calls go to `wrapper(original, *arguments)`."""
-        return replaced(self.owner, self.name, _Wrapped(wrapper, getattr(self.owner, self.name)))
+    @contextmanager
+    def wrapped(self, wrapper: Callable[..., Any]) -> Iterator[None]:
+        """A context in which calls go to `wrapper(original, *arguments)`. Such contexts may end in any order."""
+        attributes = vars(self.owner)
+        own = _Wrapped(wrapper, getattr(self.owner, self.name), attributes.get(self.name, _MISSING))
+        attributes[self.name] = own
+        try:
+            yield
+        finally:
+            own.wrapper = None
+            while isinstance(top := attributes.get(self.name), _Wrapped) and top.wrapper is None:
+                if top.before is _MISSING:
+                    del attributes[self.name]
+                else:
+                    attributes[self.name] = top.before
 
 
 class _Wrapped:
     """A copy or a pickle of its owner gets the original method."""
 
-    def __init__(self, wrapper: Callable[..., Any], original: Callable[..., Any]) -> None:
-        self._wrapper, self.__wrapped__ = wrapper, original
+    def __init__(self, wrapper: Callable[..., Any], original: Callable[..., Any], before: object) -> None:
+        self.wrapper: Callable[..., Any] | None = wrapper
+        self.__wrapped__, self.before = original, before
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self._wrapper(self.__wrapped__, *args, **kwargs)
+        if self.wrapper is None:
+            return self.__wrapped__(*args, **kwargs)
+        return self.wrapper(self.__wrapped__, *args, **kwargs)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return operator.getitem, ((self.__wrapped__,), 0)

@@ -12,6 +12,7 @@ from lightning_tune_dp._optuna import internals
 from lightning_tune_dp._optuna.records import Records
 from lightning_tune_dp._optuna.study_run import Limits, StudyRun
 from lightning_tune_dp._ranks import local_ray
+from lightning_tune_dp._ranks.process import importing
 from lightning_tune_dp._tune import trial
 from lightning_tune_dp._tune.request import Request, check_count
 
@@ -53,6 +54,7 @@ def optimize(
             f"`optimize` takes a study and its objective, but got {study!r} and {objective!r}. Write "
             "`optimize(optuna.create_study(), objective, devices=2)`."
         )
+    importing.refuse_to_start_others()
     if trial.current() is not None:
         raise RuntimeError("`optimize` was called inside a trial, whose devices it cannot share. Use `study.optimize`.")
     check_count("devices", devices)

@@ -10,7 +10,7 @@ import ray
 
 from lightning_tune_dp._ranks import call
 from lightning_tune_dp._ranks.failures import errors, memory, monitor
-from lightning_tune_dp._ranks.process import devices, randomness
+from lightning_tune_dp._ranks.process import devices, importing, randomness
 from lightning_tune_dp._ranks.process.layout import Layout
 from lightning_tune_dp._ranks.process.meter import Meter
 from lightning_tune_dp._ranks.process.process_state import ProcessState
@@ -63,10 +63,11 @@ def _take_part(invitation: Invitation, connection: Connection, reporter: "_Repor
     device = stack.enter_context(devices.taken_by(rank))
     process = devices.this_process(rank.index, device)
     reporter.send(process)
-    contents, reporter.classes = payload.receive(connection, device, same_machine=same_machine)
+    with importing.of_what_was_sent():
+        contents, reporter.classes = payload.receive(connection, device, same_machine=same_machine)
     channel = reporter.channel = Channel(rank.index, [connection], pickling.Receiver(device, reporter.classes))
     processes = channel.gather(process, "the start of a call")  # or a failed rank would strand the others in torch
-    connection.on_silence(rendezvous.timeout.total_seconds(), lambda: reporter.send(monitor.KEPT_WAITING))
+    connection.on_silence(rendezvous.timeout.total_seconds(), lambda _: reporter.send(monitor.KEPT_WAITING))
     invitation.random_state.restore(device)
     randomness.diverge(rank.index)
     meter = Meter(device, restart_peak=invitation.in_trial)
@@ -94,7 +95,7 @@ class _Reporter:
 
     def __init__(self, connection: Connection, rendezvous: group.Rendezvous) -> None:
         if rendezvous.uses_nccl:
-            connection.on_silence(monitor.seconds_between_counts(rendezvous.timeout), self._send_count)
+            connection.on_silence(monitor.seconds_between_counts(rendezvous.timeout), lambda _: self._send_count())
         self.channel: Channel | None = None
         self.classes: list[type] = []
         self._connection = connection

@@ -6,9 +6,14 @@ import os
 import signal
 import sys
 import threading
+import time
+from collections.abc import Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
+import psutil
+
+from lightning_tune_dp._log import log
 from lightning_tune_dp._ranks.process import environment, importing
 from lightning_tune_dp._ranks.process.layout import Rank
 from lightning_tune_dp._ranks.process.process_state import ProcessState
@@ -17,15 +22,32 @@ if TYPE_CHECKING:
     from lightning_tune_dp._ranks.follower import Invitation
 
 _PR_SET_PDEATHSIG = 1
+_SECONDS_UNTIL_A_CALL_SAYS = 1800.0
 
 
 class FollowerActor:
-    def __init__(self, rank: int, masks: environment.Variables, own_mask: str | None) -> None:
+    def __init__(self, rank: int, masks: environment.Variables, own_mask: str | None, trials_pid: int | None) -> None:
         self._rank = rank
         environment.write(masks if own_mask is None else {**masks, environment.MASK: own_mask})
         self._modules_frozen = 0
         if sys.platform == "linux":
             _end_forks_with_this_process()
+        self._timeout = _SECONDS_UNTIL_A_CALL_SAYS
+        if trials_pid is not None:
+            threading.Thread(target=self._watch, args=(trials_pid,), name="watching rank 0", daemon=True).start()
+
+    def _watch(self, pid: int) -> None:
+        """The watchdog is a thread of rank 0's. If that process is stopped, only its end lets the search go on."""
+        with suppress(psutil.Error):
+            process, stopped_for = psutil.Process(pid), 0
+            while stopped_for <= self._timeout:
+                time.sleep(1)
+                stopped_for = stopped_for + 1 if process.status() == psutil.STATUS_STOPPED else 0
+            log.error("Rank 0 has been stopped for longer than the timeout of %g s, and is ended.", self._timeout)
+            process.kill()
+
+    def ask(self, question: Callable[[], object]) -> object:
+        return question()
 
     def __repr__(self) -> str:
         """Ray puts this in front of whatever the rank prints."""
@@ -36,7 +58,12 @@ class FollowerActor:
 
     def warm_up(self, rank: Rank, state: ProcessState, modules: list[str]) -> None:
         """Import what the first call will need, while rank 0 does the same. That call reports whatever fails here."""
-        with state.adopted(same_machine=rank.node.remote_id is None), importing.quickly(), suppress(Exception):
+        with (
+            state.adopted(same_machine=rank.node.remote_id is None),
+            importing.quickly(),
+            importing.of_what_was_sent(),
+            suppress(Exception),
+        ):
             from lightning_tune_dp._ranks.process import devices
 
             devices.take_card(rank)  # first, in case a module uses CUDA as it is imported
@@ -48,6 +75,7 @@ class FollowerActor:
 
         from lightning_tune_dp._ranks.follower import follow
 
+        self._timeout = invitation.rendezvous.timeout.total_seconds()
         follow(invitation)
         self._collect_garbage()
         torch.cuda.empty_cache()

@@ -2,24 +2,20 @@
 
 import threading
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from datetime import timedelta
 from typing import Any, TypeVar
 
-import ray
 import torch.distributed as dist
 
-from lightning_tune_dp._ranks import call, follower, pool
-from lightning_tune_dp._ranks.failures import errors, exceptions, memory, monitor, traces
+from lightning_tune_dp._ranks import call, joining, pool
+from lightning_tune_dp._ranks.failures import errors, exceptions, memory, traces
 from lightning_tune_dp._ranks.failures.watchdog import Interrupted, Watchdog
-from lightning_tune_dp._ranks.process import devices
+from lightning_tune_dp._ranks.process import devices, importing
 from lightning_tune_dp._ranks.process.layout import Layout
 from lightning_tune_dp._ranks.process.meter import Meter
-from lightning_tune_dp._ranks.process.process_state import ProcessState
-from lightning_tune_dp._ranks.process.randomness import RandomState
 from lightning_tune_dp._ranks.transport import group, pickling
 from lightning_tune_dp._ranks.transport.channel import Channel
-from lightning_tune_dp._ranks.transport.connections import Connection, Listener
 from lightning_tune_dp._ranks.transport.payload import Payload
 
 T = TypeVar("T")
@@ -40,6 +36,8 @@ def run(
 
     The keys of `contents` name its parts in errors. Only a single rank can do without the group.
     """
+    if layout.world_size > 1:
+        importing.refuse_to_start_others()
     rank = layout.ranks[0]
     backend = group.choose_backend(layout, backend)
     in_trial = layout.nodes[0].bundle is not None
@@ -83,23 +81,25 @@ def _lead(
     take_part: Callable[[], T],
     stack: ExitStack,
 ) -> T:
-    connections, followers = _invite(this_call, rendezvous, stack)
+    connections, followers = joining.invite(this_call, rendezvous, stack)
     channel = this_call.channel = Channel(0, connections, pickling.Receiver(this_call.device, payload.classes))
     process = followers.processes[0] = this_call.processes[0]
     watchdog = Watchdog(followers, connections, payload.classes, this_call)
     with ExitStack() as membership:
         try:
             try:
+                for rank, connection in enumerate(connections, 1):
+                    followers.limit_waits(rank, connection, joining.seconds_to_start(rank, rendezvous.timeout))
                 for step in (payload.announce, payload.hand_over):
                     for connection in connections:
                         step(connection)
                 payload.close()
                 this_call.processes = channel.gather(process, "the start of a call")
                 _check_cards_differ(this_call)
-                for connection in connections:
-                    connection.on_silence(
-                        rendezvous.timeout.total_seconds(), lambda: setattr(followers, "kept_waiting", True)
-                    )
+                for rank, connection in enumerate(connections, 1):
+                    is_here = this_call.layout.ranks[rank].node.remote_id is None
+                    pool.note_started(rank, this_call.processes[rank].pid if is_here else None)
+                    followers.limit_waits(rank, connection, rendezvous.timeout.total_seconds())
                 membership.enter_context(in_group)
                 if payload.trials:
                     from lightning_tune_dp._ranks.transport import optuna_trials
@@ -111,11 +111,8 @@ def _lead(
         except BaseException as error:
             watchdog.stop()  # again, since it may have interrupted the first attempt
             if not (isinstance(error, Interrupted) or errors.is_echo(error)):
-                for connection in [
-                    *connections,
-                    *followers.connections.values(),
-                ]:  # that tells the others to leave; they stay warm
-                    connection.hang_up()
+                for connection in [*connections, *followers.connections.values()]:
+                    connection.hang_up()  # that tells the others to leave; they stay warm
                 if exceptions.spoils_cuda(str(error)):  # the other ranks may have run into the same
                     pool.dismiss()
                 if isinstance(error, Exception) and not errors.is_pruning(error):
@@ -125,53 +122,6 @@ def _lead(
                 verdict = followers.verdict(payload.classes, error, None)
                 watchdog.send_others_away()
             raise verdict from verdict.__cause__
-
-
-def _invite(
-    this_call: call.Call, rendezvous: group.Rendezvous, stack: ExitStack
-) -> tuple[list[Connection], monitor.Monitor]:
-    """Hand the call to the pool and wait until each rank has dialled in. Ranks that died while idle are replaced."""
-    layout = this_call.layout
-    state, random_state = ProcessState.capture(), RandomState.capture(this_call.device)
-    for is_last_try in (False, True):
-        connections: dict[tuple[int, int], Connection] = {}
-        with closing(Listener(rendezvous.host)) as listener:
-            tasks = {
-                rank: actor.take_part.remote(
-                    follower.Invitation(
-                        rank, layout, listener.address, rendezvous, state, random_state, this_call.in_trial
-                    )
-                )
-                for rank, actor in pool.followers_for(layout).items()
-            }
-            lost = None
-            while len(connections) < 2 * len(tasks) and lost is None:
-                if (caller := listener.accept(0.05)) is not None:
-                    rank, purpose, connection = caller
-                    connections[rank, purpose] = stack.enter_context(closing(connection))
-                else:
-                    lost = _first_lost(tasks)
-        if lost is None:
-            followers = monitor.Monitor(
-                {rank: connections[rank, follower.STATUS] for rank in tasks}, tasks, rendezvous.timeout
-            )
-            stack.callback(followers.selector.close)
-            return [connections[rank, follower.CHANNEL] for rank in tasks], followers
-        pool.dismiss()
-        if is_last_try:
-            raise lost
-    raise AssertionError("unreachable")
-
-
-def _first_lost(tasks: Mapping[int, Any]) -> RuntimeError | None:
-    for rank, task in tasks.items():
-        if ray.wait([task], timeout=0)[0]:
-            try:
-                ray.get(task)
-            except ray.exceptions.RayError as error:
-                return RuntimeError(f"Could not start rank {rank}: {error}")
-            return RuntimeError(f"Could not start rank {rank}: it cannot connect to rank 0.")
-    return None
 
 
 def _check_cards_differ(this_call: call.Call) -> None:

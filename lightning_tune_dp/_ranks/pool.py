@@ -4,9 +4,15 @@ The pool belongs to the process, because libraries such as darts copy a strategy
 actors are never detached or restarted, so they end with this process however it ends.
 """
 
+import os
 import sys
-from typing import Any
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Any, TypeVar
 
+import psutil
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
 
@@ -15,8 +21,29 @@ from lightning_tune_dp._ranks.process import environment
 from lightning_tune_dp._ranks.process.layout import Layout, Rank
 from lightning_tune_dp._ranks.process.process_state import ProcessState
 
-_followers: dict[int, tuple[object, Any]] = {}
-"""For each rank: the circumstances that it was started in, and its actor."""
+T = TypeVar("T")
+_SECONDS_TO_ANSWER = 30
+
+
+class Stage(Enum):
+    UNSTARTED = auto()
+    NEW = auto()
+    WARM = auto()
+    """It has got through the start of a call."""
+
+
+@dataclass
+class _Follower:
+    circumstances: object
+    """Those that it was started in."""
+    actor: Any
+    first_answer: Any
+    process: psutil.Process | None = None
+    """Once it is known, on this machine."""
+    is_warm: bool = False
+
+
+_followers: dict[int, _Follower] = {}
 
 
 def followers_for(layout: Layout, preload: list[str] | None = None) -> dict[int, Any]:
@@ -28,18 +55,39 @@ def followers_for(layout: Layout, preload: list[str] | None = None) -> dict[int,
     for rank in layout.ranks[1:]:
         node = rank.node
         circumstances = (*shared, node.bundle, node.remote_id, node.gpus_to_claim, rank.local_rank, rank.device)
-        if rank.index in _followers and _followers[rank.index][0] != circumstances:
+        if rank.index in _followers and _followers[rank.index].circumstances != circumstances:
             dismiss(rank.index)
         if rank.node_rank not in masks and rank.local_rank:
             masks[rank.node_rank] = followers[rank.index - rank.local_rank].masks.remote()
         if rank.index not in _followers:
             own = masks.get(rank.node_rank, {} if node.gpus_to_claim else {environment.MASK: ""})
-            _followers[rank.index] = circumstances, _start(rank, own)
-            _followers[rank.index][1].warm_up.remote(
-                rank, ProcessState.capture(), _heavy_modules() if preload is None else preload
-            )
-        followers[rank.index] = _followers[rank.index][1]
+            actor = _start(rank, own)
+            _followers[rank.index] = _Follower(circumstances, actor, actor.masks.remote())
+            actor.warm_up.remote(rank, ProcessState.capture(), _heavy_modules() if preload is None else preload)
+        followers[rank.index] = _followers[rank.index].actor
     return followers
+
+
+def stage_of(rank: int) -> Stage:
+    if (follower := _followers[rank]).is_warm:
+        return Stage.WARM
+    return Stage.NEW if ray.wait([follower.first_answer], timeout=0)[0] else Stage.UNSTARTED
+
+
+def note_started(rank: int, pid_here: int | None) -> None:
+    if (follower := _followers.get(rank)) is not None and not follower.is_warm:
+        follower.is_warm = True
+        with suppress(psutil.Error):
+            follower.process = None if pid_here is None else psutil.Process(pid_here)
+
+
+def ask_each(question: Callable[[], T]) -> dict[int, T]:
+    """Each answers once it has cleaned up after the last call. One that does not is left out."""
+    answers = {}
+    for rank, answer in {rank: each.actor.ask.remote(question) for rank, each in _followers.items()}.items():
+        with suppress(ray.exceptions.RayError):
+            answers[rank] = ray.get(answer, timeout=_SECONDS_TO_ANSWER)
+    return answers
 
 
 def _heavy_modules() -> list[str]:
@@ -57,15 +105,17 @@ def _start(rank: Rank, masks: Any) -> Any:
     # The trial's own actor holds all of the first bundle, so an actor that asked for anything there would never start.
     gpus = node.gpus_to_claim if rank.local_rank == 0 else 0
     actor = ray.remote(num_cpus=0, num_gpus=gpus, max_restarts=0, scheduling_strategy=placement)(FollowerActor)
-    return actor.remote(rank.index, masks, rank.device.mask)
+    is_beside_a_trial = node.bundle is not None and node.remote_id is None
+    return actor.remote(rank.index, masks, rank.device.mask, os.getpid() if is_beside_a_trial else None)
 
 
 def dismiss(*ranks: int) -> None:
     """End those ranks, or all of them. The next call starts new ones."""
     for rank in ranks or list(_followers):
-        _, actor = _followers.pop(rank, (None, None))
-        if actor is not None and ray.is_initialized():
-            try:
-                ray.kill(actor)
-            except (ValueError, ray.exceptions.RayError):
-                continue  # it belonged to a Ray that has since been shut down
+        if (follower := _followers.pop(rank, None)) is None or not ray.is_initialized():
+            continue
+        with suppress(ValueError, ray.exceptions.RayError):  # it belonged to a Ray that has since been shut down
+            ray.kill(follower.actor)
+        with suppress(psutil.Error):  # a stopped process cannot obey Ray, and would keep its card
+            if follower.process is not None and follower.process.status() == psutil.STATUS_STOPPED:
+                follower.process.kill()

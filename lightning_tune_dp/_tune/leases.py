@@ -1,31 +1,24 @@
 """Cards for trials that share them, or need room on them.
 
-Ray packs fractions onto the fullest card and knows nothing of other people's memory. So one broker on each node takes
-whole cards from Ray and leases shares of them to trials. A lease belongs to the trial's process, as Ray's own GPUs do:
-CUDA reads its mask once, so a reused actor cannot move. The broker watches those processes, and gives everything back
-soon after the last has gone.
+Ray packs fractions onto the fullest card and knows nothing of other people's memory, so a broker chooses. A lease
+belongs to the trial's process, as Ray's own GPUs do: CUDA reads its mask once, so a reused actor cannot move.
 """
 
 import os
 import sys
 import threading
 import time
-from contextlib import suppress
-from typing import Any
 
 import psutil
 import ray
-from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from lightning_tune_dp._log import count, log
-from lightning_tune_dp._ranks.internals import ray_internals
+from lightning_tune_dp._ranks import pool
 from lightning_tune_dp._ranks.process import cards, environment
-from lightning_tune_dp._tune.ledger import Ledger, Need
+from lightning_tune_dp._tune import broker
+from lightning_tune_dp._tune.ledger import Need
 
-_POLL_SECONDS = 0.25
-_IDLE_SECONDS = 1.5
 _SECONDS_BETWEEN_MESSAGES = 60
-_SECONDS_FOR_A_CLAIM = 30
 
 _held: list[cards.Card] = []
 
@@ -44,7 +37,7 @@ def acquire(need: Need) -> None:
             memory = "" if need.memory_gb is None else f" with {need.memory_gb:g} GB free"
             log.warning("Waiting for %s%s: %s.", count(need.devices, "GPU"), memory, reason)
             said_at = time.monotonic()
-        time.sleep(_POLL_SECONDS)
+        time.sleep(broker.POLL_SECONDS)
     _check_mask_took_effect()
 
 
@@ -60,109 +53,40 @@ def _check_mask_took_effect() -> None:
 
 def _ask_broker(need: Need) -> str | None:
     """None once the cards are held, otherwise the reason to wait, which is empty if not worth telling."""
-    node = ray.get_runtime_context().get_node_id()
-    options = {"name": f"lightning_tune_dp cards of {node}", "get_if_exists": True, "lifetime": "detached"}
     try:
-        broker = _on_this_node(_Broker, 0).options(**options).remote()
-        answer = ray.get(broker.ask.remote(os.getpid(), need))
-    except (ray.exceptions.ActorDiedError, ValueError):
+        answer = ray.get(broker.of_this_node().ask.remote(os.getpid(), need))
+        if isinstance(answer, str):
+            return answer
+        lender = psutil.Process(answer.broker)
+    except (ray.exceptions.RayActorError, ValueError, psutil.NoSuchProcess):
         return ""  # it was just retiring
-    if isinstance(answer, str):
-        return answer
-    _held[:] = answer
+    _held[:] = answer.cards
     os.environ[environment.MASK] = ",".join(card.uuid for card in _held)
+    threading.Thread(target=_end_with, args=(lender,), name="watching the lease", daemon=True).start()
     return None
 
 
+def _end_with(lender: psutil.Process) -> None:
+    while broker.is_alive(lender):
+        time.sleep(broker.POLL_SECONDS)
+    log.error(
+        "The broker of this node's cards has died, and Ray may give them to others. So this trial's process ends."
+    )
+    os._exit(1)
+
+
 def _room_again(need: Need) -> str | None:
+    """What the trial's own ranks still hold from the last trial is theirs to use."""
     if need.memory_gb is None:
         return None
+    now = {card.uuid: card for card in cards.survey()}
+    if not (tight := [rank for rank, card in enumerate(_held) if now.get(card.uuid, card).free_gb < need.memory_gb]):
+        return None
+    own = pool.ask_each(cards.reserved_by_torch_gb) | {0: cards.reserved_by_torch_gb()}
+    room = {now[_held[rank].uuid]: now[_held[rank].uuid].free_gb + own.get(rank, 0) for rank in tight}
     busy = [
-        card.describe_busy(card.free_gb)
-        for card in cards.survey()
-        if any(card.uuid == held.uuid for held in _held) and card.free_gb + cards.CONTEXT_GB < need.memory_gb
+        card.describe_busy(free_gb) for card, free_gb in room.items() if free_gb + cards.CONTEXT_GB < need.memory_gb
     ]
-    return (
-        f"{'; '.join(busy)}. A reused actor keeps its cards; with `reuse_actors=False` trials can move"
-        if busy
-        else None
-    )
-
-
-def _on_this_node(actor: type, gpus: int) -> Any:
-    here: Any = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
-    return ray.remote(num_cpus=0, num_gpus=gpus, scheduling_strategy=here)(actor)
-
-
-class _Claim:
-    """Holds whole cards, so that Ray gives them to nobody else. It never touches them."""
-
-    def ids(self) -> list[str]:
-        return [str(entry) for entry in ray.get_gpu_ids()]
-
-
-class _Broker:
-    def __init__(self) -> None:
-        self._ledger = Ledger()
-        self._ids: list[str] = []
-        self._claims: list[Any] = []
-        self._pending: tuple[Any, float] | None = None
-        self._lock = threading.Lock()
-        self._needed_at = time.monotonic() + _SECONDS_FOR_A_CLAIM  # its first caller may be slow to come
-        self._retiring = False
-        self._handle = ray.get_runtime_context().current_actor
-        threading.Thread(target=self._retire_when_idle, daemon=True).start()
-
-    def ask(self, pid: int, need: Need) -> list[cards.Card] | str:
-        with self._lock:
-            if self._retiring:
-                return ""
-            self._forget_the_dead()
-            reserved = [card for card in cards.survey() if any(map(card.is_called, self._ids))]
-            answer = self._ledger.grant(psutil.Process(pid), need, reserved)
-            if isinstance(answer, str) and self._claim_more():
-                answer = ""
-            self._needed_at = time.monotonic()
-            return answer
-
-    def _claim_more(self) -> bool:
-        """Take whatever cards Ray has free on this node. Returns whether some are on their way."""
-        if self._pending is None:
-            if free := ray_internals.free_gpus(ray.get_runtime_context().get_node_id()):
-                self._claim(free)
-            return free > 0
-        ids, since = self._pending
-        if ray.wait([ids], timeout=0)[0]:
-            self._ids += ray.get(ids)
-            self._pending = None
-        elif time.monotonic() - since > _SECONDS_FOR_A_CLAIM:  # someone else was quicker
-            ray.kill(self._claims.pop())
-            self._claim(1)
-            return False
-        return True
-
-    def _claim(self, gpus: int) -> None:
-        self._claims.append(_on_this_node(_Claim, gpus).remote())
-        self._pending = self._claims[-1].ids.remote(), time.monotonic()
-
-    def _forget_the_dead(self) -> None:
-        for holder in list(self._ledger.leases):
-            if not _is_alive(holder):
-                del self._ledger.leases[holder]
-
-    def _retire_when_idle(self) -> None:
-        while not self._retiring:
-            time.sleep(_POLL_SECONDS)
-            with self._lock:
-                self._forget_the_dead()
-                if self._ledger.leases:
-                    self._needed_at = time.monotonic()
-                self._retiring = time.monotonic() - self._needed_at > _IDLE_SECONDS
-        for actor in [*self._claims, self._handle]:
-            ray.kill(actor)
-
-
-def _is_alive(process: Any) -> bool:
-    with suppress(psutil.NoSuchProcess):
-        return bool(process.is_running() and process.status() != psutil.STATUS_ZOMBIE)
-    return False
+    if not busy:
+        return None
+    return f"{'; '.join(busy)}. A reused actor keeps its cards; with `reuse_actors=False` trials can move"

@@ -20,8 +20,8 @@ class Ledger:
         self.leases: dict[Hashable, tuple[Need, list[Card]]] = {}
         self._free_without_us: dict[str, float] = {}
 
-    def grant(self, holder: Hashable, need: Need, cards: Sequence[Card]) -> list[Card] | str:
-        """The chosen cards, or else the reason to wait. `cards` are those reserved, as NVML shows them now."""
+    def choose(self, need: Need, cards: Sequence[Card]) -> list[Card] | str:
+        """The best of those cards, as NVML shows them now, or else the reason to wait."""
         room = {card.uuid: self._room_gb(card) for card in cards}
         with_share = [card for card in cards if self._load(card) + need.fraction <= 1 + _SLACK]
         fitting = [card for card in with_share if room[card.uuid] >= (need.memory_gb or 0) or need.memory_gb is None]
@@ -31,9 +31,7 @@ class Ledger:
             fitting.sort(key=lambda card: (self._load(card), -room[card.uuid], card.index))
         else:
             fitting.sort(key=lambda card: (-room[card.uuid], self._load(card), card.index))
-        chosen = sorted(fitting[: need.devices], key=lambda card: card.index)
-        self.leases[holder] = need, chosen
-        return chosen
+        return sorted(fitting[: need.devices], key=lambda card: card.index)
 
     def _needs_on(self, card: Card) -> list[Need]:
         return [need for need, held in self.leases.values() if any(card.uuid == other.uuid for other in held)]
@@ -50,7 +48,7 @@ class Ledger:
 
     def _reason(self, need: Need, cards: Sequence[Card], with_share: Sequence[Card], room: dict[str, float]) -> str:
         if len(cards) < need.devices:
-            return f"Ray has given this search only {len(cards)} of this node's GPUs so far"
+            return f"other jobs hold all but {len(cards)} of this node's GPUs from Ray, as `ray status` shows"
         notes = []
         for card in cards:
             if card not in with_share:

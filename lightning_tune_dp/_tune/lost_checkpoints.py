@@ -16,7 +16,7 @@ from ray import tune
 from lightning_tune_dp._log import count, log
 from lightning_tune_dp._ranks.internals import ray_internals
 from lightning_tune_dp._tune import checkpoint_staging
-from lightning_tune_dp._tune.trial import KEY, Trial
+from lightning_tune_dp._tune.trial import KEY, Trial, note_in
 
 _TAIL_BYTES = 2**16
 """torch's files are zip archives, which end with checksums of their parts."""
@@ -36,11 +36,12 @@ def report(trial: Trial, result: dict[str, Any], checkpoint: tune.Checkpoint | N
 
 def catch_up(trial: Trial) -> None:
     """Afterwards `tune.get_checkpoint()` is the trial's newest whole checkpoint."""
-    given = trial.id if trial.checkpoint is None else trial.checkpoint.get_metadata().get(KEY, {}).get("id", "")
+    given = trial.id if trial.checkpoint is None else (note_in(trial.checkpoint) or {}).get("id", "")
     if not given.startswith(trial.id):  # a donor's under PBT, so what is in the folder belongs to another config
         return
     trial.last_checkpoint_id = given
     while (note := _note_if_whole(stored := _next_in_folder())) and note.get("follows") == trial.last_checkpoint_id:
+        note_in(stored)  # refuses a later format
         *earlier, last = note["results"]
         log.info("Trial %s: found a checkpoint and %s that Tune had lost.", trial.id, count(len(earlier) + 1, "result"))
         for result in earlier:

@@ -80,7 +80,7 @@ class Trainable:
 
     def unpickled(self) -> Callable[..., Any]:
         if self._function is None:
-            with importing.quickly():
+            with importing.quickly(), importing.of_what_was_sent():
                 self._function = pickle.loads(self._pickled)
                 importing.ahead_of_need(self._modules)
         return self._function

@@ -1,5 +1,6 @@
 """The trial that this process is running, for Tune or for `optimize`."""
 
+import os
 import time
 import weakref
 from collections import deque
@@ -17,6 +18,25 @@ from lightning_tune_dp._tune.reservation import Bundle, Reservation
 
 KEY = "lightning_tune_dp"
 """Our entry, both in a Lightning file and in the metadata of Tune's checkpoint. Users store these."""
+FORMAT = 2
+_SECONDS_TO_UNWIND = 600
+"""Tune gives a stopped trial 2, and then fails the next one on that actor. Loggers and NCCL can take longer."""
+
+
+def check_format(found: int, newest: int, what: str) -> None:
+    if found > newest:
+        raise ValueError(
+            f"{what} has format {found}, and this release of lightning_tune_dp reads formats up to {newest}. It was "
+            "written by a later one: run `pip install --upgrade lightning-tune-dp`."
+        )
+
+
+def note_in(checkpoint: Any) -> dict[str, Any] | None:
+    """Our entry in the metadata of one of Tune's checkpoints."""
+    note: dict[str, Any] | None = checkpoint.get_metadata().get(KEY) if checkpoint else None
+    if note is not None:
+        check_format(note["format"], FORMAT, f"The checkpoint {checkpoint.path}")
+    return note
 
 
 @dataclass
@@ -116,6 +136,7 @@ def begin(request: Request | None, *, leased: bool = False) -> Trial | None:
     from ray import tune
 
     def read() -> Trial:
+        os.environ.setdefault("TUNE_FUNCTION_THREAD_TIMEOUT_S", str(_SECONDS_TO_UNWIND))
         return Trial(tune.get_context().get_trial_id(), _reservation(bundles(), request, leased), tune.get_checkpoint())
 
     trial: Trial = ray_internals.trial_slot(__name__, read)

@@ -8,6 +8,7 @@ from ray import tune
 
 from lightning_tune_dp._log import log
 from lightning_tune_dp._ranks.internals import ray_internals
+from lightning_tune_dp._ranks.process import importing
 from lightning_tune_dp._tune import capacity, reservation, tune_trial
 from lightning_tune_dp._tune.request import Config, Request
 from lightning_tune_dp._tune.trainable import Trainable
@@ -64,6 +65,7 @@ def with_devices(
 
 
 def _reserve(trainable: Trainable, config: Config) -> tune.PlacementGroupFactory:
+    importing.refuse_to_start_others()
     request = trainable.request
     try:
         plan = capacity.plan_for(request, request.devices_for(config))

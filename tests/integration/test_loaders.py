@@ -266,3 +266,19 @@ def test_workers_of_different_ranks_draw_different_noise():
     data = DataLoader(Augmented("global"), 4, num_workers=1, generator=torch.Generator().manual_seed(0))
     trainer_for(pl, 2, max_steps=1).fit(model := build(pl, Model), data)
     assert abs(model.noise[0] - model.noise[1]) > 1e-6
+
+
+def test_a_sanity_check_reads_only_the_indices_that_it_uses():
+    class Counting:
+        drawn = 0
+
+        def __len__(self):
+            return 3_000_000
+
+        def __iter__(self):
+            for self.drawn in range(1, len(self) + 1):
+                yield self.drawn % 8
+
+    validation = DataLoader(rows(8), 4, sampler=(sampler := Counting()))
+    trainer_for(pl, 2, max_steps=1).fit(build(pl), loader(16, 4), validation)
+    assert sampler.drawn == 8

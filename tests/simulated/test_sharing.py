@@ -2,17 +2,21 @@
 
 import os
 import signal
+import time
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import optuna
 import pytest
 import ray
 import torch
 from ray import tune
 
-from lightning_tune_dp import run_on_ranks, with_devices
+from lightning_tune_dp import optimize, run_on_ranks, with_devices
+from lightning_tune_dp._tune import broker
 from tests.models import from_every_rank
-from tests.searches import assert_no_errors, first_time, meet, note, notes, run_example, search, wait_until
+from tests.searches import assert_no_errors, first_time, meet, note, notes, run_example, run_python, search, wait_until
 from tests.simulated import cards
 
 GB = 2**30
@@ -38,9 +42,10 @@ def test_shares_are_spread_capped_reused_and_given_back(no_cluster, monkeypatch,
 
     def train(config):
         torch.zeros(1).cuda()
-        entry = {"pids": run_on_ranks(function, config["number"]), "free": ray.available_resources().get("GPU", 0)}
-        note(tmp_path / "trials", entry)
+        note(tmp_path / "trials", {"pids": run_on_ranks(function, config["number"])})
         meet(tmp_path / "met", 3)
+        if config["number"] == 0:
+            assert not ray.available_resources().get("GPU")
         if first_time(tmp_path / "killed"):
             os.kill(os.getpid(), signal.SIGKILL)
         meet(tmp_path / "met", 4)  # the fourth can start only on the shares of the one that was killed
@@ -53,7 +58,6 @@ def test_shares_are_spread_capped_reused_and_given_back(no_cluster, monkeypatch,
     assert all(len(set(trial)) == 2 for trial in held)
     assert Counter(card for trial in held[:3] for card in trial) == dict.fromkeys({6, 2, 7, 1} - {taken}, 2)
     assert taken not in {card for trial in held for card in trial}
-    assert {trial["free"] for trial in trials} == {0}
     assert len({trial["pids"][0] for trial in trials}) < 6
     assert "4 GPUs, 0.5 of each of 2 for each trial: 4 trials at a time." in caplog.text
     wait_until(lambda: ray.available_resources().get("GPU") == 3, seconds=10)
@@ -77,6 +81,42 @@ def test_trials_avoid_busy_cards_and_wait_for_room(cluster, tmp_path):
     assert held[6] in held[:6]
     assert "gpu0 is busy, with 2.0 of 16.0 GB free" in worker_logs()
     assert not cards.touched(os.getpid())
+
+
+def test_two_peoples_searches_share_one_broker_and_hold_only_the_cards_in_use(cluster, tmp_path):
+    def objective(trial):
+        note(tmp_path / "cards", os.environ["CUDA_VISIBLE_DEVICES"])
+        meet(tmp_path / "met", 2)
+        wait_until(lambda: ray.available_resources().get("GPU") == 8 - len(set(notes(tmp_path / "cards"))))
+        meet(tmp_path / "counted", 2)
+        return 0
+
+    def person():
+        optimize(study := optuna.create_study(), objective, n_trials=1, gpu_memory_gb=4)
+        return study.trials[0].state.name
+
+    Path("person").write_bytes(ray.cloudpickle.dumps(person))
+    program = "import pickle, ray, sys; ray.init(sys.argv[1]); print(pickle.load(open('person', 'rb'))())"
+    with ThreadPoolExecutor(1) as pool:
+        other = pool.submit(run_python, "-c", program, ray.get_runtime_context().gcs_address)
+        assert person() == "COMPLETE"
+        assert "COMPLETE" in other.result()
+    wait_until(lambda: ray.available_resources().get("GPU") == 8, seconds=10)
+
+
+def test_trials_end_with_their_broker_and_do_not_wait_for_their_own_memory(cluster, tmp_path):
+    def objective(trial):
+        if trial.number == 0:
+            ray.kill(broker.of_this_node())
+            time.sleep(600)
+        if trial.number == 1:  # as a cache or a global would keep it
+            run_on_ranks(lambda: setattr(torch, "kept", torch.empty(9 * GB, dtype=torch.uint8, device="cuda")))
+        return os.getpid()
+
+    optimize(study := optuna.create_study(), objective, 2, n_trials=3, n_jobs=1, gpu_memory_gb=10, timeout=200)
+    assert [trial.state.name for trial in study.trials] == ["FAIL", "COMPLETE", "COMPLETE"]
+    assert study.trials[1].value == study.trials[2].value
+    wait_until(lambda: ray.available_resources().get("GPU") == 8, seconds=10)
 
 
 def test_a_lease_after_cuda_has_started_is_an_error(cluster):

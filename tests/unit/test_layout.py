@@ -10,7 +10,17 @@ import lightning_tune_dp
 PACKAGE = Path(lightning_tune_dp.__file__).parent
 ORDERS = {
     (): ["_cli", "_optuna", "_lightning", "_tune", "_ranks"],
-    ("_lightning",): ["comparing", "strategies", "loops", "callbacks", "data", "state", "metrics", "internals"],
+    ("_lightning",): [
+        "comparing",
+        "strategies",
+        "loops",
+        "callbacks",
+        "snapshots",
+        "data",
+        "state",
+        "metrics",
+        "internals",
+    ],
     ("_ranks",): ["failures", "transport", "process", "internals"],
 }
 FOREIGN = {"_ranks": {"lightning", "pytorch_lightning"}, "_tune": {"lightning"}, "_lightning": {"ray"}}

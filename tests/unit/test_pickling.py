@@ -1,7 +1,6 @@
 import threading
 import traceback
 
-import numpy as np
 import pytest
 import torch
 
@@ -34,14 +33,6 @@ def test_kinds_of_tensor(tensor):
     copy = pickling.loads(pickling.dumps(tensor), CPU)
     assert type(copy) is type(tensor)
     torch.testing.assert_close(copy, tensor)
-
-
-def test_a_memory_mapped_file_is_opened_again_on_the_same_machine(tmp_path):
-    np.save(tmp_path / "data.npy", np.arange(100_000))
-    with open(tmp_path / "sent", "wb") as file:
-        pickling.Pickler(file, same_machine=True).dump(np.load(tmp_path / "data.npy", mmap_mode="r"))
-    assert (tmp_path / "sent").stat().st_size < 1000
-    assert pickling.loads((tmp_path / "sent").read_bytes(), CPU)[-1] == 99_999
 
 
 class HoldsALockError(Exception):

@@ -53,6 +53,12 @@ def test_refusals_have_both_numbers(planned, reason):
     assert reason in planned.shortfall()
 
 
+def grant(ledger, holder, need, among):
+    if not isinstance(chosen := ledger.choose(need, among), str):
+        ledger.leases[holder] = need, chosen
+    return chosen
+
+
 def cards(*free):
     return [Card(index, f"GPU-{index}", "card", 16, gb) for index, gb in enumerate(free)]
 
@@ -61,20 +67,20 @@ def cards(*free):
 def test_shares_are_even_and_never_exceed_a_card(devices, fraction, trials):
     ledger, load = Ledger(), Counter()
     for holder in range(trials):
-        chosen = ledger.grant(holder, Need(devices, fraction, None), cards(*[16] * 8))
+        chosen = grant(ledger, holder, Need(devices, fraction, None), cards(*[16] * 8))
         assert len({card.index for card in chosen}) == devices
         load.update(card.index for card in chosen)
         assert max(load.values()) - min(load[index] for index in range(8)) <= 1
-    assert "leased to other trials" in ledger.grant("one too many", Need(devices, fraction, None), cards(*[16] * 8))
+    assert "leased to other trials" in grant(ledger, "one too many", Need(devices, fraction, None), cards(*[16] * 8))
     assert plan(devices, [SERVER | {"CPU": 999}], gpu_fraction=fraction).trials_at_once == trials
     assert int(1 / plan(devices, gpu_fraction=fraction).bundle["accelerator_type:A100"]) == trials
 
 
 def test_promised_memory_counts_once_whether_or_not_it_is_in_use_yet():
     ledger, need = Ledger(), Need(1, 0.25, 4)
-    assert [ledger.grant(holder, need, cards(9, 6, 3))[0].index for holder in "ab"] == [0, 1]
-    assert ledger.grant("c", need, cards(5, 2, 3))[0].index == 0  # a and b now use theirs
-    assert ledger.grant("d", need, cards(5, 2, 3)) == (
+    assert [grant(ledger, holder, need, cards(9, 6, 3))[0].index for holder in "ab"] == [0, 1]
+    assert grant(ledger, "c", need, cards(5, 2, 3))[0].index == 0  # a and b now use theirs
+    assert grant(ledger, "d", need, cards(5, 2, 3)) == (
         "gpu0 is busy, with 1.0 of 16.0 GB free; gpu1 is busy, with 2.0 of 16.0 GB free; "
         "gpu2 is busy, with 3.0 of 16.0 GB free"
     )

@@ -2,7 +2,8 @@
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack, nullcontext
+from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 from typing_extensions import override
@@ -20,14 +21,15 @@ _HOOKS = sorted(
     {name.removeprefix("on_") for name, _ in inspect.getmembers(Callback) if name.startswith("on_")}
     - {"exception", "load_checkpoint", "save_checkpoint"}
 )
+_AFTER_A_STEP = ("train_batch_end", "validation_epoch_end", "validation_end")
 _ON_ONE_RANK = {f"{loop}_batch_{edge}" for loop in ("validation", "test", "predict") for edge in ("start", "end")}
 
 
 class TuneReportCallback(Callback):
     """Reports to Tune once for all ranks, with a checkpoint from which a restarted trial goes on by itself.
 
-    A report that falls at the end of a training epoch is made once that epoch is complete, so that its checkpoint
-    holds the epoch's scheduler step and callback states. Outside a Tune trial the callback does nothing.
+    A report that follows a training step or ends an epoch is made once that step or epoch is complete, so that its
+    checkpoint holds the scheduler's step and all callbacks' states. Outside a Tune trial the callback does nothing.
 
     Args:
         metrics: The logged metrics to report: a name, a list of names, or a dict from the names that Tune should see
@@ -62,14 +64,14 @@ class TuneReportCallback(Callback):
         self._forget_call()
 
     def _end_call(self) -> None:
-        self._postponed.close()
         if self._progress is not None:
             self._progress.changes.close()
         self._forget_call()
 
     def _forget_call(self) -> None:
         self._progress: resuming.Progress | None = None
-        self._postponed = ExitStack()
+        self._postponed: list[dict[str, float] | None] = []
+        """The metrics of each report that waits for the end of its step or its epoch, or None to take them then."""
         self._warned = False
 
     @override
@@ -96,7 +98,17 @@ class TuneReportCallback(Callback):
             first = next(
                 callback for callback in sending.callbacks_of(trainer) if isinstance(callback, TuneReportCallback)
             )
-            self._progress = resuming.Progress(trainer, leads=first is self)
+            progress = self._progress = resuming.Progress(trainer, None if first is self else first._progress)
+            loop = TrainingLoop(trainer)
+
+            def then_report(run: Callable[..., None], *args: Any, epoch_ended: bool) -> None:
+                run(*args)
+                while self._postponed and (epoch_ended or not loop.epoch_is_ending):
+                    metrics = self._postponed.pop(0)
+                    self._report(trainer, progress, metrics, epoch_ended=epoch_ended, between_steps=True)
+
+            for seam, epoch_ended in ((loop.step_end, False), (loop.epoch_completed, True)):
+                progress.changes.enter_context(seam.wrapped(partial(then_report, epoch_ended=epoch_ended)))
 
     @override
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
@@ -143,24 +155,31 @@ class TuneReportCallback(Callback):
             progress.on_train_start(trainer)
         if hook not in self._on or progress.is_silent or trainer.sanity_checking:
             return
-        loop = TrainingLoop(trainer)
+        follows_a_step = hook in _AFTER_A_STEP and trainer.state.fn == "fit"
         if hook == "train_epoch_end" or (
-            hook == "validation_end" and trainer.state.fn == "fit" and loop.epoch_is_ending
+            hook == "validation_end" and follows_a_step and TrainingLoop(trainer).epoch_is_ending
         ):
-
-            def complete_and_report(complete: Callable[[], None]) -> None:
-                self._postponed.close()
-                complete()
-                self._report(trainer, progress, epoch_ended=True)
-
-            self._postponed.enter_context(loop.epoch_completed.wrapped(complete_and_report))
+            self._postponed.append(None)
             return
         if hook.endswith("_epoch_end") and hasattr(trainer.strategy, "pool_logged_values"):
             trainer.strategy.pool_logged_values()
-        self._report(trainer, progress, epoch_ended=False)
+        metrics = self._choose_metrics(trainer, epoch_ended=False) if trainer.is_global_zero else {}
+        if follows_a_step:
+            self._postponed.append(metrics)
+        else:
+            self._report(trainer, progress, metrics, epoch_ended=False, between_steps=False)
 
-    def _report(self, trainer: Trainer, progress: resuming.Progress, *, epoch_ended: bool) -> None:
-        metrics = self._choose_metrics(trainer, epoch_ended) if trainer.is_global_zero else {}
+    def _report(
+        self,
+        trainer: Trainer,
+        progress: resuming.Progress,
+        metrics: dict[str, float] | None,
+        *,
+        epoch_ended: bool,
+        between_steps: bool,
+    ) -> None:
+        if metrics is None:
+            metrics = self._choose_metrics(trainer, epoch_ended) if trainer.is_global_zero else {}
         if not trainer.strategy.broadcast(bool(metrics)):
             return
         progress.reports += 1
@@ -170,7 +189,7 @@ class TuneReportCallback(Callback):
         readings = reporting.read_meters()
         saves = self._save_checkpoints and trainer.strategy.broadcast(is_due)
         with (
-            progress.checkpoint(trainer, self._filename, epoch_ended=epoch_ended)
+            progress.checkpoint(trainer, self._filename, epoch_ended=epoch_ended, between_steps=between_steps)
             if saves
             else nullcontext() as checkpoint
         ):

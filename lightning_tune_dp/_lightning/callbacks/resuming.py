@@ -15,12 +15,12 @@ import torch
 
 from lightning_tune_dp._lightning.internals import checkpoints
 from lightning_tune_dp._lightning.internals.namespaces import Trainer, namespace_of
+from lightning_tune_dp._lightning.snapshots.recorder import Recorder
 from lightning_tune_dp._ranks.internals import torch_internals
 from lightning_tune_dp._tune import trial
-from lightning_tune_dp._tune.trial import KEY
+from lightning_tune_dp._tune.trial import FORMAT, KEY
 from lightning_tune_dp._upstream import replaced
 
-_FORMAT = 1
 _last_fit: WeakKeyDictionary[Any, tuple[int, list[Any]]] = WeakKeyDictionary()
 """For each Trainer: the number of its last fit, and the optimizer settings that the model then asked for."""
 
@@ -28,9 +28,9 @@ _last_fit: WeakKeyDictionary[Any, tuple[int, list[Any]]] = WeakKeyDictionary()
 class Progress:
     """One Trainer call's place in its trial, on one rank."""
 
-    def __init__(self, trainer: Trainer, *, leads: bool) -> None:
-        """Every rank calls this, during `setup`. If a Trainer has several report callbacks, the first one `leads`."""
-        self.reports = 0
+    def __init__(self, trainer: Trainer, leader: "Progress | None") -> None:
+        """Every rank calls this, during `setup`. If a Trainer has several report callbacks, the first one leads."""
+        self.reports, leads = 0, leader is None
         self.changes = ExitStack()
         """What has been changed in the Trainer for this call."""
         self.record_being_saved: dict[str, Any] | None = None
@@ -40,12 +40,16 @@ class Progress:
         this, place = trial.of_tune(), None
         if this is not None and trainer.is_global_zero:
             this.reporting_calls += leads
-            note = this.checkpoint.get_metadata().get(KEY) if this.checkpoint else None
+            note = trial.note_in(this.checkpoint)
             place = (this.id, this.reporting_calls - 1, note)
         agreed: Any = trainer.strategy.broadcast(place) or (None, 0, None)
         self._trial_id, self._number, note = agreed
         resumes = note is not None and self._fits and note["fit"] == self._number
         self.is_silent = self._trial_id is None or (note is not None and not resumes and self._number <= note["call"])
+        self._recorder: Recorder | None = leader and leader._recorder  # type: ignore[assignment]
+        if leads and self._fits and not self.is_silent:
+            self._recorder = Recorder(trainer)
+            self.changes.enter_context(self._recorder.attached())
         if resumes and leads:
             with this.checkpoint.as_directory() if this else nullcontext("") as directory:  # only rank 0 reads
                 self._loaded = checkpoints.preload(trainer, os.path.join(directory, note["filename"]))
@@ -53,7 +57,10 @@ class Progress:
     def on_load(self, checkpoint: dict[str, Any]) -> None:
         """If the user passed a `ckpt_path`, Lightning has loaded that in place of ours."""
         if checkpoint is self._loaded:
-            self._restored = checkpoint[KEY]
+            self._restored = record = checkpoint[KEY]
+            trial.check_format(record["format"], FORMAT, "The trial's checkpoint")
+            if record.get("snapshot") and self._recorder is not None:
+                self._recorder.go_on_from(record["snapshot"])
         self._loaded = None
 
     def on_fit_start(self, trainer: Trainer) -> None:
@@ -78,6 +85,8 @@ class Progress:
             return
         if record["trial_id"] != self._trial_id:
             _apply_mutations(trainer, record["optimizer_settings"], _last_fit[trainer][1])
+        if record.get("snapshot"):
+            return
         if not record["epoch_ended"]:
             checkpoints.resume_in_mid_epoch(trainer)
             return
@@ -85,11 +94,13 @@ class Progress:
         checkpoints.resume_at_epoch_start(trainer)
 
     @contextmanager
-    def checkpoint(self, trainer: Trainer, filename: str, *, epoch_ended: bool) -> Iterator[Any]:
+    def checkpoint(self, trainer: Trainer, filename: str, *, epoch_ended: bool, between_steps: bool) -> Iterator[Any]:
         """Every rank calls this, and rank 0 gets the checkpoint."""
+        snapshot = self._recorder.take(epoch_ended=epoch_ended) if self._recorder and between_steps else None
         fit, settings = _last_fit.get(trainer, (None, []))
         self.record_being_saved = {
-            "format": _FORMAT,
+            "format": FORMAT,
+            "snapshot": snapshot,
             "trial_id": self._trial_id,
             "reports": self.reports,
             "epoch_ended": epoch_ended,
@@ -104,15 +115,28 @@ class Progress:
             "pieces": getattr(trainer.strategy, "state_of_pieces", dict)(),
         }
         with ExitStack() as stack:
+            stack.enter_context(_writing_at_once(trainer))
             url, checkpoint = stack.enter_context(_staging(trainer)) if trainer.is_global_zero else (None, None)
             try:
                 trainer.save_checkpoint(f"{trainer.strategy.broadcast(url)}/{filename}", weights_only=False)
             finally:
                 self.record_being_saved = None
             if checkpoint is not None:
-                note = {"format": _FORMAT, "call": self._number, "fit": fit, "filename": filename}
+                note = {"format": FORMAT, "call": self._number, "fit": fit, "filename": filename}
                 checkpoint.set_metadata({KEY: note})
             yield checkpoint
+
+
+@contextmanager
+def _writing_at_once(trainer: Trainer) -> Iterator[None]:
+    """Tune copies the folder as it is reported, so the file cannot be left to a thread."""
+    writer: Any = trainer.strategy.checkpoint_io
+    if isinstance(writer, namespace_of(trainer).plugins.AsyncCheckpointIO):
+        trainer.strategy.checkpoint_io = writer.checkpoint_io
+    try:
+        yield
+    finally:
+        trainer.strategy.checkpoint_io = writer
 
 
 def _staging(trainer: Trainer) -> AbstractContextManager[tuple[str, Any]]:

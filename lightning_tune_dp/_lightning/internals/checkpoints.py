@@ -1,11 +1,12 @@
-"""Choosing a checkpoint, and making Lightning's loops go on from one."""
+"""Choosing a checkpoint, and making Lightning's loops go on from one that has no snapshot, as in format 1."""
 
 import inspect
 from contextlib import ExitStack
 from typing import Any
 
 from lightning_tune_dp._lightning.internals import data
-from lightning_tune_dp._lightning.internals.namespaces import Trainer, namespace_of
+from lightning_tune_dp._lightning.internals.namespaces import Trainer
+from lightning_tune_dp._lightning.internals.position import Position
 from lightning_tune_dp._upstream import Seam, assign, replaced
 
 
@@ -25,9 +26,7 @@ def preload(trainer: Trainer, path: str) -> dict[str, Any]:
 def resume_at_epoch_start(trainer: Trainer) -> None:
     """With `max_steps` Lightning takes every checkpoint to be from mid-epoch, and would run an empty epoch."""
     fit = trainer.fit_loop
-    assign(fit, "_restarting", False)
-    fit.epoch_loop.restarting = False
-    getattr(fit.epoch_loop, "reset_restart_stage", lambda: None)()
+    Position(trainer).stop_restarting()
     if hasattr(fit, "is_resuming"):  # before that existed, the epoch restarted them itself
         _restart_loaders(trainer)
 
@@ -47,7 +46,6 @@ def resume_in_mid_epoch(trainer: Trainer) -> None:
 
 def _restart_loaders(trainer: Trainer) -> Any:
     fit: data.Loop = trainer.fit_loop
-    for loader in data.loaders_of(fit):
-        namespace_of(trainer).loops.fit_loop._set_sampler_epoch(loader, fit.epoch_progress.current.processed)
+    Position(trainer).tell_samplers_the_epoch()
     assert fit._data_fetcher is not None
     return iter(fit._data_fetcher)

@@ -25,6 +25,8 @@ class TrainingLoop:
         self.after_batch_hooks = Seam(trainer._logger_connector, "on_batch_end")
         self.time_to_validate = Seam(epoch, "_should_check_val_fx")
         self.validation = Seam(epoch.val_loop, "run")
+        self.step_end = Seam(epoch, "on_advance_end")
+        """With the validation that follows the step, if one is due."""
         self.epoch_end = Seam(fit, "on_advance_end")
         self.epoch_completed = Seam(fit.epoch_progress, "increment_completed")
 

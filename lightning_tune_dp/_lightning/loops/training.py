@@ -146,6 +146,11 @@ class Training:
             parts.gathering.after_steps("train", run.collected)
         parts.boundary.meet()
 
+    def break_off(self) -> None:
+        """Between two steps: the ranks become one device, down to the gradients that they have accumulated."""
+        self._end_run()
+        self.gradients.finish_accumulating()
+
     def _time_to_validate(self, decide: Callable[[Fetcher], bool], fetcher: Fetcher) -> bool:
         if not self._parts.loop.validates_by_the_clock:
             return decide(fetcher)

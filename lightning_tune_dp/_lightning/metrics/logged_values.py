@@ -23,6 +23,7 @@ from lightning_tune_dp._ranks.transport.channel import Channel
 from lightning_tune_dp._upstream import Seam, replaced
 
 _NEUTRAL = {"mean": 0.0, "sum": 0.0, "max": -math.inf, "min": math.inf}
+_COMBINE = {"max": torch.maximum, "min": torch.minimum}
 _HOOKS_FOR_EACH_BATCH = ("step", "batch", "backward", "zero_grad")
 
 
@@ -67,6 +68,8 @@ class LoggedValues:
         self._devices: dict[str, torch.device] = {}
         self._new_step_keys: dict[str, None] = {}
         self._equal_steps: dict[str, _EqualSteps] = {}
+        self._carried: dict[str, list[Any]] = {}
+        """The sums of an epoch that was begun by other processes, until their keys are logged here."""
 
     @contextmanager
     def attached(self) -> Iterator[None]:
@@ -85,7 +88,7 @@ class LoggedValues:
         results = lightning_results.active(self._trainer)
         entries = {key: dict(vars(entry)) for key, entry in results.items()}
         means = {key: copy.copy(mean) for key, mean in self._equal_steps.items()}
-        step_keys = dict(self._new_step_keys)
+        step_keys, carried = dict(self._new_step_keys), dict(self._carried)
 
         def go_back() -> None:
             for key in list(results):
@@ -93,7 +96,7 @@ class LoggedValues:
                     vars(results[key]).update(entries[key])
                 else:
                     del results[key]
-            self._equal_steps, self._new_step_keys = means, step_keys
+            self._equal_steps, self._new_step_keys, self._carried = means, step_keys, carried
 
         return go_back
 
@@ -132,6 +135,9 @@ class LoggedValues:
             log(hook, name, value, **options)
         self._devices[key] = value.device
         recipe = self._recipes[key] = Recipe(hook, name, options, value.dtype, asks_for_sync)
+        if key in self._carried:
+            self._add_carried(key, results[key])
+            is_new = False
         if self.slice is None:
             return
         if options["on_step"] and step_value is not None and step_value is not value:
@@ -175,6 +181,31 @@ class LoggedValues:
 
     # The values of an epoch
 
+    def sums_so_far(self) -> dict[str, list[Any]]:
+        """This rank's, in the middle of a training epoch, as plain values."""
+        sums = dict(self._carried)
+        for key, entry in lightning_results.active(self._trainer).valid_items():
+            if entry.meta.on_epoch and entry.is_tensor and self._counts(key):
+                weight = entry.cumulated_batch_size.item() if self._recipes[key].reduction == "mean" else 0
+                mean = self._equal_steps.get(key, _EqualSteps())
+                sums[key] = [(entry.value.item(), weight, float(mean.total), mean.shares, sorted(mean.sizes))]
+        return sums
+
+    def carry_on(self, everyone: Sequence[Mapping[str, list[Any]]]) -> None:
+        """Rank 0 takes all of them, since it has a part in every step."""
+        for key, sums in (entry for theirs in everyone for entry in theirs.items() if self._channel.rank == 0):
+            self._carried[key] = [*self._carried.get(key, ()), *sums]
+
+    def _add_carried(self, key: str, entry: Entry) -> None:
+        reduction, mean = self._recipes[key].reduction, _EqualSteps()
+        for value, weight, total, shares, sizes in self._carried.pop(key):
+            entry.value = _COMBINE.get(reduction, torch.add)(entry.value, entry.value.new_full((), value))
+            if reduction == "mean":
+                entry.cumulated_batch_size = entry.cumulated_batch_size + weight
+                mean = _EqualSteps(mean.total + total, mean.shares + shares, mean.sizes.union(sizes))
+        if mean.shares:
+            self._equal_steps[key] = mean
+
     def pool_epoch(self, samples: float, *, whole: bool = True) -> None:
         """Every rank calls this, and may do so again.
 
@@ -183,6 +214,8 @@ class LoggedValues:
             whole: Whether the hooks after the steps have seen what one device would.
         """
         results = lightning_results.active(self._trainer)
+        if results.training:
+            self._carried.clear()
         own = {key: self._part(key, entry, samples) for key, entry in results.valid_items() if entry.meta.on_epoch}
         means = {key: mean for key, mean in self._equal_steps.items() if key in own}
         by_step = {key: (mean.sizes, (float(mean.total) / mean.shares, mean.shares)) for key, mean in means.items()}

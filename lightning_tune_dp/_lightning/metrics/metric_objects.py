@@ -227,6 +227,11 @@ def _stacked_states(metric: Metric) -> list[str]:
     return [name for name, s in metric.metric_state.items() if reductions[name] is None and not isinstance(s, list)]
 
 
+def has_a_row_for_each_rank(metric: Metric) -> bool:
+    defaults = internals.defaults(metric)
+    return any(getattr(metric, name).ndim > defaults[name].ndim for name in _stacked_states(metric))
+
+
 def _can_combine(metric: Metric, shares: Sequence[Share]) -> bool:
     """A metric that was written for one device does not expect such rows."""
     expects_rows = type(metric).compute.__module__.startswith("torchmetrics.")

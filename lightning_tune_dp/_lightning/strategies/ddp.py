@@ -27,6 +27,7 @@ from lightning_tune_dp._ranks import call
 from lightning_tune_dp._ranks.failures import memory
 from lightning_tune_dp._ranks.transport.group import DEFAULT_TIMEOUT, connect
 from lightning_tune_dp._tune import reporting
+from lightning_tune_dp._tune.trial import check_format
 from lightning_tune_dp._upstream import Seam, moved, replaced
 
 _STORED_FORMAT = 1
@@ -118,6 +119,7 @@ class TuneDDPStrategy(StrategyHooks, DDPStrategy):
         if "_bound_to" in state:
             super().__setstate__(state)
         else:
+            check_format(state["format"], _STORED_FORMAT, "This saved strategy")
             TuneDDPStrategy.__init__(self, **copy.copy(state["arguments"]))
             vars(self).update(state["attributes"])
             self._own_attributes -= state["attributes"].keys()
@@ -333,6 +335,16 @@ class TuneDDPStrategy(StrategyHooks, DDPStrategy):
         if self._run and self._run.parts.cutting and isinstance(noise := self._run.parts.noise, PieceNoise):
             self._run.parts.cutting.learn(state["sizes"])
             noise.seed = state["seed"] if is_own else None
+
+    def break_off_steps(self) -> dict[str, Any]:
+        """Every rank calls this for a snapshot in mid-epoch. Returns what it has logged so far."""
+        if self._dividing:
+            self._dividing.training.break_off()
+        return self._run.parts.logged.sums_so_far() if self._run else {}
+
+    def take_up_steps(self, logged: list[dict[str, Any]]) -> None:
+        if self._run:
+            self._run.parts.logged.carry_on(logged)
 
     def pool_logged_values(self) -> None:
         """For a callback that reads what was logged at the end of an epoch before Lightning does."""

@@ -1,5 +1,6 @@
 """What ranks tell rank 0 outside their collectives, and the verdict that it draws from that."""
 
+import math
 import selectors
 import sys
 import time
@@ -12,6 +13,7 @@ from typing import Any
 
 import ray
 
+from lightning_tune_dp._log import log
 from lightning_tune_dp._ranks.failures import errors, exceptions, traces
 from lightning_tune_dp._ranks.process.devices import RankProcess
 from lightning_tune_dp._ranks.transport.channel import Channel
@@ -22,6 +24,11 @@ _SECONDS_TO_CLEAN_UP = 0.7
 _SECONDS_BETWEEN_QUESTIONS = 0.2
 _SECONDS_FOR_THE_CAUSE = 2.0
 """How long an echo waits for the failure behind it."""
+SECONDS_UNTIL_A_WAIT_IS_SAID = 60
+
+
+def say_waiting(seconds: float, reason: str) -> None:
+    log.warning("Rank 0 has waited for %.0f s: %s.", seconds, reason)
 
 
 def seconds_between_counts(timeout: timedelta) -> float:
@@ -47,7 +54,7 @@ class Monitor:
 
     def __init__(self, connections: Mapping[int, Connection], tasks: Mapping[int, Any], timeout: timedelta) -> None:
         self.processes: dict[int, RankProcess] = {}
-        self.kept_waiting = False
+        self.kept_waiting = self._has_said_a_wait = False
         self.selector = selectors.DefaultSelector()
         self.connections, self._tasks, self._timeout = connections, tasks, timeout
         self._failures: dict[int, errors.Failure] = {}
@@ -75,6 +82,18 @@ class Monitor:
         if time.monotonic() - self._asked_ray_at > _SECONDS_BETWEEN_QUESTIONS:
             self._asked_ray_at = time.monotonic()
             self._ask_ray()
+
+    def limit_waits(self, rank: int, connection: Connection, seconds: float) -> None:
+        """From now on, that rank may keep rank 0 waiting on that connection for so long."""
+
+        def after(waited: float) -> None:
+            if waited >= seconds - 1e-6:
+                self.kept_waiting = True
+            elif not self._has_said_a_wait:
+                self._has_said_a_wait = True
+                say_waiting(waited, f"{self._name(rank)} is busy elsewhere")
+
+        connection.on_silence(seconds / math.ceil(seconds / SECONDS_UNTIL_A_WAIT_IS_SAID), after)
 
     def compare_counts(self, own: int | None) -> None:
         """Our deadline for NCCL. A rank that waits for a collective blocks on some later read, where no timer runs."""
@@ -169,7 +188,7 @@ class Monitor:
         absent = {rank: where for rank, where in absent.items() if not where.in_torch_collective} or absent
         absent = {rank: found[rank] for rank in self._late if rank in found} or absent
         waited = f"The ranks waited for longer than the timeout of {self._timeout.total_seconds():g} s"
-        advice = "If that is only slow, pass a longer `timeout=timedelta(...)` to the strategy."
+        advice = "If that is only slow, pass a longer `timeout=timedelta(...)`."
         if not absent:
             return TimeoutError(f"{waited}, all in different collectives. Every rank must make the same ones.")
         stacks = "\n".join(f"{self._name(rank)} was at:\n{where.stack}" for rank, where in absent.items())

@@ -1,5 +1,6 @@
 """Physical cards, as NVML sees them. Asking makes no CUDA context."""
 
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -43,6 +44,12 @@ def survey() -> list[Card]:
             with suppress(pynvml.NVMLError):  # one that has fallen off the bus must not hide the others
                 found.append(_read(index))
     return found
+
+
+def reserved_by_torch_gb() -> float:
+    """In this process, on its current card."""
+    torch = sys.modules.get("torch")
+    return torch.cuda.memory_reserved() / GB if torch and torch.cuda.is_initialized() else 0.0
 
 
 def cuda_of_driver() -> tuple[int, int] | None:

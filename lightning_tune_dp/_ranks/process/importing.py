@@ -1,8 +1,10 @@
 """Importing torch and Lightning, which is most of what a cold trial costs."""
 
 import gc
+import traceback
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 
 
 @contextmanager
@@ -16,6 +18,29 @@ def quickly() -> Iterator[None]:
         gc.freeze()
         if was_enabled:
             gc.enable()
+
+
+_is_receiving: ContextVar[bool] = ContextVar("is receiving", default=False)
+
+
+@contextmanager
+def of_what_was_sent() -> Iterator[None]:
+    token = _is_receiving.set(True)
+    try:
+        yield
+    finally:
+        _is_receiving.reset(token)
+
+
+def refuse_to_start_others() -> None:
+    """Each new process would import the same module, and start the next."""
+    if _is_receiving.get():
+        frames = (frame for frame, _ in traceback.walk_stack(None) if frame.f_code.co_name == "<module>")
+        name = next((frame.f_globals["__name__"] for frame in frames), "A module")
+        raise RuntimeError(
+            f"`{name}` trains as it is imported, and each process that lightning_tune_dp starts has to import it. Put "
+            'the code that trains into a function, or under `if __name__ == "__main__":`.'
+        )
 
 
 def ahead_of_need(imports: Iterable[str]) -> None:

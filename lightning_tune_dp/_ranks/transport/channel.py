@@ -20,12 +20,25 @@ T = TypeVar("T")
 Serial = tuple[int, ...]
 
 
+_SMALLEST_UNCOPIED = 4096
+
+
+class _Parcel(NamedTuple):
+    """A pickle, and beside it the memory of its larger arrays. It is sent before that memory can change."""
+
+    body: bytes = b""
+    buffers: tuple[Any, ...] = ()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Parcel, (self.body, tuple(map(pickle.PickleBuffer, self.buffers)))
+
+
 class _Entry(NamedTuple):
     """One rank's part in a round."""
 
     operation: str
     name: str
-    value: bytes
+    value: _Parcel
 
     @property
     def can_do_without_others(self) -> bool:
@@ -35,7 +48,7 @@ class _Entry(NamedTuple):
 class _Post(NamedTuple):
     topic: Hashable
     serial: Serial
-    value: bytes
+    value: _Parcel
 
 
 class Channel:
@@ -47,7 +60,7 @@ class Channel:
         """Called with the name of each `gather_present` that others make while this rank waits in another round."""
         self._connections = connections
         self._receiver = receiver
-        self._posts: defaultdict[tuple[Connection, Hashable], dict[Serial, bytes]] = defaultdict(dict)
+        self._posts: defaultdict[tuple[Connection, Hashable], dict[Serial, _Parcel]] = defaultdict(dict)
         self._intersections = self._topics = 0
 
     # Rounds
@@ -72,16 +85,16 @@ class Channel:
         """The values of the ranks that make this call too, without those that wait in another kind of round."""
         if not self._connections:
             return {self.rank: value}
-        entries = self._round(_Entry("gather_present", name, self.pack(value)))
+        entries = self._round(_Entry("gather_present", name, _Parcel(self.pack(value))))
         present = {rank: entry for rank, entry in enumerate(entries) if entry.can_do_without_others}
         _check_alike(present)
-        return {rank: self.unpack(entry.value) for rank, entry in present.items()}
+        return {rank: self._open(entry.value) for rank, entry in present.items()}
 
     def _meet(self, operation: str, name: str, value: Any) -> list[_Entry]:
         """Repeats the round until every rank is in it."""
         if not self._connections:
             return []
-        own = _Entry(operation, name, self.pack(value))
+        own = _Entry(operation, name, self._wrap(value))
         while True:
             entries = self._round(own)
             elsewhere = next((entry for entry in entries if entry.can_do_without_others), None)
@@ -97,7 +110,7 @@ class Channel:
             entries: list[_Entry] = self._next_in_round(self._connections[0])
             return entries
         entries = [own, *map(self._next_in_round, self._connections)]
-        self._send([entry._replace(value=b"") if entry.operation == "collect" else entry for entry in entries])
+        self._send([entry._replace(value=_Parcel()) if entry.operation == "collect" else entry for entry in entries])
         return entries
 
     def _next_in_round(self, connection: Connection) -> Any:
@@ -106,7 +119,7 @@ class Channel:
         return message
 
     def _values(self, entries: list[_Entry], own: T) -> list[T]:
-        return [own if rank == self.rank else self.unpack(entry.value) for rank, entry in enumerate(entries)] or [own]
+        return [own if rank == self.rank else self._open(entry.value) for rank, entry in enumerate(entries)] or [own]
 
     # Posts
 
@@ -118,7 +131,7 @@ class Channel:
     def post(self, topic: Hashable, serial: Serial, value: Any) -> None:
         """From rank 0 to all others, or from another rank to rank 0."""
         if self._connections:
-            self._send(_Post(topic, serial, self.pack(value)))
+            self._send(_Post(topic, serial, self._wrap(value)))
 
     def take(self, topic: Hashable, serial: Serial) -> list[Any]:
         """That post from each rank that can send one here. Those with lower serial numbers are dropped unread."""
@@ -132,7 +145,7 @@ class Channel:
                         f"The ranks have fallen out of step: rank {self.rank} waits for {topic} number {serial}, but "
                         "its sender has gone past that."
                     )
-            values.append(self.unpack(kept.pop(serial)))
+            values.append(self._open(kept.pop(serial)))
         return values
 
     def intersect(self, own: set[T], name: str) -> set[T]:
@@ -160,9 +173,8 @@ class Channel:
         self._connections = ()
 
     def _send(self, message: object) -> None:
-        data = pickle.dumps(message)
         for connection in self._connections:
-            connection.send(data)
+            connection.send_object(message)
 
     def _receive(self, connection: Connection) -> Any:
         """The next message if it belongs to a round. A post is put aside, and gives None."""
@@ -175,6 +187,21 @@ class Channel:
             self._posts[connection, message.topic][message.serial] = message.value
             return None
         return message
+
+    def _wrap(self, value: Any) -> _Parcel:
+        buffers = []
+
+        def is_copied(buffer: pickle.PickleBuffer) -> bool:
+            if is_large := len(buffer.raw()) >= _SMALLEST_UNCOPIED:
+                buffers.append(buffer)
+            return not is_large
+
+        if value is None:
+            return _Parcel()
+        return _Parcel(pickling.dumps(value, self._receiver.classes, is_copied, compact=True), tuple(buffers))
+
+    def _open(self, parcel: _Parcel) -> Any:
+        return pickling.loads(parcel.body, self._receiver, parcel.buffers) if parcel.body else None
 
     def pack(self, value: Any) -> bytes:
         return b"" if value is None else pickling.dumps(value, self._receiver.classes, compact=True)

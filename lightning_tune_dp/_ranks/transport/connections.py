@@ -12,6 +12,9 @@ from dataclasses import dataclass
 from typing import Any
 from weakref import WeakSet
 
+import numpy as np
+
+ALIGNMENT = 64
 _LENGTH = struct.Struct("!Q")
 _GREETING = struct.Struct("!32sIB")
 _GREETING_SECONDS = 5
@@ -28,13 +31,13 @@ class Connection:
         sock.settimeout(None)
         _open_sockets.add(sock)
         self._socket = sock
-        self._on_silence: Callable[[], None] = lambda: None
+        self._on_silence: Callable[[float], None] = lambda waited: None
 
     def fileno(self) -> int:
         return self._socket.fileno()
 
-    def on_silence(self, seconds: float, action: Callable[[], None]) -> None:
-        """Call `action` whenever the other end has kept this one waiting for so long. The wait then goes on."""
+    def on_silence(self, seconds: float, action: Callable[[float], None]) -> None:
+        """Whenever the other end has been silent for so much longer, call `action` with the wait, which goes on."""
         self._socket.settimeout(seconds)
         self._on_silence = action
 
@@ -48,10 +51,21 @@ class Connection:
         return self._read(length)
 
     def send_object(self, value: Any) -> None:
-        self.send(pickle.dumps(value))
+        """Buffers in it go straight from their memory, and arrive in memory that tensors can keep."""
+        buffers: list[pickle.PickleBuffer] = []
+        body = pickle.dumps(value, protocol=5, buffer_callback=buffers.append)
+        views = [buffer.raw() for buffer in buffers]
+        self.send(struct.pack(f"!{len(views) + 1}Q", len(views), *map(len, views)) + body)
+        for view in views:
+            self._transfer(self._socket.send, view)
 
     def receive_object(self) -> Any:
-        return pickle.loads(self.receive())
+        message = memoryview(self.receive())
+        (count,) = _LENGTH.unpack_from(message)
+        buffers = [_aligned(size) for size in struct.unpack_from(f"!{count}Q", message, _LENGTH.size)]
+        for buffer in buffers:
+            self._transfer(self._socket.recv_into, buffer)
+        return pickle.loads(message[_LENGTH.size * (count + 1) :], buffers=buffers)
 
     def _read(self, size: int) -> bytearray:
         buffer = bytearray(size)
@@ -60,18 +74,18 @@ class Connection:
 
     def _transfer(self, move: Callable[[memoryview], int], buffer: Any) -> None:
         with memoryview(buffer) as view:
-            done = 0
+            done, waited = 0, 0.0
             while done < len(view):
                 try:
                     moved = move(view[done:])
                 except OSError as error:
                     if isinstance(error, TimeoutError) and error.errno is None:
-                        self._on_silence()
+                        self._on_silence(waited := waited + (self._socket.gettimeout() or 0))
                         continue
                     moved = 0
                 if not moved:
                     raise ConnectionClosedError("another rank has left the call")
-                done += moved
+                done, waited = done + moved, 0.0
 
     def hang_up(self) -> None:
         """Wakes both ends. Any thread may call it."""
@@ -81,6 +95,11 @@ class Connection:
     def close(self) -> None:
         self.hang_up()
         self._socket.close()
+
+
+def _aligned(size: int) -> Any:
+    memory = np.empty(size + ALIGNMENT, np.uint8)
+    return memory[-memory.ctypes.data % ALIGNMENT :][:size]
 
 
 @dataclass(frozen=True)

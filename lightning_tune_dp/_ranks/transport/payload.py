@@ -10,46 +10,81 @@ import io
 import mmap
 import os
 import pickle
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 
-from lightning_tune_dp._ranks.transport import pickling, unpicklable
-from lightning_tune_dp._ranks.transport.connections import Connection
+from lightning_tune_dp._ranks.transport import mapped_files, pickling, unpicklable, views
+from lightning_tune_dp._ranks.transport.connections import ALIGNMENT, Connection
 
 _SMALLEST_SHARED = 64 * 1024
-_ALIGNMENT = 64
 _CLOSE_ON_EXEC = 1
 _memfd_create = getattr(ctypes.CDLL(None), "memfd_create", None)  # conda builds Python without `os.memfd_create`
 
 
+class _Pickler(pickling.Pickler):
+    def __init__(self, copies: Mapping[Hashable, torch.Tensor], *, same_machine: bool) -> None:
+        self.body, self.views = io.BytesIO(), views.Views()
+        self.large: list[memoryview] = []
+        self.weights: set[int] = set()
+        self.storages: set[Hashable] = set()
+        self._copies, self._files = copies, mapped_files.MappedFiles() if same_machine else None
+        super().__init__(self.body, buffer_callback=partial(_stays_in_the_pickle, self.large))
+
+    def of(self, contents: Mapping[str, Any]) -> "_Pickler":
+        self.dump((contents, self.classes_by_value))
+        return self
+
+    def reducer_override(self, obj: Any) -> Any:
+        kind = type(obj)
+        if kind is torch.nn.Parameter and obj.layout == torch.strided:
+            self.weights.add(obj.data_ptr())
+        if kind in (torch.Tensor, torch.nn.Parameter) and obj.layout == torch.strided and not obj.is_nested:
+            if self._copies and (copy := self._copies.get(views.key_of(obj))) is not None:
+                return copy.__reduce_ex__(5)
+            self.views.note(obj)
+        elif kind is torch.UntypedStorage and obj.device.type in ("cpu", "cuda"):
+            may_be_a_file = self._files is not None and obj.device.type == "cpu" and not obj.resizable()
+            if may_be_a_file and (stretch := self._files.holding(obj.data_ptr(), obj.nbytes())):  # type: ignore[union-attr]
+                return _storage_in, (stretch,)
+            self.storages.add((obj.device, obj.data_ptr()))
+        elif kind in (np.ndarray, np.memmap) and self._files is not None:
+            return self._files.reduce(obj)
+        return super().reducer_override(obj)
+
+
+def _stays_in_the_pickle(large: list[memoryview], buffer: pickle.PickleBuffer) -> bool:
+    if is_large := (view := buffer.raw()).nbytes >= _SMALLEST_SHARED:
+        large.append(view)
+    return not is_large
+
+
+def _storage_in(stretch: mapped_files.Stretch) -> Any:
+    return pickling.storage_of(stretch.open(for_torch=True), was_on_gpu=False)
+
+
 class Payload:
     def __init__(self, contents: Mapping[str, Any], *, same_machine: bool) -> None:
+        try:
+            pickler = _Pickler({}, same_machine=same_machine).of(contents)
+            if copies := pickler.views.cut_out(pickler.storages):
+                pickler = _Pickler(copies, same_machine=same_machine).of(contents)
+        except Exception as error:
+            raise unpicklable.explain(contents, error) from error
+        self.classes, self.trials = pickler.classes_by_value, pickler.trials
+        self._body = pickler.body.getvalue()
         # Weights are soon overwritten or sharded. In a file of their own they are freed then, and not with the data.
         self._files = (_MemoryFile(), _MemoryFile())
         self._places: list[tuple[int, int, int]] = []
-        body = io.BytesIO()
-
-        def stays_in_the_pickle(buffer: pickle.PickleBuffer) -> bool:
-            view = buffer.raw()
-            if view.nbytes < _SMALLEST_SHARED:
-                return True
-            which = int(np.frombuffer(view, np.uint8).ctypes.data in weights)
+        for view in pickler.large:
+            which = int(np.frombuffer(view, np.uint8).ctypes.data in pickler.weights)
             self._places.append((which, self._files[which].append(view), view.nbytes))
-            return False
-
-        pickler = pickling.Pickler(body, buffer_callback=stays_in_the_pickle, same_machine=same_machine)
-        weights = pickler.parameter_addresses
-        try:
-            pickler.dump((contents, pickler.classes_by_value))
-        except Exception as error:
-            self.close()
-            raise unpicklable.explain(contents, error) from error
-        self.classes, self.trials = pickler.classes_by_value, pickler.trials
-        self._body = body.getvalue()
+        pickler.large.clear()
+        pickler.clear_memo()
 
     def announce(self, connection: Connection) -> None:
         connection.send_object(([file.describe() for file in self._files], self._places))
@@ -95,7 +130,7 @@ class _MemoryFile:
     def append(self, view: memoryview) -> int:
         if self._file is None:
             self._file = open(_memfd_create(b"ranks", _CLOSE_ON_EXEC), "r+b") if _memfd_create else io.BytesIO()  # noqa: SIM115
-        self._file.write(bytes(-self._file.tell() % _ALIGNMENT))
+        self._file.write(bytes(-self._file.tell() % ALIGNMENT))
         start: int = self._file.tell()
         self._file.write(view)
         self._file.flush()

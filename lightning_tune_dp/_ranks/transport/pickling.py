@@ -7,7 +7,6 @@ receiver's.
 import importlib
 import io
 import marshal
-import mmap
 import pickle
 import sys
 from collections.abc import Callable, Iterable, Sequence
@@ -17,7 +16,6 @@ from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 import cloudpickle
-import numpy as np
 import torch
 from torch.nn.utils import parametrize
 
@@ -41,15 +39,11 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         file: Any,
         known_classes: Sequence[type] = (),
         buffer_callback: Callable[[pickle.PickleBuffer], bool] | None = None,
-        *,
-        same_machine: bool = False,
     ) -> None:
         super().__init__(file, protocol=5, buffer_callback=buffer_callback)
         self._known_classes = known_classes
-        self._same_machine = same_machine
         self.classes_by_value: list[type] = []
         self.trials: list[Any] = []
-        self.parameter_addresses: set[int] = set()
 
     def reducer_override(self, obj: Any) -> Any:
         kind = type(obj)
@@ -59,16 +53,12 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return _retyped, (torch_internals.untyped(obj), obj.dtype)
         if kind is torch.UntypedStorage and obj.device.type in ("cpu", "cuda"):
             content: Any = torch.empty(0, dtype=torch.uint8, device=obj.device).set_(obj).cpu().numpy()
-            return _storage, (pickle.PickleBuffer(content), torch.serialization.location_tag(obj).startswith("cuda"))
+            return storage_of, (pickle.PickleBuffer(content), torch.serialization.location_tag(obj).startswith("cuda"))
         if kind is torch.device and obj.type == "cuda" and obj.index is not None:
             return _own_device, ()
         if kind in (torch.nn.UninitializedParameter, torch.nn.UninitializedBuffer):  # torch would drop the last two
             return kind, (obj.requires_grad, obj.device, obj.dtype)
-        if kind is torch.nn.Parameter and obj.layout == torch.strided:
-            self.parameter_addresses.add(obj.data_ptr())
-        elif kind is np.memmap and self._same_machine and isinstance(obj.base, mmap.mmap) and obj.filename:
-            return _reopened(obj)
-        elif kind is FunctionType and not _is_importable(obj) and (made := torch_internals.compiled_from(obj)):
+        if kind is FunctionType and not _is_importable(obj) and (made := torch_internals.compiled_from(obj)):
             return _apply, made
         elif kind.__name__ == "OptimizeContext" and kind.__module__.startswith("torch."):
             return torch_internals.reduce_compiler(obj)
@@ -126,20 +116,6 @@ def _set_module_state(module: torch.nn.Module, packed: tuple[Any, Any]) -> None:
         torch_internals.compile_call(module, decorator)
 
 
-def _reopened(array: np.memmap[Any, Any]) -> Any:
-    if array.mode == "c":  # may differ from the file
-        return NotImplemented
-    mode = "r" if array.mode == "r" else "r+"
-    return np.memmap, (
-        array.filename,
-        array.dtype,
-        mode,
-        array.offset,
-        array.shape,
-        "F" if np.isfortran(array) else "C",
-    )
-
-
 class _CompactPickler(Pickler):
     def reducer_override(self, obj: Any) -> Any:
         """A slice of a dataset would take all of the dataset along."""
@@ -149,9 +125,15 @@ class _CompactPickler(Pickler):
         return super().reducer_override(obj)
 
 
-def dumps(value: Any, known_classes: Sequence[type] = (), *, compact: bool = False) -> bytes:
+def dumps(
+    value: Any,
+    known_classes: Sequence[type] = (),
+    buffer_callback: Callable[[pickle.PickleBuffer], bool] | None = None,
+    *,
+    compact: bool = False,
+) -> bytes:
     file = io.BytesIO()
-    (_CompactPickler if compact else Pickler)(file, known_classes).dump(value)
+    (_CompactPickler if compact else Pickler)(file, known_classes, buffer_callback).dump(value)
     return file.getvalue()
 
 
@@ -171,7 +153,7 @@ def _known_class(number: int) -> type:
     return _receiver.get().classes[number]
 
 
-def _storage(content: Any, was_on_gpu: bool) -> torch.TypedStorage:
+def storage_of(content: Any, was_on_gpu: bool) -> torch.TypedStorage:
     """Typed, as the result of unpickling any storage is: torch's functions that rebuild tensors count on it."""
     tensor = torch.frombuffer(content, dtype=torch.uint8) if len(content) else torch.empty(0, dtype=torch.uint8)
     if was_on_gpu and _own_device().type == "cuda":

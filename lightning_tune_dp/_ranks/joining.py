@@ -1,0 +1,101 @@
+"""The start of a call as rank 0 lives it: handing it to the pool, and waiting until each rank has dialled in."""
+
+import time
+from collections.abc import Mapping
+from contextlib import ExitStack, closing
+from datetime import timedelta
+from typing import Any
+
+import ray
+
+from lightning_tune_dp._ranks import call, follower, pool
+from lightning_tune_dp._ranks.failures import monitor
+from lightning_tune_dp._ranks.process.process_state import ProcessState
+from lightning_tune_dp._ranks.process.randomness import RandomState
+from lightning_tune_dp._ranks.transport import group
+from lightning_tune_dp._ranks.transport.connections import Connection, Listener
+
+_SECONDS_FOR_A_PROCESS = 20
+_SECONDS_FOR_IMPORTS = 90
+"""On top of the timeout, for a new rank. So a timeout that suits the steps need not allow for a start."""
+
+
+def invite(
+    this_call: call.Call, rendezvous: group.Rendezvous, stack: ExitStack
+) -> tuple[list[Connection], monitor.Monitor]:
+    """Ranks that died while idle are replaced."""
+    layout = this_call.layout
+    state, random_state = ProcessState.capture(), RandomState.capture(this_call.device)
+    for is_last_try in (False, True):
+        with closing(Listener(rendezvous.host)) as listener:
+            tasks = {
+                rank: actor.take_part.remote(
+                    follower.Invitation(
+                        rank, layout, listener.address, rendezvous, state, random_state, this_call.in_trial
+                    )
+                )
+                for rank, actor in pool.followers_for(layout).items()
+            }
+            try:
+                connections = _accept_all(listener, tasks, rendezvous.timeout, stack)
+            except (TimeoutError, _LostError) as error:
+                pool.dismiss()
+                if is_last_try or isinstance(error, TimeoutError):
+                    raise
+                continue
+        statuses = {rank: connections[rank, follower.STATUS] for rank in tasks}
+        followers = monitor.Monitor(statuses, tasks, rendezvous.timeout)
+        stack.callback(followers.selector.close)
+        return [connections[rank, follower.CHANNEL] for rank in tasks], followers
+    raise AssertionError("unreachable")
+
+
+def seconds_to_start(rank: int, timeout: timedelta) -> float:
+    extra = {pool.Stage.WARM: 0, pool.Stage.NEW: _SECONDS_FOR_IMPORTS, pool.Stage.UNSTARTED: _SECONDS_FOR_A_PROCESS}
+    return timeout.total_seconds() + extra[pool.stage_of(rank)]
+
+
+class _LostError(RuntimeError):
+    pass
+
+
+def _accept_all(
+    listener: Listener, tasks: Mapping[int, Any], timeout: timedelta, stack: ExitStack
+) -> dict[tuple[int, int], Connection]:
+    connections: dict[tuple[int, int], Connection] = {}
+    began, has_said = time.monotonic(), False
+    while missing := [rank for rank in tasks if (rank, follower.STATUS) not in connections]:
+        if (caller := listener.accept(0.05)) is not None:
+            rank, purpose, connection = caller
+            connections[rank, purpose] = stack.enter_context(closing(connection))
+            continue
+        _check_none_is_lost(tasks)
+        waited = time.monotonic() - began
+        if late := [rank for rank in missing if waited > seconds_to_start(rank, timeout)]:
+            raise TimeoutError(
+                f"After {waited:.0f} s, with a timeout of {timeout.total_seconds():g} s, the call has not begun: "
+                f"{_describe(late)}. If that is only slow, pass a longer `timeout=timedelta(...)`."
+            )
+        if waited > monitor.SECONDS_UNTIL_A_WAIT_IS_SAID and not has_said:
+            has_said = True
+            monitor.say_waiting(waited, _describe(missing))
+    return connections
+
+
+def _describe(ranks: list[int]) -> str:
+    reasons = {
+        pool.Stage.UNSTARTED: "has not been given a process by Ray, of which `ray status` may tell more",
+        pool.Stage.NEW: "is still importing your modules",
+        pool.Stage.WARM: "does not answer, so it is stopped or stuck",
+    }
+    return "; ".join(f"rank {rank} {reasons[pool.stage_of(rank)]}" for rank in ranks)
+
+
+def _check_none_is_lost(tasks: Mapping[int, Any]) -> None:
+    for rank, task in tasks.items():
+        if ray.wait([task], timeout=0)[0]:
+            try:
+                ray.get(task)
+            except ray.exceptions.RayError as error:
+                raise _LostError(f"Could not start rank {rank}: {error}") from None
+            raise _LostError(f"Could not start rank {rank}: it cannot connect to rank 0.")

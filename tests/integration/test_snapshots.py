@@ -1,0 +1,204 @@
+"""A fit that is broken off after every report ends as an unbroken one does.
+
+Tune is played by `resumed`, on the caller's warm ranks. test_resume.py has the real one.
+"""
+
+import random
+import shutil
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import lightning.pytorch as pl
+import numpy as np
+import pytest
+import torch
+import torchmetrics
+from lightning.pytorch.plugins import AsyncCheckpointIO, TorchCheckpointIO
+from pyarrow import fs
+from ray import tune
+from torch import nn
+from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset
+from torchdata.stateful_dataloader import StatefulDataLoader
+
+from lightning_tune_dp import TuneDDPStrategy, TuneFSDPStrategy, TuneReportCallback
+from lightning_tune_dp._tune import reservation, trial
+from tests.models import Regression, assert_same_weights, build, loader, rows, trainer_for
+from tests.one_device import needs_sharding
+
+pytestmark = pytest.mark.usefixtures("cluster")
+
+
+class Paused(BaseException):
+    pass
+
+
+@dataclass
+class PlayedTrial(trial.Trial):
+    results: list = field(default_factory=list)
+
+
+def attempt(program, checkpoint, *, pauses):
+    """Returns the results, and the last checkpoint if the attempt has ended in a pause."""
+    this = PlayedTrial("trial", reservation.Reservation((), False, 1.0, False), checkpoint)
+
+    def report(result, checkpoint=None):
+        this.results.append({name: value for name, value in result.items() if not name.startswith("ranks/")})
+        if pauses:
+            shutil.rmtree(folder := Path("paused").resolve(), ignore_errors=True)
+            folder.mkdir()
+            fs.copy_files(checkpoint.path, str(folder), source_filesystem=checkpoint.filesystem, use_threads=False)
+            raise Paused(tune.Checkpoint(str(folder)))
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(trial, "of_tune", lambda: this)
+        patch.setattr(tune, "report", report)
+        try:
+            return this.results, program(), None
+        except Paused as paused:
+            return this.results, None, paused.args[0]
+
+
+def resumed(program, counts):
+    results, checkpoint = [], None
+    for number in range(40):
+        new, model, checkpoint = attempt(lambda: program(counts[number % len(counts)]), checkpoint, pauses=True)  # noqa: B023
+        results += new
+        if checkpoint is None:
+            return results, model
+    raise AssertionError("it makes no progress")
+
+
+class NumpyOrder:
+    def __len__(self):
+        return 24
+
+    def __iter__(self):
+        return iter(np.random.permutation(24).tolist())
+
+
+class ShufflesInPlace:
+    def __init__(self):
+        self.order, self.passes = list(range(24)), 0
+
+    def __len__(self):
+        return 24
+
+    def __iter__(self):
+        self.passes += 1
+        random.Random(self.passes).shuffle(self.order)
+        return iter(self.order)
+
+
+class Buffered(IterableDataset):
+    def __iter__(self):
+        data, buffer = rows(24), []
+        for row in range(24):
+            buffer.append(row)
+            if len(buffer) > 6:
+                yield data[buffer.pop(int(torch.randint(7, ())))]
+        yield from map(data.__getitem__, buffer)
+
+
+class Augmented(Dataset):
+    def __init__(self):
+        self.data, self.generator = rows(24), np.random.default_rng(0)
+
+    def __len__(self):
+        return 24
+
+    def __getitem__(self, index):
+        x, y, row = self.data[index]
+        return x + 0.1 * (self.generator.normal() + random.random()), y, row
+
+
+DATA = {
+    "shuffled": lambda epoch: loader(24, 4, shuffle=True),
+    "generator": lambda epoch: loader(24, 4, shuffle=True, generator=torch.Generator().manual_seed(1)),
+    "numpy": lambda epoch: loader(24, 4, sampler=NumpyOrder()),
+    "in place": lambda epoch: loader(24, 4, sampler=ShufflesInPlace()),
+    "workers": lambda epoch: loader(24, 4, shuffle=True, num_workers=1, persistent_workers=True),
+    "stateful": lambda epoch: StatefulDataLoader(rows(24), 4, shuffle=True),
+    "stream": lambda epoch: DataLoader(Buffered(), 4),
+    "subset": lambda epoch: DataLoader(Subset(rows(40), random.sample(range(30 + epoch), 24)), 4, shuffle=True),
+    "augmented": lambda epoch: DataLoader(Augmented(), 4, shuffle=True),
+}
+
+
+class Model(Regression):
+    def __init__(self, data, dropout):
+        super().__init__()
+        self.data, self.dropout = data, nn.Dropout(dropout)
+        self.error, self.best = torchmetrics.MeanAbsoluteError().set_dtype(torch.float64), torchmetrics.MinMetric()
+
+    def forward(self, x):
+        return self.net(self.dropout(x))
+
+    def train_dataloader(self):
+        return DATA[self.data](self.current_epoch)
+
+    def val_dataloader(self):
+        workers = {"num_workers": 1, "persistent_workers": True} if self.data == "workers" else {}
+        return loader(6, 3, **workers)
+
+    def training_step(self, batch, batch_idx):
+        self.error.update(self(batch[0]), batch[1])
+        self.log("error", self.error, on_step=False, on_epoch=True)
+        self.log("largest", batch[1].max(), reduce_fx="max", on_step=False, on_epoch=True)
+        return super().training_step(batch, batch_idx)
+
+    def on_train_epoch_end(self):
+        self.best.update(-self.trainer.callback_metrics["largest"] * (random.random() + 1))
+        self.log("best", self.best.compute())
+
+
+def check(data, counts, *, dropout=0.0, on="validation_end", strategy=TuneDDPStrategy, pieces=None, **options):
+    def program(ranks):
+        pl.seed_everything(0, verbose=False)
+        ours = strategy(split_batches=True, micro_batch_size=pieces)
+        trainer = trainer_for(pl, ranks, strategy=ours, callbacks=[TuneReportCallback(on=on)], **options)
+        trainer.fit(model := build(pl, Model, data, dropout))
+        return model
+
+    expected, unbroken, _ = attempt(lambda: program(counts[0]), None, pauses=False)
+    actual, model = resumed(program, counts)
+    assert_same_weights(model, unbroken)
+    assert len(expected) > 2
+    torch.testing.assert_close(actual, expected, rtol=0, atol=1e-6)
+
+
+@pytest.mark.parametrize("data", [name for name in DATA if name != "augmented"])
+def test_the_order_of_the_data_on_changing_counts(data):
+    reloads = {"reload_dataloaders_every_n_epochs": 2} if data == "subset" else {}
+    check(data, [2, 1], val_check_interval=3, max_epochs=3 if reloads else 2, **reloads)
+
+
+def test_loaders_that_are_reloaded_in_each_epoch():
+    check("subset", [2], reload_dataloaders_every_n_epochs=1)
+
+
+@pytest.mark.parametrize("strategy", [TuneDDPStrategy, pytest.param(TuneFSDPStrategy, marks=needs_sharding)])
+def test_inside_an_accumulation(strategy):
+    check("shuffled", [2, 2, 1], strategy=strategy, val_check_interval=2, accumulate_grad_batches=3, max_epochs=1)
+
+
+def test_noise_on_the_same_count_after_each_step():
+    check("augmented", [2], dropout=0.3, on="train_batch_end", max_epochs=2, limit_train_batches=3)
+
+
+def test_noise_in_pieces_on_any_count():
+    check("augmented", [2, 1], dropout=0.3, pieces=2, val_check_interval=3, max_epochs=2, accumulate_grad_batches=2)
+
+
+def test_an_asynchronous_writer_has_written_when_tune_looks():
+    check("shuffled", [1], plugins=[AsyncCheckpointIO(TorchCheckpointIO())])
+
+
+def test_a_later_format_is_refused():
+    def program():
+        trainer_for(pl, 1, callbacks=[TuneReportCallback()]).fit(build(pl), loader(8, 4), loader(4, 2))
+
+    _, _, checkpoint = attempt(program, None, pauses=True)
+    assert torch.load("paused/checkpoint", weights_only=True)[trial.KEY]["format"] == 2
+    checkpoint.set_metadata({trial.KEY: checkpoint.get_metadata()[trial.KEY] | {"format": 3}})
+    with pytest.raises(ValueError, match=r"has format 3, .* up to 2\. .*upgrade"):
+        attempt(program, checkpoint, pauses=True)

@@ -1,0 +1,61 @@
+"""What a call sends to the other ranks, and what it need not."""
+
+import socket
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+
+import numpy as np
+import pytest
+import torch
+
+from lightning_tune_dp._ranks.transport import connections, payload
+
+
+def send(contents, *, same_machine=True):
+    """What arrives, and how many bytes were copied."""
+    with connections.listen("127.0.0.1") as server, ThreadPoolExecutor(1) as pool:
+        near, far = map(connections.Connection, (socket.create_connection(server.getsockname()), server.accept()[0]))
+        with closing(near), closing(far), closing(payload.Payload(contents, same_machine=same_machine)) as sent:
+            arrival = pool.submit(payload.receive, far, torch.device("cpu"), same_machine=same_machine)
+            size = len(sent._body) + sum(size for _, _, size in sent._places)
+            sent.announce(near)
+            sent.hand_over(near)
+            return arrival.result(30)[0], size
+
+
+@pytest.mark.parametrize("mode", ["r", "r+", "c"])
+@pytest.mark.parametrize("same_machine", [True, False])
+def test_parts_of_a_memory_map_are_mapped_again(mode, same_machine):
+    np.save("table.npy", np.arange(2**18, dtype=np.float64).reshape(-1, 8))
+    table = np.load("table.npy", mmap_mode=mode)
+    if mode == "c":
+        table[5000] = -1
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # torch minds a read-only array
+        tensor = torch.from_numpy(table[1000:])[7:, 1]
+    parts = [table, table[1001:-5], table[::-2, 1:4], table.reshape(-1, 2).T, np.asarray(table[3:]), tensor]
+    arrived, size = send({"parts": parts}, same_machine=same_machine)
+    for own, theirs in zip(parts, arrived["parts"], strict=True):
+        assert type(theirs) is type(own)
+        np.testing.assert_array_equal(theirs, own)
+    assert (size < 5000) == (same_machine and mode != "c")
+
+
+def test_only_the_rows_that_are_used_are_sent():
+    table = torch.arange(2**20, dtype=torch.float32).view(-1, 16)
+    parts = {"x": table[64:128], "y": table[65:129], "far": table[-8:, 3], "same": table[64:128]}
+    arrived, size = send(parts)
+    torch.testing.assert_close(arrived, parts)
+    assert size < 10_000
+    arrived["x"][1] = -1
+    assert arrived["y"][0, 0] == arrived["same"][1, 0] == -1
+
+
+def test_a_storage_that_is_used_whole_keeps_its_views():
+    table = torch.zeros(2**16, 16)
+    for whole in (table, torch.nn.Parameter(table)):
+        arrived, size = send({"rows": table[:4], "whole": whole})
+        arrived["rows"].fill_(1)
+        assert arrived["whole"].sum() == 64
+        assert size < 1.01 * table.nbytes
