@@ -196,6 +196,7 @@ PARTS = {
         pieces,
         predict,
         footprint,
+        peaks,
         growth,
         failures,
     )

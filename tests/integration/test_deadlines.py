@@ -82,7 +82,7 @@ def test_a_module_that_trains_as_it_is_imported(tmp_path, monkeypatch):
     write_script(source, "trains_at_once.py")
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setenv("DEPTH", "")
-    with pytest.raises(RuntimeError, match='`trains_at_once` trains as it is imported.*__name__ == "__main__"'):
+    with pytest.raises(RuntimeError, match=r'`trains_at_once` trains as it is imported.*__name__ == "__main__"'):
         import trains_at_once  # noqa: F401
 
 

@@ -276,8 +276,9 @@ def test_a_sanity_check_reads_only_the_indices_that_it_uses():
             return 3_000_000
 
         def __iter__(self):
-            for self.drawn in range(1, len(self) + 1):
-                yield self.drawn % 8
+            for index in range(len(self)):
+                self.drawn += 1
+                yield index % 8
 
     validation = DataLoader(rows(8), 4, sampler=(sampler := Counting()))
     trainer_for(pl, 2, max_steps=1).fit(build(pl), loader(16, 4), validation)

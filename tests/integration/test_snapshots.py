@@ -22,8 +22,9 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 
 from lightning_tune_dp import TuneDDPStrategy, TuneFSDPStrategy, TuneReportCallback
 from lightning_tune_dp._tune import reservation, trial
-from tests.models import Regression, assert_same_weights, build, loader, rows, trainer_for
+from tests.models import Regression, Witness, assert_same_weights, build, loader, rows, trainer_for
 from tests.one_device import needs_sharding
+from tests.stored import search as stored_search
 
 pytestmark = pytest.mark.usefixtures("cluster")
 
@@ -202,3 +203,17 @@ def test_a_later_format_is_refused():
     checkpoint.set_metadata({trial.KEY: checkpoint.get_metadata()[trial.KEY] | {"format": 3}})
     with pytest.raises(ValueError, match=r"has format 3, .* up to 2\. .*upgrade"):
         attempt(program, checkpoint, pauses=True)
+
+
+@pytest.mark.parametrize("case", stored_search.OPTIONS)
+def test_checkpoints_of_format_1_resume(case):
+    options, folder = stored_search.OPTIONS[case], Path(stored_search.__file__).parent / "format_1/tune" / case
+
+    def program(ranks):
+        trainer = trainer_for(pl, ranks, split=True, callbacks=[TuneReportCallback()], **options)
+        trainer.fit(model := build(pl, Witness), loader(29, 7), loader(11, 3))
+        return model
+
+    _, model, _ = attempt(lambda: program(2), tune.Checkpoint(str(folder)), pauses=False)
+    assert_same_weights(model, program(None))
+    assert len(model.steps) == {"end": 10, "middle": 8}[case]
