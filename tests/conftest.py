@@ -6,8 +6,10 @@ import pytest
 import torch
 
 from tests import loopback
+from tests.startup import lean_imports
 
 loopback.confine()
+os.environ["PYTHONPATH"] += os.pathsep + os.path.dirname(lean_imports.__file__)
 os.environ["RAY_DEDUP_LOGS"] = "0"
 os.environ["RAY_num_prestart_python_workers"] = "0"  # noqa: SIM112 (one for each logical CPU would take long)
 

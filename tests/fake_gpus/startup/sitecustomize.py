@@ -2,6 +2,7 @@
 
 import os
 import sys
+from contextlib import suppress
 from importlib.machinery import PathFinder, SourceFileLoader
 
 
@@ -24,3 +25,5 @@ class TorchFinder:
 
 if os.environ.get("FAKE_GPUS_LOG"):
     sys.meta_path.insert(0, TorchFinder)
+with suppress(ImportError):  # this file hides the tests' own
+    import lean_imports  # noqa: F401

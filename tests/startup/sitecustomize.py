@@ -1,0 +1,3 @@
+"""Python runs this in every process that the tests start."""
+
+import lean_imports  # noqa: F401
