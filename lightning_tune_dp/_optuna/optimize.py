@@ -8,7 +8,6 @@ from typing import Any
 
 import optuna
 
-from lightning_tune_dp._optuna import internals
 from lightning_tune_dp._optuna.records import Records
 from lightning_tune_dp._optuna.study_run import Limits, StudyRun
 from lightning_tune_dp._ranks import local_ray
@@ -41,7 +40,7 @@ def optimize(
         objective: The function of a trial that `study.optimize` would be given.
         devices: Devices on each of a trial's nodes.
         n_trials: As in `study.optimize`.
-        timeout: As in `study.optimize`: after so many seconds no more trials start.
+        timeout: As in `study.optimize`: so many seconds after the first trial has started, no more do.
         n_jobs: The most trials to run at a time, or -1 for as many as fit.
         catch: As in `study.optimize`. After another error the running trials finish, and then it is raised.
         callbacks: As in `study.optimize`.
@@ -74,5 +73,4 @@ def optimize(
     limits = Limits(n_trials, timeout, None if n_jobs == -1 else n_jobs)
     run = StudyRun(study, objective, request, limits, caught, list(callbacks or ()), records)
     local_ray.start()
-    with internals.progress(show_progress_bar, n_trials, timeout) as advance:
-        run.to_its_end(advance)
+    run.to_its_end(shows_progress=show_progress_bar)

@@ -1,13 +1,16 @@
 """Pickling the objective."""
 
+import io
+import random
 from collections.abc import Callable
 from types import FunctionType
 from typing import Any
 
+import numpy as np
 import optuna
 from ray import cloudpickle
 
-from lightning_tune_dp._optuna import stand_ins
+from lightning_tune_dp._optuna import module_globals, stand_ins
 from lightning_tune_dp._optuna.messages import STUDY
 from lightning_tune_dp._optuna.slot_actor import Job
 from lightning_tune_dp._tune.early_imports import ImportNoter
@@ -18,18 +21,30 @@ from lightning_tune_dp._tune.trainable import Trainable
 def pack(objective: Callable[..., Any], study: optuna.Study, request: Request) -> tuple[bytes, list[Any]]:
     """The pickle of a `Trainable`, and the classes and functions that it holds by value."""
     code: list[Any] = []
+    generators: list[Any] = []
 
     class Pickler(ImportNoter):
         def reducer_override(self, obj: Any) -> Any:
             if obj is study:  # a copy would know nothing of later trials, and its `stop` would stop nothing
                 return stand_ins.named, (STUDY,)
+            return super().reducer_override(obj)
+
+    class Noting(Pickler):
+        def reducer_override(self, obj: Any) -> Any:
             reduction = super().reducer_override(obj)
             if isinstance(obj, type | FunctionType) and reduction is not NotImplemented:
                 code.append(obj)
+            elif isinstance(obj, random.Random | np.random.RandomState | np.random.Generator):
+                generators.append(obj)
             return reduction
 
+    def dumps(value: Any) -> bytes:
+        Pickler(file := io.BytesIO()).dump(value)
+        return file.getvalue()
+
+    job = Job(objective, module_globals.capture(dumps), code, generators)
     try:
-        return cloudpickle.dumps(Trainable(Job(objective, code), request, Pickler)), code
+        return cloudpickle.dumps(Trainable(job, request, Noting)), code
     except Exception as error:
         raise TypeError(
             f"Cannot send the objective to the trials' processes: {error}. All that it refers to is pickled with it. "

@@ -10,10 +10,12 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import numpy as np
 import ray
+from ray import cloudpickle
 
-from lightning_tune_dp._optuna import stand_ins
-from lightning_tune_dp._optuna.messages import Kind, Message, Vocabulary
+from lightning_tune_dp._optuna import module_globals, stand_ins
+from lightning_tune_dp._optuna.messages import Kind, Message, TrialName, Vocabulary
 from lightning_tune_dp._ranks.process.process_state import ProcessState
 from lightning_tune_dp._tune import reporting, trial
 from lightning_tune_dp._tune.plan import Plan
@@ -22,13 +24,34 @@ from lightning_tune_dp._tune.trainable import Trainable
 
 @dataclass(frozen=True)
 class Job:
-    """The objective, and the classes and functions that were pickled by value on the way to it."""
-
     objective: Any
+    variables: module_globals.Pickled
     code: list[Any]
+    """The classes and functions that were pickled by value on the way to the objective."""
+    generators: list[Any]
 
     def __call__(self, its_trial: Any) -> Any:
         return self.objective(its_trial)
+
+    def settle_in(self, slot: int) -> None:
+        """Each slot has a copy of the script's generators, and they would all draw the same."""
+        module_globals.adopt(self.variables, cloudpickle.dumps)
+        while slot and self.generators:
+            generator = self.generators.pop()
+            seed = (int(generator.random() * 2**32) + slot) % 2**32
+            if isinstance(generator, np.random.Generator):
+                generator.bit_generator.state = type(generator.bit_generator)(seed).state
+            else:
+                generator.seed(seed)
+
+
+@dataclass(frozen=True)
+class Setting:
+    plan: Plan
+    state: ProcessState
+    callers_node: str
+    number: int
+    has_neighbours: bool
 
 
 class SlotActor:
@@ -45,9 +68,8 @@ class SlotActor:
         """Ray puts this in front of whatever the objective prints."""
         return "objective"
 
-    def start(self, trainable: bytes, plan: Plan, state: ProcessState, callers_node: str) -> Message:
-        same_machine = callers_node == ray.get_runtime_context().get_node_id()
-        work = partial(self._work, pickle.loads(trainable), plan, state, same_machine)
+    def start(self, trainable: bytes, setting: Setting) -> Message:
+        work = partial(self._work, pickle.loads(trainable), setting)
         threading.Thread(target=work, name="lightning_tune_dp objective", daemon=True).start()
         return self._said.get()
 
@@ -68,18 +90,30 @@ class SlotActor:
             )
         return self._vocabulary.unwrap(self._say(Kind.QUESTION, self._vocabulary.dumps(question)))
 
-    def _work(self, trainable: Trainable, plan: Plan, state: ProcessState, same_machine: bool) -> None:
+    def _run(self, job: Job, name: TrialName) -> Any:
+        value = job(stand_ins.named(name))
+        try:
+            self._vocabulary.dumps(value)
+        except Exception:  # then it is no number either, which Optuna will say
+            return repr(value)
+        return value
+
+    def _work(self, trainable: Trainable, setting: Setting) -> None:
+        plan, state = setting.plan, setting.state
+        same_machine = setting.callers_node == ray.get_runtime_context().get_node_id()
         while True:
             try:
                 with ExitStack() as stack:
                     stack.enter_context(state.surroundings(same_machine=same_machine))
                     this = stack.enter_context(trial.in_a_study(plan.request, plan.bundle, leased=plan.leases_cards))
                     job: Any = stack.enter_context(trainable.ready_for(this))
+                    this.shares_files_in = trainable.search if setting.has_neighbours else ""
+                    job.settle_in(setting.number)
                     state.adopt_settings(import_torch="torch" in sys.modules)
                     self._vocabulary = Vocabulary(job.code, stand_ins.name_of, stand_ins.named)
                     name = self._say(Kind.READY)
                     this.start(str(name.number))
-                    outcome = self._vocabulary.outcome_of(partial(job, stand_ins.named(name)))
+                    outcome = self._vocabulary.outcome_of(partial(self._run, job, name))
                     if outcome.error is None:
                         trainable.comment_on(this)
                     last_place = reporting.place_of(this)

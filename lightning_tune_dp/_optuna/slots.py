@@ -7,16 +7,14 @@ import ray
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from lightning_tune_dp._optuna.messages import Message
-from lightning_tune_dp._optuna.slot_actor import SlotActor
-from lightning_tune_dp._ranks.process.process_state import ProcessState
-from lightning_tune_dp._tune.plan import Plan
+from lightning_tune_dp._optuna.slot_actor import Setting, SlotActor
 
 
 class Slot:
-    def __init__(self, plan: Plan, trainable: Any, state: ProcessState) -> None:
+    def __init__(self, trainable: Any, setting: Setting) -> None:
         """`trainable` refers to its pickle in Ray's object store."""
         self.has_been_ready = False
-        bundle = plan.bundle
+        plan, bundle = setting.plan, setting.plan.bundle
         self._group = ray.util.placement_group([bundle] * plan.request.num_nodes, strategy="STRICT_SPREAD")
         actor_class: Any = ray.remote(SlotActor)
         self._actor = actor_class.options(
@@ -25,7 +23,7 @@ class Slot:
             resources={name: amount for name, amount in bundle.items() if name not in ("CPU", "GPU")},
             scheduling_strategy=PlacementGroupSchedulingStrategy(self._group, 0),
         ).remote()
-        self.next_message = self._actor.start.remote(trainable, plan, state, ray.get_runtime_context().get_node_id())
+        self.next_message = self._actor.start.remote(trainable, setting)
 
     @property
     def has_its_devices(self) -> bool:

@@ -1,5 +1,6 @@
 """The trial, the study and the storage as an objective sees them. Whatever is asked of them, the caller's own do."""
 
+import copy
 import inspect
 import operator
 import pickle
@@ -62,9 +63,25 @@ class Trial(StandIn, optuna.Trial):
         """Known here, so that a loader's worker can read it too."""
         return self._name.number  # type: ignore[no-any-return]
 
+    def suggest_categorical(self, name: str, choices: Any) -> Any:
+        return list(choices)[in_the_caller(_choose, self, name, list(choices))]
+
     def __reduce_ex__(self, protocol: object) -> Any:
         """For a checkpoint of a model that holds its trial."""
         return optuna.trial.FixedTrial, (self.params, self.number)
+
+
+def _choose(trial: optuna.Trial, name: str, choices: list[Any]) -> int:
+    """Run in the caller. Objects that compare by identity arrive as new copies each time, so the first are kept."""
+    copied = [each != copy.copy(each) for each in choices]
+    for earlier in trial.study.get_trials(deepcopy=False) if any(copied) else ():
+        known = getattr(earlier.distributions.get(name), "choices", ())
+        if list(map(type, known)) == list(map(type, choices)):
+            choices = [old if is_copy else new for old, new, is_copy in zip(known, choices, copied, strict=True)]
+            break
+    value = trial.suggest_categorical(name, choices)
+    same = [index for index, each in enumerate(choices) if each is value]  # 1 equals True
+    return same[0] if same else choices.index(value)
 
 
 @_forwarding(optuna.Study)

@@ -1,5 +1,6 @@
 """One call of `optimize`. A single thread does all that touches the study, so no storage or sampler sees a race."""
 
+import itertools
 import math
 import pickle
 import time
@@ -16,6 +17,7 @@ from lightning_tune_dp._log import count, log
 from lightning_tune_dp._optuna import internals, sending
 from lightning_tune_dp._optuna.messages import STOP, STORAGE, STUDY, Kind, Message, Outcome, TrialName, Vocabulary
 from lightning_tune_dp._optuna.records import Records
+from lightning_tune_dp._optuna.slot_actor import Setting
 from lightning_tune_dp._optuna.slots import Slot
 from lightning_tune_dp._ranks.failures import exceptions
 from lightning_tune_dp._ranks.process.process_state import ProcessState
@@ -23,6 +25,7 @@ from lightning_tune_dp._tune import capacity
 from lightning_tune_dp._tune.request import Request
 
 _SECONDS_BETWEEN_MESSAGES = 60
+_SECONDS_TO_START = 300
 _MOST_FALSE_STARTS = 3
 
 
@@ -31,6 +34,12 @@ class Limits:
     trials: int | None
     seconds: float | None
     at_once: int | None
+
+    @property
+    def tightest(self) -> tuple[str, int | None]:
+        """The argument that most limits the trials at a time."""
+        is_few = self.trials is not None and self.trials < (self.at_once or math.inf)
+        return ("n_trials", self.trials) if is_few else ("n_jobs", self.at_once)
 
 
 @dataclass
@@ -59,16 +68,18 @@ class StudyRun:
         self._running: dict[Slot, _Running] = {}
         self._trials: dict[int, optuna.Trial] = {}
         self._began = self._said_at = time.monotonic()
-        self._line = ""
+        self._line, self._slot_numbers = "", itertools.count()
         self._is_stopped = False
         self._false_starts = 0
         self._error: Exception | None = None
 
-    def to_its_end(self, advance: Callable[[float, optuna.Study], None]) -> None:
-        self._advance = advance
-        self._new_slot = partial(Slot, trainable=ray.put(self._trainable), state=ProcessState.capture())
+    def to_its_end(self, *, shows_progress: bool) -> None:
+        self._stored, self._state, self._began = ray.put(self._trainable), ProcessState.capture(), time.monotonic()
+        bar = ExitStack()
         try:
             self._fit_slots()
+            limits = self._limits.trials, self._limits.seconds
+            self._advance = bar.enter_context(internals.progress(shows_progress, *limits))
             while self._slots:
                 waiting = {slot.next_message: slot for slot in self._slots}
                 ray.wait(list(waiting), timeout=1)
@@ -81,18 +92,27 @@ class StudyRun:
         except BaseException as error:
             self._abandon(error)
             raise
+        finally:
+            bar.close()
         if self._error is not None:
             raise self._error
 
     # Slots
 
     def _trials_to_start(self) -> float:
-        most, seconds = self._limits.trials, self._limits.seconds
-        if self._is_stopped or self._error or (seconds is not None and time.monotonic() - self._began >= seconds):
+        most = self._limits.trials
+        if self._is_stopped or self._error or self._is_out_of_time():
             return 0
         if internals.would_repeat_a_grid_point(self._study, [each.trial for each in self._running.values()]):
             return 0
         return math.inf if most is None else most - len(self._trials)
+
+    def _is_out_of_time(self) -> bool:
+        """The clock starts anew with the first trial, so that starting the processes does not use up the time."""
+        if self._limits.seconds is None or (over := time.monotonic() - self._began - self._limits.seconds) < 0:
+            return False
+        is_starting = not self._trials and any(slot.has_its_devices for slot in self._slots)
+        return not (is_starting and over < _SECONDS_TO_START)
 
     def _fit_slots(self) -> None:
         """No more devices are held than there are trials for. The cluster may have grown since the last time."""
@@ -101,11 +121,13 @@ class StudyRun:
         else:
             plan = capacity.plan_for(self._request, self._request.devices_for({}))
             wanted = int(min(self._limits.at_once or max(plan.trials_at_once, 1), len(self._running) + to_start))
-            if (line := plan.headline("n_jobs", self._limits.at_once)) != self._line:
+            if (line := plan.headline(*self._limits.tightest)) != self._line:
                 (log.info if plan.trials_at_once else log.warning)(line)
                 self._line = line
             while len(self._slots) < wanted:
-                self._slots.append(self._new_slot(plan))
+                node, has_neighbours = ray.get_runtime_context().get_node_id(), self._limits.at_once != 1
+                setting = Setting(plan, self._state, node, next(self._slot_numbers), has_neighbours)
+                self._slots.append(Slot(self._stored, setting))
         idle = sorted((slot for slot in self._slots if slot not in self._running), key=lambda slot: slot.has_been_ready)
         for slot in idle[: max(len(self._slots) - wanted, 0)]:
             self._close(slot)
@@ -146,6 +168,8 @@ class StudyRun:
         if not self._trials_to_start():
             self._close(slot)
             return
+        if not self._trials:
+            self._began = time.monotonic()
         running = self._running[slot] = _Running(self._study.ask(), message.fields)
         running.fields["ranks/started_at"] = time.time()
         self._trials[running.trial.number] = running.trial
@@ -224,4 +248,4 @@ class StudyRun:
 
 
 def _raise(error: BaseException) -> None:
-    raise error
+    raise error from error.__cause__

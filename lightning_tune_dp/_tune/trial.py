@@ -46,6 +46,8 @@ class Trial:
     checkpoint: Any
     """What Tune gave the trial to start from. `tune.get_checkpoint` moves on with each report."""
     under_tune: bool = True
+    shares_files_in: str = ""
+    """The call of `optimize` whose trials run side by side with this one, in one directory."""
     started_at: float = field(default_factory=time.time)
     cards: list[str] = field(default_factory=list)
     """Those of its last call, as "node/gpu3"."""

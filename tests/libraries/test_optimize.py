@@ -3,10 +3,12 @@
 import logging
 import os
 import signal
+import sys
 import threading
 import time
 from pathlib import Path
 
+import numpy as np
 import optuna
 import pytest
 import ray
@@ -14,7 +16,7 @@ from optuna.trial import TrialState
 
 from lightning_tune_dp import optimize
 from lightning_tune_dp._cli.search_log import Outcome, read_search
-from tests.searches import is_running, meet, note, notes, wait_until
+from tests.searches import is_running, meet, note, notes, wait_until, write_script
 
 pytestmark = pytest.mark.usefixtures("cluster")
 
@@ -127,6 +129,34 @@ def test_failures_and_a_second_call(tmp_path):
     assert [each.outcome for each in drawn[:4]] == [Outcome.FAILED, Outcome.FAILED, Outcome.STOPPED, Outcome.FINISHED]
     assert [len(each.attempts[0].cards) for each in drawn] == [1] * 9
     assert (drawn[3].metrics["value"], drawn[3].mode) == (study.trials[3].value, "min")
+
+
+def test_what_the_script_has_set_up_reaches_the_objective(tmp_path, monkeypatch):
+    source = "SIZE, MISSING = 1, object()\ndef size(given=MISSING): return SIZE * (given is MISSING)"
+    monkeypatch.syspath_prepend(Path(write_script(source, "own_settings.py")).resolve().parent)
+    import own_settings
+
+    class Choice:
+        pass
+
+    own_settings.SIZE, generator, choices = 100, np.random.default_rng(), [Choice(), Choice()]
+
+    def objective(trial):
+        meet(tmp_path / "together", 2)
+        trial.set_user_attr("seen", [own_settings.size(), sys.argv, trial.suggest_categorical("c", choices) in choices])
+        trial.set_user_attr("drawn", generator.random())
+        return threading.Lock() if trial.number == 3 else 0
+
+    with pytest.warns(UserWarning, match="Choices"):
+        optimize(study := optuna.create_study(), objective, n_trials=4, n_jobs=2)
+    assert [trial.user_attrs["seen"] for trial in study.trials] == [[100, sys.argv, True]] * 4
+    assert len({trial.user_attrs["drawn"] for trial in study.trials}) == 4
+    assert states(study) == ["COMPLETE"] * 3 + ["FAIL"]
+
+
+def test_the_timeout_counts_from_the_first_trial():
+    optimize(study := optuna.create_study(), lambda trial: time.sleep(0.6) or 0, n_jobs=1, timeout=0.5)
+    assert states(study) == ["COMPLETE"]
 
 
 def test_ctrl_c_leaves_nothing_running():

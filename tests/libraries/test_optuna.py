@@ -1,5 +1,6 @@
 """Optuna without Tune."""
 
+import logging
 import os
 import signal
 import threading
@@ -11,7 +12,7 @@ from optuna_integration import PyTorchLightningPruningCallback
 
 from lightning_tune_dp import OptunaPruningCallback, optimize
 from tests.models import Regression, build, from_every_rank, loader, trainer_for
-from tests.searches import note, notes
+from tests.searches import meet, note, notes
 
 pytestmark = pytest.mark.usefixtures("cluster")
 
@@ -103,6 +104,29 @@ def test_optimize_gives_the_trials_of_one_device_and_outlives_a_rank():
     assert_same_trials(actual.trials[:3], expected.trials)
     assert [trial.state.name for trial in actual.trials] == ["COMPLETE", "PRUNED", "COMPLETE", "FAIL"]
     assert len({pid for _, _, pid in notes("pids")}) == 2
+
+
+def test_trials_side_by_side_keep_their_checkpoints_apart(tmp_path):
+    def objective(trial):
+        class Together(lightning.pytorch.Callback):
+            def setup(self, trainer, module, stage):
+                assert trainer.log_dir
+                meet(tmp_path / f"met {len(paths)}", 2)
+
+        logging.getLogger("lightning_tune_dp").addHandler(logging.FileHandler(tmp_path / "said"))
+        paths = []
+        for logger, folder in ((True, None), (False, None), (False, "given")):
+            saver = lightning.pytorch.callbacks.ModelCheckpoint(folder)
+            options = {"logger": logger, "enable_checkpointing": True, "callbacks": [Together(), saver]}
+            trainer_for(lightning.pytorch, 1, max_epochs=1, **options).fit(build(lightning.pytorch), loader(4, 2))
+            paths.append(saver.dirpath)
+        trial.set_user_attr("paths", paths)
+        return 0
+
+    optimize(study := optuna.create_study(), objective, n_trials=2)
+    first, second = (trial.user_attrs["paths"] for trial in study.trials)
+    assert [one == other for one, other in zip(first, second, strict=True)] == [False, False, True]
+    assert (tmp_path / "said").read_text().count("Put `trial.number` in the `dirpath`") == 1
 
 
 def test_a_metric_that_is_never_logged():

@@ -49,6 +49,7 @@ OF_LIGHTNING = {
     "_optimizers _register_ddp_hooks _setup_model _timeout",
     "closure": "_backward_fn _step_fn _zero_grad_fn",
     "entry": "_computed _forward_cache",
+    "logger": "_version",
     "finder": "_early_exit",
     "pl.loops.fit_loop": "_set_sampler_epoch",
     "pl.overrides.distributed": "_IndexBatchSamplerWrapper",
@@ -105,6 +106,7 @@ def test_lightning_has_each_name_on_its_object(pl):
             table = OF_LIGHTNING, SINCE_LIGHTNING_2_6 if pl.__version__ >= "2.6" else {}
             objects = {"strategy": pl.strategies.DDPStrategy(), "finder": pl.callbacks.LearningRateFinder()}
             objects["closure"] = self.trainer.fit_loop.epoch_loop.automatic_optimization._make_closure({}, None, 0)
+            objects["logger"] = pl.loggers.CSVLogger(".")
             entry = self.trainer._results["training_step.train_loss"]
             self.gone = [gone(each, trainer=self.trainer, pl=pl, entry=entry, **objects) for each in table]
 

@@ -1,6 +1,6 @@
 """Sending a Trainer to the other ranks, and doing there what Lightning does around a call on rank 0."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -23,6 +23,12 @@ def only_finds_learning_rate(trainer: Trainer) -> bool:
 
 def callbacks_of(trainer: Trainer) -> list[Any]:
     return trainer.callbacks  # type: ignore[attr-defined, no-any-return]
+
+
+def set_version(logger: Any, choose: Callable[[int], int]) -> None:
+    """Unless it has one. `choose` is given the number that it would take."""
+    if logger._version is None:
+        logger._version = choose(logger.version)
 
 
 def finish_after_tuner_exit(trainer: Trainer) -> None:

@@ -13,7 +13,7 @@ from lightning_tune_dp._lightning.data import loaders
 from lightning_tune_dp._lightning.internals import sending
 from lightning_tune_dp._lightning.internals.namespaces import Trainer, namespace_of
 from lightning_tune_dp._lightning.stored_paths import stored
-from lightning_tune_dp._lightning.strategies import probe
+from lightning_tune_dp._lightning.strategies import own_folders, probe
 from lightning_tune_dp._ranks import call, leader, local_ray
 from lightning_tune_dp._ranks.process import environment
 from lightning_tune_dp._ranks.process.devices import from_torch
@@ -30,7 +30,9 @@ class Launcher:
     def launch(self, function: Callable[..., Any], *args: Any, trainer: Trainer, **kwargs: Any) -> Any:
         arguments = inspect.signature(function).bind(*args, **kwargs).arguments
         contents = {**arguments, "trainer": trainer, "method": function}
-        this_call = call.current()
+        this_call, this_trial = call.current(), trial.current()
+        if this_trial is not None and this_trial.shares_files_in:
+            own_folders.keep_apart(trainer, this_trial)
         if this_call is None or this_call.thread != threading.get_ident():
             with nullcontext() if (this_probe := probe.current.get()) is None else this_probe.watching(trainer):
                 tuner_exit, result = _launch(contents)

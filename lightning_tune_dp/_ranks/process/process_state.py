@@ -25,6 +25,7 @@ class ProcessState:
     """Only these go to another machine, where the likes of PATH and HOSTNAME have values of their own."""
     directory: str
     import_path: tuple[str, ...]
+    arguments: tuple[str, ...]
     log_levels: dict[str, int]
     torch_settings: dict[str, Any]
     warning_filters: tuple[_Filter, ...]
@@ -41,6 +42,7 @@ class ProcessState:
             frozenset(new | {*environment.SET_BY_LIGHTNING}),
             os.getcwd(),
             path,
+            tuple(sys.argv),
             _log_levels(),
             settings,
             _warning_filters(),
@@ -67,9 +69,10 @@ class ProcessState:
 
     @contextmanager
     def surroundings(self, *, same_machine: bool) -> Iterator[None]:
-        """The variables, the directory and the import path."""
+        """The variables, the directory, the import path and the command line."""
         names = {*self.variables, *filter(_travels, os.environ)} if same_machine else self.set_by_the_program
-        own_path, own_directory = sys.path[:], os.getcwd()
+        own_path, own_directory, own_arguments = sys.path[:], os.getcwd(), sys.argv
+        sys.argv = list(self.arguments)
         sys.path[:] = dict.fromkeys([*self.import_path, *own_path] if same_machine else [*own_path, *self.import_path])
         with suppress(OSError):  # another machine may have no such directory
             os.chdir(self.directory)
@@ -77,7 +80,7 @@ class ProcessState:
             with environment.changed({name: self.variables.get(name) for name in names}):
                 yield
         finally:
-            sys.path[:] = own_path
+            sys.path[:], sys.argv = own_path, own_arguments
             with suppress(OSError):
                 os.chdir(own_directory)
 
