@@ -95,7 +95,7 @@ class SlotActor:
         try:
             self._vocabulary.dumps(value)
         except Exception:  # then it is no number either, which Optuna will say
-            return repr(value)
+            return object()
         return value
 
     def _work(self, trainable: Trainable, setting: Setting) -> None:

@@ -30,6 +30,9 @@ class Cutter:
         self._loader, self._dealer, self._maker = loader, dealer, PieceMaker(loader)
         self._pass, self._positions = self._noise.key(self._name), count()
         self._ordered.clear()
+        return self._taking_orders()
+
+    def _taking_orders(self) -> dict[str, Any]:
         return {"dataset": self._maker, "collate_fn": pieces.as_made, "worker_init_fn": self._maker.init_worker}
 
     def order(self, indices: Any, position: int) -> Order:
@@ -56,14 +59,7 @@ class Cutter:
     def _load_again(self, order: Order) -> list[Collated]:
         """In a worker if the user has any, since the dataset may count on `worker_init_fn`."""
         options = {"num_workers": min(self._loader.num_workers, 1), "persistent_workers": False}
-        loader = torch_internals.copy_of_loader(
-            self._loader,
-            dataset=self._maker,
-            collate_fn=pieces.as_made,
-            worker_init_fn=self._maker.init_worker,
-            batch_sampler=[order],
-            generator=torch.Generator(),
-            **options,
-        )
+        attributes = self._taking_orders() | options | {"batch_sampler": [order], "generator": torch.Generator()}
+        loader = torch_internals.copy_of_loader(self._loader, **attributes)
         (loaded,) = loader
         return loaded  # type: ignore[no-any-return]

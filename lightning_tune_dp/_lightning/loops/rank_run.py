@@ -10,7 +10,7 @@ from lightning_tune_dp._lightning.data.noise import PieceNoise
 from lightning_tune_dp._lightning.internals import checkpoints, pruning, sending
 from lightning_tune_dp._lightning.internals import data as lightning_data
 from lightning_tune_dp._lightning.internals.evaluation import EvaluationLoop
-from lightning_tune_dp._lightning.loops import preparing
+from lightning_tune_dp._lightning.loops import preparing, shortage
 from lightning_tune_dp._lightning.loops.evaluation import Evaluation
 from lightning_tune_dp._lightning.loops.loading import Loading
 from lightning_tune_dp._lightning.loops.parts import Parts
@@ -34,7 +34,6 @@ class RankRun:
         }
         self._changes = ExitStack()
         self._unsent = ""
-        self.loop_that_failed: str | None = None
 
     @property
     def _function(self) -> str:
@@ -64,7 +63,7 @@ class RankRun:
             try:
                 yield
             except Exception as error:
-                self.loop_that_failed = self._loop_in_progress()
+                shortage.explain(error, parts)
                 if self._unsent:
                     errors.append(error, self._unsent)
                 raise
@@ -72,21 +71,6 @@ class RankRun:
             parts.noise.move_on()
         if self.call.rank and self.call.builds_its_own_model:  # the function goes on as it began
             randomness.diverge(self.call.rank)
-
-    def _loop_in_progress(self) -> str | None:
-        stage = self._trainer.state.stage
-        if stage is None or (stage == "train" and self.call.meter.batch_size is None):
-            return None
-        return {"train": "training", "test": "the test", "predict": "prediction"}.get(stage.value, "validation")
-
-    def where(self) -> str:
-        """For the message of an error."""
-        loop, piece = self.loop_that_failed, self.parts.piece_that_failed
-        if loop is not None and piece is not None and self.parts.no_way_out:
-            return f"in {loop}, with a piece of {piece}"
-        if loop == "training":
-            return f"in training, with a batch of {self.call.meter.batch_size} on each rank"
-        return f"in {loop}" if loop else ""
 
     def _choose_checkpoint(self, choose: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """ "last" means looking at the disk, which other nodes may not share."""

@@ -59,3 +59,39 @@ def tell(parts: Parts, loop: str, size: int) -> None:
         f"A {loop} step ran out of memory, and was run again in pieces of {size}, as those that follow will be. Random "
         f"numbers and BatchNorm depend on that size: `micro_batch_size={size}` pins them.",
     )
+
+
+def explain(error: Exception, parts: Parts) -> None:
+    """Add to an out-of-memory error that ends the call where it happened, and what would help."""
+    if not memory.ran_out(error):
+        return
+    stage, batch = parts.trainer.state.stage, parts.call.meter.batch_size
+    if stage is None or (stage == "train" and batch is None):
+        where, in_evaluation = "", False
+    else:
+        loop = {"train": "training", "test": "the test", "predict": "prediction"}.get(stage.value, "validation")
+        where, in_evaluation = f"in {loop}", loop != "training"
+        if parts.piece_that_failed is not None and parts.no_way_out:
+            where += f", with a piece of {parts.piece_that_failed}"
+        elif not in_evaluation:
+            where += f", with a batch of {batch} on each rank"
+    memory.explain(error, parts.call, parts.no_way_out or _advice(parts, in_evaluation=in_evaluation), where)
+
+
+def _advice(parts: Parts, *, in_evaluation: bool) -> str:
+    if in_evaluation:
+        return (
+            "Such a batch runs on one device however many there are. "
+            'Pass `micro_batch_size="auto"`, which cuts it into pieces that fit.'
+        )
+    if parts.sharded:
+        return (
+            "If it is the model, more devices would help, as would an `auto_wrap_policy` with smaller units. If it is "
+            "the batch, pass a number as `micro_batch_size`."
+        )
+    weights = sum(value.nbytes for value in parts.trainer.lightning_module.parameters()) / 2**30
+    return (
+        f"The weights take {weights:.2f} GB on every rank, and about {4 * weights:.2f} GB with gradients and "
+        f"Adam's state: if that is most of it, use `TuneFSDPStrategy` and more devices. Otherwise it is the "
+        'batch, which `micro_batch_size="auto"` cuts into pieces that fit.'
+    )

@@ -24,7 +24,6 @@ from lightning_tune_dp._lightning.loops.step import Step
 from lightning_tune_dp._lightning.strategies import arguments, binding
 from lightning_tune_dp._lightning.strategies.launcher import Launcher
 from lightning_tune_dp._ranks import call
-from lightning_tune_dp._ranks.failures import memory
 from lightning_tune_dp._ranks.transport.group import DEFAULT_TIMEOUT, connect
 from lightning_tune_dp._tune import reporting
 from lightning_tune_dp._tune.trial import check_format
@@ -186,10 +185,6 @@ class TuneDDPStrategy(StrategyHooks, DDPStrategy):
             with run.attached():
                 yield
                 self.finish_together()
-        except RuntimeError as error:
-            if memory.ran_out(error):
-                memory.explain(error, this_call, run.parts.no_way_out or self._memory_advice(run), run.where())
-            raise
         finally:
             self._run, this_call.has_trainer = None, False
 
@@ -197,22 +192,6 @@ class TuneDDPStrategy(StrategyHooks, DDPStrategy):
         """The last collectives of a call that has succeeded."""
         if self._dividing:
             self._dividing.parts.boundary.meet()
-
-    def _memory_advice(self, run: RankRun) -> str:
-        if run.loop_that_failed not in ("training", None):
-            return (
-                "Such a batch runs on one device however many there are. "
-                'Pass `micro_batch_size="auto"`, which cuts it into pieces that fit.'
-            )
-        return self._advice_for_training()
-
-    def _advice_for_training(self) -> str:
-        weights = sum(value.nbytes for value in self.model.parameters()) / 2**30 if self.model else 0
-        return (
-            f"The weights take {weights:.2f} GB on every rank, and about {4 * weights:.2f} GB with gradients and "
-            f"Adam's state: if that is most of it, use `TuneFSDPStrategy` and more devices. Otherwise it is the "
-            'batch, which `micro_batch_size="auto"` cuts into pieces that fit.'
-        )
 
     @override
     def setup_distributed(self) -> None:

@@ -73,12 +73,6 @@ class TuneFSDPStrategy(TuneDDPStrategy):
         self.fully_shard_arguments = fully_shard_arguments
 
     @override
-    def _advice_for_training(self) -> str:
-        return (
-            "If it is the model, more devices would help, as would an `auto_wrap_policy` with smaller units. If it is "
-            "the batch, pass a number as `micro_batch_size`."
-        )
-
     @contextmanager
     @override
     def taking_part(self, trainer: Trainer, this_call: call.Call) -> Iterator[None]:

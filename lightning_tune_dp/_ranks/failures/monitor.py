@@ -160,7 +160,7 @@ class Monitor:
             return cause
         timed_out = any(failure.timeout for failure in self._failures.values())
         if self.kept_waiting or timed_out or (own_error is not None and errors.is_timeout(own_error)):
-            return self._who_hangs(own_whereabouts)
+            return self._who_hangs(own_whereabouts, own_error)
         if own_error is not None and not errors.blames_a_peer(own_error):
             return own_error
         for rank, failure in sorted(self._failures.items(), key=lambda entry: entry[1].blames_a_peer):
@@ -175,7 +175,7 @@ class Monitor:
             return exceptions.ProcessDiedError.of(self._name(rank))
         return None
 
-    def _who_hangs(self, own_whereabouts: Whereabouts | None) -> TimeoutError:
+    def _who_hangs(self, own_whereabouts: Whereabouts | None, own_error: BaseException | None) -> TimeoutError:
         asked = [rank for rank in self.connections if rank not in self._failures]
         for rank in asked:
             with suppress(ConnectionClosedError):
@@ -190,9 +190,17 @@ class Monitor:
         waited = f"The ranks waited for longer than the timeout of {self._timeout.total_seconds():g} s"
         advice = "If that is only slow, pass a longer `timeout=timedelta(...)`."
         if not absent:
-            return TimeoutError(f"{waited}, all in different collectives. Every rank must make the same ones.")
-        stacks = "\n".join(f"{self._name(rank)} was at:\n{where.stack}" for rank, where in absent.items())
-        return TimeoutError(f"{waited} for {' and '.join(f'rank {rank}' for rank in absent)}. {advice}\n{stacks}")
+            stacks = {rank: where.stack for rank, where in found.items()}
+            stacks |= {rank: failure.error.trace for rank, failure in self._failures.items()}
+            stacks |= {0: traces.of_error(own_error)} if own_error else {}
+            rule = "all in different collectives. Every rank must make the same ones"
+            return TimeoutError(f"{waited}, {rule}.\n{self._list(stacks)}")
+        stacks = {rank: where.stack for rank, where in absent.items()}
+        late = " and ".join(f"rank {rank}" for rank in absent)
+        return TimeoutError(f"{waited} for {late}. {advice}\n{self._list(stacks)}")
+
+    def _list(self, stacks: Mapping[int, str]) -> str:
+        return "\n".join(f"{self._name(rank)} was at:\n{stack}" for rank, stack in sorted(stacks.items()))
 
     def _name(self, rank: int) -> str:
         return str(self.processes.get(rank, f"rank {rank}"))
