@@ -4,7 +4,9 @@ It fails if a trial is lost, reports other weights than it does without faults, 
 """
 
 import argparse
+import io
 import logging
+import os
 import random
 import signal
 import statistics
@@ -12,7 +14,7 @@ import sys
 import tempfile
 import threading
 from collections import Counter
-from contextlib import suppress
+from contextlib import redirect_stdout, suppress
 from datetime import timedelta
 
 import lightning.pytorch as pl
@@ -26,6 +28,7 @@ from torch.utils.data import DataLoader, Subset
 from benchmarks import job
 from lightning_tune_dp import TuneDDPStrategy, TuneReportCallback, with_devices
 from tests.searches import is_running
+from tests.startup import lean_imports
 
 SEEDS = 10
 TIMEOUT = timedelta(seconds=5)
@@ -108,7 +111,7 @@ def search(trials, watcher, scheduler=None):
         "reuse_actors": True,
         "time_budget_s": 120 + 5 * trials + 60 * len(watcher.doomed),
     }
-    with tempfile.TemporaryDirectory() as storage:
+    with tempfile.TemporaryDirectory() as storage, redirect_stdout(io.StringIO()):
         return tune.Tuner(
             with_devices(train, job.RANKS, accelerator="cpu"),
             param_space={"number": tune.grid_search(list(range(trials)))},
@@ -128,6 +131,7 @@ def main():
     chance, stretch = random.Random(options.seed), options.trials // options.faults
     doomed = [start + chance.randrange(stretch - 3) for start in range(0, stretch * options.faults, stretch)]
 
+    os.environ["PYTHONPATH"] += os.pathsep + os.path.dirname(lean_imports.__file__)  # each fault costs a cold start
     ray.init(num_cpus=job.RANKS, include_dashboard=False, log_to_driver=False, logging_level=logging.CRITICAL)
     logging.getLogger("ray.tune").setLevel(logging.CRITICAL)
     search(SEEDS, unharmed := Watcher())
