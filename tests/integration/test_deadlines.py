@@ -6,6 +6,7 @@ import time
 from datetime import timedelta
 
 import lightning.pytorch as pl
+import psutil
 import pytest
 import ray
 from lightning.pytorch.loggers import CSVLogger
@@ -109,3 +110,16 @@ def test_a_trial_whose_own_process_is_stopped_is_ended_and_retried(tmp_path):
 
     assert_no_errors(search(with_devices(train, 2), failures=1))
     assert len(set(notes("attempts"))) == 2
+
+
+@pytest.mark.slow
+def test_a_stopped_loader_worker_ends_the_call_and_is_ended(tmp_path):
+    def stop_a_worker():
+        (worker,) = (child for child in psutil.Process().children() if child.cmdline() == psutil.Process().cmdline())
+        note(tmp_path / "worker", worker.pid)
+        worker.suspend()
+
+    trainer = trainer_for(pl, 2, strategy=TuneDDPStrategy(timeout=SHORT))
+    with pytest.raises((TimeoutError, RuntimeError), match=r"for rank 0|DataLoader worker"):
+        trainer.fit(build(pl, Faulty, "step", 0, stop_a_worker, tmp_path / "struck"), loader(48, 2, num_workers=1))
+    wait_until(lambda: not is_running(notes("worker")[0]), seconds=10)

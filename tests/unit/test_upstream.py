@@ -66,7 +66,7 @@ OF_TORCH = {
     "ignoring": "_ddp_params_and_buffers_to_ignore",
     "backend": "_get_sequence_number_for_group _set_default_timeout",
     "group": "_device_types _get_backend",
-    "loader._iterator": "_shutdown_workers",
+    "loader._iterator": "_shutdown_workers _workers",
     "scheduler": "_schedulers",
     "sharded": "_fsdp_use_orig_params _get_fsdp_state _is_fsdp_managed_module",
     "sharding": "_post_forward_hook_handle _pre_forward_hook_handle",

@@ -15,6 +15,8 @@ import traceback
 from collections.abc import Sequence
 from contextlib import suppress
 
+import psutil
+
 from lightning_tune_dp._log import log
 from lightning_tune_dp._ranks import pool
 from lightning_tune_dp._ranks.call import Call
@@ -99,6 +101,7 @@ class Watchdog:
             if not self._out.is_set():
                 self._has_interrupted = True
                 _interrupt(self._rank_thread)
+        _kill_children(psutil.STATUS_STOPPED)  # a loader waits for its worker in native code, or to join it
         if self._stays_out(_SECONDS_UNTIL_EXIT):
             return
         cause = "".join(traceback.format_exception_only(verdict))
@@ -106,6 +109,7 @@ class Watchdog:
             log.error("Rank 0 is blocked and cannot be freed; end this process. The cause was %s", cause)
             return
         log.error("Rank 0 is blocked and cannot be freed, so the trial's process ends. The cause was %s", cause)
+        _kill_children()  # forks hold its connection to Ray, which would take it to be alive
         os._exit(1)
 
     def _stays_out(self, seconds: float) -> bool:
@@ -114,6 +118,13 @@ class Watchdog:
             if not ray_internals.waits_for_tune(self._rank_thread):
                 return False
         return True
+
+
+def _kill_children(status: str | None = None) -> None:
+    for child in psutil.Process().children():
+        with suppress(psutil.Error):
+            if status in (None, child.status()):
+                child.kill()
 
 
 def _interrupt(thread: int) -> None:

@@ -189,6 +189,8 @@ def stop_workers(loader: Any) -> None:
     if isinstance(loader, DataLoader) and loader._iterator is not None:
         if hasattr(loader._iterator, "_shutdown_workers"):
             loader._iterator._shutdown_workers()
+            for worker in loader._iterator._workers:  # type: ignore[attr-defined]
+                worker.kill()  # one that is stopped outlasts torch's SIGTERM
         loader._iterator = None
 
 
