@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 import torch
 import torchmetrics
+from lightning.pytorch.callbacks import GradientAccumulationScheduler
 from lightning.pytorch.plugins import AsyncCheckpointIO, TorchCheckpointIO
 from pyarrow import fs
 from ray import tune
@@ -121,6 +122,7 @@ DATA = {
     "stateful": lambda epoch: StatefulDataLoader(rows(24), 4, shuffle=True),
     "stream": lambda epoch: DataLoader(Buffered(), 4),
     "subset": lambda epoch: DataLoader(Subset(rows(40), random.sample(range(30 + epoch), 24)), 4, shuffle=True),
+    "two": lambda epoch: {"long": loader(24, 4, shuffle=True), "short": loader(8, 4, shuffle=True)},
     "augmented": lambda epoch: DataLoader(Augmented(), 4, shuffle=True),
 }
 
@@ -142,21 +144,34 @@ class Model(Regression):
         return loader(6, 3, **workers)
 
     def training_step(self, batch, batch_idx):
+        if isinstance(batch, dict):
+            return self.loss(batch["long"]) + self.loss(batch["short"])
         self.error.update(self(batch[0]), batch[1])
         self.log("error", self.error, on_step=False, on_epoch=True)
         self.log("largest", batch[1].max(), reduce_fx="max", on_step=False, on_epoch=True)
         return super().training_step(batch, batch_idx)
 
     def on_train_epoch_end(self):
-        self.best.update(-self.trainer.callback_metrics["largest"] * (random.random() + 1))
+        self.best.update(-self.trainer.callback_metrics.get("largest", 1) * (random.random() + 1))
         self.log("best", self.best.compute())
 
+    def on_train_end(self):
+        """As weight averaging does. It draws, too, as a later fold would."""
+        self.net[0].bias.data += torch.rand(())
 
-def check(data, counts, *, dropout=0.0, on="validation_end", strategy=TuneDDPStrategy, pieces=None, **options):
+    def configure_optimizers(self):
+        assert self.data != "subset" or self.trainer.estimated_stepping_batches  # that asks for the loader early
+        return super().configure_optimizers()
+
+
+def check(
+    data, counts, *, dropout=0.0, on="validation_end", strategy=TuneDDPStrategy, pieces=None, schedule=None, **options
+):
     def program(ranks):
         pl.seed_everything(0, verbose=False)
         ours = strategy(split_batches=True, micro_batch_size=pieces)
-        trainer = trainer_for(pl, ranks, strategy=ours, callbacks=[TuneReportCallback(on=on)], **options)
+        callbacks = [TuneReportCallback(on=on), *([GradientAccumulationScheduler(schedule)] if schedule else [])]
+        trainer = trainer_for(pl, ranks, strategy=ours, callbacks=callbacks, **options)
         trainer.fit(model := build(pl, Model, data, dropout))
         return model
 
@@ -167,7 +182,7 @@ def check(data, counts, *, dropout=0.0, on="validation_end", strategy=TuneDDPStr
     torch.testing.assert_close(actual, expected, rtol=0, atol=1e-6)
 
 
-@pytest.mark.parametrize("data", [name for name in DATA if name != "augmented"])
+@pytest.mark.parametrize("data", [name for name in DATA if name not in ("augmented", "two")])
 def test_the_order_of_the_data_on_changing_counts(data):
     reloads = {"reload_dataloaders_every_n_epochs": 2} if data == "subset" else {}
     check(data, [2, 1], val_check_interval=3, max_epochs=3 if reloads else 2, **reloads)
@@ -184,6 +199,11 @@ def test_inside_an_accumulation(strategy):
 
 def test_noise_on_the_same_count_after_each_step():
     check("augmented", [2], dropout=0.3, on="train_batch_end", max_epochs=2, limit_train_batches=3)
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_loader_that_starts_over_in_mid_epoch_and_a_schedule_of_accumulation(ranks):
+    check("two", [ranks], dropout=0.3, val_check_interval=3, max_epochs=2, schedule={1: 2})
 
 
 def test_noise_in_pieces_on_any_count():

@@ -18,10 +18,12 @@ class Position:
         self.loops = {"train": self._fit, "val": self._epoch.val_loop}
         self.loaders_start = Seam(self._fit, "_load_combined_loader_states")
         """New training loaders are iterated right after this."""
+        self.training = Seam(self._fit, "run")
         self.epoch_start = Seam(self._fit, "on_advance_start")
         self.batches_reset = Seam(self._epoch, "reset")
         self.pass_start = Seam(self._epoch, "on_run_start")
         """Starts the loaders over, unless this is the first epoch."""
+        self.batch = Seam(self._epoch, "advance")
         self.validation = Seam(self._epoch.val_loop, "run")
 
     @property
@@ -55,6 +57,13 @@ class Position:
         self._epoch.restarting = False
         for loop in (self._fit, self._epoch):
             getattr(loop, "reset_restart_stage", lambda: None)()  # since Lightning 2.5
+
+    @contextmanager
+    def training_no_further(self) -> Iterator[None]:
+        """The hooks at the start and the end of training, which Lightning leaves out if no step is left."""
+        self._fit.on_run_start()
+        yield
+        self._fit.on_run_end()
 
     def set_up_validation(self) -> None:
         self._trainer.validating = True

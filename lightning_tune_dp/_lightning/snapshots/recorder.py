@@ -11,8 +11,9 @@ from typing import Any
 
 from lightning_tune_dp._lightning.data import loaders
 from lightning_tune_dp._lightning.internals import data as lightning_data
-from lightning_tune_dp._lightning.internals.namespaces import Trainer
+from lightning_tune_dp._lightning.internals.namespaces import Trainer, namespace_of
 from lightning_tune_dp._lightning.internals.position import Position
+from lightning_tune_dp._lightning.internals.sending import callbacks_of
 from lightning_tune_dp._lightning.internals.training import Fetcher
 from lightning_tune_dp._lightning.snapshots import leftovers
 from lightning_tune_dp._lightning.snapshots.moments import Moment, Moments
@@ -32,7 +33,7 @@ class Recorder:
         self._set_up: Moment | None = None
         """The moment at which the training loaders were started, if that was ahead of the epoch."""
         self._pass: dict[int, Moment] = {}
-        """By the number of batches done: at the epoch's start, and for a stream wherever the steps were broken off."""
+        """By the number of batches done: at the epoch's start, and wherever a loader may draw anew."""
         self._given: Snapshot | None = None
         self._to_repeat: set[str] = set()
 
@@ -43,6 +44,8 @@ class Recorder:
             for name, loop in position.loops.items():
                 stack.enter_context(lightning_data.request_seam(loop).wrapped(partial(self._request, name)))
             for seam, wrapper in (
+                (position.training, self._train),
+                (position.batch, self._take_batch),
                 (position.loaders_start, self._start_loaders),
                 (position.epoch_start, self._start_epoch),
                 (position.batches_reset, lambda reset: None if self._is_in_mid_epoch else reset()),
@@ -65,6 +68,7 @@ class Recorder:
         is_ours = this_call is not None and this_call.has_trainer
         return {
             "epoch_ended": epoch_ended,
+            "accumulation": trainer.accumulate_grad_batches,
             "has_validated": self._position.has_validated,
             "ranks": this_call.channel.collect(own, "taking a snapshot") if this_call and is_ours else [own],
             "gradients": leftovers.gradients_of(trainer) if has_gradients else {},
@@ -96,11 +100,17 @@ class Recorder:
         if name not in self._to_repeat:
             self._requests[name] = self._trainer.current_epoch, self._moments.capture() | {"samplers": {}}
             return request()
-        self._to_repeat.remove(name)
         epoch, moment = self._requests[name]
         self._moments.restore(moment)
         with self._position.in_epoch(epoch):
             return request()
+
+    def _train(self, run: Callable[[], None]) -> None:
+        run()
+        if (given := self._given) is not None:  # it is the fit's last, but weight averaging has its end yet to come
+            with self._position.training_no_further():
+                leftovers.give_metrics(self._trainer, given["metrics"])
+                self._moments.restore(self._own["now"])
 
     def _start_loaders(self, load_their_states: Callable[[], None]) -> None:
         self._set_up = self._moments.capture()
@@ -113,6 +123,7 @@ class Recorder:
         position.stop_restarting()
         if "val" in self._to_repeat:
             position.set_up_validation()
+        self._to_repeat.clear()
         for name, (epoch, _) in self._requests.items():
             position.note_request(name, epoch)
         for loader in lightning_data.loaders_of(position.loops["val"]) if given["has_validated"] else ():
@@ -121,6 +132,9 @@ class Recorder:
         leftovers.give_metrics(trainer, given["metrics"])
         leftovers.give_gradients(trainer, given["gradients"])
         if self._is_in_mid_epoch:
+            scheduler = namespace_of(trainer).callbacks.GradientAccumulationScheduler  # it acts as an epoch starts
+            if any(isinstance(each, scheduler) for each in callbacks_of(trainer)):
+                trainer.accumulate_grad_batches = given["accumulation"]
             return position.tell_samplers_the_epoch()
         self._moments.restore(self._own["now"])
         return start()
@@ -157,6 +171,14 @@ class Recorder:
         self._moments.restore(own["now"])
         if hasattr(self._trainer.strategy, "take_up_steps"):
             self._trainer.strategy.take_up_steps([rank["logged"] for rank in self._given["ranks"]])
+
+    def _take_batch(self, advance: Callable[[Fetcher], None], fetcher: Fetcher) -> None:
+        """The shorter of several loaders starts over in mid-epoch, and shuffles anew."""
+        done, several = self._position.batches_done, self._train_loaders
+        if done and len(several) > 1 and any(done % size == 0 for size in map(loaders.length_of, several) if size):
+            getattr(self._trainer.strategy, "break_off_steps", dict)()
+            self._pass[done] = self._moments.capture()
+        advance(fetcher)
 
     def _validate(self, run: Callable[[], Any]) -> Any:
         outputs = run()
