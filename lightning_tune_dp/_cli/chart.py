@@ -24,11 +24,13 @@ from lightning_tune_dp._cli.search_log import Outcome, Search, Trial
 _STYLE: list[Any] = ["default", {"text.parse_math": False, "font.size": 9}]
 _NO_SCORE = to_rgba("0.8")
 _RESTARTED = "retried or resumed later"
+_BEST = "best"
 _MARKERS = {
     Outcome.STOPPED.value: ("o", "white"),
     Outcome.FAILED.value: ("X", "red"),
     Outcome.UNFINISHED.value: (">", "orange"),
     _RESTARTED: ("d", "0.6"),
+    _BEST: ("*", "gold"),
 }
 _ROW_FILL = 0.86
 _NAME_FONT = "DejaVu Sans Mono"
@@ -58,15 +60,17 @@ def draw(search: Search, metric: str | None, mode: str) -> Figure:
         corners = [[(x0, y0), (x1, y0), (x1, y1), (x0, y1)] for _, (x0, x1, y0, y1) in boxes]
         axes.add_collection(PolyCollection(corners, facecolors=colours, edgecolors="0.15", linewidths=0.3))
 
-        legend: list[Any] = _draw_marks(axes, boxes)
+        best = _best(search, metric, mode)
+        legend: list[Any] = [*_draw_start_ups(axes, boxes, unit), *_draw_marks(axes, boxes, best)]
         if scale and _NO_SCORE in colours:
             legend.append(Patch(facecolor=_NO_SCORE, edgecolor="0.15", label="no finite score"))
-        figure.legend(handles=legend, loc="outside lower center", ncols=5, frameon=False, title=_caption(search))
+        caption = _caption(search) + (f"\n{_describe(best, metric)}" if best and metric else "")
+        figure.legend(handles=legend, loc="outside lower center", ncols=7, frameon=False, title=caption)
 
         # Which names fit is known only once the axes have their final size.
         figure.draw_without_rendering()
         for (bar, box), colour in zip(boxes, colours, strict=True):
-            _draw_name(axes, bar.trial.name, box, colour)
+            _draw_name(axes, bar.trial.name, (box[0] + bar.attempt.start_up / unit, *box[1:]), colour)
     return figure
 
 
@@ -162,17 +166,44 @@ def _draw_colour_bar(
     return scale
 
 
-def _draw_marks(axes: Axes, boxes: Sequence[tuple[Bar, _Box]]) -> list[Any]:
-    """Mark the end of every bar that did not simply finish, and return the legend's entries."""
+def _best(search: Search, metric: str | None, mode: str) -> Trial | None:
+    scored = [
+        trial
+        for trial in search.trials
+        if trial.attempts and trial.outcome is not Outcome.FAILED and math.isfinite(_score(trial, metric))
+    ]
+    return (min if mode == "min" else max)(scored, key=lambda trial: _score(trial, metric), default=None)
+
+
+def _describe(best: Trial, metric: str) -> str:
+    config = ", ".join(
+        f"{name}={value:.3g}" if isinstance(value, float) else f"{name}={value}" for name, value in best.config.items()
+    )
+    return _plain(f"Best: {best.name}, with {metric} {best.metrics[metric]:.4g}. {config}", 150)
+
+
+def _draw_start_ups(axes: Axes, boxes: Sequence[tuple[Bar, _Box]], unit: float) -> list[Any]:
+    """Returns the legend's entries."""
+    parts = [(x0, x0 + bar.attempt.start_up / unit, y0, y1) for bar, (x0, _, y0, y1) in boxes if bar.attempt.start_up]
+    if not parts:
+        return []
+    corners = [[(x0, y0), (x1, y0), (x1, y1), (x0, y1)] for x0, x1, y0, y1 in parts]
+    axes.add_collection(PolyCollection(corners, facecolors="white", edgecolors="0.6", linewidths=0.3, hatch="////"))
+    return [Patch(facecolor="white", edgecolor="0.6", hatch="////", label="starting up")]
+
+
+def _draw_marks(axes: Axes, boxes: Sequence[tuple[Bar, _Box]], best: Trial | None) -> list[Any]:
+    """Mark the end of the best trial, and of every bar that did not simply finish. Returns the legend's entries."""
     ends: dict[str, list[tuple[float, float]]] = {}
     for bar, (_, right, top, bottom) in boxes:
         ending = bar.trial.outcome.value if bar.attempt is bar.trial.attempts[-1] else _RESTARTED
-        ends.setdefault(ending, []).append((right, (top + bottom) / 2))
+        for kind in (ending, _BEST) if bar.trial is best and ending != _RESTARTED else (ending,):
+            ends.setdefault(kind, []).append((right, (top + bottom) / 2))
     entries = []
     for ending, (marker, colour) in _MARKERS.items():
         if ending in ends:
             # Most trials of a large search are stopped: full-size marks would hide their bars.
-            size = 8 if ending == Outcome.FAILED.value else 3.5 if len(boxes) > 200 else 6
+            size = {_BEST: 13, Outcome.FAILED.value: 8}.get(ending, 3.5 if len(boxes) > 200 else 6)
             x, y = zip(*ends[ending], strict=True)
             entries += axes.plot(x, y, marker, ms=size, mfc=colour, mec="black", mew=0.5, label=ending, clip_on=False)
     return entries

@@ -59,7 +59,7 @@ def time_range(rows: Sequence[Row]) -> tuple[float, float]:
 
 
 def busy_share(rows: Sequence[Row], seconds: float) -> float:
-    """Return how much of `seconds` the rows were held for. A quarter of a card counts as a quarter."""
+    """Return how much of `seconds` the rows were held for after start-up. A quarter of a card counts as that."""
     return sum(_held_seconds(row) for row in rows) / (len(rows) * seconds) if seconds > 0 else 0.0
 
 
@@ -67,7 +67,7 @@ def _held_seconds(row: Row) -> float:
     changes = []
     for bar in row.bars:
         share = _share(row.card, bar.attempt)
-        changes += [(bar.attempt.start, share), (bar.attempt.end, -share)]
+        changes += [(bar.attempt.start + bar.attempt.start_up, share), (bar.attempt.end, -share)]
     held = load = previous = 0.0
     for time, change in sorted(changes):
         # Clocks differ between nodes, so consecutive holders can seem to overlap.

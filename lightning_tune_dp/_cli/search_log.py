@@ -8,7 +8,7 @@ import json
 import math
 import shlex
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from enum import Enum
 from pathlib import Path
 from typing import Any
@@ -62,6 +62,8 @@ class Attempt:
     gpu_fraction: float
     start: float
     end: float
+    start_up: float = 0.0
+    """Its first seconds, which went into starting processes and importing."""
 
 
 @dataclass(frozen=True)
@@ -74,6 +76,7 @@ class Trial:
     metrics: dict[str, float]
     mode: str | None = None
     """ "min" or "max", which only a study records."""
+    config: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -184,17 +187,19 @@ def _read_trial(folder: Path, state: _SavedState) -> tuple[Trial, bool]:
     """Return the trial, and whether its last result has `done` set."""
     attempts: dict[float, Attempt] = {}
     metrics: dict[str, float] = {}
+    config: dict[str, Any] = {}
     done, told, mode = False, None, None
     for result in _read_results(folder / "result.json"):
         done = result.get("done") is True
         told = _OPTUNA_STATES.get(str(result.get("optuna/state")))
         mode = {"minimize": "min", "maximize": "max"}.get(str(result.get("optuna/direction")))
+        config = result["config"] if isinstance(result.get("config"), dict) else config
         metrics.update(_numbers({key: value for key, value in result.items() if key != "config"}))
         if attempt := _read_attempt(result):
             attempts[attempt.start] = attempt
     outcome = told or _outcome(state, done=done, has_error=(folder / "error.txt").exists())
     ordered = tuple(attempts[start] for start in sorted(attempts))
-    return Trial(state.name or folder.name, outcome, ordered, metrics, mode), done
+    return Trial(state.name or folder.name, outcome, ordered, metrics, mode, config), done
 
 
 def _outcome(state: _SavedState, *, done: bool, has_error: bool) -> Outcome:
@@ -237,11 +242,13 @@ def _numbers(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, fl
 def _read_attempt(result: dict[str, Any]) -> Attempt | None:
     try:
         start, end = float(result["ranks/started_at"]), float(result["ranks/reported_at"])
+        start_up = float(result.get("ranks/working_from", start)) - start
         fraction = float(result.get("ranks/gpu_fraction", 1.0))
         entries = [entry.rpartition("/") for entry in result["ranks/cards"].split(",") if entry]
     except (KeyError, TypeError, ValueError, AttributeError):
         return None
     if not entries or not math.isfinite(end - start):
         return None
+    start_up = start_up if 0 < start_up <= end - start else 0.0
     cards = tuple(Card(node, name) for node, _, name in entries)
-    return Attempt(cards, fraction if 0 < fraction <= 1 else 1.0, start, max(start, end))
+    return Attempt(cards, fraction if 0 < fraction <= 1 else 1.0, start, max(start, end), start_up)

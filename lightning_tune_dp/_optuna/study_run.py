@@ -171,7 +171,7 @@ class StudyRun:
         if not self._trials:
             self._began = time.monotonic()
         running = self._running[slot] = _Running(self._study.ask(), message.fields)
-        running.fields["ranks/started_at"] = time.time()
+        running.fields |= dict.fromkeys(("ranks/started_at", "ranks/working_from"), time.time())
         self._trials[running.trial.number] = running.trial
         running.heartbeat.enter_context(internals.heartbeat(running.trial))
         slot.answer(TrialName(running.trial.number))

@@ -31,6 +31,7 @@ def announce(kind: str, batch: str = "") -> None:
     if this_trial is None:
         log.info(line)
         return
+    this_trial.working_from = this_trial.working_from or time.time()
     place_of(this_trial)
     if this_trial.is_new(line):
         log.log(logging.INFO if this_trial.under_tune else logging.DEBUG, "Trial %s: %s", this_trial.id, line)
@@ -54,6 +55,7 @@ def place_of(this_trial: trial.Trial | None) -> dict[str, Any]:
         "ranks/cards": ",".join(this_trial.cards),
         "ranks/gpu_fraction": float(this_trial.reservation.gpu_fraction),
         "ranks/started_at": this_trial.started_at,
+        "ranks/working_from": this_trial.working_from or this_trial.started_at,
         "ranks/reported_at": time.time(),
     }
 

@@ -49,6 +49,8 @@ class Trial:
     shares_files_in: str = ""
     """The call of `optimize` whose trials run side by side with this one, in one directory."""
     started_at: float = field(default_factory=time.time)
+    working_from: float | None = None
+    """When its ranks were up and it had its first batch, or began its first other call."""
     cards: list[str] = field(default_factory=list)
     """Those of its last call, as "node/gpu3"."""
     models_behind_the_score: int = 0

@@ -183,6 +183,7 @@ def test_marks_title_and_caption_of_an_unfinished_search(experiment):
     figure = experiment.draw()
     assert figure.axes[0].get_title() == "search (unfinished): 5 trials, 2 cards 75% busy"
     assert {line.get_label(): line.get_xydata().tolist() for line in figure.axes[0].lines} == {
+        "best": [[10, 1]],
         "stopped early": [[2, 0]],
         "failed": [[5, 0]],
         "unfinished": [[10, 1]],
@@ -243,6 +244,18 @@ def test_names_stay_plain_text(experiment, tmp_path):
     assert not any(text.get_parse_math() or text.get_usetex() for text in figure.axes[0].texts)
     assert figure.axes[1].get_ylabel() == "last $\\bad$\\t\n(lower is better)"
     ElementTree.parse(tmp_path / "out.svg")
+
+
+def test_start_up_is_not_busy_and_the_best_trial_is_marked(experiment):
+    experiment.add(result(0, 10, val_loss=2.0) | {"ranks/working_from": EPOCH + 8})
+    experiment.add(result(0, 10, "n/gpu1", val_loss=1.0) | {"config": {"lr": 0.012345, "kind": "wide"}}, name="second")
+    experiment.add(result(0, 10, "n/gpu2", val_loss=0.0), status="ERROR")
+    assert busy_share(lay_out(experiment.trials()), 10) == pytest.approx(22 / 30)
+    figure = experiment.draw()
+    (star,) = (line for line in figure.axes[0].lines if line.get_label() == "best")
+    assert star.get_xydata().tolist() == [[10, pytest.approx(1)]]
+    assert figure.legends[0].get_title().get_text().endswith("Best: second, with val_loss 1. lr=0.0123, kind=wide")
+    assert figure.axes[0].collections[1].get_paths()[0].get_extents().x1 == 8
 
 
 def test_500_trials(experiment):
