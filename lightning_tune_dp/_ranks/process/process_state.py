@@ -2,6 +2,7 @@
 
 import logging
 import os
+import pickle
 import sys
 import warnings
 from collections.abc import Callable, Iterator
@@ -27,7 +28,8 @@ class ProcessState:
     import_path: tuple[str, ...]
     arguments: tuple[str, ...]
     log_levels: dict[str, int]
-    torch_settings: dict[str, Any]
+    torch_settings: bytes
+    """Pickled, since reading a dtype imports torch."""
     warning_filters: tuple[_Filter, ...]
     resolvers: hydra_internals.Registered
 
@@ -44,7 +46,7 @@ class ProcessState:
             path,
             tuple(sys.argv),
             _log_levels(),
-            settings,
+            pickle.dumps(settings),
             _warning_filters(),
             hydra_internals.capture(),
         )
@@ -57,7 +59,7 @@ class ProcessState:
 
     def adopt_settings(self, *, import_torch: bool = True) -> None:
         """Those inside libraries. Some set their log level as they are imported."""
-        for name, value in self.torch_settings.items() if import_torch else ():
+        for name, value in pickle.loads(self.torch_settings).items() if import_torch else ():
             get, put = _torch_settings()[name]
             if value is not None and _read(get) != value:
                 put(value)
