@@ -60,6 +60,7 @@ def test_one_at_a_time_is_study_optimize(caplog):
         rows = [(t.state, t.params, t.values, t.intermediate_values, t.user_attrs) for t in study.trials]
         return rows, called, lines
 
+    caplog.set_level(logging.INFO, "optuna")
     logging.getLogger("optuna").addHandler(caplog.handler)
     try:
         expected, actual = run(optuna.Study.optimize), run(optimize)
@@ -159,7 +160,7 @@ def test_the_timeout_counts_from_the_first_trial():
     assert states(study) == ["COMPLETE"]
 
 
-def test_ctrl_c_leaves_nothing_running():
+def test_ctrl_c_leaves_nothing_running(request):
     def objective(trial):
         note("pids", os.getpid())
         time.sleep(600)
@@ -168,6 +169,8 @@ def test_ctrl_c_leaves_nothing_running():
         wait_until(lambda: len(notes("pids")) == 2)
         os.kill(os.getpid(), signal.SIGINT)
 
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # an earlier search has left Tune's
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     study = optuna.create_study()
     threading.Thread(target=interrupt, daemon=True).start()
     with pytest.raises(KeyboardInterrupt):
