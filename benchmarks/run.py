@@ -15,7 +15,7 @@ import ray
 import torch
 from scipy.stats import bootstrap
 
-from benchmarks import calls, faults, job, late_imports, memory, searches, steps
+from benchmarks import calls, faults, job, late_imports, memory, searches, steps, tails
 from lightning_tune_dp import optimize
 from lightning_tune_dp._ranks import pool
 
@@ -152,7 +152,7 @@ def peaks(accelerator, repeats):
     show("Rank 0's peak in `predict`, against what that returns", memory.predicting_a_gigabyte(accelerator), 1, "GB")
 
 
-def growth(accelerator, repeats):
+def scaling(accelerator, repeats):
     def launch(ranks):
         return calls.fit(accelerator, ranks=ranks, max_steps=1, limit_val_batches=0, enable_checkpointing=False)
 
@@ -177,6 +177,34 @@ def growth(accelerator, repeats):
     show("One trial of that search", many.trial, few.trial)
 
 
+def long_trial(accelerator, repeats):
+    fixed, grown = (tails.one_long_trial(accelerator, most) for most in (None, tails.DEVICES))
+    ratio = f"{fixed.seconds / grown.seconds:.2f} times faster"
+    show("One long trial among three short ones, against no `max_devices`", grown.seconds, fixed.seconds, ratio=ratio)
+    show("Training stands still in its longest change, against the target", max(grown.standstills), 1)
+
+
+def asha(accelerator, repeats):
+    fixed, grown = (tails.asha(accelerator, most) for most in (None, tails.DEVICES))
+    resized = tails.asha(accelerator, None, resizing=True)
+    ratio = f"{1 - grown.idle / fixed.idle:.0%} won back"
+    show("Idle device time under ASHA, against no `max_devices`", grown.idle, fixed.idle, ratio=ratio)
+    for name, other in (("no `max_devices`", fixed), ("`ResourceChangingScheduler`", resized)):
+        ratio = f"{other.seconds / grown.seconds:.2f} times faster ({grown.epochs} and {other.epochs} epochs)"
+        show(f"That search, against {name}", grown.seconds, other.seconds, ratio=ratio)
+    show("Training stands still in its longest change, against the target", max(grown.standstills), 1)
+
+
+def real_growth(accelerator, repeats):
+    for name, trial, most in (
+        ("A wide model", tails.wide, 2),
+        ("A model too small to gain", tails.tiny, tails.DEVICES),
+    ):
+        fixed, grown = (trial(accelerator, each) for each in (None, most))
+        show(f"{name}, on {grown.sizes} ranks, against no `max_devices`", grown.seconds, fixed.seconds)
+        show("Training stands still in its longest change, against the target", max(grown.standstills), 1)
+
+
 def failures(accelerator, repeats):
     for name, fault in faults.FAULTS.items():
         slowest = max(faults.seconds_to_the_error(accelerator, fault))
@@ -197,7 +225,10 @@ PARTS = {
         predict,
         footprint,
         peaks,
-        growth,
+        scaling,
+        long_trial,
+        asha,
+        real_growth,
         failures,
     )
 }
@@ -208,7 +239,9 @@ def main():
     parser.add_argument("--accelerator", choices=["cpu", "gpu"], default="cpu")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS))
+    parser.add_argument("--keep", help="a folder in which to leave the searches with `max_devices`, for `timeline`")
     options = parser.parse_args()
+    tails.keep_in = options.keep
     os.environ["RAY_TRAIN_HEALTH_CHECK_INTERVAL_S"] = "0.2"  # at its default, Ray Train would idle for seconds
     if options.accelerator == "cpu":
         os.environ["CUDA_VISIBLE_DEVICES"] = ""

@@ -153,6 +153,8 @@ def main():
     print(f"{right} reported each epoch once, with the weights of a run without faults")
     print(f"{len(watcher.victims)} faults led to {watcher.retries} retries: {dict(sorted(watcher.faults.items()))}")
     print(f"{left} of the processes that were struck are still there")
+    for error in results.errors:
+        print(error)
     quarter, flat = len(watcher.samples) // 4, max(sample[LOG_FILES] for sample in watcher.samples) <= MOST_LOG_FILES
     for name in (*ALLOWED_GROWTH, LOG_FILES):
         values = [sample[name] for sample in watcher.samples]

@@ -70,7 +70,8 @@ def draw(search: Search, metric: str | None, mode: str) -> Figure:
         # Which names fit is known only once the axes have their final size.
         figure.draw_without_rendering()
         for (bar, box), colour in zip(boxes, colours, strict=True):
-            _draw_name(axes, bar.trial.name, (box[0] + bar.attempt.start_up / unit, *box[1:]), colour)
+            name = f"+ {bar.trial.name}" if bar.is_borrowed else bar.trial.name
+            _draw_name(axes, name, (box[0] + bar.attempt.start_up / unit, *box[1:]), colour)
     return figure
 
 
@@ -117,6 +118,8 @@ def _caption(search: Search) -> str:
     reasons = {"failed before the first report": failed, "with no cards reported": len(hidden) - failed}
     if hidden:
         caption += f" Not drawn: {', '.join(f'{count} {reason}' for reason, count in reasons.items() if count)}."
+    if any(attempt.loans for trial in search.trials for attempt in trial.attempts):
+        caption += " + is a borrowed device."
     return f"{caption} A bar ends at its last report."
 
 
@@ -195,7 +198,7 @@ def _draw_start_ups(axes: Axes, boxes: Sequence[tuple[Bar, _Box]], unit: float) 
 def _draw_marks(axes: Axes, boxes: Sequence[tuple[Bar, _Box]], best: Trial | None) -> list[Any]:
     """Mark the end of the best trial, and of every bar that did not simply finish. Returns the legend's entries."""
     ends: dict[str, list[tuple[float, float]]] = {}
-    for bar, (_, right, top, bottom) in boxes:
+    for bar, (_, right, top, bottom) in (each for each in boxes if not each[0].is_borrowed):
         ending = bar.trial.outcome.value if bar.attempt is bar.trial.attempts[-1] else _RESTARTED
         for kind in (ending, _BEST) if bar.trial is best and ending != _RESTARTED else (ending,):
             ends.setdefault(kind, []).append((right, (top + bottom) / 2))

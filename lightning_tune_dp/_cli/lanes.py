@@ -12,12 +12,16 @@ _ROUNDING = 1e-6
 
 @dataclass(frozen=True)
 class Bar:
-    """One rank of one attempt. `offset` and `height` are shares of the row, counted from its top."""
+    """One rank of one attempt, or a loan. `offset` and `height` are shares of the row, counted from its top."""
 
     trial: Trial
     attempt: Attempt
     offset: float
     height: float
+
+    @property
+    def is_borrowed(self) -> bool:
+        return not any(self.attempt is each for each in self.trial.attempts)
 
 
 @dataclass(frozen=True)
@@ -31,7 +35,7 @@ def lay_out(trials: Iterable[Trial]) -> list[Row]:
     """Return the rows by node, then by card. No two bars overlap."""
     holders: dict[Card, list[tuple[Trial, Attempt]]] = defaultdict(list)
     for trial in trials:
-        for attempt in trial.attempts:
+        for attempt in (stay for each in trial.attempts for stay in (each, *each.loans)):
             for card in attempt.cards:
                 holders[card].append((trial, attempt))
 

@@ -8,6 +8,7 @@ import json
 import math
 import shlex
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from enum import Enum
 from pathlib import Path
@@ -64,6 +65,8 @@ class Attempt:
     end: float
     start_up: float = 0.0
     """Its first seconds, which went into starting processes and importing."""
+    loans: tuple["Attempt", ...] = ()
+    """Its stays on the devices that it has borrowed, one card each."""
 
 
 @dataclass(frozen=True)
@@ -251,4 +254,16 @@ def _read_attempt(result: dict[str, Any]) -> Attempt | None:
         return None
     start_up = start_up if 0 < start_up <= end - start else 0.0
     cards = tuple(Card(node, name) for node, _, name in entries)
-    return Attempt(cards, fraction if 0 < fraction <= 1 else 1.0, start, max(start, end), start_up)
+    loans = list(_read_loans(result.get("ranks/borrowed")))
+    own = cards[: max(len(cards) - sum(loan.end == math.inf for loan in loans), 1)]
+    ended = tuple(replace(loan, end=min(loan.end, end)) for loan in loans if loan.start + loan.start_up <= end)
+    return Attempt(own, fraction if 0 < fraction <= 1 else 1.0, start, max(start, end), start_up, ended)
+
+
+def _read_loans(text: object) -> Iterator[Attempt]:
+    for entry in text.split(",") if isinstance(text, str) else ():
+        with suppress(ValueError):
+            card, *times = entry.split()
+            (start, working, end), (node, _, name) = map(float, times), card.rpartition("/")
+            if 0 < start <= working <= end:
+                yield Attempt((Card(node, name),), 1.0, start, end, working - start)

@@ -10,9 +10,10 @@ import numpy as np
 import optuna
 from ray import cloudpickle
 
-from lightning_tune_dp._optuna import module_globals, stand_ins
+from lightning_tune_dp._optuna import stand_ins
 from lightning_tune_dp._optuna.messages import STUDY
 from lightning_tune_dp._optuna.slot_actor import Job
+from lightning_tune_dp._ranks.transport import module_globals
 from lightning_tune_dp._tune.early_imports import ImportNoter
 from lightning_tune_dp._tune.request import Request
 from lightning_tune_dp._tune.trainable import Trainable

@@ -14,9 +14,10 @@ import numpy as np
 import ray
 from ray import cloudpickle
 
-from lightning_tune_dp._optuna import module_globals, stand_ins
+from lightning_tune_dp._optuna import stand_ins
 from lightning_tune_dp._optuna.messages import Kind, Message, TrialName, Vocabulary
 from lightning_tune_dp._ranks.process.process_state import ProcessState
+from lightning_tune_dp._ranks.transport import module_globals
 from lightning_tune_dp._tune import reporting, trial
 from lightning_tune_dp._tune.plan import Plan
 from lightning_tune_dp._tune.trainable import Trainable

@@ -38,6 +38,8 @@ class _Follower:
     """Those that it was started in."""
     actor: Any
     first_answer: Any
+    """Its process id."""
+    warmed_up: Any
     process: psutil.Process | None = None
     """Once it is known, on this machine."""
     is_warm: bool = False
@@ -62,8 +64,9 @@ def followers_for(layout: Layout, preload: list[str] | None = None) -> dict[int,
         if rank.index not in _followers:
             own = masks.get(rank.node_rank, {} if node.gpus_to_claim else {environment.MASK: ""})
             actor = _start(rank, own)
-            _followers[rank.index] = _Follower(circumstances, actor, actor.masks.remote())
-            actor.warm_up.remote(rank, ProcessState.capture(), _heavy_modules() if preload is None else preload)
+            pid, modules = actor.ask.remote(os.getpid), _heavy_modules() if preload is None else preload
+            warmed_up = actor.warm_up.remote(rank, ProcessState.capture(), modules)
+            _followers[rank.index] = _Follower(circumstances, actor, pid, warmed_up)
         followers[rank.index] = _followers[rank.index].actor
     return followers
 
@@ -72,6 +75,23 @@ def stage_of(rank: int) -> Stage:
     if (follower := _followers[rank]).is_warm:
         return Stage.WARM
     return Stage.NEW if ray.wait([follower.first_answer], timeout=0)[0] else Stage.UNSTARTED
+
+
+def has_warmed_up(rank: int) -> bool | None:
+    """None while it is importing, and False if it has died over that."""
+    if not ray.wait([answer := _followers[rank].warmed_up], timeout=0)[0]:
+        return None
+    with suppress(ray.exceptions.RayError):
+        ray.get(answer)
+        return True
+    return False
+
+
+def process_of(rank: int) -> psutil.Process | None:
+    """For a rank on this machine."""
+    with suppress(KeyError, psutil.Error, ray.exceptions.RayError):
+        return _followers[rank].process or psutil.Process(ray.get(_followers[rank].first_answer, timeout=0))
+    return None
 
 
 def note_started(rank: int, pid_here: int | None) -> None:

@@ -50,7 +50,8 @@ def place_of(this_trial: trial.Trial | None) -> dict[str, Any]:
     if (this_call := call.current()) is not None:
         this_trial.cards = [f"{process.node}/{process.card}" for process in this_call.processes]
     this_trial.cards = this_trial.cards or _reserved_here(this_trial.reservation)
-    return {
+    borrowed = {"ranks/borrowed": ",".join(map(str, this_trial.borrowed))} if this_trial.reservation.max_devices else {}
+    return borrowed | {
         "ranks/world_size": len(this_trial.cards),
         "ranks/cards": ",".join(this_trial.cards),
         "ranks/gpu_fraction": float(this_trial.reservation.gpu_fraction),

@@ -18,6 +18,7 @@ class Request:
     accelerator_type: str | None = None
     gpu_fraction: float = 1.0
     gpu_memory_gb: float | None = None
+    max_devices: int | None = None
 
     def __post_init__(self) -> None:
         if not callable(self.devices):
@@ -46,6 +47,27 @@ class Request:
             raise ValueError(
                 "`gpu_fraction` and `gpu_memory_gb` choose among the cards of one node, but got "
                 f"`num_nodes={self.num_nodes}`. Pass `num_nodes=1`; the trials still spread over all nodes."
+            )
+
+        if self.max_devices is not None:
+            self._check_growth(self.max_devices)
+
+    def _check_growth(self, most: int) -> None:
+        check_count("max_devices", most)
+        if not callable(self.devices) and most < self.devices:
+            raise ValueError(
+                f"A trial starts on `devices={self.devices}` and may grow from there, but got `max_devices={most}`. "
+                f"Pass {self.devices} or more."
+            )
+        if self.leases_cards:
+            raise ValueError(
+                "`max_devices` borrows whole cards from Ray, so it cannot go with `gpu_fraction` or `gpu_memory_gb`. "
+                "Leave out one or the other."
+            )
+        if self.num_nodes > 1:
+            raise ValueError(
+                f"With `max_devices` a trial grows on its one node, but got `num_nodes={self.num_nodes}`. Leave out "
+                "one or the other."
             )
 
     @property

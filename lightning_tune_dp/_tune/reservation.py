@@ -40,6 +40,7 @@ class Reservation:
     gpu_fraction: float
     fixes_devices: bool
     """False for a plain reservation of CPUs, which may as well be meant for threads or loader workers."""
+    max_devices: int = 0
 
     @classmethod
     def read(
@@ -55,11 +56,22 @@ class Reservation:
                 remote_id = None if machines.get(index) == machines.get(0) else machines[index]
                 holdings.append(Holding(index, max(devices, 1), cpus, gpus, remote_id))
         fraction = request.gpu_fraction if request and leased else 1.0
-        return cls(tuple(holdings), from_ray or leased, fraction, from_ray or request is not None)
+        most = int((request and request.max_devices) or 0)
+        return cls(tuple(holdings), from_ray or leased, fraction, from_ray or request is not None, most)
 
     @property
     def devices(self) -> int:
         return sum(holding.devices for holding in self.holdings)
+
+    @property
+    def may_grow(self) -> bool:
+        return self.max_devices > self.devices and len(self.holdings) == 1
+
+    @property
+    def one_device(self) -> dict[str, float]:
+        """What a further one takes from Ray."""
+        own = self.holdings[0]
+        return {"CPU": own.cpus / own.devices} | ({"GPU": 1} if own.gpus_from_ray else {})
 
     def layout(self, *, gpu: bool, devices: int = 1) -> Layout:
         """`devices` counts only where the reservation leaves their number open."""

@@ -1,5 +1,6 @@
 """The trial that this process is running, for Tune or for `optimize`."""
 
+import math
 import os
 import time
 import weakref
@@ -40,6 +41,19 @@ def note_in(checkpoint: Any) -> dict[str, Any] | None:
 
 
 @dataclass
+class Borrowed:
+    """A device that a trial has trained on beside its own. The times are Unix times."""
+
+    card: str
+    held_from: float
+    working_from: float
+    until: float | None = None
+
+    def __str__(self) -> str:
+        return f"{self.card} {self.held_from:.3f} {self.working_from:.3f} {self.until or math.inf:.3f}"
+
+
+@dataclass
 class Trial:
     id: str
     reservation: Reservation
@@ -53,6 +67,7 @@ class Trial:
     """When its ranks were up and it had its first batch, or began its first other call."""
     cards: list[str] = field(default_factory=list)
     """Those of its last call, as "node/gpu3"."""
+    borrowed: list[Borrowed] = field(default_factory=list)
     models_behind_the_score: int = 0
     """How many have been fitted in a row that report the same metrics, as the folds of a cross-validation do."""
     last_fit: tuple[Callable[[], Any], set[str]] = field(default_factory=lambda: (lambda: None, set()))

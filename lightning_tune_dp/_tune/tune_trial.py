@@ -81,7 +81,7 @@ def _comment_on_start_up(trainable: Trainable, this: trial.Trial, cold_until: fl
 
 
 def _more_cold_starts_than_slots(trainable: Trainable, devices: int) -> bool:
-    """True for one trial of a search that does not reuse actors. A trial cannot see that setting ittrainable."""
+    """True for one trial of a search that does not reuse actors. A trial cannot see that setting itself."""
     try:
         plan = capacity.plan_for(trainable.request, devices)
     except ValueError:

@@ -26,6 +26,7 @@ def with_devices(
     accelerator_type: str | None = None,
     gpu_fraction: float = 1.0,
     gpu_memory_gb: float | None = None,
+    max_devices: int | None = None,
 ) -> Callable[..., Any]:
     """Return a trainable whose trials each get `devices` devices, with one rank on each. `trainable` is left alone.
 
@@ -42,13 +43,18 @@ def with_devices(
         gpu_fraction: The share of each of its cards that a trial holds. Its memory is capped at that share.
         gpu_memory_gb: The memory that each rank needs. Trials go to the cards with the most room, and wait if too
             few have this much free.
+        max_devices: While devices of its node stand idle and nobody waits for them, a running `fit` borrows them, up
+            to this many in all and only if that makes it faster. Its strategy needs `split_batches` or
+            `micro_batch_size`.
     """
     if inspect.isclass(trainable) or not callable(trainable):
         raise TypeError(
             f"`with_devices` takes a function of the config, but got {trainable!r}. Write `def train(config): ...` "
             "and pass `with_devices(train, 2)`."
         )
-    request = Request(devices, accelerator, num_nodes, cpus_per_device, accelerator_type, gpu_fraction, gpu_memory_gb)
+    request = Request(
+        devices, accelerator, num_nodes, cpus_per_device, accelerator_type, gpu_fraction, gpu_memory_gb, max_devices
+    )
     wrapped = Trainable(trainable, request)
 
     def run(config: Config, **parameters: Any) -> Any:

@@ -320,3 +320,17 @@ def test_without_matplotlib(experiment, pytestconfig):
     command = [sys.executable, "-c", script, str(experiment.folder)]
     process = subprocess.run(command, cwd=pytestconfig.rootpath, capture_output=True, text=True, timeout=120)
     assert process.stderr.splitlines()[-1].endswith('pip install "lightning-tune-dp[timeline]"')
+
+
+def test_a_trial_widens_over_the_cards_that_it_borrows(tmp_path):
+    loans = f"n/gpu1 {EPOCH + 2} {EPOCH + 4} inf,n/gpu2 {EPOCH + 2} {EPOCH + 4} {EPOCH + 6},n/gpu3 1 2,,"
+    (tmp_path / "trial").mkdir()
+    line = result(0, 10, "n/gpu0,n/gpu1", done=True, val_loss=1, **{"ranks/borrowed": loans})
+    (tmp_path / "trial/result.json").write_text(json.dumps(line))
+    rows = lay_out((search := read_search(tmp_path)).trials)
+    stays = {row.label: [(bar.attempt.start - EPOCH, bar.attempt.end - EPOCH) for bar in row.bars] for row in rows}
+    assert stays == {"gpu0": [(0, 10)], "gpu1": [(2, 10)], "gpu2": [(2, 6)]}
+    assert busy_share(rows, 10) == pytest.approx((10 + 6 + 2) / 30)
+    axes = chart.draw(search, "val_loss", "min").axes[0]
+    assert [text.get_text() for text in axes.texts] == ["trial", "+ trial", "+ trial"]
+    assert [len(line.get_xdata()) for line in axes.lines] == [1]

@@ -30,34 +30,40 @@ HOMES = [*sorted(PACKAGE.glob("*/internals/[a-z]*.py")), PACKAGE / "_optuna/inte
 EVALUATION = "_evaluation_step _has_run _is_sequential _results _seen_batches_per_dataloader _store_dataloader_outputs"
 LOADING = "_combined_loader _data_fetcher _data_source"
 OF_LIGHTNING = {
-    "trainer": "_accelerator_connector _results _teardown",
+    "trainer": "_accelerator_connector _detect_anomaly _results _run_stage _teardown",
+    "trainer._callback_connector": "_attach_model_logging_functions",
     "trainer._accelerator_connector": "_accelerator_flag _check_and_init_precision _lazy_init_strategy "
     "_num_nodes_flag _parallel_devices",
     "trainer._checkpoint_connector": "_loaded_checkpoint _select_ckpt_path",
     "trainer._data_connector": "_datahook_selector",
     "trainer._logger_connector": "on_batch_end on_epoch_end",
-    "trainer._signal_connector": "_sigterm_notifier_fn received_sigterm",
+    "trainer._signal_connector": "_original_handlers _sigterm_notifier_fn received_sigterm",
     "trainer.fit_loop": f"_last_train_dl_reload_epoch _load_combined_loader_states _restarting {LOADING}",
-    "trainer.fit_loop._combined_loader": "_flattened _iterator _mode",
-    "trainer.fit_loop.epoch_loop": "_num_ready_batches_reached _results _should_accumulate _should_check_val_fx",
+    "trainer.fit_loop._combined_loader": "_flattened _iterator _limits _mode",
+    "trainer.fit_loop._data_fetcher": "_start_profiler _stop_profiler done fetched length",
+    "trainer.fit_loop.epoch_loop": "_num_ready_batches_reached _on_after_fetch _on_before_fetch _results "
+    "_should_accumulate _should_check_val_fx",
     "trainer.fit_loop.epoch_loop.automatic_optimization": "_make_closure _training_step",
     "trainer.fit_loop.epoch_loop.val_loop": f"_last_val_dl_reload_epoch {EVALUATION} {LOADING}",
     "trainer.predict_loop": f"_predict_step _predictions {LOADING}",
     "trainer.lightning_module": "_call_impl _compiled_call_impl _compiler_ctx _current_fx_name _device "
     "_on_before_batch_transfer",
-    "strategy": "_configure_launcher _ddp_kwargs _launcher _layer_sync _lightning_module _model _model_averager "
-    "_optimizers _register_ddp_hooks _setup_model _timeout",
+    "strategy": "_checkpoint_io _configure_launcher _ddp_comm_hook _ddp_kwargs _launcher _layer_sync "
+    "_lightning_module _model _model_averager _optimizers _register_ddp_hooks _setup_model _timeout",
     "closure": "_backward_fn _step_fn _zero_grad_fn",
     "entry": "_computed _forward_cache",
     "logger": "_version",
     "finder": "_early_exit",
     "pl.loops.fit_loop": "_set_sampler_epoch",
     "pl.overrides.distributed": "_IndexBatchSamplerWrapper",
-    "pl.trainer.call": "_call_teardown_hook _interrupt",
+    "pl.trainer.call": "_call_callback_hooks _call_lightning_module_hook _call_teardown_hook _interrupt",
     "pl.tuner.lr_finder": "_LRCallback",
     "pl.utilities.exceptions": "_TunerExitException",
 }
-SINCE_LIGHTNING_2_6 = {"trainer.fit_loop.epoch_loop": "_broadcast_sigterm_tensor _skip_next_val"}
+SINCE_LIGHTNING_2_6 = {
+    "trainer.fit_loop.epoch_loop": "_broadcast_sigterm_tensor _skip_next_val",
+    "trainer": "_last_val_time",
+}
 OF_TORCH = {
     "attention": "_buffers _forward_hooks _forward_pre_hooks _reset_parameters",
     "compiled": "_torchdynamo_orig_callable",
@@ -67,11 +73,12 @@ OF_TORCH = {
     "backend": "_get_sequence_number_for_group _set_default_timeout",
     "group": "_device_types _get_backend",
     "loader._iterator": "_shutdown_workers _workers",
+    "optimizer.step": "_wrapped_by_lr_sched",
     "scheduler": "_schedulers",
     "sharded": "_fsdp_use_orig_params _get_fsdp_state _is_fsdp_managed_module",
     "sharding": "_post_forward_hook_handle _pre_forward_hook_handle",
     "storage": "_untyped_storage",
-    "tensor": "_backward_hooks _version",
+    "tensor": "_backward_hooks _post_accumulate_grad_hooks _version",
     "torch.autograd.Variable": "_execution_engine",
     "torch.distributed._composable_state": "_module_state_mapping",
     "torch.distributed.distributed_c10d": "_abort_process_group _get_default_group _world",
@@ -80,7 +87,7 @@ OF_TORCH = {
 SINCE_TORCH_2_11 = {"mesh": "_pg_registry"}
 OF_THE_OTHERS = {
     "metric": "_computed _defaults _reductions _should_unsync _to_sync _update_count",
-    "ray.experimental.internal_kv": "_internal_kv_put",
+    "ray.experimental.internal_kv": "_internal_kv_del _internal_kv_get _internal_kv_list _internal_kv_put",
     "ray.train._internal.storage.StorageContext": "_update_checkpoint_index",
     "sys": "_current_frames",
     "trial": "_trial_id",
@@ -131,6 +138,7 @@ def test_torch_has_each_name_on_its_object():
             group=torch.distributed.group.WORLD,
             loader=data,
             mesh=mesh,
+            optimizer=optimizer,
             scheduler=torch.optim.lr_scheduler.ChainedScheduler([torch.optim.lr_scheduler.StepLR(optimizer, 1)]),
             sharded=sharded,
             sharding=fully_shard.state(sharded),

@@ -89,26 +89,41 @@ class TuneReportCallback(Callback):
     @override
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._forget_call()
-        if trainer.world_size > 1 and (hooks := sorted(_ON_ONE_RANK.intersection(self._on))):
+        this_trial = trial.current()
+        may_have_others = trainer.world_size > 1 or (stage == "fit" and this_trial and this_trial.reservation.may_grow)
+        if may_have_others and (hooks := sorted(_ON_ONE_RANK.intersection(self._on))):
             raise ValueError(
-                f"Got `on={hooks[0]!r}`, but each such batch runs on only one of the {trainer.world_size} ranks, and "
+                f"Got `on={hooks[0]!r}`, but each such batch runs on only one of the ranks, and "
                 f'a report needs all. Pass `on="{hooks[0].partition("_")[0]}_end"`.'
             )
         if not sending.only_finds_learning_rate(trainer):
             first = next(
                 callback for callback in sending.callbacks_of(trainer) if isinstance(callback, TuneReportCallback)
             )
-            progress = self._progress = resuming.Progress(trainer, None if first is self else first._progress)
-            loop = TrainingLoop(trainer)
+            self._follow(trainer, resuming.Progress(trainer, None if first is self else first._progress))
 
-            def then_report(run: Callable[..., None], *args: Any, epoch_ended: bool) -> None:
-                run(*args)
-                while self._postponed and (epoch_ended or not loop.epoch_is_ending):
-                    metrics = self._postponed.pop(0)
-                    self._report(trainer, progress, metrics, epoch_ended=epoch_ended, between_steps=True)
+    def _follow(self, trainer: Trainer, progress: resuming.Progress) -> None:
+        self._progress, loop = progress, TrainingLoop(trainer)
 
-            for seam, epoch_ended in ((loop.step_end, False), (loop.epoch_completed, True)):
-                progress.changes.enter_context(seam.wrapped(partial(then_report, epoch_ended=epoch_ended)))
+        def then_report(run: Callable[..., None], *args: Any, epoch_ended: bool) -> None:
+            run(*args)
+            while self._postponed and (epoch_ended or not loop.epoch_is_ending):
+                metrics = self._postponed.pop(0)
+                self._report(trainer, progress, metrics, epoch_ended=epoch_ended, between_steps=True)
+
+        for seam, epoch_ended in ((loop.step_end, False), (loop.epoch_completed, True)):
+            progress.changes.enter_context(seam.wrapped(partial(then_report, epoch_ended=epoch_ended)))
+
+    def leave_ranks(self) -> resuming.Progress | None:
+        """Before a step, when no report waits. The result is for `join_ranks` on each of the next."""
+        progress = self._progress
+        self._end_call()
+        return progress
+
+    def join_ranks(self, trainer: Trainer, progress: resuming.Progress | None) -> None:
+        if progress is not None:
+            progress.attach()
+            self._follow(trainer, progress)
 
     @override
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:

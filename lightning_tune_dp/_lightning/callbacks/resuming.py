@@ -47,12 +47,17 @@ class Progress:
         resumes = note is not None and self._fits and note["fit"] == self._number
         self.is_silent = self._trial_id is None or (note is not None and not resumes and self._number <= note["call"])
         self._recorder: Recorder | None = leader and leader._recorder  # type: ignore[assignment]
-        if leads and self._fits and not self.is_silent:
+        self._records = leads and self._fits and not self.is_silent
+        if self._records:
             self._recorder = Recorder(trainer)
-            self.changes.enter_context(self._recorder.attached())
+        self.attach()
         if resumes and leads:
             with this.checkpoint.as_directory() if this else nullcontext("") as directory:  # only rank 0 reads
                 self._loaded = checkpoints.preload(trainer, os.path.join(directory, note["filename"]))
+
+    def attach(self) -> None:
+        if self._records and self._recorder is not None:
+            self.changes.enter_context(self._recorder.attached())
 
     def on_load(self, checkpoint: dict[str, Any]) -> None:
         """If the user passed a `ckpt_path`, Lightning has loaded that in place of ours."""

@@ -25,10 +25,10 @@ class Cutter:
         self._ordered: deque[Order] = deque()
         """Those whose pieces have not come out of the loader yet."""
 
-    def start_pass(self, loader: DataLoader[Any], dealer: dealing.Dealer) -> dict[str, Any]:
-        """Returns what a copy of the loader needs to take orders."""
+    def start_pass(self, loader: DataLoader[Any], dealer: dealing.Dealer, key: object = None) -> dict[str, Any]:
+        """Returns what a copy of the loader needs to take orders. `key` is that of a pass which others have begun."""
         self._loader, self._dealer, self._maker = loader, dealer, PieceMaker(loader)
-        self._pass, self._positions = self._noise.key(self._name), count()
+        self.key_of_the_pass, self._positions = key or self._noise.key(self._name), count()
         self._ordered.clear()
         return self._taking_orders()
 
@@ -43,7 +43,7 @@ class Cutter:
         return self._ordered[-1]
 
     def _order(self, items: Sequence[Any], spans: list[range], *place: int) -> Order:
-        return Order(items, spans, (self._pass, *place), self._noise.watches(self._name))
+        return Order(items, spans, (self.key_of_the_pass, *place), self._noise.watches(self._name))
 
     def next_ordered(self, loaded: list[Collated]) -> Uncut:
         maker = self._maker

@@ -122,15 +122,17 @@ class IndexedLoader(RankLoader):
     def load(self, indices: Callable[[], Iterator[Any]], collator: Collator, **attributes: Any) -> Iterator[Collated]:
         if self._source is None or not torch_internals.has_live_workers(self._source):
             attributes |= {"collate_fn": collator, "worker_init_fn": collator.init_worker, "in_order": True}
-            self._source = with_indices(self.original, _Indices(indices), **attributes)
+            self._source = with_indices(self.original, Indices(indices), **attributes)
         with self.noise.shared():  # it draws a seed for its workers
             return map(self._note_noise, iter(self._source))
 
-    def load_pieces(self, orders: Callable[[], Iterator[Order]], dealer: Dealer, **attributes: Any) -> Iterator[Uncut]:
+    def load_pieces(
+        self, orders: Callable[[], Iterator[Order]], dealer: Dealer, key: object = None, **attributes: Any
+    ) -> Iterator[Uncut]:
         assert self.cutter is not None
-        attributes |= self.cutter.start_pass(self.as_lightning_left_it(), dealer)
+        attributes |= self.cutter.start_pass(self.as_lightning_left_it(), dealer, key)
         if self._source is None or not torch_internals.has_live_workers(self._source):
-            attributes |= {"batch_sampler": _Indices(orders), "in_order": True}
+            attributes |= {"batch_sampler": Indices(orders), "in_order": True}
             self._source = torch_internals.copy_of_loader(self.original, **attributes)
         return map(self.cutter.next_ordered, iter(self._source))
 
@@ -143,7 +145,7 @@ class IndexedLoader(RankLoader):
         torch_internals.stop_workers(self._source)
 
 
-class _Indices:
+class Indices:
     def __init__(self, iterate: Callable[[], Iterator[Any]]) -> None:
         self._iterate = iterate
 

@@ -15,6 +15,7 @@ from lightning_tune_dp._lightning.data.batches import Slice, size_of
 from lightning_tune_dp._lightning.data.collating import Collated, Collator, Slicer, WholeAndSlice
 from lightning_tune_dp._lightning.data.cutter import Cutter
 from lightning_tune_dp._lightning.data.noise import Noise
+from lightning_tune_dp._lightning.data.passes import PassLoader
 from lightning_tune_dp._lightning.data.pieces import Samples
 from lightning_tune_dp._lightning.data.streams import Stream
 from lightning_tune_dp._lightning.notices import Notices
@@ -96,7 +97,7 @@ def _size(batch: Any) -> int:
     return 0 if batch is None else len(batch) if isinstance(batch, Samples) else size_of(batch) or 1
 
 
-class _IndexedLoader(loaders.IndexedLoader):
+class _IndexedLoader(PassLoader):
     """Rank 0 reads the user's own sampler, just when one device would, and posts each step's indices to the others."""
 
     def __init__(
@@ -104,8 +105,7 @@ class _IndexedLoader(loaders.IndexedLoader):
     ) -> None:
         super().__init__(loader, call, noise, cutter, watches=dealer.split_batches)
         self._dealer = dealer
-        self._lists_samples = loader.batch_sampler is not None or isinstance(loader.sampler, BatchSampler)
-        self._topic = f"the indices of loader {call.channel.new_topic()}"
+        self._topic = f"the indices of {self.name}"
         self._passes = self._read = 0
         self._everyone_reads = False
         self._steps: Iterator[Any] = iter(())
@@ -122,21 +122,24 @@ class _IndexedLoader(loaders.IndexedLoader):
         self._read, self._everyone_reads = 0, self.noise.has_streams
         self._ahead.clear()
         self._loading.clear()
+        attributes = self.begin_pass()
         if self.cutter is not None:
-            uncut = self.load_pieces(self._start_sampler, self._dealer)
+            uncut = self.load_pieces(
+                self._start_sampler, self._dealer, self.this_pass and self.this_pass.key, **attributes
+            )
             self._read_up_to(self.deepest)
-            return (Slice(each, each.samples, each.samples) for each in uncut)
+            return self.counted(Slice(each, each.samples, each.samples) for each in uncut)
         split, rank = self._dealer.split_batches, self.call.rank
         collator = Collator(self, slices=split, counts=True, watched=self.watched, noise_of=rank)  # type: ignore[arg-type]
-        batches = self.load(self._start_sampler, collator)
+        batches = self.load(self._start_sampler, collator, **attributes)
         self._read_up_to(self.deepest)
-        is_certain = self._lists_samples and (not collator.is_custom or self.original.batch_sampler is None)
-        return (self._slice(each, self._loading.popleft(), is_certain) for each in batches)
+        is_certain = self.lists_samples and (not collator.is_custom or self.original.batch_sampler is None)
+        return self.counted(self._slice(each, self._loading.popleft(), is_certain) for each in batches)
 
     def _start_sampler(self) -> Iterator[Any]:
         if self.call.rank == 0 or self._everyone_reads:
-            indices = loaders.drain(iter(loaders.index_source(self.original)))
-            self._steps = self._dealer.steps(list(each) if self._lists_samples else [each] for each in indices)
+            indices = self.read_sampler()
+            self._steps = self._dealer.steps(list(each) if self.lists_samples else [each] for each in indices)
         return self._own_indices()
 
     def _read_up_to(self, steps: int) -> None:
@@ -149,7 +152,7 @@ class _IndexedLoader(loaders.IndexedLoader):
             self._read += 1
 
     def _own_indices(self) -> Iterator[Any]:
-        call = self.call
+        call, done = self.call, self.this_pass.done if self.this_pass else 0
         for step in count():
             self._read_up_to(step + 1 + self.deepest - self.depth)  # no rank ever waits for a step that is not due
             parts = call.channel.take(self._topic, (self._passes, step))[0] if call.rank else self._ahead.popleft()
@@ -157,23 +160,23 @@ class _IndexedLoader(loaders.IndexedLoader):
                 return
             if self.cutter is not None:
                 whole = [index for part in parts for index in part]
-                yield self.cutter.order(whole if self._lists_samples else whole[0], step)
+                yield self.cutter.order(whole if self.lists_samples else whole[0], done + step)
                 continue
             self._loading.append(parts)
             own = dealing.share_of(parts, call.rank).indices
-            yield own if self._lists_samples else own[0]
+            yield own if self.lists_samples else own[0]
 
     def _slice(self, collated: Collated, parts: list[Sequence[Any]], is_certain: bool) -> Slice:
         batch, samples = collated.batch, dealing.share_of(parts, self.call.rank).samples
         if is_certain:
             return Slice(batch, samples, sum(map(len, parts)))
-        is_whole = batch is None and self._dealer.split_batches and self._lists_samples
+        is_whole = batch is None and self._dealer.split_batches and self.lists_samples
         if is_whole:
             samples = len(indices := [index for part in parts for index in part])
             collated = self._load_here(indices)
             batch = collated.batch
         if samples:
-            samples = samples - collated.left_out if self._lists_samples and batch is not None else _size(batch)
+            samples = samples - collated.left_out if self.lists_samples and batch is not None else _size(batch)
         own_slice = _agree(batch, _Loaded(samples, batch is not None, is_whole), self.call.channel)
         assert own_slice is not None
         return own_slice

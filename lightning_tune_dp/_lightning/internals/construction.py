@@ -55,6 +55,7 @@ class StrategyHooks:
     _layer_sync: Any
     _timeout: timedelta | None
     _ddp_kwargs: dict[str, Any]
+    _ddp_comm_hook: Any
     _model_averager: Any
 
     def make_launcher(self) -> Any:
@@ -84,6 +85,14 @@ class StrategyHooks:
     @property
     def broadcasts_buffers(self) -> bool:
         return self._ddp_kwargs.get("broadcast_buffers") is not False
+
+    @property
+    def syncs_batch_norm(self) -> bool:
+        return self._layer_sync is not None
+
+    @property
+    def has_communication_hook(self) -> bool:
+        return self._ddp_comm_hook is not None
 
     @property
     def lets_weights_differ(self) -> bool:

@@ -32,6 +32,11 @@ class Position:
         return self._epoch.batch_progress.current.ready  # type: ignore[no-any-return]
 
     @property
+    def batches_so_far(self) -> int:
+        """Changes with each batch of training or validation."""
+        return sum(loop.batch_progress.total.ready for loop in (self._epoch, self._epoch.val_loop))
+
+    @property
     def is_accumulating(self) -> bool:
         return bool(self._epoch._should_accumulate())
 

@@ -16,6 +16,7 @@ class Wishes(NamedTuple):
 
     stop: bool
     sigterm: bool
+    regroup: bool
 
 
 class Boundary:
@@ -24,14 +25,17 @@ class Boundary:
     ) -> None:
         self.got_sigterm = False
         self.any_has_drawn = False
+        self.wants_to_regroup = self.regroups = False
+        """To go on with other ranks: rank 0's wish, and whether all have heard of it."""
         self._cutting = cutting
         self._trainer, self._loop, self._call, self._noise, self._notices = trainer, loop, call, noise, notices
 
     def wishes(self) -> Wishes:
-        return Wishes(bool(self._trainer.should_stop), self.got_sigterm)
+        return Wishes(bool(self._trainer.should_stop), self.got_sigterm, self.wants_to_regroup)
 
     def grant(self, everyone: list[Wishes]) -> None:
         self._trainer.should_stop = any(wishes.stop for wishes in everyone)
+        self.regroups = any(wishes.regroup for wishes in everyone)
         if any(wishes.sigterm for wishes in everyone):
             self._loop.note_sigterm()
 

@@ -6,7 +6,7 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
-from lightning_tune_dp._lightning.data import dealing, evaluation_loaders, training_loaders
+from lightning_tune_dp._lightning.data import dealing, evaluation_loaders, loaders, passes, training_loaders
 from lightning_tune_dp._lightning.data.cutter import Cutter
 from lightning_tune_dp._lightning.data.loaders import RankLoader
 from lightning_tune_dp._lightning.data.noise import PieceNoise
@@ -18,7 +18,8 @@ from lightning_tune_dp._lightning.loops.parts import Parts
 class Loading:
     def __init__(self, parts: Parts) -> None:
         self._parts, self._trainer = parts, parts.trainer
-        self._deal = True
+        self._deal = self.may_deal = True
+        self._rests: list[passes.Rest] = []
         self._zipped = False
         self._loop: Loop = None
         """The one whose loaders are being set up."""
@@ -30,27 +31,34 @@ class Loading:
     @contextmanager
     def attached(self) -> Iterator[None]:
         with ExitStack() as stack:
-            wanted = stack.enter_context(lightning_data.without_sampler_injection(self._trainer))
-            self._deal = wanted or self._parts.call.world_size == 1
-            if self._parts.divides:
+            self.may_deal = stack.enter_context(lightning_data.without_sampler_injection(self._trainer))
+            self._deal = self.may_deal or self._parts.call.world_size == 1
+            if self._parts.divides or self._parts.may_grow:
                 stack.callback(self._give_back)
                 for loop in lightning_data.loops_of(self._trainer):
-                    stack.enter_context(lightning_data.request_seam(loop).wrapped(partial(self._request, loop)))
+                    stack.enter_context(lightning_data.request_seam(loop).wrapped(partial(self.request, loop)))
                     stack.enter_context(lightning_data.setup_seam(loop).wrapped(partial(self._set_up, loop)))
             yield
 
-    def _request(self, loop: Loop, request: Callable[[], Any]) -> Any:
+    def rests(self) -> list[passes.Rest]:
+        return [each.rest() for each in lightning_data.loaders_of(self._trainer.fit_loop)]
+
+    def take_up(self, rests: list[passes.Rest]) -> None:
+        """For the training loaders that are set up next."""
+        self._rests = list(rests)
+
+    def request(self, loop: Loop, request: Callable[[], Any]) -> Any:
         self._parts.boundary.meet()
-        loaders = request()
-        self._loop, self._zipped = loop, lightning_data.is_zipped(loaders)
+        given = request()
+        self._loop, self._zipped = loop, lightning_data.is_zipped(given)
         self._number = 0
         self._earlier = lightning_data.loaders_of(loop)
         _put_back(loop)  # it may be the same CombinedLoader again
-        return loaders
+        return given
 
     def process(self, loader: Any) -> Any:
         parts = self._parts
-        if self._takes_iterator():
+        if self._takes_iterator() if parts.divides else not self._is_kept_track_of(loader):
             return loader
         self._number += 1
         loader = _original(loader)  # a CombinedLoader may serve two loops
@@ -58,7 +66,9 @@ class Loading:
             if isinstance(current, RankLoader) and current.can_stand_for(loader):  # its persistent workers live on
                 return current
         wrapped: RankLoader
-        if self._loop is self._trainer.fit_loop:
+        if not parts.divides:
+            wrapped = passes.UndividedLoader(loader, parts.call, parts.noise, None, watches=False)
+        elif self._loop is self._trainer.fit_loop:
             smallest = parts.smallest_piece()
             dealer = dealing.Dealer(parts.call.world_size, parts.split_batches, smallest, smallest_piece=smallest)
             wrapped = training_loaders.for_training(
@@ -74,8 +84,19 @@ class Loading:
                 zipped=self._zipped,
                 watches=parts.split_batches,
             )
+        if self._rests and isinstance(wrapped, passes.PassLoader):
+            wrapped.next_pass = self._rests.pop(0)
         self._loaders.append(wrapped)
         return wrapped
+
+    def _is_kept_track_of(self, loader: Any) -> bool:
+        """On one rank without pieces."""
+        if not (self._parts.may_grow and self._loop is self._trainer.fit_loop and loaders.has_indices(loader)):
+            return False
+        return not (loaders.shards_itself(loader, self._parts.call) or self._reads_by_itself("training_step"))
+
+    def _reads_by_itself(self, step: str) -> bool:
+        return "dataloader_iter" in inspect.signature(getattr(self._trainer.lightning_module, step)).parameters
 
     def _cutter(self) -> Cutter | None:
         parts, training = self._parts, self._loop is self._trainer.fit_loop
@@ -92,7 +113,7 @@ class Loading:
             trainer.predict_loop: "predict_step",
         }
         step = steps.get(self._loop, "validation_step")
-        if "dataloader_iter" not in inspect.signature(getattr(trainer.lightning_module, step)).parameters:
+        if not self._reads_by_itself(step):
             return False
         if self._parts.takes_turns:
             raise ValueError(

@@ -33,9 +33,10 @@ class Parts:
         sharded: bool,
         cutting: Cutting | None,
         loss_weight: LossWeight | None,
+        may_grow: bool,
     ) -> None:
         self.trainer, self.call, self.channel = trainer, call, call.channel
-        self.split_batches, self.sharded = split_batches, sharded
+        self.split_batches, self.sharded, self.may_grow = split_batches, sharded, may_grow
         self.cutting, self.loss_weight = cutting, loss_weight
         self.divides = call.world_size > 1 or cutting is not None
         """Otherwise Lightning runs as it does on one device."""

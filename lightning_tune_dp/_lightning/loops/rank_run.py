@@ -34,6 +34,8 @@ class RankRun:
         }
         self._changes = ExitStack()
         self._unsent = ""
+        self.is_left_unfinished = False
+        """For other ranks to go on with."""
 
     @property
     def _function(self) -> str:
@@ -67,7 +69,7 @@ class RankRun:
                 if self._unsent:
                     errors.append(error, self._unsent)
                 raise
-        if isinstance(parts.noise, PieceNoise) and parts.boundary.any_has_drawn:
+        if isinstance(parts.noise, PieceNoise) and parts.boundary.any_has_drawn and not self.is_left_unfinished:
             parts.noise.move_on()
         if self.call.rank and self.call.builds_its_own_model:  # the function goes on as it began
             randomness.diverge(self.call.rank)

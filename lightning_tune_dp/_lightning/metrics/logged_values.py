@@ -8,7 +8,7 @@ import copy
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -53,6 +53,20 @@ class _EqualSteps:
     shares: float = 0.0
     sizes: set[tuple[int, int, int]] = field(default_factory=set)
     """Each `batch_size` that was logged, with the samples that the slice or the piece really had, and the batch's."""
+    before: tuple[Any, Any] = (0.0, 0.0)
+    """The weighted sum and the weight of the epoch's earlier steps, as one device has counted them."""
+
+    def part(self, batch_size: int) -> Part:
+        shares = self.shares + float(self.before[1]) / batch_size
+        return (float(self.total) + float(self.before[0]) / batch_size) / shares, shares
+
+
+class HandedOver(NamedTuple):
+    """Rank 0's, with the sums of all ranks."""
+
+    entries: list[dict[str, Entry]]
+    recipes: dict[str, Recipe]
+    carried: dict[str, list[Any]]
 
 
 class LoggedValues:
@@ -129,23 +143,27 @@ class LoggedValues:
         options |= {"sync_dist": True, "sync_dist_fn": _unchanged, "sync_dist_group": None}
         key = lightning_results.key_of(results, hook, name, options["add_dataloader_idx"])
         is_new = key not in results or results[key].has_reset
+        if is_new:
+            self._equal_steps.pop(key, None)
+        elif self.slice is not None and key not in self._equal_steps and _is_a_mean(results[key], options):
+            entry = results[key]
+            self._equal_steps[key] = _EqualSteps(before=(entry.value.clone(), entry.cumulated_batch_size.clone()))
         # Lightning moves the entry to the value's device each time, which is most of what `self.log` costs.
         stays = key in results and self._devices.get(key) == value.device
         with replaced(results[key], "to", _unchanged) if stays else nullcontext():
             log(hook, name, value, **options)
         self._devices[key] = value.device
-        recipe = self._recipes[key] = Recipe(hook, name, options, value.dtype, asks_for_sync)
+        self._recipes[key] = Recipe(hook, name, options, value.dtype, asks_for_sync)
         if key in self._carried:
             self._add_carried(key, results[key])
-            is_new = False
         if self.slice is None:
             return
         if options["on_step"] and step_value is not None and step_value is not value:
             lightning_results.set_step_value(results[key], step_value)
         if options["on_step"] and results.training:
             self._new_step_keys[key] = None
-        if options["on_epoch"] and recipe.reduction == "mean" and isinstance(value, torch.Tensor):
-            mean = self._equal_steps[key] = _EqualSteps() if is_new else self._equal_steps.get(key, _EqualSteps())
+        if _is_a_mean(results[key], options):
+            mean = self._equal_steps.setdefault(key, _EqualSteps())
             samples, share = self.slice
             mean.total, mean.shares = mean.total + value.detach().double() * share, mean.shares + share
             sizes = piece_sizes or [(options["batch_size"] or results.batch_size or 1, samples)]
@@ -188,7 +206,10 @@ class LoggedValues:
             if entry.meta.on_epoch and entry.is_tensor and self._counts(key):
                 weight = entry.cumulated_batch_size.item() if self._recipes[key].reduction == "mean" else 0
                 mean = self._equal_steps.get(key, _EqualSteps())
-                sums[key] = [(entry.value.item(), weight, float(mean.total), mean.shares, sorted(mean.sizes))]
+                earlier, earlier_weight = map(float, mean.before)
+                since = entry.value.item() - earlier, weight - earlier_weight
+                sums[key] = [(earlier, earlier_weight, 0.0, 0.0, [])] if earlier_weight else []
+                sums[key].append((*since, float(mean.total), mean.shares, sorted(mean.sizes)))
         return sums
 
     def carry_on(self, everyone: Sequence[Mapping[str, list[Any]]]) -> None:
@@ -202,9 +223,27 @@ class LoggedValues:
             entry.value = _COMBINE.get(reduction, torch.add)(entry.value, entry.value.new_full((), value))
             if reduction == "mean":
                 entry.cumulated_batch_size = entry.cumulated_batch_size + weight
-                mean = _EqualSteps(mean.total + total, mean.shares + shares, mean.sizes.union(sizes))
-        if mean.shares:
+                before = mean.before if shares else (mean.before[0] + value, mean.before[1] + weight)
+                mean = _EqualSteps(mean.total + total, mean.shares + shares, mean.sizes.union(sizes), before)
+        if reduction == "mean":
             self._equal_steps[key] = mean
+
+    def hand_over(self) -> HandedOver:
+        """Every rank calls this, between two training steps."""
+        results = lightning_results.active(self._trainer)
+        sums = {key: each for key, each in self.sums_so_far().items() if key not in self._carried}
+        own = {key: each for key, each in sums.items() if _is_for_each_batch(self._recipes[key].hook)}
+        everyone = self._channel.gather((self._tell(dict(results.valid_items())), own), "handing over logged values")
+        for key, reduction in self.agree_on([keys for keys, _ in everyone]).items():
+            if parts := [part for _, theirs in everyone for part in theirs.get(key, ())]:
+                _set_as_on_one_device(results[key], reduction, parts)
+        entries = list(map(dict, lightning_results.of_all_loops(self._trainer)))
+        return HandedOver(entries, self._recipes, self._carried)
+
+    def take_over(self, handed: HandedOver) -> None:
+        self._recipes, self._carried = handed.recipes, handed.carried
+        for results, entries in zip(lightning_results.of_all_loops(self._trainer), handed.entries, strict=True):
+            results.update(entries)
 
     def pool_epoch(self, samples: float, *, whole: bool = True) -> None:
         """Every rank calls this, and may do so again.
@@ -217,8 +256,11 @@ class LoggedValues:
         if results.training:
             self._carried.clear()
         own = {key: self._part(key, entry, samples) for key, entry in results.valid_items() if entry.meta.on_epoch}
-        means = {key: mean for key, mean in self._equal_steps.items() if key in own}
-        by_step = {key: (mean.sizes, (float(mean.total) / mean.shares, mean.shares)) for key, mean in means.items()}
+        by_step = {
+            key: replace(mean, total=float(mean.total), before=(float(mean.before[0]), float(mean.before[1])))
+            for key, mean in self._equal_steps.items()
+            if key in own
+        }
         everyone = self._channel.gather((self._tell(own), own, by_step), "pooling logged values")
         for key, reduction in self.agree_on([keys for keys, _, _ in everyone]).items():
             entry, recipe = results[key], self._recipes[key]
@@ -228,10 +270,9 @@ class LoggedValues:
                     lightning_results.set_epoch_value(entry, parts[0])
                 continue
             stepwise = [theirs[key] for _, _, theirs in everyone if key in theirs]
-            if _is_a_constant({size for sizes, _ in stepwise for size in sizes}):
-                parts = [part for _, part in stepwise]
-            for_each_batch = any(word in recipe.hook for word in _HOOKS_FOR_EACH_BATCH)
-            if reduction == "sum" and not for_each_batch and (whole or not recipe.asks_for_sync):
+            if batch_size := _constant_in({size for mean in stepwise for size in mean.sizes}):
+                parts = [mean.part(batch_size) for mean in stepwise if mean.shares or mean.before[1]]
+            if reduction == "sum" and not _is_for_each_batch(recipe.hook) and (whole or not recipe.asks_for_sync):
                 reduction = "mean" if len({value for value, _ in parts}) == 1 or "end" not in recipe.hook else "sum"
             lightning_results.set_epoch_value(entry, entry.value.new_full((), pool(parts, reduction)))
 
@@ -280,10 +321,29 @@ def _reduction_in(options: Mapping[str, Any]) -> str:
     return str(getattr(given, "__name__", given)).lower().replace("avg", "mean")
 
 
-def _is_a_constant(sizes: set[tuple[int, int, int]]) -> bool:
-    """Whether the logged `batch_size` never changed, and does not simply go with the samples, as tokens do."""
+def _is_a_mean(entry: Entry, options: Mapping[str, Any]) -> bool:
+    return bool(options["on_epoch"] and entry.is_tensor and _reduction_in(options) == "mean")
+
+
+def _is_for_each_batch(hook: str) -> bool:
+    return any(word in hook for word in _HOOKS_FOR_EACH_BATCH)
+
+
+def _set_as_on_one_device(entry: Entry, reduction: str, parts: Sequence[Any]) -> None:
+    """`parts` are those of `sums_so_far`."""
+    if batch_size := _constant_in({size for *_, sizes in parts for size in sizes}):
+        parts = [(each[2] * batch_size, each[3] * batch_size) if each[3] else each for each in parts]
+    combine: Any = {"max": max, "min": min}.get(reduction, sum)
+    entry.value = entry.value.new_full((), combine(each[0] for each in parts))
+    if reduction == "mean":
+        entry.cumulated_batch_size = entry.cumulated_batch_size.new_full((), round(sum(each[1] for each in parts)))
+    lightning_results.set_epoch_value(entry, None)
+
+
+def _constant_in(sizes: set[tuple[int, int, int]]) -> int | None:
+    """The logged `batch_size`, if it never changed and does not simply go with the samples, as tokens do."""
     if len({logged for logged, _, _ in sizes}) != 1:
-        return False
+        return None
     logged, real, _ = next(iter(sizes))
     goes_with_them = len({each for _, each, _ in sizes}) == 1 and logged % real == 0
-    return not goes_with_them or real != logged == max(batch for _, _, batch in sizes)
+    return logged if not goes_with_them or real != logged == max(batch for _, _, batch in sizes) else None

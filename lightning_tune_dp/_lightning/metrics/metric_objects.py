@@ -181,7 +181,7 @@ class MetricObjects:
             if shares and _can_combine(metric, shares):
                 own = Share.of(metric)
                 _combined(metric, shares).install(metric)
-                if len(shares) > 1 and (stacked := _stacked_states(metric)):
+                if len(shares) > 1 and (stacked := stacked_states(metric)):
                     self._stacked[id(metric)] = own, {name: metric.metric_state[name] for name in stacked}
 
     def go_back(self) -> Callable[[], None]:
@@ -221,7 +221,7 @@ def _lengths(states: Mapping[str, Any]) -> dict[str, int]:
     return {name: len(state) for name, state in states.items() if isinstance(state, list)}
 
 
-def _stacked_states(metric: Metric) -> list[str]:
+def stacked_states(metric: Metric) -> list[str]:
     """torchmetrics gives `compute` a row for each rank where a state has no `dist_reduce_fx`."""
     reductions = internals.reductions(metric)
     return [name for name, s in metric.metric_state.items() if reductions[name] is None and not isinstance(s, list)]
@@ -229,13 +229,13 @@ def _stacked_states(metric: Metric) -> list[str]:
 
 def has_a_row_for_each_rank(metric: Metric) -> bool:
     defaults = internals.defaults(metric)
-    return any(getattr(metric, name).ndim > defaults[name].ndim for name in _stacked_states(metric))
+    return any(getattr(metric, name).ndim > defaults[name].ndim for name in stacked_states(metric))
 
 
 def _can_combine(metric: Metric, shares: Sequence[Share]) -> bool:
     """A metric that was written for one device does not expect such rows."""
     expects_rows = type(metric).compute.__module__.startswith("torchmetrics.")
-    return len(shares) == 1 or expects_rows or not _stacked_states(metric)
+    return len(shares) == 1 or expects_rows or not stacked_states(metric)
 
 
 def _adds_up(metric: Metric, shares: Sequence[Share]) -> bool:

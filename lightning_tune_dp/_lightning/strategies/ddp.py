@@ -172,21 +172,32 @@ class TuneDDPStrategy(StrategyHooks, DDPStrategy):
         return self._run.training.step if self._run else None
 
     @contextmanager
-    def taking_part(self, trainer: Trainer, this_call: call.Call) -> Iterator[None]:
+    def taking_part(self, trainer: Trainer, this_call: call.Call, *, may_grow: bool) -> Iterator[RankRun]:
         size, self._found_sizes = self.micro_batch_size, dict(self._found_sizes)
         cutting = None if size is None else Cutting(size, self._found_sizes)
-        options = {"split_batches": self.split_batches, "sharded": self.shards}
+        options = {"split_batches": self.split_batches, "sharded": self.shards, "may_grow": may_grow}
         run = RankRun(Parts(trainer, this_call, cutting=cutting, loss_weight=self.loss_weight, **options))
         self._run, self._announced, this_call.has_trainer = run, False, True
-        if this_call.rank:
+        own_devices = self.parallel_devices
+        if this_call.rank or may_grow:
             self.parallel_devices = binding.devices_of(this_call.own.node)
         self.set_world_ranks()
         try:
             with run.attached():
-                yield
+                yield run
                 self.finish_together()
         finally:
             self._run, this_call.has_trainer = None, False
+            if may_grow:
+                self.parallel_devices = own_devices
+
+    def join_in_mid_fit(self) -> None:
+        """In the place of `setup`. The model is on its device, and has its optimizers."""
+        self._announced = True
+        if self._shared:
+            connect(self.root_device, self.timeout or DEFAULT_TIMEOUT)
+            self.apply_sync_batchnorm(self._shared.parts.trainer.lightning_module)
+            self.configure_ddp()
 
     def finish_together(self) -> None:
         """The last collectives of a call that has succeeded."""
@@ -218,7 +229,7 @@ class TuneDDPStrategy(StrategyHooks, DDPStrategy):
 
     @override
     def process_dataloader(self, dataloader: object) -> object:
-        return self._dividing.loading.process(dataloader) if self._dividing else dataloader
+        return self._run.loading.process(dataloader) if self._run else dataloader
 
     @override
     def load_checkpoint(self, *args: Any, **kwargs: Any) -> dict[str, Any]:

@@ -19,6 +19,7 @@ from typing_extensions import override
 from lightning_tune_dp._lightning.data.weights import LossWeight
 from lightning_tune_dp._lightning.internals.evaluation import in_hook
 from lightning_tune_dp._lightning.internals.namespaces import Trainer
+from lightning_tune_dp._lightning.loops.rank_run import RankRun
 from lightning_tune_dp._lightning.strategies import arguments, sharding
 from lightning_tune_dp._lightning.strategies.ddp import TuneDDPStrategy
 from lightning_tune_dp._ranks import call
@@ -75,7 +76,7 @@ class TuneFSDPStrategy(TuneDDPStrategy):
     @override
     @contextmanager
     @override
-    def taking_part(self, trainer: Trainer, this_call: call.Call) -> Iterator[None]:
+    def taking_part(self, trainer: Trainer, this_call: call.Call, *, may_grow: bool) -> Iterator[RankRun]:
         module = trainer.lightning_module
         with ExitStack() as stack:
             stack.callback(gc.collect)  # FSDP's cycles hold the shards, and the group's ports and threads
@@ -84,8 +85,7 @@ class TuneFSDPStrategy(TuneDDPStrategy):
             stack.enter_context(replaced(this_call.channel, "while_sitting_out", self._stand_in))
             for name in _STEPS:  # `register_fsdp_forward_method` overwrites them
                 stack.enter_context(replaced(module, name, getattr(module, name)))
-            stack.enter_context(super().taking_part(trainer, this_call))
-            yield
+            yield stack.enter_context(super().taking_part(trainer, this_call, may_grow=may_grow))
 
     @contextmanager
     @override

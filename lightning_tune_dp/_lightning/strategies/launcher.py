@@ -5,6 +5,7 @@ import logging
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from functools import partial
 from typing import Any
 
 from lightning_utilities.core.overrides import is_overridden
@@ -12,8 +13,9 @@ from lightning_utilities.core.overrides import is_overridden
 from lightning_tune_dp._lightning.data import loaders
 from lightning_tune_dp._lightning.internals import sending
 from lightning_tune_dp._lightning.internals.namespaces import Trainer, namespace_of
+from lightning_tune_dp._lightning.regrouping.changes import Changes
 from lightning_tune_dp._lightning.stored_paths import stored
-from lightning_tune_dp._lightning.strategies import own_folders, probe
+from lightning_tune_dp._lightning.strategies import growing, own_folders, probe
 from lightning_tune_dp._ranks import call, leader, local_ray
 from lightning_tune_dp._ranks.process import environment
 from lightning_tune_dp._ranks.process.devices import from_torch
@@ -42,6 +44,8 @@ class Launcher:
                 '`test` or `predict`, which is using the ranks. Give the inner one `strategy="auto", devices=1`.'
             )
         else:
+            if this_trial is not None and this_trial.reservation.may_grow:
+                this_trial.warn_once("Inside `run_on_ranks` a trial does not grow, so `max_devices` has no effect.")
             tuner_exit, result = _run(contents, this_call)
         if tuner_exit:
             raise sending.tuner_exit(trainer)
@@ -67,16 +71,18 @@ def _launch(contents: dict[str, Any]) -> tuple[bool, Any]:
     data_module = namespace_of(trainer).LightningDataModule
     new_datamodule = any(isinstance(part, data_module) for part in contents.values())
     hidden = {environment.MASK: ""} if this_trial is not None and not this_trial.reservation.holds_gpus else {}
+    run = partial(
+        leader.run,
+        _run_sent,
+        backend=strategy.process_group_backend,
+        timeout=strategy.timeout or group.DEFAULT_TIMEOUT,
+        while_pickling=lambda: sending.travelling_light(trainer, new_datamodule=new_datamodule),
+        needs_group=not alone,
+    )
     with environment.changed(hidden):
-        return leader.run(
-            _run_sent,
-            contents,
-            layout,
-            backend=strategy.process_group_backend,
-            timeout=strategy.timeout or group.DEFAULT_TIMEOUT,
-            while_pickling=lambda: sending.travelling_light(trainer, new_datamodule=new_datamodule),
-            needs_group=not alone,
-        )
+        if (borrower := growing.borrower_for(trainer, layout)) is None:
+            return run(contents, layout)
+        return growing.fit(run, contents, layout, borrower)
 
 
 def _has_one_batch_to_predict(contents: dict[str, Any]) -> bool:
@@ -105,6 +111,8 @@ def _run_sent(contents: dict[str, Any]) -> tuple[bool, Any]:
     assert this_call is not None
     if contents.pop("announce", False) and trainer.state.fn != "fit":  # `fit` waits until it knows the batch
         reporting.announce(trainer.strategy.kind)
+    if "handover" in contents:
+        contents["handover"].unpack(this_call.rank, is_borrowed=this_call.rank >= contents.pop("own_ranks"))
     if this_call.rank == 0:
         return _run(contents, this_call)
     sending.compile_again(trainer)
@@ -122,12 +130,22 @@ def _run_sent(contents: dict[str, Any]) -> tuple[bool, Any]:
 
 
 def _run(contents: dict[str, Any], this_call: call.Call) -> tuple[bool, Any]:
-    """Whether the call ended as `lr_find` does, and its result."""
-    trainer, method = contents.pop("trainer"), contents.pop("method")
-    with trainer.strategy.taking_part(trainer, this_call):
-        with suppress(sending.tuner_exit(trainer)):
-            return False, method(**contents)
-        return True, None
+    """Whether the call ended as `lr_find` does, and its result. That of a fit which has been left is its `Handover`."""
+    trainer, may_grow = contents.pop("trainer"), contents.pop("may_grow", False)
+    with trainer.strategy.taking_part(trainer, this_call, may_grow=may_grow) as run:
+        changes = Changes(run) if may_grow else None
+        try:
+            with changes.awaited() if changes else nullcontext():
+                if changes and "handover" in contents:
+                    changes.go_on(contents["handover"])
+                    return False, None
+                return False, contents.pop("method")(**contents)
+        except sending.tuner_exit(trainer):
+            return True, None
+    handover = changes.handover if changes else None
+    assert handover is not None
+    handover.pack()
+    return False, handover
 
 
 @contextmanager

@@ -3,18 +3,23 @@
 import copy
 import sys
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
+import ray
 from ray._private import ray_constants, state
 from ray.experimental import internal_kv
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from lightning_tune_dp import _upstream
 
 HEAD_NODE = "node:__internal_head__"
 """A resource that only the head node has."""
 
+_NAMESPACE = "lightning_tune_dp"
+_LOAN = "memory", 4096
+"""Marks the request for a loan, which Ray counts as waiting for as long as its process starts."""
 _RUNNER_MODULE = "ray.tune.trainable.function_trainable"
 _SESSION_MODULE = "ray.train._internal.session"
 
@@ -69,7 +74,45 @@ def free_gpus(node_id: str) -> int:
 
 def first_to_claim(key: str) -> bool:
     """True for the first process of the cluster that calls this with `key`."""
-    return not internal_kv._internal_kv_put(key, b"1", overwrite=False, namespace="lightning_tune_dp")
+    return not internal_kv._internal_kv_put(key, b"1", overwrite=False, namespace=_NAMESPACE)
+
+
+def post(key: str, text: str | None) -> None:
+    """For any process of the cluster to read. None takes it down."""
+    if text is None:
+        internal_kv._internal_kv_del(key, namespace=_NAMESPACE)
+    else:
+        internal_kv._internal_kv_put(key, text, namespace=_NAMESPACE)
+
+
+def posts_under(prefix: str) -> dict[str, str]:
+    """By the rest of their keys."""
+    keys = internal_kv._internal_kv_list(prefix, namespace=_NAMESPACE)
+    found = {key.decode().removeprefix(prefix): internal_kv._internal_kv_get(key, namespace=_NAMESPACE) for key in keys}
+    return {name: text.decode() for name, text in found.items() if text}
+
+
+Resources = dict[str, float]
+
+
+def supply_and_demand(node_id: str) -> tuple[Resources, Resources, list[tuple[Resources, int]]]:
+    """What the node has, what is free there, and each request of the cluster that waits, with their number."""
+    from ray.autoscaler.v2.sdk import get_cluster_resource_state  # slow to import
+
+    cluster = get_cluster_resource_state(internal_kv.internal_kv_get_gcs_client())
+    total = next((dict(each.total_resources) for each in cluster.node_states if each.node_id.hex() == node_id), {})
+    waiting = [(dict(each.request.resources_bundle), each.count) for each in cluster.pending_resource_requests]
+    for group in cluster.pending_gang_resource_requests:
+        waiting += [(dict(bundle.resources_bundle), 1) for bundle in group.requests]
+    free = state.available_resources_per_node().get(node_id, {})
+    return total, free, [each for each in waiting if _LOAN not in each[0].items()]
+
+
+def here_and_now(resources: Mapping[str, float]) -> dict[str, Any]:
+    """The options of an actor that gets those on this node at once, or else dies and keeps nobody waiting."""
+    here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), False, _fail_on_unavailable=True)
+    amounts = {"num_cpus": resources["CPU"], "num_gpus": resources.get("GPU", 0), _LOAN[0]: _LOAN[1]}
+    return amounts | {"scheduling_strategy": here, "max_restarts": 0}
 
 
 @contextmanager

@@ -146,6 +146,27 @@ def without_gradient_hooks(parameters: list[torch.Tensor]) -> Iterator[None]:
             hooks.update(content)
 
 
+def gradient_hooks_of(parameter: torch.Tensor) -> tuple[list[Any], list[Any]]:
+    """Those of `register_hook` and of `register_post_accumulate_grad_hook`. A pickle leaves them out."""
+    before, after = parameter._backward_hooks, parameter._post_accumulate_grad_hooks
+    return list((before or {}).values()), list((after or {}).values())
+
+
+def give_gradient_hooks(parameter: torch.Tensor, hooks: tuple[list[Any], list[Any]]) -> None:
+    is_trained = parameter.requires_grad
+    parameter.requires_grad_()
+    for hook in hooks[0]:
+        parameter.register_hook(hook)
+    for hook in hooks[1]:
+        parameter.register_post_accumulate_grad_hook(hook)
+    parameter.requires_grad_(is_trained)
+
+
+def attributes_of(optimizer: torch.optim.Optimizer) -> dict[str, Any]:
+    """Its pickle has only three. What a scheduler has put in the place of `step` serves only for a warning."""
+    return {name: value for name, value in vars(optimizer).items() if not hasattr(value, "_wrapped_by_lr_sched")}
+
+
 def compiled_call_of(module: torch.nn.Module) -> Any:
     """What `module.compile()` has made. A pickle leaves it out."""
     return module._compiled_call_impl

@@ -19,6 +19,16 @@ def explain(contents: Mapping[str, Any], error: Exception) -> TypeError:
     )
 
 
+def rehearse(contents: Mapping[str, Any], *, leaving_out: object) -> tuple[list[str], str]:
+    """The modules that unpickling will import, or else the part that cannot be pickled."""
+    try:
+        (pickler := _Rehearsal({id(leaving_out)})).dump(contents)
+    except Exception:
+        path, culprit = _search("the call", contents, list(contents.items()), {id(leaving_out)})
+        return [], f"`{path}` ({type(culprit).__name__})"
+    return list(pickler.modules), ""
+
+
 def _search(path: str, obj: Any, parts: list[tuple[str, Any]], above: set[int]) -> tuple[str, Any]:
     above = above | {id(obj)}
     for part_path, part in parts:
@@ -55,14 +65,27 @@ class _Discard:
         pass
 
 
-def _pickles(obj: Any, above: set[int]) -> bool:
-    class Pickler(pickling.Pickler):
-        def persistent_id(self, other: Any) -> int | None:
-            # A part that points back at its owner is not to blame for the owner's other parts.
-            return 0 if id(other) in above else None
+class _Rehearsal(pickling.Pickler):
+    def __init__(self, left_out: set[int]) -> None:
+        super().__init__(_Discard(), buffer_callback=lambda buffer: False)
+        self.modules: dict[str, None] = {}
+        self._left_out = left_out
 
+    def persistent_id(self, obj: Any) -> int | None:
+        return 0 if id(obj) in self._left_out else None
+
+    def reducer_override(self, obj: Any) -> Any:
+        if isinstance(obj, torch.UntypedStorage):  # it would be copied from its card
+            return tuple, ()
+        if inspect.ismodule(obj) or inspect.isclass(obj) or inspect.isfunction(obj):
+            self.modules[obj.__name__ if inspect.ismodule(obj) else str(obj.__module__)] = None
+        return super().reducer_override(obj)
+
+
+def _pickles(obj: Any, above: set[int]) -> bool:
+    """A part that points back at its owner is not to blame for the owner's other parts."""
     try:
-        Pickler(_Discard(), buffer_callback=lambda buffer: False).dump(obj)
+        _Rehearsal(above).dump(obj)
     except Exception:
         return False
     return True

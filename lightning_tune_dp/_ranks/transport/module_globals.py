@@ -1,4 +1,4 @@
-"""The variables of the user's own modules. A trial imports those afresh, and would miss what the script has set."""
+"""The variables of the user's own modules. A new process imports those afresh, and would miss what has been set."""
 
 import io
 import pickle

@@ -1,0 +1,147 @@
+"""Searches whose last trials leave devices idle, with and without `max_devices`.
+
+Two cores cannot show four ranks gaining, so in the first two the step sleeps in proportion to its samples.
+"""
+
+import contextlib
+import io
+import os
+import random
+import statistics
+import tempfile
+import time
+from dataclasses import dataclass
+from itertools import groupby, pairwise
+from pathlib import Path
+
+import lightning.pytorch as pl
+from ray import tune
+from ray.tune.schedulers import ASHAScheduler, ResourceChangingScheduler
+from torch.utils.data import DataLoader, Subset
+
+from benchmarks import job
+from lightning_tune_dp import TuneDDPStrategy, TuneReportCallback, with_devices
+
+DEVICES, BATCH, PIECE, STEPS = 4, 16, 4, 4
+SECONDS_FOR_AN_EPOCH = 2.0
+keep_in = None
+
+
+@dataclass
+class Outcome:
+    seconds: float
+    """All of `Tuner.fit`."""
+    idle: float
+    """From the search's first step to its last, the device time that went into no sleeping step."""
+    epochs: int
+    standstills: list[float]
+    sizes: list[int]
+
+
+class _Sleeping(job.Classifier):
+    def __init__(self, quality):
+        super().__init__()
+        self.quality = quality
+
+    def training_step(self, batch):
+        time.sleep(len(batch[0]) * SECONDS_FOR_AN_EPOCH / (STEPS * BATCH))
+        return super().training_step(batch)
+
+    def on_train_epoch_end(self):
+        self.log("val_loss", self.quality + 1 / (2 + self.current_epoch))  # so that each arm stops the same trials
+
+
+class _Clock(pl.Callback):
+    """Rank 0 notes when each step began, and on how many ranks."""
+
+    def __init__(self, folder):
+        self.path = Path(folder, f"{tune.get_context().get_trial_id()} {time.time()}")
+
+    def on_train_batch_start(self, trainer, *_):
+        if trainer.is_global_zero:
+            with self.path.open("a") as file:
+                print(time.time(), trainer.world_size, file=file)
+
+
+def _standstills(steps):
+    """What the last step before a change and the first two after it took beyond the usual."""
+    gaps = [(int(ranks), later - time) for (time, ranks), (later, _) in pairwise(steps)]
+    stretches = [[gap for _, gap in group] for _, group in groupby(gaps, key=lambda each: each[0])]
+    for old, new in pairwise(stretches):
+        yield old[-1] - statistics.median(old) + sum(gap - statistics.median(new) for gap in new[:2])
+
+
+def _search(name, fit, configs, accelerator, most, *, scheduler=None, reuse=True):
+    time.sleep(2)  # for the last arm's processes to end
+    with tempfile.TemporaryDirectory() as clocks, tempfile.TemporaryDirectory() as storage:
+
+        def train(config):
+            job.hush()
+            fit(
+                config,
+                [
+                    TuneReportCallback("val_loss", on="train_epoch_end", checkpoint_every=config.get("every", 1)),
+                    _Clock(clocks),
+                ],
+            )
+
+        tuner = tune.Tuner(
+            with_devices(train, 1, accelerator=accelerator, max_devices=most),
+            param_space=configs,
+            tune_config=tune.TuneConfig(
+                metric="val_loss", mode="min", scheduler=scheduler, reuse_actors=reuse, time_budget_s=1200
+            ),
+            run_config=tune.RunConfig(
+                name=f"{name}, max_devices={most}", storage_path=os.path.abspath(keep_in or storage), verbose=0
+            ),
+        )
+        start = time.perf_counter()
+        with contextlib.redirect_stdout(io.StringIO()):
+            results = tuner.fit()
+        seconds = time.perf_counter() - start
+        assert not results.errors, results.errors
+        lines = (path.read_text().splitlines() for path in Path(clocks).iterdir())
+        attempts = [[tuple(map(float, line.split())) for line in each] for each in lines]
+    epochs = sum(result.metrics["training_iteration"] for result in results)
+    span = max(result.metrics["ranks/reported_at"] for result in results) - min(steps[0][0] for steps in attempts)
+    sizes = [int(size) for size, _ in groupby(ranks for _, ranks in max(attempts, key=len))]
+    standstills = [each for steps in attempts for each in _standstills(steps)]
+    return Outcome(seconds, DEVICES * span - epochs * SECONDS_FOR_AN_EPOCH, epochs, standstills, sizes)
+
+
+def _sleep(config, callbacks):
+    data = DataLoader(Subset(job.loaders()[0].dataset, range(STEPS * BATCH)), BATCH, shuffle=True)
+    strategy = TuneDDPStrategy(micro_batch_size=PIECE)
+    trainer = pl.Trainer(max_epochs=config["epochs"], strategy=strategy, callbacks=callbacks, **job.QUIET)
+    trainer.fit(_Sleeping(config["quality"]), data)
+
+
+def one_long_trial(accelerator, most):
+    configs = {"epochs": tune.grid_search([80, 8, 8, 8]), "quality": 0.0}
+    return _search("One long trial", _sleep, configs, accelerator, most)
+
+
+def asha(accelerator, most, *, resizing=False):
+    qualities = random.Random(0).sample([number / 16 for number in range(16)], 16)
+    scheduler = ASHAScheduler(max_t=100, grace_period=1, reduction_factor=4)
+    if resizing:
+        scheduler = ResourceChangingScheduler(scheduler)
+    name, configs = "Resized" if resizing else "ASHA", {"epochs": 100, "quality": tune.grid_search(qualities)}
+    return _search(name, _sleep, configs, accelerator, most, scheduler=scheduler, reuse=not resizing)
+
+
+def _compute(config, callbacks):
+    trainer = pl.Trainer(
+        max_epochs=config["epochs"], strategy=TuneDDPStrategy(split_batches=True), callbacks=callbacks, **job.QUIET
+    )
+    trainer.fit(job.Classifier(config["hidden"]), *job.loaders(config["batch"], copies=config["copies"]))
+
+
+def wide(accelerator, most):
+    configs = {"epochs": 8, "every": 8, "hidden": job.TEN_MILLION, "batch": 1400, "copies": 8}
+    return _search("Wide", _compute, configs, accelerator, most)
+
+
+def tiny(accelerator, most):
+    configs = {"epochs": 50, "every": 50, "hidden": (128,), "batch": job.BATCH, "copies": 64}
+    return _search("Tiny", _compute, configs, accelerator, most)

@@ -1,0 +1,1 @@
+"""Moving a running fit to another set of ranks, between two steps. Rank 0 keeps its objects."""

@@ -1,0 +1,56 @@
+"""A fit under `max_devices`: one call after another, each on the ranks that the trial has at that time."""
+
+from collections.abc import Callable
+from contextlib import closing
+from typing import Any
+
+from lightning_tune_dp._lightning.internals.namespaces import Trainer
+from lightning_tune_dp._lightning.regrouping import changes
+from lightning_tune_dp._lightning.regrouping.handover import Handover
+from lightning_tune_dp._ranks.process.layout import Layout
+from lightning_tune_dp._tune import trial
+from lightning_tune_dp._tune.growth.borrower import Borrower
+
+Outcome = tuple[bool, Any]
+
+
+def borrower_for(trainer: Trainer, layout: Layout) -> Borrower | None:
+    this_trial, strategy = trial.current(), trainer.strategy
+    if this_trial is None or not this_trial.reservation.may_grow or trainer.state.fn != "fit":
+        return None
+    if strategy.shards:  # type: ignore[attr-defined]
+        raise ValueError(
+            "A sharded model cannot move to other ranks while it trains, so `TuneFSDPStrategy` cannot go with "
+            "`max_devices`. Leave that out, or use `TuneDDPStrategy`."
+        )
+    if not strategy.split_batches:  # type: ignore[attr-defined]
+        raise ValueError(
+            "With `max_devices` the number of ranks changes during the fit, and without `split_batches` the batch "
+            "would change with it. Pass `TuneDDPStrategy(micro_batch_size=...)` or `split_batches=True`."
+        )
+    return Borrower(this_trial, layout)
+
+
+def fit(run: Callable[..., Outcome], contents: dict[str, Any], layout: Layout, borrower: Borrower) -> Outcome:
+    token = changes.borrower.set(borrower)
+    try:
+        with closing(borrower):
+            outcome = run(contents | {"may_grow": True}, layout)
+            while isinstance(handover := outcome[1], Handover):
+                again = {"trainer": contents["trainer"], "may_grow": True, "own_ranks": layout.world_size}
+                outcome = _go_on(run, again | {"handover": handover}, borrower)
+            return outcome
+    finally:
+        changes.borrower.reset(token)
+
+
+def _go_on(run: Callable[..., Outcome], contents: dict[str, Any], borrower: Borrower) -> Outcome:
+    """Until its ranks have the fit, a failure costs only those ranks."""
+    handover, layout = contents["handover"], borrower.next_layout()
+    while True:
+        try:
+            return run(contents, layout, while_pickling=handover.place.travelling)
+        except Exception as error:
+            if handover.is_taken or layout.world_size == 1:
+                raise
+            layout = borrower.give_up(error)

@@ -1,0 +1,1 @@
+"""`max_devices`: which devices a trial borrows, and when."""

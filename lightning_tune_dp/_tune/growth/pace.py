@@ -1,0 +1,38 @@
+"""How long a step takes on each number of ranks, and so whether more of them help. Plain values."""
+
+import statistics
+
+GAIN = 1.1
+"""More ranks must make the steps at least so many times faster."""
+_STEPS_TO_SETTLE = 2
+"""DDP builds its buckets anew in the second step."""
+_GROUPS, _SECONDS = 5, 0.5
+"""A measurement takes at least so much of both."""
+
+
+class Pace:
+    def __init__(self) -> None:
+        self.seconds: dict[int, float] = {}
+        """For a step, by the number of ranks."""
+        self.is_measuring = False
+        self._ranks = self._group = 0
+        self._steps: list[float] = []
+
+    def measure(self, ranks: int, steps_in_a_group: int) -> None:
+        """Under accumulation only the last step of a group sends gradients, so whole groups are compared."""
+        self.is_measuring, self._ranks, self._group, self._steps = True, ranks, steps_in_a_group, []
+
+    def count(self, seconds: float) -> None:
+        self._steps.append(seconds)
+        steps, size = self._steps[_STEPS_TO_SETTLE:], self._group
+        if len(steps) >= _GROUPS * size and sum(steps) >= _SECONDS:
+            groups = (sum(steps[end - size : end]) for end in range(size, len(steps) + 1, size))
+            self.seconds[self._ranks], self.is_measuring = statistics.median(groups) / size, False
+
+    def best_up_to(self, ranks: int) -> int:
+        """`ranks`, unless a smaller number has been about as fast."""
+        best = min(self.seconds)
+        for more in sorted(each for each in self.seconds if each <= ranks):
+            if self.seconds[more] * GAIN <= self.seconds[best]:
+                best = more
+        return best

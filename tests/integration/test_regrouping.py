@@ -1,0 +1,295 @@
+"""A fit that moves to other ranks again and again ends as one that never does.
+
+The borrower is played by `Script`, on the caller's warm ranks. test_growth.py has the real one.
+"""
+
+import os
+import random
+import threading
+from contextlib import contextmanager
+from itertools import cycle
+
+import lightning.pytorch as PL
+import pytest
+import torch
+import torchmetrics
+from torch import nn
+from torch.utils.data import DataLoader, WeightedRandomSampler
+
+from lightning_tune_dp import TuneDDPStrategy, TuneReportCallback
+from lightning_tune_dp._lightning.strategies import growing
+from lightning_tune_dp._ranks import local_ray
+from lightning_tune_dp._ranks.process.layout import first_devices
+from lightning_tune_dp._tune.growth.borrower import CannotGrowError
+from tests.integration import test_snapshots as snapshots
+from tests.models import Regression, assert_same_weights, build, loader, rows, trainer_for
+from tests.one_device import assert_warns, warnings_said
+
+pytestmark = pytest.mark.usefixtures("cluster")
+STRENGTH = 1.0
+
+
+class Script:
+    is_measuring = False
+
+    def __init__(self, counts, every):
+        self.counts, self.every, self.steps = cycle(counts), every, 0
+        self.sizes, self.failures, self.refusals = [], [], []
+
+    def wants_a_change(self, fit, seconds):
+        self.steps += 1
+        if self.steps % self.every or self.failures or self.refusals:
+            return False
+        try:
+            fit.check()
+        except CannotGrowError as error:
+            self.refusals.append(str(error))
+        return not self.refusals
+
+    def next_layout(self):
+        return local_ray.layout_for(first_devices(next(self.counts), gpu=False))
+
+    def give_up(self, error):
+        self.failures.append(error)
+        return local_ray.layout_for(first_devices(1, gpu=False))
+
+    def has_changed(self, fit):
+        self.sizes.append(torch.distributed.get_world_size())
+
+    def close(self):
+        pass
+
+
+@contextmanager
+def moving(counts=(2, 1, 3), every=2):
+    script = Script(counts, every)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(growing, "borrower_for", lambda trainer, _: script if trainer.state.fn == "fit" else None)
+        yield script
+
+
+def check(make_model, *data, pl=PL, pieces=None, every=2, counts=(2, 1, 3), keep=(), callbacks=list, **options):
+    """The reports, the weights, the attributes in `keep` and the next random number are those of one rank."""
+
+    def program():
+        pl.seed_everything(0, verbose=False)
+        strategy = TuneDDPStrategy(split_batches=True, micro_batch_size=pieces)
+        all_callbacks = [TuneReportCallback(on=["validation_end", "train_epoch_end"]), *callbacks()]
+        trainer = trainer_for(pl, 1, strategy=strategy, callbacks=all_callbacks, **{"max_epochs": 2} | options)
+        trainer.fit(model := make_model(), *(each() for each in data))
+        assert trainer.state.finished
+        assert (trainer.world_size, trainer.num_devices) == (1, 1)
+        return model, [getattr(model, name) for name in keep], (trainer.global_step, torch.rand(()).item())
+
+    expected_reports, (unmoved, expected, ending), _ = snapshots.attempt(program, None, pauses=False)
+    with moving(counts, every) as script, warnings_said() as said:
+        reports, (model, kept, own_ending), _ = snapshots.attempt(program, None, pauses=False)
+    assert (script.failures, script.refusals, said) == ([], [], [])
+    assert set(script.sizes) == set(counts)
+    assert_same_weights(model, unmoved)
+    torch.testing.assert_close(reports, expected_reports, rtol=0, atol=1e-6)
+    assert own_ending == ending
+    for one, other in zip(kept, expected, strict=True):
+        if not (isinstance(one, list) and one and isinstance(one[0], str)):
+            torch.testing.assert_close(one, other, rtol=0, atol=1e-9)
+        else:
+            assert one == other
+
+
+@pytest.mark.parametrize("data", ["shuffled", "generator", "numpy", "in place", "workers", "subset", "two"])
+def test_the_order_of_the_data(data):
+    reloads = {"reload_dataloaders_every_n_epochs": 2, "max_epochs": 3} if data == "subset" else {}
+    check(lambda: build(PL, snapshots.Model, data, 0.0), every=3, counts=(2, 1), val_check_interval=4, **reloads)
+
+
+class Noisy(snapshots.Model):
+    def __init__(self, data):
+        super().__init__(data, 0.3)
+        self.net.insert(1, nn.BatchNorm1d(8).double())
+
+    def on_train_batch_start(self, batch, batch_idx):
+        self.net[-1].bias.data += 0.01 * random.random() * torch.rand(())
+
+
+@pytest.mark.parametrize(("data", "every"), [("augmented", 1), ("workers", 3)])
+def test_noise_and_batch_norm_in_pieces_inside_an_accumulation(pl, data, every):
+    check(lambda: build(pl, Noisy, data), pl=pl, pieces=2, every=every, accumulate_grad_batches=2)
+
+
+class Lookahead(torch.optim.SGD):
+    def __init__(self, parameters):
+        super().__init__(parameters, lr=0.05, momentum=0.9)
+        self.taken = 0
+
+    def step(self, closure):
+        self.taken += 1
+        loss = super().step(closure)
+        for parameter in self.param_groups[0]["params"] if self.taken % 3 == 0 else ():
+            parameter.data *= 0.9
+        return loss
+
+
+class Habits(Regression):
+    """Keeps state wherever a program does, and none of it in a checkpoint."""
+
+    def __init__(self):
+        global STRENGTH
+        super().__init__()
+        STRENGTH, self.calls, self.seen, self.predictions = 1.0, [], [], []
+
+    def setup(self, stage):
+        self.calls.append("setup")
+        self.weights = torch.ones(26)
+
+    def train_dataloader(self):
+        self.calls.append("train_dataloader")
+        self.sampler = WeightedRandomSampler(self.weights, 26)
+        return DataLoader(rows(26), 6, sampler=self.sampler)
+
+    def on_fit_start(self):
+        self.calls.append("on_fit_start")
+        self.net[0].weight.register_hook(lambda gradient: 0.5 * gradient)
+
+    def on_train_start(self):
+        self.calls.append("on_train_start")
+
+    def on_train_epoch_start(self):
+        global STRENGTH
+        STRENGTH, self.temperature = STRENGTH * 0.7, 1 + self.current_epoch
+        self.calls.append("on_train_epoch_start")
+        self.log("temperature", float(self.temperature), reduce_fx="sum")
+
+    def training_step(self, batch, batch_idx):
+        loss = self.loss(batch) * STRENGTH / self.temperature
+        self.seen.append(batch[2])
+        self.log("by steps", loss, on_step=False, on_epoch=True, batch_size=1)
+        self.log("by samples", loss, on_step=True, on_epoch=True)
+        self.log("rows", float(len(batch[2])), reduce_fx="sum", on_step=False, on_epoch=True)
+        if batch_idx == 0:
+            self.log("only at first", loss, on_step=False, on_epoch=True)
+        return loss
+
+    def on_validation_end(self):
+        self.sampler.weights[self.global_step % 26] += 5
+
+    def on_train_epoch_end(self):
+        self.calls.append("on_train_epoch_end")
+        self.predictions.append(torch.cat(self.seen))
+        self.seen.clear()
+
+    def on_train_end(self):
+        self.calls.append("on_train_end")
+
+    def on_fit_end(self):
+        self.calls.append("on_fit_end")
+
+    def teardown(self, stage):
+        self.calls.append("teardown")
+
+    def val_dataloader(self):
+        return loader(7, 3)
+
+    def configure_optimizers(self):
+        self.calls.append("configure_optimizers")
+        optimizer = Lookahead(self.parameters())
+        return [optimizer], [{"scheduler": torch.optim.lr_scheduler.StepLR(optimizer, 2, 0.8), "interval": "step"}]
+
+
+def test_no_hook_runs_twice_and_what_the_hooks_have_set_moves_along(pl):
+    options = {"enable_progress_bar": True, "enable_checkpointing": True, "profiler": "simple", "log_every_n_steps": 1}
+    options |= {"logger": pl.loggers.CSVLogger("."), "val_check_interval": 2, "max_epochs": 3}
+    check(lambda: build(pl, Habits), pl=pl, counts=(2, 1), keep=["calls", "predictions"], **options)
+
+
+class Manual(Regression):
+    def __init__(self):
+        super().__init__()
+        self.automatic_optimization = False
+
+    def training_step(self, batch, batch_idx):
+        self.manual_backward(self.loss(batch))
+        if batch_idx % 3 == 2:
+            self.optimizers().step()
+            self.optimizers().zero_grad()
+
+
+def test_manual_optimization_keeps_its_gradients():
+    check(lambda: build(PL, Manual), lambda: loader(24, 4, shuffle=True), lambda: loader(6, 3))
+
+
+def test_lightnings_own_callbacks_go_on():
+    def callbacks():
+        return [
+            PL.callbacks.LearningRateFinder(num_training_steps=12),
+            PL.callbacks.StochasticWeightAveraging(0.01, swa_epoch_start=2, device=None),
+            PL.callbacks.EarlyStopping("val_loss", min_delta=10, patience=2),
+        ]
+
+    check(
+        lambda: build(PL), lambda: loader(16, 4, shuffle=True), lambda: loader(6, 3), callbacks=callbacks, max_epochs=5
+    )
+
+
+def test_a_checkpoint_from_after_a_change_resumes():
+    def program(ranks):
+        PL.seed_everything(0, verbose=False)
+        strategy, callbacks = TuneDDPStrategy(micro_batch_size=2), [TuneReportCallback()]
+        trainer = trainer_for(PL, 1, strategy=strategy, callbacks=callbacks, val_check_interval=4, max_epochs=2)
+        trainer.fit(model := build(PL, snapshots.Model, "augmented", 0.3))
+        return model
+
+    expected, unbroken, _ = snapshots.attempt(lambda: program(1), None, pauses=False)
+    with moving((2, 1, 2), 2) as script:
+        actual, model = snapshots.resumed(program, [1])
+    assert 2 in script.sizes
+    assert_same_weights(model, unbroken)
+    torch.testing.assert_close(actual, expected, rtol=0, atol=1e-6)
+
+
+class Homebound(Regression):
+    def __setstate__(self, state):
+        os._exit(1)
+
+
+def test_a_rank_that_dies_as_it_takes_over_costs_nothing():
+    def program():
+        trainer = trainer_for(PL, 1, split=True)
+        trainer.fit(model := build(PL, Homebound), loader(24, 4, shuffle=True))
+        return model.state_dict(), trainer.callback_metrics["train_loss_epoch"]
+
+    with moving([2], every=15) as script:
+        actual = program()
+    assert ["rank 1" in str(error) for error in script.failures] == [True]
+    torch.testing.assert_close(actual, program(), rtol=0, atol=1e-9)
+
+
+class Locked(Regression):
+    def setup(self, stage):
+        self.lock = threading.Lock()
+
+
+class Correlating(Regression):
+    def __init__(self):
+        super().__init__()
+        self.pearson = torchmetrics.PearsonCorrCoef()
+
+    def training_step(self, batch, batch_idx):
+        self.pearson.update(self(batch[0]).flatten().float(), batch[1].flatten().float())
+        return self.loss(batch)
+
+
+@pytest.mark.parametrize(
+    ("mixin", "data", "options", "reason"),
+    [
+        (Locked, "shuffled", {}, "`model.lock` (lock) cannot be pickled"),
+        (Correlating, "shuffled", {}, "`model.pearson` has a state for each rank"),
+        (Regression, "stream", {}, "could not take up its training loader"),
+        (Regression, "stateful", {}, "could not take up its training loader"),
+        (Regression, "shuffled", {"use_distributed_sampler": False}, "would add to the batch"),
+    ],
+)
+def test_what_cannot_move_stays_and_says_why(mixin, data, options, reason):
+    with moving() as script:
+        trainer_for(PL, 1, split=True, max_epochs=1, **options).fit(build(PL, mixin), snapshots.DATA[data](0))
+    assert script.sizes == []
+    assert_warns(script.refusals, reason)
