@@ -170,7 +170,8 @@ class Habits(Regression):
         return loss
 
     def on_validation_end(self):
-        self.sampler.weights[self.global_step % 26] += 5
+        if not self.trainer.sanity_checking:
+            self.sampler.weights[self.global_step % 26] += 5
 
     def on_train_epoch_end(self):
         self.calls.append("on_train_epoch_end")

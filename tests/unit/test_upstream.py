@@ -47,7 +47,7 @@ OF_LIGHTNING = {
     "trainer.fit_loop.epoch_loop.val_loop": f"_last_val_dl_reload_epoch {EVALUATION} {LOADING}",
     "trainer.predict_loop": f"_predict_step _predictions {LOADING}",
     "trainer.lightning_module": "_call_impl _compiled_call_impl _compiler_ctx _current_fx_name _device "
-    "_on_before_batch_transfer",
+    "_metric_attributes _on_before_batch_transfer",
     "strategy": "_checkpoint_io _configure_launcher _ddp_comm_hook _ddp_kwargs _launcher _layer_sync "
     "_lightning_module _model _model_averager _optimizers _register_ddp_hooks _setup_model _timeout",
     "closure": "_backward_fn _step_fn _zero_grad_fn",

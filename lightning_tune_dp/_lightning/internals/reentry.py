@@ -46,6 +46,7 @@ class Place:
         for loop in _loops(self._trainer):
             if loop._data_fetcher is not None:
                 loop._data_fetcher.teardown()
+                assign(loop._data_fetcher, "_combined_loader", None)  # or a second teardown would fail
             assign(loop, "_combined_loader", None)
 
     @contextmanager

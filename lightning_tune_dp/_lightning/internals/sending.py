@@ -55,6 +55,7 @@ def travelling_light(trainer: Any, *, new_datamodule: bool) -> Iterator[None]:
     borrowers = [(trainer.profiler, "_lightning_module")]
     borrowers += [(callback, name) for callback in trainer.callbacks for name in ("log", "log_dict")]
     left_out += [(owner, name, None) for owner, name in borrowers if name in vars(owner)]
+    left_out += [(module, "_metric_attributes", None)]  # it knows them by their ids in this process
     if new_datamodule:
         left_out += [(trainer, "datamodule", None)]
     if module._compiler_ctx is not None:
