@@ -19,7 +19,7 @@ PIECE, BATCH = 2, 8
 class Sleepy(Regression):
     def __init__(self, seconds=0.02, seconds_for_each_rank=0.0):
         super().__init__(lr=0.003)
-        self.net = nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Dropout(0.2), nn.Linear(8, 1)).double()
+        self.net = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.BatchNorm1d(8), nn.Dropout(0.2), nn.Linear(8, 1)).double()
         self.seconds, self.seconds_for_each_rank = seconds, seconds_for_each_rank
 
     def training_step(self, batch, batch_idx):

@@ -105,7 +105,7 @@ def test_the_order_of_the_data(data):
 class Noisy(snapshots.Model):
     def __init__(self, data):
         super().__init__(data, 0.3)
-        self.net.insert(1, nn.BatchNorm1d(8).double())
+        self.net.insert(2, nn.BatchNorm1d(8).double())
 
     def on_train_batch_start(self, batch, batch_idx):
         self.net[-1].bias.data += 0.01 * random.random() * torch.rand(())

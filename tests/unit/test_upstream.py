@@ -98,7 +98,7 @@ OF_THE_OTHERS = {
     "omegaconf.basecontainer.BaseContainer": "_resolvers",
     "hydra.core.singleton.Singleton": "_instances",
 }
-NO_ATTRIBUTES = {"_hooks", "_registry", "_upstream", "_restart_loaders"}
+NO_ATTRIBUTES = {"_hooks", "_loops", "_registry", "_skip_once", "_upstream", "_restart_loaders"}
 
 
 def gone(table, **objects):

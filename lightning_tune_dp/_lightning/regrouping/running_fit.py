@@ -14,6 +14,7 @@ from lightning_tune_dp._lightning.loops.rank_run import RankRun
 from lightning_tune_dp._lightning.metrics.metric_objects import stacked_states
 from lightning_tune_dp._lightning.snapshots.moments import inventory_of
 from lightning_tune_dp._lightning.state.inventory import name_of
+from lightning_tune_dp._ranks.internals import torch_internals
 from lightning_tune_dp._ranks.process import cards
 from lightning_tune_dp._ranks.transport import unpicklable
 from lightning_tune_dp._tune.growth.borrower import CannotGrowError
@@ -75,7 +76,8 @@ class RunningFit:
         contents = {"model": trainer.lightning_module, "datamodule": getattr(trainer, "datamodule", None)}
         contents |= {"callbacks": callbacks_of(trainer), "loggers": trainer.loggers, "optimizers": trainer.optimizers}
         contents |= {"train_dataloader": trainer.train_dataloader, "val_dataloaders": trainer.val_dataloaders}
-        modules, culprit = unpicklable.rehearse(contents, leaving_out=trainer)
+        workers = map(torch_internals.workers_of, lightning_data.loaders_of(self._position.loops["val"]))
+        modules, culprit = unpicklable.rehearse(contents, leaving_out=[trainer, *workers])
         if culprit:
             raise CannotGrowError(f"new ranks get a copy of the running fit, and {culprit} cannot be pickled.")
         return [*modules, *(name for name in list(sys.modules) if name.startswith(_LATE_IMPORTS))]

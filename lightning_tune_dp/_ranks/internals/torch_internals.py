@@ -201,6 +201,10 @@ def show_to_worker(dataset: Any) -> None:
     object.__setattr__(torch.utils.data.get_worker_info(), "dataset", dataset)
 
 
+def workers_of(loader: Any) -> object | None:
+    return loader._iterator if isinstance(loader, DataLoader) else None
+
+
 def has_live_workers(loader: DataLoader[Any]) -> bool:
     return loader._iterator is not None
 

@@ -1,7 +1,7 @@
 """Find the part of an object that cannot be pickled, and name it as the user would type it."""
 
 import inspect
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -19,12 +19,13 @@ def explain(contents: Mapping[str, Any], error: Exception) -> TypeError:
     )
 
 
-def rehearse(contents: Mapping[str, Any], *, leaving_out: object) -> tuple[list[str], str]:
+def rehearse(contents: Mapping[str, Any], *, leaving_out: Iterable[object]) -> tuple[list[str], str]:
     """The modules that unpickling will import, or else the part that cannot be pickled."""
+    left_out = set(map(id, leaving_out))
     try:
-        (pickler := _Rehearsal({id(leaving_out)})).dump(contents)
+        (pickler := _Rehearsal(left_out)).dump(contents)
     except Exception:
-        path, culprit = _search("the call", contents, list(contents.items()), {id(leaving_out)})
+        path, culprit = _search("the call", contents, list(contents.items()), left_out)
         return [], f"`{path}` ({type(culprit).__name__})"
     return list(pickler.modules), ""
 
