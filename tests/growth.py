@@ -3,6 +3,8 @@
 import logging
 import os
 import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
 
 import lightning.pytorch as pl
@@ -11,7 +13,7 @@ from torch import nn
 
 from lightning_tune_dp import TuneDDPStrategy
 from tests.models import QUIET, Regression, build, loader
-from tests.searches import note, notes
+from tests.searches import note, notes, wait_until
 
 PIECE, BATCH = 2, 8
 
@@ -19,7 +21,9 @@ PIECE, BATCH = 2, 8
 class Sleepy(Regression):
     def __init__(self, seconds=0.02, seconds_for_each_rank=0.0):
         super().__init__(lr=0.003)
-        self.net = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.BatchNorm1d(8), nn.Dropout(0.2), nn.Linear(8, 1)).double()
+        self.net = nn.Sequential(
+            nn.Linear(4, 8), nn.Tanh(), nn.BatchNorm1d(8), nn.Dropout(0.2), nn.Linear(8, 1)
+        ).double()
         self.seconds, self.seconds_for_each_rank = seconds, seconds_for_each_rank
 
     def training_step(self, batch, batch_idx):
@@ -53,6 +57,26 @@ def sizes(path):
 def stop(*paths):
     for path in paths:
         Path(path).with_suffix(".stop").touch()
+
+
+@contextmanager
+def meanwhile(story, *paths):
+    """The story runs beside the search, and its end stops the trials."""
+
+    def tell():
+        try:
+            story()
+        finally:
+            stop(*paths)
+
+    with ThreadPoolExecutor(1) as pool:
+        told = pool.submit(tell)
+        yield
+        told.result()
+
+
+def until_size(path, size):
+    wait_until(lambda: sizes(path)[-1:] == [size], 120)
 
 
 def fit(callbacks=(), *, epochs=10_000, batch=BATCH, said=None, **sleep):

@@ -3,8 +3,6 @@
 import os
 import re
 import signal
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 
 import lightning.pytorch as pl
 import optuna
@@ -16,32 +14,12 @@ from lightning_tune_dp import TuneDDPStrategy, TuneFSDPStrategy, TuneReportCallb
 from lightning_tune_dp._cli.search_log import read_search
 from lightning_tune_dp._tune.growth import borrower
 from tests import growth
-from tests.growth import Log, sizes, stop
+from tests.growth import Log, meanwhile, sizes, stop, until_size
 from tests.models import QUIET, build, loader
 from tests.searches import assert_no_errors, history, is_running, notes, search, wait_until
 
 pytestmark = pytest.mark.usefixtures("cluster")
 FOUR_DEVICES = {"cpus_per_device": 2}
-
-
-@contextmanager
-def meanwhile(story, *paths):
-    """The story runs beside the search, and its end stops the trials."""
-
-    def tell():
-        try:
-            story()
-        finally:
-            stop(*paths)
-
-    with ThreadPoolExecutor(1) as pool:
-        told = pool.submit(tell)
-        yield
-        told.result()
-
-
-def until_size(path, size):
-    wait_until(lambda: sizes(path)[-1:] == [size], 120)
 
 
 def all_is_free():

@@ -47,6 +47,8 @@ class Place:
             if loop._data_fetcher is not None:
                 loop._data_fetcher.teardown()
                 assign(loop._data_fetcher, "_combined_loader", None)  # or a second teardown would fail
+            if loop._combined_loader is not None:
+                loop._combined_loader.reset()  # stops its workers
             assign(loop, "_combined_loader", None)
 
     @contextmanager

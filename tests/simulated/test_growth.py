@@ -1,0 +1,43 @@
+"""A trial that borrows cards."""
+
+import os
+
+import ray
+
+from lightning_tune_dp import TuneReportCallback, with_devices
+from tests import growth
+from tests.growth import Log, meanwhile, sizes, until_size
+from tests.searches import assert_no_errors, history, is_running, notes, search, wait_until
+from tests.simulated import cards
+
+
+def test_each_new_rank_touches_its_own_card_alone_and_leaves_it_before_the_next_comes(cluster, tmp_path):
+    path, seen = tmp_path / "ranks", {}
+
+    def train(config):
+        return growth.fit([Log(path), TuneReportCallback()])
+
+    def take_six_cards():
+        seen = list(map(is_running, notes(path)[1])), ray.get_gpu_ids()
+        wait_until(lambda: sizes(path)[-1] == 2)
+        growth.stop(path)
+        return seen
+
+    def story():
+        until_size(path, 4)
+        assert ray.available_resources()["GPU"] == 4
+        seen["running"], seen["cards"] = ray.get(ray.remote(num_gpus=6)(take_six_cards).remote(), timeout=100)
+
+    with meanwhile(story, path):
+        results = search(with_devices(train, 1, max_devices=8))
+    assert_no_errors(results)
+    assert sizes(path)[:3] == [1, 4, 2]
+    held = cards.one_card_each(pids := notes(path)[1])
+    assert len(set(held)) == 4
+    assert not cards.touched(os.getpid())
+    assert {event["pid"] for event in cards.events("nccl", pids)} == set(pids)
+    assert not cards.events("error", pids)
+    assert seen["running"] == [True, True, False, False]
+    assert sorted([*held[:2], *map(int, seen["cards"])]) == list(range(8))
+    assert ",".join(f"127.0.0.1/gpu{card}" for card in held[:2]) == history(results[0])[-2]["ranks/cards"]
+    growth.assert_as_on_one_rank(results[0].metrics)
