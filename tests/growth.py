@@ -27,6 +27,7 @@ class Sleepy(Regression):
         self.seconds, self.seconds_for_each_rank = seconds, seconds_for_each_rank
 
     def training_step(self, batch, batch_idx):
+        torch.set_num_threads(1)  # the CPUs of the tests are only logical ones
         time.sleep(self.seconds * len(batch[0]) + self.seconds_for_each_rank * (self.trainer.world_size - 1))
         return super().training_step(batch, batch_idx)
 

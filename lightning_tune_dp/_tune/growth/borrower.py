@@ -20,6 +20,8 @@ _SECONDS_AFTER_A_LOST_RACE, _SECONDS_AFTER_BUSY_CARDS = 2.0, 30.0
 _SECONDS_TO_GAIN = 1.0
 """The least that a change must save, since it costs about as much."""
 _SECONDS_UNTIL_STUCK = 30.0
+_CHANCES = 3
+"""Another process that is starting can spoil a measurement."""
 
 _seconds_to_start = 4.0
 """From asking for a device until its rank is ready, as it was the last time in this process."""
@@ -67,7 +69,9 @@ class Borrower:
         """`_keep` is how many loans the next set of ranks is to have."""
         self._why = ""
         self._review_at = self._borrow_at = 0.0
-        self._is_judging = self._has_fresh_pace = False
+        self._has_fresh_pace = False
+        self._chances = 0
+        """The measurements that new ranks have left to show a gain in."""
         self._fit: Fit | None = None
         self._last_batch = (0, time.monotonic())
 
@@ -99,10 +103,8 @@ class Borrower:
         def loans_for(devices: int) -> int:
             return max(useful_ranks(min(own + devices, self._ceiling), fit.pieces) - own, 0)
 
-        if self._is_judging and not self._pace.is_measuring:
-            self._is_judging = False
-            if (best := self._pace.best_up_to(self._size)) < self._size:
-                self._ceiling = best
+        if self._chances and not self._pace.is_measuring:
+            self._judge(fit)
         sound = next((number for number, loan in enumerate(self._joined) if loan.is_lost), math.inf)
         keep = int(min(market.may_keep, sound, self._ceiling - own))
         if keep < len(self._joined) + len(self._coming):
@@ -116,8 +118,16 @@ class Borrower:
             self._why = self._reason_to_shrink()
         elif self._coming:
             self._follow_up(fit)
-        elif more > len(self._joined) and not self._is_judging and time.monotonic() >= self._borrow_at:
+        elif more > len(self._joined) and not self._chances and time.monotonic() >= self._borrow_at:
             self._borrow(more, fit)
+
+    def _judge(self, fit: Fit) -> None:
+        best = self._pace.best_up_to(self._size)
+        self._chances = self._chances - 1 if best < self._size else 0
+        if self._chances:
+            self._pace.measure(self._size, fit.steps_in_a_group)
+        elif best < self._size:
+            self._ceiling = best
 
     def _reason_to_shrink(self) -> str:
         if self._ceiling >= self._size:
@@ -243,8 +253,8 @@ class Borrower:
             if loan.joined_at is None:
                 loan.joined_at = time.time()
                 trial.borrowed.append(Borrowed(f"{process.node}/{process.card}", loan.asked_at, loan.joined_at))
-        self._is_judging, self._pace.is_measuring = bool(self._joined), False
-        if self._is_judging:
+        self._chances, self._pace.is_measuring = _CHANCES if self._joined else 0, False
+        if self._chances:
             self._pace.measure(self._size, fit.steps_in_a_group)
         if self._size != self._size_before:
             verb = "grows" if self._size > self._size_before else "shrinks"
