@@ -23,7 +23,10 @@ _SECONDS_UNTIL_STUCK = 30.0
 _CHANCES = 3
 """Another process that is starting can spoil a measurement."""
 
-_seconds_to_start = 4.0
+_SECONDS_TO_START = 3.0, 15.0
+"""The bounds of a first guess, since the trial's own start may have been warm, or may have loaded much data."""
+
+_seconds_to_start = 0.0
 """From asking for a device until its rank is ready, as it was the last time in this process."""
 
 
@@ -84,7 +87,9 @@ class Borrower:
         return self._pace.is_measuring
 
     def wants_a_change(self, fit: Fit, seconds_for_the_step: float) -> bool:
-        self._fit = fit
+        global _seconds_to_start
+        self._fit, (least, most) = fit, _SECONDS_TO_START
+        _seconds_to_start = _seconds_to_start or min(max(time.time() - self._trial.started_at, least), most)
         if self._pace.is_measuring:
             self._pace.count(seconds_for_the_step)
             self._has_fresh_pace = not self._pace.is_measuring
