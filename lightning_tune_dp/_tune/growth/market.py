@@ -29,7 +29,6 @@ class Market:
         self._device, self._on_recall = device, on_recall
         self._node = ray.get_runtime_context().get_node_id()
         self._board = f"growing on {self._node}/"
-        self._posted = (0, 0)
         self._recent: list[tuple[float, int]] = []
         """The time of each look, and this trial's share then."""
         self._all_held, self._given_back_at, self._calm = 0, -_SECONDS_TO_SETTLE, _SECONDS_OF_CALM
@@ -77,14 +76,13 @@ class Market:
 
     def _read_the_board(self) -> dict[int, tuple[int, int]]:
         """What each growing trial of the node holds and wants, by its process id."""
-        if (own := (self.held, self.wanted)) != self._posted:
-            ray_internals.post(f"{self._board}{os.getpid()}", f"{own[0]} {own[1]}")
-            self._posted = own
-        trials = {}
+        trials, own = {}, (self.held, self.wanted)
         for pid, text in ray_internals.posts_under(self._board).items():
             held, wanted = map(int, text.split())
             if psutil.pid_exists(int(pid)):
                 trials[int(pid)] = held, wanted
             else:
                 ray_internals.post(f"{self._board}{pid}", None)
+        if trials.get(os.getpid()) != own:
+            ray_internals.post(f"{self._board}{os.getpid()}", f"{own[0]} {own[1]}")
         return trials | {os.getpid(): own}
