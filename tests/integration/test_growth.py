@@ -153,7 +153,7 @@ def test_a_model_that_does_not_gain_shrinks_for_good(tmp_path):
 class WaitsForATask(pl.Callback):
     def on_train_epoch_end(self, trainer, module):
         if trainer.world_size == 2 and trainer.is_global_zero:
-            ray.get(ray.remote(num_cpus=4, scheduling_strategy="DEFAULT")(os.getpid).remote(), timeout=100)
+            ray.get(ray.remote(num_cpus=4, scheduling_strategy="DEFAULT")(lambda: None).remote(), timeout=100)
 
 
 @pytest.mark.slow
