@@ -181,7 +181,7 @@ def long_trial(accelerator, repeats):
     fixed, grown = (tails.one_long_trial(accelerator, most) for most in (None, tails.DEVICES))
     ratio = f"{fixed.seconds / grown.seconds:.2f} times faster"
     show("One long trial among three short ones, against no `max_devices`", grown.seconds, fixed.seconds, ratio=ratio)
-    show("Training stands still in its longest change, against the target", max(grown.standstills), 1)
+    show("Training stands still in its longest change, against the target", grown.longest_standstill, 1)
 
 
 def asha(accelerator, repeats):
@@ -192,7 +192,7 @@ def asha(accelerator, repeats):
     for name, other in (("no `max_devices`", fixed), ("`ResourceChangingScheduler`", resized)):
         ratio = f"{other.seconds / grown.seconds:.2f} times faster ({grown.epochs} and {other.epochs} epochs)"
         show(f"That search, against {name}", grown.seconds, other.seconds, ratio=ratio)
-    show("Training stands still in its longest change, against the target", max(grown.standstills), 1)
+    show("Training stands still in its longest change, against the target", grown.longest_standstill, 1)
 
 
 def real_growth(accelerator, repeats):
@@ -202,7 +202,7 @@ def real_growth(accelerator, repeats):
     ):
         fixed, grown = (trial(accelerator, each) for each in (None, most))
         show(f"{name}, on {grown.sizes} ranks, against no `max_devices`", grown.seconds, fixed.seconds)
-        show("Training stands still in its longest change, against the target", max(grown.standstills), 1)
+        show("Training stands still in its longest change, against the target", grown.longest_standstill, 1)
 
 
 def failures(accelerator, repeats):

@@ -34,7 +34,7 @@ class Outcome:
     idle: float
     """From the search's first step to its last, the device time that went into no sleeping step."""
     epochs: int
-    standstills: list[float]
+    longest_standstill: float
     sizes: list[int]
 
 
@@ -105,8 +105,8 @@ def _search(name, fit, configs, accelerator, most, *, scheduler=None, reuse=True
     epochs = sum(result.metrics["training_iteration"] for result in results)
     span = max(result.metrics["ranks/reported_at"] for result in results) - min(steps[0][0] for steps in attempts)
     sizes = [int(size) for size, _ in groupby(ranks for _, ranks in max(attempts, key=len))]
-    standstills = [each for steps in attempts for each in _standstills(steps)]
-    return Outcome(seconds, DEVICES * span - epochs * SECONDS_FOR_AN_EPOCH, epochs, standstills, sizes)
+    standstill = max((each for steps in attempts for each in _standstills(steps)), default=0.0)
+    return Outcome(seconds, DEVICES * span - epochs * SECONDS_FOR_AN_EPOCH, epochs, standstill, sizes)
 
 
 def _sleep(config, callbacks):
