@@ -347,3 +347,19 @@ class Iterating(Regression):
 def test_what_cannot_work_is_refused(mixin, ranks, reason):
     with pytest.raises((ValueError, RuntimeError), match=reason):
         run(fitting(mixin, shuffled), ranks, in_pieces(6))
+
+
+class LogsInHooks(Regression):
+    def on_train_batch_start(self, batch, batch_idx):
+        self.log("before", float(batch_idx), on_step=False, on_epoch=True)
+
+    def on_train_batch_end(self, outputs, batch, batch_idx):
+        self.log("after", outputs["loss"], on_step=False, on_epoch=True)
+
+    def on_validation_batch_end(self, outputs, batch, batch_idx):
+        self.log("after validation", float(batch_idx))
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_what_the_hooks_of_a_batch_log_is_weighed_by_the_whole_batch(ranks):
+    assert_one_answer(fitting(LogsInHooks, shuffled, held_out), ranks, strategy=in_pieces(2), tolerance=1e-6)

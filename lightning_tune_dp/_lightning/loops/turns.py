@@ -84,8 +84,15 @@ class Turns:
     @contextmanager
     def in_lightnings_hands(self) -> Iterator[Any]:
         """Yields what Lightning is to take for the batch."""
-        with transfer.skipped(self._parts.trainer), self._parts.piece_hooks.of_a_batch(self._for_the_end):
+        with (
+            transfer.skipped(self._parts.trainer),
+            self._parts.piece_hooks.of_a_batch(self._for_the_end),
+            replaced(self._parts.logged, "piece_sizes", self._sizes),
+        ):
             yield self.cut.pieces[0].batch
+
+    def _sizes(self) -> list[tuple[int, int]]:
+        return [(size_of(piece.batch) or piece.samples, piece.samples) for piece in self.cut.pieces if piece.samples]
 
     def noise(self, kind: str, piece: Piece) -> Any:
         return self._parts.noise.of(kind, self._stage, *self._place, piece.start, generators=self.holders.generators)

@@ -75,6 +75,8 @@ class LoggedValues:
         """For a batch that counts on another rank."""
         self.slice: tuple[int, float] | None = None
         """In a batch that is divided or cut: this rank's samples, and their share of the batch's."""
+        self.piece_sizes: Callable[[], Sequence[tuple[int, int]]] = tuple
+        """In a batch that is cut: what Lightning would take for each piece's `batch_size`, and its samples."""
         self._held: list[Held] | None = None
         self._trainer, self._channel = trainer, channel
         self._recipes: dict[str, Recipe] = {}
@@ -121,8 +123,9 @@ class LoggedValues:
         if self.muted:
             return
         record = partial(self._record, results, log, hook, name)
-        if self._held is None:
-            record(value, options)
+        if self._held is None:  # Lightning holds only the first piece, and would weigh the value by that
+            sizes = self.piece_sizes() if options["on_epoch"] and options["batch_size"] is None else ()
+            record(value, options | {"batch_size": sum(rows for rows, _ in sizes)} if sizes else options, None, sizes)
             return
         number = value if isinstance(value, torch.Tensor) else lightning_results.step_value(value)
         number = number.detach() if isinstance(number, torch.Tensor) else None
