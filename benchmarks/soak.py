@@ -21,6 +21,7 @@ import lightning.pytorch as pl
 import psutil
 import ray
 from ray import tune
+from ray.exceptions import ActorDiedError
 from ray.tune.schedulers import ASHAScheduler
 from torch import nn
 from torch.utils.data import DataLoader, Subset
@@ -58,14 +59,19 @@ def train(config):
     pl.Trainer(strategy=strategy, callbacks=[TuneReportCallback()], **options).fit(Model(), data, validation)
 
 
+def weight_in(result):
+    return result["whole"] * 0.01 + result["fraction"]
+
+
 class Watcher(tune.Callback):
     def __init__(self, doomed=(), chance=None):
         self.doomed, self.chance = set(doomed), chance
         self.samples, self.weights, self.victims, self.faults, self.retries = [], {}, [], Counter(), 0
+        self.restarted = set()
 
     def on_trial_result(self, iteration, trials, trial, result, **info):
         number = trial.config["number"]
-        self.weights.setdefault(number, []).append(result["whole"] * 0.01 + result["fraction"])
+        self.weights.setdefault(number, []).append(weight_in(result))
         if result["training_iteration"] == 1 and number % 5 == 0:
             self.samples.append(census())
         if number in self.doomed:  # it falls in this trial, between two, or in the next
@@ -112,14 +118,22 @@ def search(trials, watcher, scheduler=None):
         "time_budget_s": 120 + 5 * trials + 60 * len(watcher.doomed),
     }
     with tempfile.TemporaryDirectory() as storage, redirect_stdout(io.StringIO()):
-        return tune.Tuner(
-            with_devices(train, job.RANKS, accelerator="cpu"),
+        results = tune.Tuner(
+            trainable := with_devices(train, job.RANKS, accelerator="cpu"),
             param_space={"number": tune.grid_search(list(range(trials)))},
             tune_config=tune.TuneConfig(metric="val_loss", mode="min", scheduler=scheduler, **options),
             run_config=tune.RunConfig(
                 storage_path=storage, verbose=0, callbacks=[watcher], failure_config=tune.FailureConfig(max_failures=3)
             ),
         ).fit()
+        # Tune retries no trial whose reused actor has died before it began. Any other failure must stand.
+        if results.errors and all(isinstance(error, ActorDiedError) for error in results.errors):
+            watcher.restarted = {each.config["number"] for each in results if each.error} - watcher.weights.keys()
+        if results.errors and len(watcher.restarted) == results.num_errors:
+            results = tune.Tuner.restore(results.experiment_path, trainable, restart_errored=True).fit()
+            for each in (each for each in results if each.config["number"] in watcher.restarted):
+                watcher.weights[each.config["number"]] = list(weight_in(each.metrics_dataframe))  # a copy has watched
+        return results
 
 
 def main():
@@ -152,6 +166,7 @@ def main():
     print(f"{ended} of {options.trials} trials ended, {whole} of them after all epochs; {results.num_errors} failed")
     print(f"{right} reported each epoch once, with the weights of a run without faults")
     print(f"{len(watcher.victims)} faults led to {watcher.retries} retries: {dict(sorted(watcher.faults.items()))}")
+    print(f"{len(watcher.restarted)} trials lost their actor before they began, and were run by `Tuner.restore`")
     print(f"{left} of the processes that were struck are still there")
     for error in results.errors:
         print(error)

@@ -10,6 +10,7 @@ import psutil
 import pytest
 import ray
 from lightning.pytorch.loggers import CSVLogger
+from ray import tune
 from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_tune_dp import TuneDDPStrategy, TuneFSDPStrategy, TuneReportCallback, run_on_ranks, with_devices
@@ -99,6 +100,24 @@ def test_a_slow_teardown_does_not_fail_the_next_trial():
     results = search(with_devices(train, 1), num_samples=2, max_concurrent_trials=1, stop={"training_iteration": 1})
     assert_no_errors(results)
     assert results[0].metrics["pid"] == results[1].metrics["pid"]
+
+
+@pytest.mark.slow
+def test_tune_does_not_retry_the_trial_whose_actor_dies_between_two_and_restore_does():
+    """Plain Tune. Once it does retry, the manual and the soak can drop their word on this."""
+
+    def train(config):
+        try:
+            tune.report({"score": 1})
+        finally:
+            if first_time(marker):
+                os.kill(os.getpid(), signal.SIGKILL)
+
+    marker = os.path.abspath("once")
+    results = search(train, num_samples=2, max_concurrent_trials=1, stop={"training_iteration": 1}, failures=3)
+    assert [type(result.error) for result in results] == [type(None), ray.exceptions.ActorDiedError]
+    results = tune.Tuner.restore(results.experiment_path, train, restart_errored=True).fit()
+    assert [(result.error, result.metrics["score"]) for result in results] == [(None, 1)] * 2
 
 
 @pytest.mark.slow
