@@ -10,13 +10,15 @@ import random
 import statistics
 import tempfile
 import time
+from collections import deque
 from dataclasses import dataclass
 from itertools import groupby, pairwise
 from pathlib import Path
+from types import SimpleNamespace
 
 import lightning.pytorch as pl
 from ray import tune
-from ray.tune.schedulers import ASHAScheduler, ResourceChangingScheduler
+from ray.tune.schedulers import ASHAScheduler, FIFOScheduler, ResourceChangingScheduler
 from torch.utils.data import DataLoader, Subset
 
 from benchmarks import job
@@ -48,7 +50,7 @@ class _Sleeping(job.Classifier):
         return super().training_step(batch)
 
     def on_train_epoch_end(self):
-        self.log("val_loss", self.quality + 1 / (2 + self.current_epoch))  # so that each arm stops the same trials
+        self.log("val_loss", self.quality + 1 / (2 + self.current_epoch))
 
 
 class _Clock(pl.Callback):
@@ -121,11 +123,35 @@ def one_long_trial(accelerator, most):
     return _search("One long trial", _sleep, configs, accelerator, most)
 
 
+class _Replayed(FIFOScheduler):
+    """Stops each trial where ASHA does if all devices start together and keep the same pace.
+
+    ASHA itself decides by who reports first, and two runs of one search then differ fourfold in their work.
+    """
+
+    def __init__(self, qualities):
+        super().__init__()
+        asha, self.epochs = ASHAScheduler(metric="loss", mode="min", max_t=100, grace_period=1, reduction_factor=4), {}
+        waiting, running = deque(qualities), []
+        while waiting or running:
+            while waiting and len(running) < DEVICES:
+                running.append(trial := SimpleNamespace(trial_id=waiting.popleft()))
+                asha.on_trial_add(None, trial)
+            for trial in list(running):
+                epoch = self.epochs[trial.trial_id] = self.epochs.get(trial.trial_id, 0) + 1
+                if (
+                    asha.on_trial_result(None, trial, {"training_iteration": epoch, "loss": trial.trial_id})
+                    == self.STOP
+                ):
+                    running.remove(trial)
+
+    def on_trial_result(self, tune_controller, trial, result):
+        return self.STOP if result["training_iteration"] >= self.epochs[trial.config["quality"]] else self.CONTINUE
+
+
 def asha(accelerator, most, *, resizing=False):
     qualities = random.Random(0).sample([number / 16 for number in range(16)], 16)
-    scheduler = ASHAScheduler(max_t=100, grace_period=1, reduction_factor=4)
-    if resizing:
-        scheduler = ResourceChangingScheduler(scheduler)
+    scheduler = ResourceChangingScheduler(_Replayed(qualities)) if resizing else _Replayed(qualities)
     name, configs = "Resized" if resizing else "ASHA", {"epochs": 100, "quality": tune.grid_search(qualities)}
     return _search(name, _sleep, configs, accelerator, most, scheduler=scheduler, reuse=not resizing)
 
