@@ -43,8 +43,10 @@ def pack(objective: Callable[..., Any], study: optuna.Study, request: Request) -
         Pickler(file := io.BytesIO()).dump(value)
         return file.getvalue()
 
-    job = Job(objective, module_globals.capture(dumps), code, generators)
     try:
+        (rehearsal := Pickler(io.BytesIO())).dump(objective)
+        used = [name.partition(":")[0] for name in rehearsal.imports]
+        job = Job(objective, module_globals.capture(dumps, used), code, generators)
         return cloudpickle.dumps(Trainable(job, request, Noting)), code
     except Exception as error:
         raise TypeError(

@@ -1,8 +1,10 @@
 """All ranks train one model, and the score is that of the model that the caller gets."""
 
 import copy
+import threading
 
 import lightning.pytorch as pl
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -162,3 +164,35 @@ def test_stochastic_weight_averaging_copies_the_model_in_mid_call():
         return [pl.callbacks.StochasticWeightAveraging(0.01, swa_epoch_start=1, device=None)]
 
     assert_one_answer(fitting(Model, lambda: loader(25, 6), callbacks=callbacks), tolerance=1e-6)
+
+
+class Masked(Regression):
+    """All of it is set up before the call, and so must come through the pickle."""
+
+    def __init__(self):
+        super().__init__()
+        self.mask = self.net[0].weight.register_hook(torch.zeros_like)
+        self.net[0].bias.register_hook(lambda gradient: 0.5 * gradient)
+        self.table = np.ones((3, 2))
+        self.column, self.tensor = self.table[:, 1], torch.from_numpy(self.table[1:])
+
+    def training_step(self, batch, batch_idx):
+        return self.loss(batch) * self.column.sum() * self.tensor.sum() / 12
+
+    def on_train_epoch_end(self):
+        self.mask.remove()
+        self.table *= 0.5
+
+
+def test_gradient_hooks_and_views_of_arrays_reach_all_ranks():
+    assert_one_answer(fitting(Masked, lambda: loader(12, 4), max_epochs=2))
+
+
+def test_a_gradient_hook_that_cannot_be_pickled_is_named():
+    def program(make_trainer):
+        model, lock = build(pl), threading.Lock()
+        model.net[0].weight.register_hook(lambda gradient: None if lock else gradient)
+        make_trainer().fit(model, loader(8, 4))
+        return model.state_dict()
+
+    assert_one_answer(program, warns=["<lambda>` cannot be pickled, so only rank 0 has it"])

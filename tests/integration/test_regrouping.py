@@ -10,11 +10,12 @@ from contextlib import contextmanager
 from itertools import cycle
 
 import lightning.pytorch as PL
+import numpy as np
 import pytest
 import torch
 import torchmetrics
 from torch import nn
-from torch.utils.data import DataLoader, WeightedRandomSampler
+from torch.utils.data import DataLoader, Dataset, TensorDataset, WeightedRandomSampler
 
 from lightning_tune_dp import TuneDDPStrategy, TuneReportCallback
 from lightning_tune_dp._lightning.strategies import growing
@@ -26,19 +27,19 @@ from tests.models import Regression, assert_same_weights, build, loader, rows, t
 from tests.one_device import assert_warns, warnings_said
 
 pytestmark = pytest.mark.usefixtures("cluster")
-STRENGTH = 1.0
+STRENGTH, CONFIG, CRITERION = 1.0, {"train": {}}, None
 
 
 class Script:
     is_measuring = False
 
-    def __init__(self, counts, every):
-        self.counts, self.every, self.steps = cycle(counts), every, 0
+    def __init__(self, counts, every, changes):
+        self.counts, self.every, self.changes, self.steps = cycle(counts), every, changes, 0
         self.sizes, self.failures, self.refusals = [], [], []
 
     def wants_a_change(self, fit, seconds):
         self.steps += 1
-        if self.steps % self.every or self.failures or self.refusals:
+        if self.steps % self.every or self.failures or self.refusals or len(self.sizes) == self.changes:
             return False
         try:
             fit.check()
@@ -62,7 +63,8 @@ class Script:
 
 @contextmanager
 def moving(counts=(2, 1, 3), every=2):
-    script = Script(counts, every)
+    """With one count it moves once, so that no later move can mend what the first has lost."""
+    script = Script(counts, every, 1 if len(counts) == 1 else None)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(growing, "borrower_for", lambda trainer, _: script if trainer.state.fn == "fit" else None)
         yield script
@@ -202,19 +204,57 @@ def test_no_hook_runs_twice_and_what_the_hooks_have_set_moves_along(pl):
     check(lambda: build(pl, Habits), pl=pl, counts=(2, 1), keep=["calls", "predictions"], **options)
 
 
+class Aliases(Regression):
+    """It changes things under one name, and reads them under another."""
+
+    def setup(self, stage):
+        CONFIG["train"]["scale"], self.config = 1.0, CONFIG["train"]
+        x, y, numbers = rows(30).tensors
+        self.targets = y.numpy().copy()
+        self.data = TensorDataset(x[:24], torch.from_numpy(self.targets[:24]), numbers[:24])
+        self.first = self.targets[::-1, 0][-3:]
+        self.mask = self.net[0].weight.register_hook(torch.zeros_like)
+        self.net[1].register_forward_hook(lambda layer, given, made: 0.8 * made)
+
+    def train_dataloader(self):
+        return DataLoader(self.data, 6)
+
+    def on_train_epoch_start(self):
+        global CRITERION
+        CRITERION = [nn.SmoothL1Loss(beta=0.3), nn.functional.l1_loss][self.current_epoch // 2]
+        self.net[1].register_forward_hook(lambda layer, given, made: made + 0.1)
+
+    def training_step(self, batch, batch_idx):
+        self.log("last gradient", 0.0 if (last := self.net[0].bias.grad) is None else last.norm(), on_epoch=True)
+        return CRITERION(self(batch[0]), batch[1] + np.sum(self.first)) * self.config["scale"]
+
+    def on_train_epoch_end(self):
+        CONFIG["train"]["scale"] *= 0.5
+        self.targets *= 0.5
+        self.mask.remove()
+
+
+def test_what_had_two_names_is_still_one_thing():
+    plugins = [PL.plugins.AsyncCheckpointIO()]
+    check(lambda: build(PL, Aliases), every=2, counts=(2,), max_epochs=3, limit_val_batches=0, plugins=plugins)
+
+
 class Manual(Regression):
     def __init__(self):
         super().__init__()
         self.automatic_optimization = False
 
+    def on_train_start(self):
+        self.optimizer = self.optimizers()
+
     def training_step(self, batch, batch_idx):
-        self.manual_backward(self.loss(batch))
+        self.manual_backward(self.loss(batch) * (1 + self.global_step))
         if batch_idx % 3 == 2:
-            self.optimizers().step()
+            self.optimizer.step()
             self.optimizers().zero_grad()
 
 
-def test_manual_optimization_keeps_its_gradients():
+def test_manual_optimization_keeps_its_gradients_and_its_optimizer():
     check(lambda: build(PL, Manual), lambda: loader(24, 4, shuffle=True), lambda: loader(6, 3))
 
 
@@ -294,3 +334,37 @@ def test_what_cannot_move_stays_and_says_why(mixin, data, options, reason):
         trainer_for(PL, 1, split=True, max_epochs=1, **options).fit(build(PL, mixin), snapshots.DATA[data](0))
     assert script.sizes == []
     assert_warns(script.refusals, reason)
+
+
+class Levelled(Dataset):
+    def __init__(self):
+        self.rows, self.settings = rows(12), {"level": 0}
+
+    def __len__(self):
+        return 12
+
+    def __getitem__(self, index):
+        x, *rest = self.rows[index]
+        return x + self.settings["level"], *rest
+
+
+class Levelling(Regression):
+    def on_train_epoch_end(self):
+        for each in (self.trainer.train_dataloader, self.trainer.val_dataloaders):
+            getattr(each.dataset, "settings", {})["level"] = self.current_epoch + 1
+
+
+def test_new_workers_would_see_what_the_old_ones_do_not():
+    def data(**options):
+        return DataLoader(Levelled(), 3, num_workers=1, **options)
+
+    check(lambda: build(PL, Levelling), data, data, every=5, counts=(2,))
+    for loaders in [data(persistent_workers=True), loader(3, 3)], [loader(12, 3), data(persistent_workers=True)]:
+        with moving(every=5) as script:
+            trainer_for(PL, 1, split=True, max_epochs=2).fit(build(PL, Levelling), *loaders)
+        assert_warns(script.refusals, "`dataset.settings['level']` has changed since the loader's workers started")
+    with moving([2], every=4) as script, warnings_said() as said:  # it changes between the look and the move
+        trainer_for(PL, 1, split=True, max_epochs=2).fit(
+            build(PL, Levelling), data(persistent_workers=True), loader(3, 3)
+        )
+    assert_warns(said, "so the result differs from a fixed run's")

@@ -33,7 +33,7 @@ OF_LIGHTNING = {
     "trainer": "_accelerator_connector _detect_anomaly _results _run_stage _teardown",
     "trainer._callback_connector": "_attach_model_logging_functions",
     "trainer._accelerator_connector": "_accelerator_flag _check_and_init_precision _lazy_init_strategy "
-    "_num_nodes_flag _parallel_devices",
+    "_num_nodes_flag _parallel_devices checkpoint_io",
     "trainer._checkpoint_connector": "_loaded_checkpoint _select_ckpt_path",
     "trainer._data_connector": "_datahook_selector",
     "trainer._logger_connector": "on_batch_end on_epoch_end",
@@ -49,7 +49,9 @@ OF_LIGHTNING = {
     "trainer.lightning_module": "_call_impl _compiled_call_impl _compiler_ctx _current_fx_name _device "
     "_metric_attributes _on_before_batch_transfer",
     "strategy": "_checkpoint_io _configure_launcher _ddp_comm_hook _ddp_kwargs _launcher _layer_sync "
-    "_lightning_module _model _model_averager _optimizers _register_ddp_hooks _setup_model _timeout",
+    "_lightning_module _lightning_optimizers _model _model_averager _optimizers _register_ddp_hooks _setup_model "
+    "_timeout",
+    "wrapper": "_strategy",
     "closure": "_backward_fn _step_fn _zero_grad_fn",
     "entry": "_computed _forward_cache",
     "logger": "_version",
@@ -113,6 +115,7 @@ def test_lightning_has_each_name_on_its_object(pl):
             table = OF_LIGHTNING, SINCE_LIGHTNING_2_6 if pl.__version__ >= "2.6" else {}
             objects = {"strategy": pl.strategies.DDPStrategy(), "finder": pl.callbacks.LearningRateFinder()}
             objects["closure"] = self.trainer.fit_loop.epoch_loop.automatic_optimization._make_closure({}, None, 0)
+            objects["wrapper"] = self.optimizers()
             objects["logger"] = pl.loggers.CSVLogger(".")
             entry = self.trainer._results["training_step.train_loss"]
             self.gone = [gone(each, trainer=self.trainer, pl=pl, entry=entry, **objects) for each in table]

@@ -13,6 +13,7 @@ from torch.utils.data import BatchSampler, DataLoader
 from lightning_tune_dp._lightning.data import loaders
 from lightning_tune_dp._lightning.data.cutter import Cutter
 from lightning_tune_dp._lightning.data.noise import Noise
+from lightning_tune_dp._lightning.data.worker_copies import WorkerCopies
 from lightning_tune_dp._ranks.call import Call
 from lightning_tune_dp._ranks.internals import torch_internals
 from lightning_tune_dp._ranks.process import randomness
@@ -47,6 +48,7 @@ class PassLoader(loaders.IndexedLoader):
         self.next_pass: Rest | None = None
         self.this_pass: Rest | None = None
         """If it was begun by other ranks."""
+        self.workers: WorkerCopies | None = None
         self._done = 0
         self._unread: Iterator[Any] = iter(())
         self._untrained: deque[Any] = deque()
@@ -60,6 +62,8 @@ class PassLoader(loaders.IndexedLoader):
         self.this_pass, self.next_pass = self.next_pass, None
         self._done = self.this_pass.done if self.this_pass else 0
         self._untrained.clear()
+        if self.workers is not None:
+            self.workers.note(self.original)
         if self.this_pass is None:
             return {}
         return {"generator": torch.Generator().manual_seed(randomness.seed_from_torch())}  # its seed has been drawn

@@ -1,5 +1,6 @@
 """Leaving Lightning's fit before a step, and entering it there again with no hook called twice."""
 
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -38,6 +39,7 @@ class Place:
             (module, "trainer", trainer),
             (strategy, "model", module),
             (strategy, "optimizers", strategy.optimizers),
+            (strategy, "_lightning_optimizers", strategy._lightning_optimizers),  # the user may have kept them
             (strategy, "lr_scheduler_configs", strategy.lr_scheduler_configs),
         ]
 
@@ -56,17 +58,24 @@ class Place:
         """What only rank 0 uses stays here."""
         trainer = self._trainer
         with (
+            ExitStack() as stack,
             sending.travelling_light(trainer, new_datamodule=False),
             replaced(trainer, "profiler", namespace_of(trainer).profilers.PassThroughProfiler()),
             replaced(trainer.strategy, "_checkpoint_io", None),
+            replaced(trainer._accelerator_connector, "checkpoint_io", None),
             replaced(trainer._signal_connector, "_original_handlers", {}),
         ):
+            for each in trainer.strategy._lightning_optimizers:  # its own pickle cannot be loaded
+                reduction = namespace_of(trainer).core.optimizer.LightningOptimizer, (each.optimizer,)
+                stack.enter_context(replaced(each, "__reduce_ex__", lambda _, reduction=reduction: reduction))
             yield
 
     def arrive(self, rank: int) -> None:
         trainer = self._trainer
         for owner, name, value in self._left_behind:
             setattr(owner, name, value)
+        for each in trainer.strategy._lightning_optimizers:
+            assign(each, "_strategy", weakref.proxy(trainer.strategy))
         trainer._callback_connector._attach_model_logging_functions()
         if rank and (bar := trainer.progress_bar_callback) is not None:
             bar.disable()

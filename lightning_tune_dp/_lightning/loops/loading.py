@@ -10,6 +10,7 @@ from lightning_tune_dp._lightning.data import dealing, evaluation_loaders, loade
 from lightning_tune_dp._lightning.data.cutter import Cutter
 from lightning_tune_dp._lightning.data.loaders import RankLoader
 from lightning_tune_dp._lightning.data.noise import PieceNoise
+from lightning_tune_dp._lightning.data.worker_copies import WorkerCopies
 from lightning_tune_dp._lightning.internals import data as lightning_data
 from lightning_tune_dp._lightning.internals.data import Loop
 from lightning_tune_dp._lightning.loops.parts import Parts
@@ -27,6 +28,7 @@ class Loading:
         """How many of them have been."""
         self._earlier: list[Any] = []
         self._loaders: list[RankLoader] = []
+        self.workers = WorkerCopies()
 
     @contextmanager
     def attached(self) -> Iterator[None]:
@@ -58,6 +60,8 @@ class Loading:
 
     def process(self, loader: Any) -> Any:
         parts = self._parts
+        if parts.may_grow and getattr(loader, "persistent_workers", False):
+            self.workers.note(_original(loader))
         if self._takes_iterator() if parts.divides else not self._is_kept_track_of(loader):
             return loader
         self._number += 1
@@ -84,8 +88,8 @@ class Loading:
                 zipped=self._zipped,
                 watches=parts.split_batches,
             )
-        if self._rests and isinstance(wrapped, passes.PassLoader):
-            wrapped.next_pass = self._rests.pop(0)
+        if parts.may_grow and isinstance(wrapped, passes.PassLoader):
+            wrapped.next_pass, wrapped.workers = self._rests.pop(0) if self._rests else None, self.workers
         self._loaders.append(wrapped)
         return wrapped
 
@@ -135,9 +139,11 @@ class Loading:
         self._parts.boundary.meet()  # rank 0 may have read a sampler
         iterated = lightning_data.loaders_of(loop)
         lightning_data.set_loaders(loop, list(map(_original, iterated)), iterated)
-        in_use = {
-            id(each) for other in lightning_data.loops_of(self._trainer) for each in lightning_data.loaders_of(other)
-        }
+        current = [
+            each for other in lightning_data.loops_of(self._trainer) for each in lightning_data.loaders_of(other)
+        ]
+        in_use = set(map(id, current))
+        self.workers.keep_only(map(_original, current))
         for loader in self._loaders:
             if id(loader) not in in_use:
                 loader.close()

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-import cloudpickle
 import torch
 
 from lightning_tune_dp._lightning.callbacks.report import TuneReportCallback
@@ -37,6 +36,11 @@ class Handover:
         if parts.divides:
             run.training.break_off()
         _reset_what_cannot_be_updated(run)
+        parts.notices.warn_of(
+            run.loading.workers.outdated()[:1],
+            "{} has changed since the loader's workers started. They start anew as the ranks change, and see that "
+            "only from this step on, so the result differs from a fixed run's.",
+        )
         self.is_taken = False
         """From then on rank 0 has no way back to it."""
         self.place = Place(trainer)
@@ -44,7 +48,6 @@ class Handover:
         self._rests = run.loading.rests()
         self._seed = parts.noise.seed if isinstance(parts.noise, PieceNoise) else None
         self._has_drawn = parts.boundary.any_has_drawn
-        self._has_gradients = not trainer.lightning_module.automatic_optimization or Position(trainer).is_accumulating
 
     def pack(self) -> None:
         """Once the call has taken its seams and hooks off."""
@@ -56,12 +59,11 @@ class Handover:
             each for optimizer in trainer.optimizers for group in optimizer.param_groups for each in group["params"]
         )
         parameters = dict.fromkeys((*trainer.lightning_module.parameters(), *optimized))
-        self._gradients = [(each, each.grad) for each in parameters if self._has_gradients and each.grad is not None]
-        self._hooks = [(each, hooks) for each in parameters if any(hooks := torch_internals.gradient_hooks_of(each))]
+        self._gradients = [(each, each.grad) for each in parameters if each.grad is not None]
         self._optimizers = [(each, torch_internals.attributes_of(each)) for each in _with_inner(trainer.optimizers)]
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_variables": module_globals.capture(cloudpickle.dumps)}
+        return vars(self) | {"_variables": module_globals.Variables()}
 
     def unpack(self, rank: int, *, is_borrowed: bool) -> None:
         self.place.arrive(rank)
@@ -69,12 +71,9 @@ class Handover:
             return
         for parameter, gradient in self._gradients:
             parameter.grad = gradient
-        for parameter, hooks in self._hooks:
-            torch_internals.give_gradient_hooks(parameter, hooks)
         for optimizer, attributes in self._optimizers:
             vars(optimizer).update(attributes)
-        if is_borrowed:  # it has imported the user's modules afresh, and has run none of the hooks so far
-            module_globals.adopt(vars(self)["_variables"], cloudpickle.dumps)
+        vars(self)["_variables"].settle(has_its_own=not is_borrowed)
 
     def take_up(self, run: RankRun) -> None:
         """Every rank calls this, in the new call."""

@@ -92,6 +92,11 @@ class RunningFit:
                     "new ranks could not take up its training loader in mid-epoch. That needs a plain DataLoader "
                     "with a length, over a dataset with indices that is not sharded by hand."
                 )
+        if outdated := self._run.loading.workers.outdated():
+            return (
+                f"`{outdated[0]}` has changed since the loader's workers started. They do not see that, and those of "
+                "new ranks would. Change it before the loader is made, or use `num_workers=0`."
+            )
         for path, metric in inventory_of(self._trainer).metrics.items():
             if metric.update_called and stacked_states(metric):
                 return f"`{name_of(path)}` has a state for each rank, which cannot be passed on when one leaves."

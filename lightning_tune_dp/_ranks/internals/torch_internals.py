@@ -146,19 +146,17 @@ def without_gradient_hooks(parameters: list[torch.Tensor]) -> Iterator[None]:
             hooks.update(content)
 
 
-def gradient_hooks_of(parameter: torch.Tensor) -> tuple[list[Any], list[Any]]:
-    """Those of `register_hook` and of `register_post_accumulate_grad_hook`. A pickle leaves them out."""
-    before, after = parameter._backward_hooks, parameter._post_accumulate_grad_hooks
-    return list((before or {}).values()), list((after or {}).values())
+def gradient_hooks_of(parameter: torch.Tensor) -> dict[str, Any]:
+    """The tables of `register_hook` and `register_post_accumulate_grad_hook`, to which their handles refer."""
+    tables = {name: getattr(parameter, name) for name in ("_backward_hooks", "_post_accumulate_grad_hooks")}
+    return {name: table for name, table in tables.items() if table}
 
 
-def give_gradient_hooks(parameter: torch.Tensor, hooks: tuple[list[Any], list[Any]]) -> None:
+def give_gradient_hooks(parameter: torch.Tensor, tables: dict[str, Any]) -> None:
     is_trained = parameter.requires_grad
     parameter.requires_grad_()
-    for hook in hooks[0]:
-        parameter.register_hook(hook)
-    for hook in hooks[1]:
-        parameter.register_post_accumulate_grad_hook(hook)
+    for name, table in tables.items():
+        setattr(parameter, name, table)
     parameter.requires_grad_(is_trained)
 
 

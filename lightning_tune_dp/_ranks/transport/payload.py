@@ -17,8 +17,17 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.utils.hooks import RemovableHandle
 
-from lightning_tune_dp._ranks.transport import mapped_files, pickling, unpicklable, views
+from lightning_tune_dp._ranks.transport import (
+    gradient_hooks,
+    mapped_files,
+    module_globals,
+    overlaps,
+    pickling,
+    unpicklable,
+    views,
+)
 from lightning_tune_dp._ranks.transport.connections import ALIGNMENT, Connection
 
 _SMALLEST_SHARED = 64 * 1024
@@ -27,16 +36,19 @@ _memfd_create = getattr(ctypes.CDLL(None), "memfd_create", None)  # conda builds
 
 
 class _Pickler(pickling.Pickler):
-    def __init__(self, copies: Mapping[Hashable, torch.Tensor], *, same_machine: bool) -> None:
-        self.body, self.views = io.BytesIO(), views.Views()
+    """A first one notes which views there are, and a second one sends what is `better` for them."""
+
+    def __init__(self, better: Mapping[Hashable, Any], *, same_machine: bool) -> None:
+        self.body, self.views, self.overlaps = io.BytesIO(), views.Views(), overlaps.Overlaps()
         self.large: list[memoryview] = []
         self.weights: set[int] = set()
         self.storages: set[Hashable] = set()
-        self._copies, self._files = copies, mapped_files.MappedFiles() if same_machine else None
+        self.hooks_left_behind: set[str] = set()
+        self._better, self._files = better, mapped_files.MappedFiles() if same_machine else None
         super().__init__(self.body, buffer_callback=partial(_stays_in_the_pickle, self.large))
 
     def of(self, contents: Mapping[str, Any]) -> "_Pickler":
-        self.dump((contents, self.classes_by_value))
+        self.dump((contents, self.classes_by_value, RemovableHandle.next_id))
         return self
 
     def reducer_override(self, obj: Any) -> Any:
@@ -44,17 +56,31 @@ class _Pickler(pickling.Pickler):
         if kind is torch.nn.Parameter and obj.layout == torch.strided:
             self.weights.add(obj.data_ptr())
         if kind in (torch.Tensor, torch.nn.Parameter) and obj.layout == torch.strided and not obj.is_nested:
-            if self._copies and (copy := self._copies.get(views.key_of(obj))) is not None:
+            if self._better and (copy := self._better.get(views.key_of(obj))) is not None:
                 return copy.__reduce_ex__(5)
             self.views.note(obj)
+            if kind is torch.nn.Parameter:
+                return gradient_hooks.reduce(obj, self.hooks_left_behind)
         elif kind is torch.UntypedStorage and obj.device.type in ("cpu", "cuda"):
-            may_be_a_file = self._files is not None and obj.device.type == "cpu" and not obj.resizable()
-            if may_be_a_file and (stretch := self._files.holding(obj.data_ptr(), obj.nbytes())):  # type: ignore[union-attr]
+            is_lent = obj.device.type == "cpu" and not obj.resizable()
+            if is_lent and self._files is not None and (stretch := self._files.holding(obj.data_ptr(), obj.nbytes())):
                 return _storage_in, (stretch,)
             self.storages.add((obj.device, obj.data_ptr()))
-        elif kind in (np.ndarray, np.memmap) and self._files is not None:
-            return self._files.reduce(obj)
+            if is_lent and (reduction := self._as_a_view(obj)):
+                return reduction
+        elif kind in (np.ndarray, np.memmap):
+            if self._files is not None and (reduction := self._files.reduce(obj)) is not NotImplemented:
+                return reduction
+            return (kind is np.ndarray and self._as_a_view(obj)) or NotImplemented
+        elif kind is module_globals.Variables:
+            found = kind.beside(self.memo.copy(), (list, dict, set, np.ndarray, torch.Tensor))
+            return kind, (), vars(found)
         return super().reducer_override(obj)
+
+    def _as_a_view(self, block: overlaps.Block) -> Any:
+        self.overlaps.note(block)
+        reduction = self._better.get(overlaps.key_of(block)) if self._better else None
+        return None if reduction is None or any(part is block for part in reduction[1]) else reduction
 
 
 def _stays_in_the_pickle(large: list[memoryview], buffer: pickle.PickleBuffer) -> bool:
@@ -71,10 +97,11 @@ class Payload:
     def __init__(self, contents: Mapping[str, Any], *, same_machine: bool) -> None:
         try:
             pickler = _Pickler({}, same_machine=same_machine).of(contents)
-            if copies := pickler.views.cut_out(pickler.storages):
-                pickler = _Pickler(copies, same_machine=same_machine).of(contents)
+            if better := pickler.views.cut_out(pickler.storages) | pickler.overlaps.reductions():
+                pickler = _Pickler(better, same_machine=same_machine).of(contents)
         except Exception as error:
             raise unpicklable.explain(contents, error) from error
+        gradient_hooks.warn_of(pickler.hooks_left_behind)
         self.classes, self.trials = pickler.classes_by_value, pickler.trials
         self._body = pickler.body.getvalue()
         # Weights are soon overwritten or sharded. In a file of their own they are freed then, and not with the data.
@@ -112,7 +139,8 @@ def receive(connection: Connection, device: torch.device, *, same_machine: bool)
     for which in missing:
         files[which] = connection.receive()
     buffers = [memoryview(files[which])[start : start + size] for which, start, size in places]
-    contents, classes = pickling.loads(body, pickling.Receiver(device), buffers)
+    contents, classes, hooks = pickling.loads(body, pickling.Receiver(device), buffers)
+    RemovableHandle.next_id = max(RemovableHandle.next_id, hooks)  # or a new hook would replace one that was sent
     return contents, classes
 
 

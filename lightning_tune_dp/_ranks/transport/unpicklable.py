@@ -1,7 +1,7 @@
 """Find the part of an object that cannot be pickled, and name it as the user would type it."""
 
 import inspect
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Set
 from contextlib import suppress
 from typing import Any
 
@@ -33,7 +33,7 @@ def rehearse(contents: Mapping[str, Any], *, leaving_out: Iterable[object]) -> t
 def _search(path: str, obj: Any, parts: list[tuple[str, Any]], above: set[int]) -> tuple[str, Any]:
     above = above | {id(obj)}
     for part_path, part in parts:
-        if id(part) not in above and not _pickles(part, above):
+        if id(part) not in above and not pickles(part, above):
             return _search(part_path, part, list(_parts(part_path, part)), above)
     return path, obj
 
@@ -67,7 +67,7 @@ class _Discard:
 
 
 class _Rehearsal(pickling.Pickler):
-    def __init__(self, left_out: set[int]) -> None:
+    def __init__(self, left_out: Set[int]) -> None:
         super().__init__(_Discard(), buffer_callback=lambda buffer: False)
         self.modules: dict[str, None] = {}
         self._left_out = left_out
@@ -83,7 +83,7 @@ class _Rehearsal(pickling.Pickler):
         return super().reducer_override(obj)
 
 
-def _pickles(obj: Any, above: set[int]) -> bool:
+def pickles(obj: Any, above: Set[int] = frozenset()) -> bool:
     """A part that points back at its owner is not to blame for the owner's other parts."""
     try:
         _Rehearsal(above).dump(obj)
