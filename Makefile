@@ -6,7 +6,7 @@ NEWEST_PYTHON ?= python3.13
 PYTEST = $(VENV)/bin/python -m pytest
 CORE_TESTS := $(addprefix tests/unit/test_,$(addsuffix .py,upstream arguments pickling channel)) \
 	$(addprefix tests/integration/test_,$(addsuffix .py,strategy evaluation training split_batches sharding trials resume \
-		step collected loaders one_model differential failures functions)) \
+		step collected loaders regrouping one_model differential failures functions)) \
 	tests/libraries/test_optuna.py tests/libraries/test_optimize.py
 FOR_CORE_TESTS := -e . cmaes hydra-core optuna-integration pytest pytest-timeout tensorboard torchdata 'jsonargparse[signatures]'
 

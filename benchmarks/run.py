@@ -195,14 +195,19 @@ def asha(accelerator, repeats):
     show("Training stands still in its longest change, against the target", grown.longest_standstill, 1)
 
 
-def real_growth(accelerator, repeats):
-    for name, trial, most in (
-        ("A wide model", tails.wide, 2),
-        ("A model too small to gain", tails.tiny, tails.DEVICES),
-    ):
-        fixed, grown = (trial(accelerator, each) for each in (None, most))
-        show(f"{name}, on {grown.sizes} ranks, against no `max_devices`", grown.seconds, fixed.seconds)
-        show("Training stands still in its longest change, against the target", grown.longest_standstill, 1)
+def wide_model(accelerator, repeats):
+    fixed, grown = (tails.wide(accelerator, most) for most in (None, 2))
+    show(f"A wide model, on {grown.sizes} ranks, against no `max_devices`", grown.seconds, fixed.seconds)
+    show("Training stands still in its longest change, against the target", grown.longest_standstill, 1)
+
+
+def no_gain(accelerator, repeats):
+    fixed = tails.tiny(accelerator, None)
+    for most in (2, tails.DEVICES):  # with more devices than cores, the new ranks' imports take rank 0's core
+        grown = tails.tiny(accelerator, most)
+        show(
+            f"A model too small to gain, on {grown.sizes} ranks, against no `max_devices`", grown.seconds, fixed.seconds
+        )
 
 
 def failures(accelerator, repeats):
@@ -228,7 +233,8 @@ PARTS = {
         scaling,
         long_trial,
         asha,
-        real_growth,
+        wide_model,
+        no_gain,
         failures,
     )
 }

@@ -180,7 +180,7 @@ def mistakes():
         trainer_in_trial(devices=3)
     with pytest.raises(ValueError, match=r"`num_nodes=2`, but it runs on 1 node"):
         trainer_in_trial(num_nodes=2)
-    with pytest.raises(ValueError, match="only one of the 2 ranks"):
+    with pytest.raises(ValueError, match="only one of the ranks"):
         trainer_in_trial(callbacks=[TuneReportCallback(on="validation_batch_end")]).fit(build(PL), loader(8, 4))
     trainer_in_trial().fit(build(PL), loader(8, 4))
 

@@ -1,20 +1,12 @@
 """Tracebacks and stacks that begin with the user's own code."""
 
-import sysconfig
 import traceback
 from collections.abc import Sequence
-from pathlib import Path
 
-import lightning_tune_dp
+from lightning_tune_dp._ranks.process.importing import is_installed
 
-_OURS = str(Path(lightning_tune_dp.__file__).parent)
-_INSTALLED = (*{sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")}, "<frozen")
 _FRAMEWORKS = {"lightning", "lightning_fabric", "lightning_utilities", "pytorch_lightning", "ray", "torch"}
 _MOST_FRAMES = 12
-
-
-def is_installed(filename: str) -> bool:
-    return filename.startswith((_OURS, *_INSTALLED)) or "site-packages" in filename
 
 
 def _is_a_library_of_models(frame: traceback.FrameSummary) -> bool:

@@ -1,10 +1,22 @@
-"""Importing torch and Lightning, which is most of what a cold trial costs."""
+"""A process's imports. Those of torch and Lightning are most of what a cold trial costs."""
 
 import gc
+import sysconfig
 import traceback
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
+from pathlib import Path
+
+import lightning_tune_dp
+
+_OURS = str(Path(lightning_tune_dp.__file__).parent)
+_INSTALLED = (*{sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")}, "<frozen")
+
+
+def is_installed(filename: str) -> bool:
+    """As against the user's own code."""
+    return filename.startswith((_OURS, *_INSTALLED)) or "site-packages" in filename
 
 
 @contextmanager

@@ -14,7 +14,7 @@ from typing import Any
 
 import cloudpickle
 
-from lightning_tune_dp._ranks.failures import traces
+from lightning_tune_dp._ranks.process.importing import is_installed
 
 Pickled = dict[str, dict[str, bytes]]
 
@@ -92,7 +92,7 @@ def _of_the_program(used: Iterable[str]) -> list[str]:
     folders: dict[str, Path] = {}
     for name, module in list(sys.modules.items()):
         file = vars(module).get("__file__") if isinstance(module, ModuleType) else None
-        if file and not traces.is_installed(file):
+        if file and not is_installed(file):
             parents = Path(file).absolute().parents
             folders[name] = parents[min(name.count(".") + ("__path__" in vars(module)), len(parents) - 1)]
     found: list[str] = []
