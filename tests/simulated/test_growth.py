@@ -40,4 +40,5 @@ def test_each_new_rank_touches_its_own_card_alone_and_leaves_it_before_the_next_
     assert seen["running"] == [True, True, False, False]
     assert sorted([*held[:2], *map(int, seen["cards"])]) == list(range(8))
     assert ",".join(f"127.0.0.1/gpu{card}" for card in held[:2]) == history(results[0])[-2]["ranks/cards"]
-    growth.assert_as_on_one_rank(results[0].metrics)
+    outcome = results[0].metrics
+    assert_no_errors(search(with_devices(lambda _: growth.assert_as_on_one_rank(outcome), 1)))  # the driver holds none
