@@ -159,7 +159,9 @@ def test_a_rank_0_that_stays_blocked_in_a_collective_is_ended_and_retried(tmp_pa
     assert_no_errors(results)
     assert results[0].metrics["total"] == 2
     assert len(set(notes("attempts"))) == 2
-    assert "process ends. The cause was RuntimeError: The process of rank 1" in (tmp_path / "said").read_text()
+    said = (tmp_path / "said").read_text()
+    assert "the trial's process ends. The cause was" in said
+    assert "ProcessDiedError: The process of rank 1" in said
 
 
 @pytest.mark.slow
