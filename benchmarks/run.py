@@ -187,8 +187,10 @@ def long_trial(accelerator, repeats):
 def asha(accelerator, repeats):
     fixed, grown = (tails.asha(accelerator, most) for most in (None, tails.DEVICES))
     resized = tails.asha(accelerator, None, resizing=True)
-    ratio = f"{1 - grown.idle / fixed.idle:.0%} won back"
-    show("Idle device time under ASHA, against no `max_devices`", grown.idle, fixed.idle, ratio=ratio)
+    saved = fixed.device_time - grown.device_time
+    for name, idle in (("without a trial", fixed.empty), ("outside steps", fixed.outside_steps)):
+        ratio = f"{saved / idle:.0%} won back"
+        show(f"Device time saved under ASHA, against the fixed search's time {name}", saved, idle, ratio=ratio)
     for name, other in (("no `max_devices`", fixed), ("`ResourceChangingScheduler`", resized)):
         ratio = f"{other.seconds / grown.seconds:.2f} times faster ({grown.epochs} and {other.epochs} epochs)"
         show(f"That search, against {name}", grown.seconds, other.seconds, ratio=ratio)

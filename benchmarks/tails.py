@@ -33,11 +33,18 @@ keep_in = None
 class Outcome:
     seconds: float
     """All of `Tuner.fit`."""
-    idle: float
-    """From the search's first step to its last, the device time that went into no sleeping step."""
+    device_time: float
+    """From the search's first batch to its last report."""
+    empty: float
+    """The part of that in which a device had no trial of its own."""
     epochs: int
     longest_standstill: float
     sizes: list[int]
+
+    @property
+    def outside_steps(self):
+        """Also counts reports, checkpoints and Lightning's own work, which no further device can shorten."""
+        return self.device_time - self.epochs * SECONDS_FOR_AN_EPOCH
 
 
 class _Sleeping(job.Classifier):
@@ -105,10 +112,11 @@ def _search(name, fit, configs, accelerator, most, *, scheduler=None, reuse=True
         lines = (path.read_text().splitlines() for path in Path(clocks).iterdir())
         attempts = [[tuple(map(float, line.split())) for line in each] for each in lines]
     epochs = sum(result.metrics["training_iteration"] for result in results)
-    span = max(result.metrics["ranks/reported_at"] for result in results) - min(steps[0][0] for steps in attempts)
+    starts, ends = ([result.metrics[f"ranks/{name}"] for result in results] for name in ("working_from", "reported_at"))
+    device_time = DEVICES * (max(ends) - min(starts))
     sizes = [int(size) for size, _ in groupby(ranks for _, ranks in max(attempts, key=len))]
     standstill = max((each for steps in attempts for each in _standstills(steps)), default=0.0)
-    return Outcome(seconds, DEVICES * span - epochs * SECONDS_FOR_AN_EPOCH, epochs, standstill, sizes)
+    return Outcome(seconds, device_time, device_time - (sum(ends) - sum(starts)), epochs, standstill, sizes)
 
 
 def _sleep(config, callbacks):
