@@ -15,7 +15,7 @@ import ray
 import torch
 from scipy.stats import bootstrap
 
-from benchmarks import calls, faults, job, late_imports, memory, searches, steps, tails
+from benchmarks import calls, faults, job, late_imports, memory, searches, sleeping, steps, tails
 from lightning_tune_dp import optimize
 from lightning_tune_dp._ranks import pool
 
@@ -63,8 +63,8 @@ def trials(accelerator, repeats):
 def studies(accelerator, repeats):
     arms = (lambda: searches.study(accelerator, 20), lambda: search(searches.ours(accelerator), 20).trial)
     show("A trial of `optimize`, against one under Tune", *medians(repeats, *arms, warm_up=False))
-    ours = searches.sleeping_study(optimize, n_jobs=4, accelerator="cpu")
-    theirs = searches.sleeping_study(optuna.Study.optimize)
+    ours = sleeping.study(optimize, n_jobs=4, accelerator="cpu")
+    theirs = sleeping.study(optuna.Study.optimize)
     show(
         "Sleeping trials in 4 slots, against `study.optimize`", ours, theirs, ratio=f"{theirs / ours:.2f} times faster"
     )

@@ -135,13 +135,3 @@ def study(accelerator, trials):
     options = {"n_trials": trials, "n_jobs": 1, "callbacks": [lambda *_: ends.append(time.perf_counter())]}
     optimize(unpruned, objective, job.RANKS, accelerator=accelerator, **options)
     return statistics.median(end - last for last, end in pairwise(ends))
-
-
-def sleeping_study(optimizer, trials=40, seconds=3, **options):
-    def objective(trial):
-        time.sleep(seconds)
-        return trial.suggest_float("x", 0, 1)
-
-    start = time.perf_counter()
-    optimizer(optuna.create_study(), objective, n_trials=trials, **options)
-    return time.perf_counter() - start
