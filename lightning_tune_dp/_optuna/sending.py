@@ -1,6 +1,5 @@
 """Pickling the objective."""
 
-import io
 import random
 from collections.abc import Callable
 from types import FunctionType
@@ -13,7 +12,7 @@ from ray import cloudpickle
 from lightning_tune_dp._optuna import stand_ins
 from lightning_tune_dp._optuna.messages import STUDY
 from lightning_tune_dp._optuna.slot_actor import Job
-from lightning_tune_dp._ranks.transport import module_globals
+from lightning_tune_dp._ranks.transport.module_globals import Variables
 from lightning_tune_dp._tune.early_imports import ImportNoter
 from lightning_tune_dp._tune.request import Request
 from lightning_tune_dp._tune.trainable import Trainable
@@ -32,6 +31,10 @@ def pack(objective: Callable[..., Any], study: optuna.Study, request: Request) -
 
     class Noting(Pickler):
         def reducer_override(self, obj: Any) -> Any:
+            if type(obj) is Variables:
+                imports = [name.partition(":")[0] for name in self.imports]
+                found = Variables.beside(self.memo.copy(), (list, dict, set, np.ndarray), Pickler, imports)
+                return Variables, (), vars(found)
             reduction = super().reducer_override(obj)
             if isinstance(obj, type | FunctionType) and reduction is not NotImplemented:
                 code.append(obj)
@@ -39,14 +42,8 @@ def pack(objective: Callable[..., Any], study: optuna.Study, request: Request) -
                 generators.append(obj)
             return reduction
 
-    def dumps(value: Any) -> bytes:
-        Pickler(file := io.BytesIO()).dump(value)
-        return file.getvalue()
-
     try:
-        (rehearsal := Pickler(io.BytesIO())).dump(objective)
-        used = [name.partition(":")[0] for name in rehearsal.imports]
-        job = Job(objective, module_globals.capture(dumps, used), code, generators)
+        job = Job(objective, Variables(), code, generators)
         return cloudpickle.dumps(Trainable(job, request, Noting)), code
     except Exception as error:
         raise TypeError(

@@ -26,7 +26,7 @@ from lightning_tune_dp._tune.trainable import Trainable
 @dataclass(frozen=True)
 class Job:
     objective: Any
-    variables: module_globals.Pickled
+    variables: module_globals.Variables
     code: list[Any]
     """The classes and functions that were pickled by value on the way to the objective."""
     generators: list[Any]
@@ -36,7 +36,7 @@ class Job:
 
     def settle_in(self, slot: int) -> None:
         """Each slot has a copy of the script's generators, and they would all draw the same."""
-        module_globals.adopt(self.variables, cloudpickle.dumps)
+        self.variables.settle(dumps=cloudpickle.dumps)
         while slot and self.generators:
             generator = self.generators.pop()
             seed = (int(generator.random() * 2**32) + slot) % 2**32

@@ -16,7 +16,7 @@ from optuna.trial import TrialState
 
 from lightning_tune_dp import optimize
 from lightning_tune_dp._cli.search_log import Outcome, read_search
-from tests.searches import is_running, meet, note, notes, wait_until, write_script
+from tests.searches import is_running, meet, note, notes, run_python, wait_until, write_script
 
 pytestmark = pytest.mark.usefixtures("cluster")
 
@@ -153,6 +153,48 @@ def test_what_the_script_has_set_up_reaches_the_objective(tmp_path, monkeypatch)
     assert [trial.user_attrs["seen"] for trial in study.trials] == [[100, sys.argv, True]] * 4
     assert len({trial.user_attrs["drawn"] for trial in study.trials}) == 4
     assert states(study) == ["COMPLETE"] * 3 + ["FAIL"]
+
+
+SETTINGS = """
+SETTINGS, MODELS = {}, {}
+def width(): return SETTINGS["width"]
+"""
+SCRIPT = """
+import pickle, sys, optuna, ray, own_settings
+from own_settings import SETTINGS
+from lightning_tune_dp import optimize
+
+class Unrelated:
+    def __reduce__(self):
+        print("sent what nothing uses")
+
+class Model:
+    def score(self):
+        return CONFIG["rate"] + 10 * depth
+
+class Registered:
+    def score(self):
+        return depth
+
+def objective(trial):
+    global depth
+    CONFIG["rate"] = SETTINGS["width"] = depth = trial.number
+    model = pickle.loads(pickle.dumps(Model()))
+    trial.set_user_attr("seen", [model.score(), own_settings.width(), own_settings.MODELS["one"]().score()])
+    return 0
+
+CONFIG, depth, unrelated, SETTINGS["width"], own_settings.MODELS["one"] = {"rate": -1}, -1, Unrelated(), -1, Registered
+ray.init(address=sys.argv[1])
+optimize(study := optuna.create_study(), objective, n_trials=3, n_jobs=1)
+print([trial.user_attrs["seen"] for trial in study.trials])
+"""
+
+
+def test_a_scripts_code_and_modules_see_what_its_objective_sets():
+    write_script(SETTINGS, "own_settings.py")
+    output = run_python(write_script(SCRIPT), ray.get_runtime_context().gcs_address)
+    assert "[[0, 0, 0], [11, 1, 1], [22, 2, 2]]" in output
+    assert "sent what nothing uses" not in output
 
 
 def test_the_timeout_counts_from_the_first_trial():

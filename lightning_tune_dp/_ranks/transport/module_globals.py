@@ -3,7 +3,6 @@
 import io
 import pickle
 import sys
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -16,60 +15,68 @@ import cloudpickle
 
 from lightning_tune_dp._ranks.process.importing import is_installed
 
-Pickled = dict[str, dict[str, bytes]]
-
-
-def capture(dumps: Callable[[Any], bytes], used: Iterable[str]) -> Pickled:
-    """`used` are the modules that the program is known to need."""
-    found: Pickled = defaultdict(dict)
-    for module, name, value in _variables(used):
-        with suppress(Exception):  # a lock or a connection, which the import makes anew
-            found[module][name] = dumps(value)
-    return dict(found)
-
-
-def adopt(pickled: Pickled, dumps: Callable[[Any], bytes]) -> None:
-    """What the import has made just as the caller has it stays, since others may hold that very object."""
-    for module_name in pickled.keys() & sys.modules.keys():
-        variables = vars(sys.modules[module_name])
-        for name, theirs in pickled.pop(module_name).items():
-            with suppress(Exception):
-                if name in variables and dumps(variables[name]) == theirs:
-                    continue
-            variables[name] = pickle.loads(theirs)
+_SCRIPT = "__main__"
 
 
 @dataclass
 class Variables:
-    """An empty one that comes last in a call's payload arrives with the variables in it."""
+    """An empty one that comes last in a pickle arrives with the variables in it."""
 
     shared: list[tuple[str, str, Any]] = field(default_factory=list)
-    """Those that have a part in common with the payload, as after `self.config = CONFIG`, and must go on to."""
-    others: Pickled = field(default_factory=dict)
+    """Those that have a part in common with that pickle, as after `self.config = CONFIG`, and must go on to."""
+    others: dict[str, dict[str, bytes]] = field(default_factory=dict)
 
     @classmethod
-    def beside(cls, sent: Mapping[int, tuple[int, Any]], changeable: tuple[type, ...]) -> "Variables":
-        """`sent` is the pickler's memo."""
+    def beside(
+        cls,
+        sent: Mapping[int, tuple[int, Any]],
+        changeable: tuple[type, ...],
+        pickler_for: Callable[[io.BytesIO], Any] = cloudpickle.Pickler,
+        imports: Iterable[str] = (),
+    ) -> "Variables":
+        """`sent` is the pickler's memo, and `imports` are modules that what it holds will import."""
         found = cls()
-        for module, name, value in _variables(_modules_of(each for _, each in sent.values())):
+        for module, name, value in _variables({*imports, *_modules_of(each for _, each in sent.values())}):
             is_changeable = isinstance(value, changeable) or type(value).__dictoffset__ != 0
             if id(value) in sent and is_changeable and not isinstance(value, type | FunctionType):
                 found.shared.append((module, name, value))
                 continue
-            with suppress(Exception):
-                (pickler := cloudpickle.Pickler(file := io.BytesIO())).dump(value)
-                if any(key in sent and isinstance(part, changeable) for key, (_, part) in pickler.memo.copy().items()):
+            with suppress(Exception):  # a lock or a connection, which the import makes anew
+                (pickler := pickler_for(file := io.BytesIO())).dump(value)
+                parts = pickler.memo.copy().items()
+                if any(
+                    _is_the_scripts(part) or (key in sent and isinstance(part, changeable)) for key, (_, part) in parts
+                ):
                     found.shared.append((module, name, value))
                 else:
                     found.others.setdefault(module, {})[name] = file.getvalue()
+        # `pickle` and `torch.save` look these up by name.
+        script = vars(sys.modules[_SCRIPT]).items()
+        found.shared += [
+            (_SCRIPT, name, value) for name, value in script if id(value) in sent and _is_the_scripts(value)
+        ]
         return found
 
-    def settle(self, *, has_its_own: bool) -> None:
-        """A process `has_its_own` if it has run the same code as the sender so far."""
-        for module, name, value in self.shared:
+    def settle(self, *, has_its_own: bool = False, dumps: Callable[[Any], bytes] = cloudpickle.dumps) -> None:
+        """Sets each variable once. Those of a module that is not imported yet wait for a later call.
+
+        A process `has_its_own` if it has run the same code as the sender so far.
+        """
+        while self.shared:
+            module, name, value = self.shared.pop()
             setattr(import_module(module), name, value)
-        if not has_its_own:
-            adopt(self.others, cloudpickle.dumps)
+        for module in () if has_its_own else self.others.keys() & sys.modules.keys():
+            variables = vars(sys.modules[module])
+            for name, theirs in self.others.pop(module).items():
+                with suppress(Exception):
+                    if name in variables and dumps(variables[name]) == theirs:
+                        continue  # others may hold that very object
+                variables[name] = pickle.loads(theirs)
+
+
+def _is_the_scripts(value: Any) -> bool:
+    """Such code takes along the script's variables, and code in two pickles would have two copies of them."""
+    return issubclass(type(value), type | FunctionType) and value.__module__ == _SCRIPT
 
 
 def _variables(used: Iterable[str]) -> Iterator[tuple[str, str, Any]]:
@@ -96,14 +103,14 @@ def _of_the_program(used: Iterable[str]) -> list[str]:
             parents = Path(file).absolute().parents
             folders[name] = parents[min(name.count(".") + ("__path__" in vars(module)), len(parents) - 1)]
     found: list[str] = []
-    waiting = {*used, "__main__", *_modules_of(vars(sys.modules["__main__"]).values())}
+    waiting = {*used, _SCRIPT, *_modules_of(vars(sys.modules[_SCRIPT]).values())}
     while waiting:
         if (folder := folders.get(waiting.pop())) is not None:
             for name in [name for name, its in folders.items() if its == folder]:
                 del folders[name]
                 found.append(name)
                 waiting |= _modules_of(vars(sys.modules[name]).values())
-    return [name for name in found if name != "__main__"]
+    return [name for name in found if sys.modules[name] is not sys.modules[_SCRIPT]]  # it is `__mp_main__` too
 
 
 def _modules_of(values: Iterable[Any]) -> set[str]:
