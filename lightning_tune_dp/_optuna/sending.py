@@ -27,14 +27,8 @@ def pack(objective: Callable[..., Any], study: optuna.Study, request: Request) -
         def reducer_override(self, obj: Any) -> Any:
             if obj is study:  # a copy would know nothing of later trials, and its `stop` would stop nothing
                 return stand_ins.named, (STUDY,)
-            return super().reducer_override(obj)
-
-    class Noting(Pickler):
-        def reducer_override(self, obj: Any) -> Any:
             if type(obj) is Variables:
-                imports = [name.partition(":")[0] for name in self.imports]
-                found = Variables.beside(self.memo.copy(), (list, dict, set, np.ndarray), Pickler, imports)
-                return Variables, (), vars(found)
+                return obj.beside(self.memo.copy(), [name.partition(":")[0] for name in self.imports], {id(study)})
             reduction = super().reducer_override(obj)
             if isinstance(obj, type | FunctionType) and reduction is not NotImplemented:
                 code.append(obj)
@@ -44,7 +38,7 @@ def pack(objective: Callable[..., Any], study: optuna.Study, request: Request) -
 
     try:
         job = Job(objective, Variables(), code, generators)
-        return cloudpickle.dumps(Trainable(job, request, Noting)), code
+        return cloudpickle.dumps(Trainable(job, request, Pickler)), code
     except Exception as error:
         raise TypeError(
             f"Cannot send the objective to the trials' processes: {error}. All that it refers to is pickled with it. "

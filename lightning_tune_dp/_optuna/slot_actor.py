@@ -12,7 +12,6 @@ from typing import Any
 
 import numpy as np
 import ray
-from ray import cloudpickle
 
 from lightning_tune_dp._optuna import stand_ins
 from lightning_tune_dp._optuna.messages import Kind, Message, TrialName, Vocabulary
@@ -36,7 +35,7 @@ class Job:
 
     def settle_in(self, slot: int) -> None:
         """Each slot has a copy of the script's generators, and they would all draw the same."""
-        self.variables.settle(dumps=cloudpickle.dumps)
+        self.variables.settle()
         while slot and self.generators:
             generator = self.generators.pop()
             seed = (int(generator.random() * 2**32) + slot) % 2**32

@@ -14,7 +14,7 @@ from lightning_tune_dp._ranks.process import devices, importing, randomness
 from lightning_tune_dp._ranks.process.layout import Layout
 from lightning_tune_dp._ranks.process.meter import Meter
 from lightning_tune_dp._ranks.process.process_state import ProcessState
-from lightning_tune_dp._ranks.transport import group, payload, pickling
+from lightning_tune_dp._ranks.transport import group, module_globals, payload, pickling
 from lightning_tune_dp._ranks.transport.channel import Channel
 from lightning_tune_dp._ranks.transport.connections import Address, Connection, ConnectionClosedError
 
@@ -63,6 +63,7 @@ def _take_part(invitation: Invitation, connection: Connection, reporter: "_Repor
     device = stack.enter_context(devices.taken_by(rank))
     process = devices.this_process(rank.index, device)
     reporter.send(process)
+    stack.callback(module_globals.let_go)
     with importing.of_what_was_sent():
         contents, reporter.classes = payload.receive(connection, device, same_machine=same_machine)
     channel = reporter.channel = Channel(rank.index, [connection], pickling.Receiver(device, reporter.classes))

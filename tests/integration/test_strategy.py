@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import importlib
 import os
 import pickle
 import threading
@@ -21,7 +22,7 @@ from torch.utils.data import DataLoader
 from lightning_tune_dp import TuneDDPStrategy, TuneReportCallback, run_on_ranks
 from tests.models import Regression, Witness, assert_same_weights, build, from_every_rank, loader, rows, trainer_for
 from tests.one_device import needs_sharding
-from tests.searches import threads_of_process_groups
+from tests.searches import threads_of_process_groups, write_script
 
 pytestmark = pytest.mark.usefixtures("cluster")
 PL = lightning.pytorch
@@ -182,6 +183,35 @@ def test_ranks_follow_the_callers_settings(tmp_path, monkeypatch):
             torch.use_deterministic_algorithms(False)
             torch.backends.cuda.matmul.fp32_precision = before[0][-1]
     assert run_on_ranks(look, devices=2) == before == [before[0]] * 2
+
+
+OWN_MODULE = """
+import threading, numpy as np, torch
+SCALE, MISSING, OPTIONS, ACTIVATION = 1, object(), {"shift": 0}, torch.relu
+ALIAS, SHARED, LOCK, LARGE = OPTIONS, [], threading.Lock(), np.zeros(2**20)
+class Config:
+    rate = 1
+def seen(held, given=MISSING):
+    from imported_late import DEPTH
+    same = [given is MISSING, ALIAS is OPTIONS, held is SHARED]
+    return [SCALE, OPTIONS["shift"], Config.rate, DEPTH, ACTIVATION.__name__, *same], LARGE[0]
+"""
+
+
+def test_ranks_see_what_was_set_in_the_users_modules(monkeypatch):
+    monkeypatch.syspath_prepend(Path.cwd())
+    write_script(OWN_MODULE, "set_by_the_caller.py")
+    write_script("DEPTH = 0", "imported_late.py")
+    write_script("import os\nopen(f'imported by {os.getpid()}', 'w').close()", "only_the_caller_needs.py")
+    own, late, unneeded = map(importlib.import_module, ("set_by_the_caller", "imported_late", "only_the_caller_needs"))
+    for value in (2, 3):
+        own.SCALE = own.OPTIONS["shift"] = own.Config.rate = own.LARGE[0] = late.DEPTH = value
+        own.ACTIVATION, held = torch.tanh, own.SHARED
+        unneeded.held = held
+        seen = run_on_ranks(lambda held=held: from_every_rank(own.seen(held)), devices=2)
+        expected = [value] * 4 + ["tanh", True, True, True]
+        assert seen == [(expected, value), (expected, 0)]  # a large one stays as imported
+    assert len(list(Path().glob("imported by *"))) == 1
 
 
 def test_ranks_follow_the_older_switch_for_matmul_precision():

@@ -2,6 +2,7 @@
 
 import os
 import time
+from unittest import mock
 
 import pytest
 import ray
@@ -33,6 +34,8 @@ def test_four_trials_of_two_run_side_by_side_and_give_the_one_device_answer(clus
     def train(config):
         torch.zeros(1).cuda()
         note(tmp_path / "pids", pids := run_on_ranks(use_card, tmp_path / "met", 8))
+        with mock.patch.object(scenarios, "KEPT", torch.full((1,), 3.0).cuda(), create=True):
+            assert run_on_ranks(lambda: from_every_rank((scenarios.KEPT * torch.ones(1).cuda()).item())) == [3, 3]
         scenarios.ALL[config["number"]]()
         assert run_on_ranks(use_card, tmp_path / "met", 8) == pids
         if config["number"] == 1:

@@ -1,12 +1,15 @@
 """A process's imports. Those of torch and Lightning are most of what a cold trial costs."""
 
 import gc
+import sys
 import sysconfig
 import traceback
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
+from importlib.machinery import ModuleSpec, SourceFileLoader
 from pathlib import Path
+from types import ModuleType
 
 import lightning_tune_dp
 
@@ -61,3 +64,39 @@ def ahead_of_need(imports: Iterable[str]) -> None:
         module, _, name = entry.partition(":")
         with suppress(Exception):
             __import__(module, fromlist=[name] if name else [])
+
+
+_waiting: dict[str, list[Callable[[], None]]] = {}
+
+
+def once_imported(module: str, action: Callable[[], None]) -> None:
+    """Acts now, or as soon as the program imports the module, which it may never need to."""
+    if module in sys.modules:
+        action()
+        return
+    _waiting.setdefault(module, []).append(action)
+    if _Finder not in sys.meta_path:
+        sys.meta_path.insert(0, _Finder)
+
+
+def stop_waiting() -> None:
+    _waiting.clear()
+
+
+class _Finder:
+    @staticmethod
+    def find_spec(name: str, path: Sequence[str] | None = None, target: ModuleType | None = None) -> ModuleSpec | None:
+        if name not in _waiting:
+            return None
+        specs = (finder.find_spec(name, path, target) for finder in sys.meta_path if finder is not _Finder)
+        spec = next(filter(None, specs), None)
+        if spec and spec.origin and type(spec.loader) is SourceFileLoader:
+            spec.loader = _Loader(name, spec.origin)
+        return spec
+
+
+class _Loader(SourceFileLoader):
+    def exec_module(self, module: ModuleType) -> None:
+        super().exec_module(module)
+        for action in _waiting.pop(self.name, ()):
+            action()

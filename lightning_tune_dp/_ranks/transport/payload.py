@@ -31,6 +31,7 @@ from lightning_tune_dp._ranks.transport import (
 from lightning_tune_dp._ranks.transport.connections import ALIGNMENT, Connection
 
 _SMALLEST_SHARED = 64 * 1024
+_LARGEST_VARIABLE = 4 * 1024**2  # each call pays for it, and a larger one is usually data that the import loads
 _CLOSE_ON_EXEC = 1
 _memfd_create = getattr(ctypes.CDLL(None), "memfd_create", None)  # conda builds Python without `os.memfd_create`
 
@@ -44,11 +45,13 @@ class _Pickler(pickling.Pickler):
         self.weights: set[int] = set()
         self.storages: set[Hashable] = set()
         self.hooks_left_behind: set[str] = set()
+        self._has_variables = False
         self._better, self._files = better, mapped_files.MappedFiles() if same_machine else None
         super().__init__(self.body, buffer_callback=partial(_stays_in_the_pickle, self.large))
 
     def of(self, contents: Mapping[str, Any]) -> "_Pickler":
-        self.dump((contents, self.classes_by_value, RemovableHandle.next_id))
+        variables = module_globals.Variables(_LARGEST_VARIABLE)
+        self.dump((contents, variables, self.classes_by_value, RemovableHandle.next_id))
         return self
 
     def reducer_override(self, obj: Any) -> Any:
@@ -72,9 +75,9 @@ class _Pickler(pickling.Pickler):
             if self._files is not None and (reduction := self._files.reduce(obj)) is not NotImplemented:
                 return reduction
             return (kind is np.ndarray and self._as_a_view(obj)) or NotImplemented
-        elif kind is module_globals.Variables:
-            found = kind.beside(self.memo.copy(), (list, dict, set, np.ndarray, torch.Tensor))
-            return kind, (), vars(found)
+        elif kind is module_globals.Variables and not self._has_variables:
+            self._has_variables = True  # a running fit brings its own, without the limit
+            return obj.beside(self.memo.copy())
         return super().reducer_override(obj)
 
     def _as_a_view(self, block: overlaps.Block) -> Any:
@@ -139,7 +142,8 @@ def receive(connection: Connection, device: torch.device, *, same_machine: bool)
     for which in missing:
         files[which] = connection.receive()
     buffers = [memoryview(files[which])[start : start + size] for which, start, size in places]
-    contents, classes, hooks = pickling.loads(body, pickling.Receiver(device), buffers)
+    contents, variables, classes, hooks = pickling.loads(body, pickling.Receiver(device), buffers)
+    variables.settle()
     RemovableHandle.next_id = max(RemovableHandle.next_id, hooks)  # or a new hook would replace one that was sent
     return contents, classes
 
