@@ -28,7 +28,8 @@ def pack(objective: Callable[..., Any], study: optuna.Study, request: Request) -
             if obj is study:  # a copy would know nothing of later trials, and its `stop` would stop nothing
                 return stand_ins.named, (STUDY,)
             if type(obj) is Variables:
-                return obj.beside(self.memo.copy(), [name.partition(":")[0] for name in self.imports], {id(study)})
+                sent = self.memo.copy() | {id(study): (0, study)}
+                return obj.beside(sent, [name.partition(":")[0] for name in self.imports])
             reduction = super().reducer_override(obj)
             if isinstance(obj, type | FunctionType) and reduction is not NotImplemented:
                 code.append(obj)

@@ -22,6 +22,28 @@ STRATEGIES = pytest.mark.parametrize(
 )
 
 
+class Inventive:
+    """As the handles of numba and SQLAlchemy are."""
+
+    __slots__ = ("unset",)
+
+    def __getattr__(self, name):
+        if name in ("unset", "__dict__"):
+            raise TypeError(f"asked for {name}")
+        raise AttributeError(name)
+
+    def __reduce__(self):
+        return Inventive, ()
+
+
+def test_an_object_that_makes_up_attributes_is_not_asked_for_any():
+    class Holding(Regression):
+        def setup(self, stage):
+            self.handle = Inventive()
+
+    assert_one_answer(fitting(Holding, lambda: loader(8, 4)))
+
+
 class Collecting(Regression):
     def on_validation_epoch_start(self):
         self.errors, self.by_name = [], collections.defaultdict(list)

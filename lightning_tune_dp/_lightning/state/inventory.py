@@ -6,6 +6,7 @@ import random
 import sys
 from collections import deque
 from collections.abc import Iterable, Mapping, Set
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import lru_cache
 from types import BuiltinMethodType, FunctionType, MethodType, ModuleType
@@ -27,7 +28,7 @@ _NOT_LOOKED_INTO = {
     *(sys.stdlib_module_names - {"argparse", "types", "__main__"}),
     *("lightning", "lightning_fabric", "pytorch_lightning", "lightning_tune_dp", "torch", "torchmetrics", "numpy"),
     *("ray", "optuna", "tqdm", "rich", "wandb", "mlflow", "tensorboard", "tensorboardX", "matplotlib", "omegaconf"),
-    *("pandas", "pyarrow", "fsspec", "pytest", "_pytest"),
+    *("pandas", "pyarrow", "fsspec", "numba", "sqlalchemy", "pytest", "_pytest"),
 }
 """The libraries whose own bookkeeping is no state of the user's."""
 _MOST_ITEMS = 50_000
@@ -108,15 +109,19 @@ def _can_change(value: Any) -> bool:
 def can_hold_state(obj: Any) -> bool:
     """Of an inventory's object. Most of torch's layers have only parameters."""
     has_buffers = isinstance(obj, nn.Module) and next(obj.buffers(recurse=False), None) is not None
-    return hasattr(obj, "__dict__") and (has_buffers or isinstance(obj, Metric) or bool(_own_classes(obj.__class__)))
+    return type(obj).__dictoffset__ != 0 and (
+        has_buffers or isinstance(obj, Metric) or bool(_own_classes(obj.__class__))
+    )
 
 
 def attributes_of(obj: Any) -> dict[str, Any]:
     """Without those that a base class from a library keeps for itself."""
     kind: type = type(obj)
     hidden = _library_names(kind)
-    found = {name: value for name, value in getattr(obj, "__dict__", {}).items() if name not in hidden}
-    found |= {name: getattr(obj, name) for name in _slots(kind) if hasattr(obj, name)}
+    found = {name: value for name, value in vars(obj).items() if name not in hidden} if kind.__dictoffset__ else {}
+    for name in _slots(kind):
+        with suppress(AttributeError):
+            found[name] = object.__getattribute__(obj, name)  # a `__getattr__` would make up what is not there
     if isinstance(obj, Metric):
         found = {name: found[name] for name in found if name not in obj.metric_state}
     if isinstance(obj, nn.Module):

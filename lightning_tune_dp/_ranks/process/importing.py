@@ -67,6 +67,7 @@ def ahead_of_need(imports: Iterable[str]) -> None:
 
 
 _waiting: dict[str, list[Callable[[], None]]] = {}
+_importing: list[str] = []
 
 
 def once_imported(module: str, action: Callable[[], None]) -> None:
@@ -97,6 +98,15 @@ class _Finder:
 
 class _Loader(SourceFileLoader):
     def exec_module(self, module: ModuleType) -> None:
-        super().exec_module(module)
-        for action in _waiting.pop(self.name, ()):
-            action()
+        """The actions wait for the outermost import, since they may need what that has yet to define."""
+        is_outermost = not _importing
+        _importing.append(self.name)
+        try:
+            super().exec_module(module)
+        finally:
+            imported = _importing[::-1]
+            if is_outermost:
+                _importing.clear()
+        for name in imported if is_outermost else ():
+            for action in _waiting.pop(name, ()) if name in sys.modules else ():
+                action()

@@ -1,10 +1,9 @@
 """Which modules are the user's own, and which variables they have."""
 
-import io
-import pickle
 import sys
 from collections.abc import Iterable, Iterator
 from enum import Enum
+from functools import reduce
 from pathlib import Path
 from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
@@ -23,21 +22,26 @@ class Place(NamedTuple):
         return ".".join(filter(None, (self.module, self.in_class, self.name)))
 
     def owner(self) -> Any:
-        module = sys.modules[self.module]
-        return getattr(module, self.in_class) if self.in_class else module
+        return reduce(getattr, filter(None, self.in_class.split(".")), sys.modules[self.module])
 
 
 def variables(used: Iterable[str]) -> Iterator[tuple[Place, Any]]:
     """With those of their classes, as in `class Config: rate = 0.1`. `used` are modules that the program needs."""
     for module in _of_the_program(used):
-        for name, value in list(vars(sys.modules[module]).items()):
-            if not (is_code(value) and (value.__module__, value.__qualname__) == (module, name)):
-                if not name.startswith("__") and _can_travel(value):
-                    yield Place(module, name), value
-            elif isinstance(value, type) and not issubclass(value, Enum):
-                for attribute, held in list(vars(value).items()):
-                    if not (attribute.startswith("_") or hasattr(type(held), "__get__")) and _can_travel(held):
-                        yield Place(module, attribute, name), held
+        yield from _variables_of(sys.modules[module], module, "")
+
+
+def _variables_of(owner: Any, module: str, in_class: str) -> Iterator[tuple[Place, Any]]:
+    has_foreign_base = in_class and any(base.__module__ not in (module, "builtins") for base in owner.__mro__)
+    for name, value in list(vars(owner).items()):
+        kind, path = type(value), f"{in_class}.{name}".lstrip(".")
+        if name.startswith("_" if has_foreign_base else "__") or issubclass(kind, ModuleType):
+            continue
+        if is_code(value) and (value.__module__, value.__qualname__) == (module, path):
+            if issubclass(kind, type) and not issubclass(value, Enum):
+                yield from _variables_of(value, module, path)
+        elif not in_class or kind is FunctionType or not hasattr(kind, "__get__"):
+            yield Place(module, name, in_class), value
 
 
 def is_code(value: Any) -> bool:
@@ -55,16 +59,6 @@ def modules_of(values: Iterable[Any]) -> set[str]:
         return str((value if is_code(value) else kind).__module__)
 
     return set(map(module_of, list(values)))
-
-
-def _can_travel(value: Any) -> bool:
-    """The copy of a module's lambda would be cut off from the variables that it reads."""
-    if is_code(value) and not is_the_scripts(value):
-        try:
-            pickle.dumps(value)
-        except Exception:
-            return False
-    return not issubclass(type(value), ModuleType | io.IOBase)
 
 
 def _of_the_program(used: Iterable[str]) -> list[str]:

@@ -29,9 +29,11 @@ from lightning_tune_dp._ranks.transport import (
     views,
 )
 from lightning_tune_dp._ranks.transport.connections import ALIGNMENT, Connection
+from lightning_tune_dp._ranks.transport.variable_pickles import Limit
 
 _SMALLEST_SHARED = 64 * 1024
-_LARGEST_VARIABLE = 4 * 1024**2  # each call pays for it, and a larger one is usually data that the import loads
+# Each call pays for a module's variable, and a larger one is usually data that the import loads.
+_LARGEST_VARIABLE = Limit(size=4 * 1024**2, objects=10_000)
 _CLOSE_ON_EXEC = 1
 _memfd_create = getattr(ctypes.CDLL(None), "memfd_create", None)  # conda builds Python without `os.memfd_create`
 
