@@ -4,7 +4,7 @@ VENV := .venv
 OLDEST_PYTHON ?= python3.10
 NEWEST_PYTHON ?= python3.13
 PYTEST = $(VENV)/bin/python -m pytest
-CORE_TESTS := $(addprefix tests/unit/test_,$(addsuffix .py,upstream arguments pickling channel)) \
+CORE_TESTS := $(addprefix tests/unit/test_,$(addsuffix .py,upstream arguments pickling channel module_globals)) \
 	$(addprefix tests/integration/test_,$(addsuffix .py,strategy evaluation training split_batches sharding trials resume \
 		step collected loaders regrouping one_model differential failures functions)) \
 	tests/libraries/test_optuna.py tests/libraries/test_optimize.py

@@ -15,7 +15,7 @@ from lightning_tune_dp._ranks import call, leader, local_ray
 from lightning_tune_dp._ranks.failures import errors
 from lightning_tune_dp._ranks.process import environment
 from lightning_tune_dp._ranks.process.layout import Layout, first_devices
-from lightning_tune_dp._ranks.transport import group
+from lightning_tune_dp._ranks.transport import group, own_modules
 from lightning_tune_dp._tune import reporting, trial
 from lightning_tune_dp._tune.request import check_count
 
@@ -60,7 +60,7 @@ def run_on_ranks(
         this_trial.used_its_ranks, hides_cards = True, not this_trial.reservation.holds_gpus
         layout = this_trial.reservation.layout(gpu=this_trial.can_use_its_gpus(), devices=devices or 1)
     try:
-        with environment.changed({environment.MASK: ""} if hides_cards else {}):
+        with environment.changed({environment.MASK: ""} if hides_cards else {}), own_modules.imported_by_each_rank():
             return run(contents, layout)  # type: ignore[no-any-return]
     except Exception as error:
         if layout.world_size > 1 and "in hyperparameter_search" in "".join(traceback.format_exception(error)):

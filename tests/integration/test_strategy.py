@@ -214,6 +214,21 @@ def test_ranks_see_what_was_set_in_the_users_modules(monkeypatch):
     assert len(list(Path().glob("imported by *"))) == 1
 
 
+def test_a_module_that_each_rank_imports_keeps_its_rank(monkeypatch):
+    monkeypatch.syspath_prepend(Path.cwd())
+    write_script("import os\nRANK, SCALE = os.environ['RANK'], 1", "for_torchrun.py")
+
+    def function():
+        import for_torchrun
+
+        return from_every_rank((for_torchrun.RANK, for_torchrun.SCALE))
+
+    assert run_on_ranks(function, devices=2) == [("0", 1), ("1", 1)]
+    module = importlib.import_module("for_torchrun")
+    module.SCALE = 2
+    assert run_on_ranks(lambda _: function(), module, devices=2) == [("0", 2), ("1", 2)]
+
+
 def test_ranks_follow_the_older_switch_for_matmul_precision():
     torch.set_float32_matmul_precision("medium")
     try:

@@ -2,15 +2,18 @@
 
 import sys
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from enum import Enum
 from functools import reduce
 from pathlib import Path
 from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 from lightning_tune_dp._ranks.process.importing import is_installed
 
 SCRIPT = "__main__"
+_of_each_rank: WeakKeyDictionary[ModuleType, dict[str, Any]] = WeakKeyDictionary()
 
 
 class Place(NamedTuple):
@@ -28,7 +31,24 @@ class Place(NamedTuple):
 def variables(used: Iterable[str]) -> Iterator[tuple[Place, Any]]:
     """With those of their classes, as in `class Config: rate = 0.1`. `used` are modules that the program needs."""
     for module in _of_the_program(used):
-        yield from _variables_of(sys.modules[module], module, "")
+        stays = _of_each_rank.get(sys.modules[module], {})
+        for place, value in _variables_of(sys.modules[module], module, ""):
+            if place.in_class or place.name not in stays or stays[place.name] is not value:
+                yield place, value
+
+
+@contextmanager
+def imported_by_each_rank() -> Iterator[None]:
+    """A module written for torchrun reads `RANK` as it is imported. Its numbers and strings stay each rank's own."""
+    before = set(sys.modules)
+    try:
+        yield
+    finally:
+        for module in map(sys.modules.get, sys.modules.copy().keys() - before):
+            if type(module) is ModuleType and not is_installed(vars(module).get("__file__") or "<frozen"):
+                _of_each_rank[module] = {
+                    name: each for name, each in vars(module).items() if type(each) in (bool, int, str)
+                }
 
 
 def _variables_of(owner: Any, module: str, in_class: str) -> Iterator[tuple[Place, Any]]:
