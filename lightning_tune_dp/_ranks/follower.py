@@ -75,7 +75,7 @@ def _take_part(invitation: Invitation, connection: Connection, reporter: "_Repor
     this_call = call.Call(
         layout, rank, device, channel, processes, rendezvous.backend, invitation.in_trial, meter, leave=reporter.leave
     )
-    with group.joined(rank, rendezvous, None), call.taking_part(this_call):
+    with group.joined(rank, rendezvous), call.taking_part(this_call):
         try:
             contents.pop("function")(contents)
             channel.barrier("the end of a call")

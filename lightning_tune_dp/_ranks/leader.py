@@ -59,25 +59,22 @@ def run(
 
         if not needs_group:
             return take_part()
-        store, rendezvous = group.open_store(layout, backend, timeout)
-        in_group = group.joined(rank, rendezvous, store)
-        del store  # a traceback that kept it would keep its port open
+        rendezvous = stack.enter_context(group.hosted(layout, backend, timeout))
         if layout.world_size == 1:
-            with in_group:
+            with group.joined(rank, rendezvous):
                 return take_part()
         if layout.nodes[0].bundle is None and not layout.on_one_machine:
             stack.callback(pool.dismiss)  # outside a trial, warm ranks would keep other nodes' GPUs from everyone
         with while_pickling():
             payload = Payload({**contents, "function": function}, same_machine=layout.on_one_machine)
         stack.callback(payload.close)
-        return _lead(this_call, payload, rendezvous, in_group, take_part, stack)
+        return _lead(this_call, payload, rendezvous, take_part, stack)
 
 
 def _lead(
     this_call: call.Call,
     payload: Payload,
     rendezvous: group.Rendezvous,
-    in_group: AbstractContextManager[None],
     take_part: Callable[[], T],
     stack: ExitStack,
 ) -> T:
@@ -100,7 +97,7 @@ def _lead(
                     is_here = this_call.layout.ranks[rank].node.remote_id is None
                     pool.note_started(rank, this_call.processes[rank].pid if is_here else None)
                     followers.limit_waits(rank, connection, rendezvous.timeout.total_seconds())
-                membership.enter_context(in_group)
+                membership.enter_context(group.joined(this_call.layout.ranks[0], rendezvous))
                 if payload.trials:
                     from lightning_tune_dp._ranks.transport import optuna_trials
 

@@ -17,7 +17,16 @@ from ray import tune
 from lightning_tune_dp import TuneDDPStrategy, TuneReportCallback, run_on_ranks, with_devices
 from tests.faults import STAGES, Faulty, close_the_sockets, die_unnoticed, kill_self
 from tests.models import Regression, Witness, build, from_every_rank, loader, trainer_for
-from tests.searches import assert_no_errors, first_time, is_running, note, notes, search, wait_until
+from tests.searches import (
+    assert_no_errors,
+    first_time,
+    is_running,
+    note,
+    notes,
+    search,
+    threads_of_process_groups,
+    wait_until,
+)
 
 pytestmark = pytest.mark.usefixtures("cluster")
 PL = lightning.pytorch
@@ -49,6 +58,14 @@ def test_an_exception_keeps_its_type_and_names_its_rank(stage):
     message = str(fail(stage, 1, raise_own, NeedsTwoError))
     assert message.startswith("this and that\n\nRaised on rank 1 (node 127.0.0.1, cpu, pid")
     assert "in raise_own" in message
+
+
+def test_an_error_that_is_kept_from_before_the_group_keeps_no_port():
+    gc.collect()
+    before = threads_of_process_groups()
+    error = fail("unpickling", 1, raise_own, NeedsTwoError)
+    wait_until(lambda: len(threads_of_process_groups()) <= len(before), seconds=10)
+    assert error.__traceback__ is not None
 
 
 def test_the_first_failure_is_reported_and_not_its_echoes():
@@ -134,6 +151,7 @@ def test_warm_ranks_hold_no_model_or_data():
 
     trainer_for(PL, 2).fit(build(PL), loader(8, 2))
     fail("validation", 0, raise_own, NeedsTwoError)
+    gc.collect()  # this process freezes too, and would keep the groups in earlier errors' tracebacks for good
     assert run_on_ranks(leftovers, devices=2)[1] == 0
 
 

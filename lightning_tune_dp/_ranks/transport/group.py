@@ -43,6 +43,8 @@ _NCCL_DEFAULTS = {
 """Each turns off a way in which torch's threads end the whole process, which on rank 0 is the caller's."""
 
 _destroyed: weakref.WeakSet[dist.ProcessGroup] = weakref.WeakSet()
+_store: dist.Store | None = None
+"""Rank 0's. It is in no frame, since a traceback that kept it would keep its port open."""
 _nccl: Any = None
 _nccl_is_on_loopback = False
 
@@ -68,12 +70,14 @@ def choose_backend(layout: Layout, asked: str | None) -> str:
     return "cpu:gloo,cuda:nccl" if asked == "nccl" else asked
 
 
-def open_store(layout: Layout, backend: str, timeout: timedelta) -> tuple[dist.Store, Rendezvous]:
+@contextmanager
+def hosted(layout: Layout, backend: str, timeout: timedelta) -> Iterator[Rendezvous]:
+    global _store
     host = LOOPBACK if layout.on_one_machine else ray.util.get_node_ip_address()
     nccl_on_loopback = "nccl" in backend and _keeps_nccl_on_loopback(layout, host)
     listening = connections.listen(host)  # left to itself, the store listens on every interface
     port = listening.getsockname()[1]
-    store = dist.TCPStore(
+    _store = dist.TCPStore(
         host,
         port,
         is_master=True,
@@ -82,7 +86,10 @@ def open_store(layout: Layout, backend: str, timeout: timedelta) -> tuple[dist.S
         master_listen_fd=listening.detach(),
         use_libuv=torch.__version__ >= "2.8",  # the older one refuses a socket that is open already
     )
-    return store, Rendezvous(host, port, backend, timeout, layout.on_one_machine, nccl_on_loopback)
+    try:
+        yield Rendezvous(host, port, backend, timeout, layout.on_one_machine, nccl_on_loopback)
+    finally:
+        _store = None
 
 
 def _keeps_nccl_on_loopback(layout: Layout, host: str) -> bool:
@@ -98,7 +105,7 @@ def _keeps_nccl_on_loopback(layout: Layout, host: str) -> bool:
 
 
 @contextmanager
-def joined(rank: Rank, rendezvous: Rendezvous, store: dist.Store | None) -> Iterator[None]:
+def joined(rank: Rank, rendezvous: Rendezvous) -> Iterator[None]:
     """NCCL builds its communicator at the first collective on a card, so a call without one does not pay for it."""
     global _nccl, _nccl_is_on_loopback
     torch_internals.import_what_binds_the_default_group()
@@ -112,12 +119,11 @@ def joined(rank: Rank, rendezvous: Rendezvous, store: dist.Store | None) -> Iter
         try:
             dist.init_process_group(
                 rendezvous.backend,
-                store=store or dist.TCPStore(rendezvous.host, rendezvous.port, timeout=rendezvous.timeout),
+                store=_store or dist.TCPStore(rendezvous.host, rendezvous.port, timeout=rendezvous.timeout),
                 rank=rank.index,
                 world_size=rank.world_size,
                 timeout=rendezvous.timeout,
             )
-            del store  # a traceback that kept it would keep its port open
             groups |= torch_internals.live_groups()
             if rendezvous.uses_nccl:
                 _nccl = torch_internals.nccl_backend()
