@@ -68,8 +68,11 @@ def test_more_ranks_must_gain_a_tenth():
     assert [pace.best_up_to(ranks) for ranks in (1, 2, 4, 8)] == [1, 2, 2, 8]
 
 
-@pytest.mark.parametrize(("steps_left", "pieces", "loans"), [(math.inf, 8, 3), (100, 2, 1), (3, 8, 0), (100, 1, 0)])
-def test_a_trial_borrows_only_what_it_has_work_for(monkeypatch, steps_left, pieces, loans):
+@pytest.mark.parametrize(
+    ("steps_left", "step", "pieces", "loans"),
+    [(math.inf, 1.0, 8, 3), (100, 1.0, 2, 1), (3, 1.0, 8, 0), (100, 1.0, 1, 0), (math.inf, 0.005, 8, 1)],
+)
+def test_a_trial_borrows_only_what_it_has_work_for(monkeypatch, steps_left, step, pieces, loans):
     asked = []
     monkeypatch.setattr(borrower, "Market", lambda *_: SimpleNamespace(may_keep=3, may_have=3, spare=3))
     monkeypatch.setattr(
@@ -79,7 +82,7 @@ def test_a_trial_borrows_only_what_it_has_work_for(monkeypatch, steps_left, piec
     reservation = Reservation.read([{"CPU": 2}], {}, Request(1, cpus_per_device=2, max_devices=8), leased=False)
     deciding = borrower.Borrower(Trial("trial", reservation, None), Layout((Node(first_devices(1, gpu=False)),)))
     fit = SimpleNamespace(pieces=pieces, steps_left=steps_left, steps_in_a_group=1, check=list)
-    assert not any(deciding.wants_a_change(fit, 1.0) for _ in range(20))
+    assert not any(deciding.wants_a_change(fit, step) for _ in range(200))
     assert asked == [{"CPU": 2}] * loans
 
 

@@ -154,6 +154,8 @@ class Borrower:
             if not self._pace.is_measuring:
                 self._pace.measure(self._size, fit.steps_in_a_group)
             return
+        ranks = min(self._own.world_size + loans, self._pace.most_to_try_from(self._size))
+        loans = useful_ranks(int(ranks), fit.pieces) - self._own.world_size
         if not self._gains_from(loans, fit, _seconds_to_start):
             self._borrow_at = time.monotonic() + _SECONDS_AFTER_A_LOST_RACE
             return

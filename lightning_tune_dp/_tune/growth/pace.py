@@ -1,11 +1,14 @@
 """How long a step takes on each number of ranks, and so whether more of them help. Plain values."""
 
+import math
 import statistics
 
 GAIN = 1.1
 """More ranks must make the steps at least so many times faster."""
 _STEPS_TO_SETTLE = 2
 """DDP builds its buckets anew in the second step."""
+_SHORT_STEP = 0.01
+"""Seconds. Such a step is mostly Python and kernel launches, which every rank repeats."""
 _GROUPS, _SECONDS = 5, 0.5
 """A measurement takes at least so much of both."""
 
@@ -28,6 +31,10 @@ class Pace:
         if len(steps) >= _GROUPS * size and sum(steps) >= _SECONDS:
             groups = (sum(steps[end - size : end]) for end in range(size, len(steps) + 1, size))
             self.seconds[self._ranks], self.is_measuring = statistics.median(groups) / size, False
+
+    def most_to_try_from(self, ranks: int) -> float:
+        """A short step seldom gains, and each rank that starts takes CPU time from the others."""
+        return 2 * ranks if self.seconds[ranks] < _SHORT_STEP else math.inf
 
     def best_up_to(self, ranks: int) -> int:
         """`ranks`, unless a smaller number has been about as fast."""
