@@ -13,6 +13,8 @@ from weakref import WeakKeyDictionary
 from lightning_tune_dp._ranks.process.importing import is_installed
 
 SCRIPT = "__main__"
+_installed: set[str] = set()
+"""Looking at thousands of modules again would take as long as a short call."""
 _of_each_rank: WeakKeyDictionary[ModuleType, dict[str, Any]] = WeakKeyDictionary()
 
 
@@ -84,9 +86,12 @@ def modules_of(values: Iterable[Any]) -> set[str]:
 def _of_the_program(used: Iterable[str]) -> list[str]:
     """The modules of each folder that it leads to. A tool that the environment has loaded keeps its own state."""
     folders: dict[str, Path] = {}
-    for name, module in list(sys.modules.items()):
+    for name in [name for name in list(sys.modules) if name not in _installed]:
+        module = sys.modules.get(name)
         file = vars(module).get("__file__") if isinstance(module, ModuleType) else None
-        if file and not is_installed(file):
+        if file and is_installed(file):
+            _installed.add(name)
+        elif file:
             parents = Path(file).absolute().parents
             folders[name] = parents[min(name.count(".") + ("__path__" in vars(module)), len(parents) - 1)]
     found: list[str] = []
