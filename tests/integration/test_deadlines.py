@@ -88,6 +88,7 @@ def test_a_module_that_trains_as_it_is_imported(tmp_path, monkeypatch):
         import trains_at_once  # noqa: F401
 
 
+@pytest.mark.slow
 def test_a_slow_teardown_does_not_fail_the_next_trial():
     class Slow(CSVLogger):
         def finalize(self, status):

@@ -30,6 +30,7 @@ def test_optuna_study_and_its_timeline(capfd, tmp_path):
     assert imread("timeline.png").std() > 0
 
 
+@pytest.mark.slow
 def test_plain_pytorch(capfd):
     run_example("plain_pytorch.py", "--trials", 1, "--epochs", 4)
     assert float(re.search(r"accuracy (\d\S+)", capfd.readouterr().out)[1]) > 0.8

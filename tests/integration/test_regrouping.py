@@ -354,6 +354,7 @@ class Levelling(Regression):
             getattr(each.dataset, "settings", {})["level"] = self.current_epoch + 1
 
 
+@pytest.mark.slow
 def test_new_workers_would_see_what_the_old_ones_do_not():
     def data(**options):
         return DataLoader(Levelled(), 3, num_workers=1, **options)

@@ -41,6 +41,7 @@ def fit():
 """
 
 
+@pytest.mark.slow
 def test_a_script_runs_once_on_a_private_ray_of_its_own():
     script = f"""{MODEL.replace("VERSION", "1")}
 print("the script's top level")

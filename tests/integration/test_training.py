@@ -189,6 +189,7 @@ class Noisy(Witness):
         self.splits = from_every_rank(self.parts[0].indices)
 
 
+@pytest.mark.slow
 def test_a_seeded_run_repeats_on_a_warm_and_a_cold_pool():
     def run(seed):
         model = build(PL, Noisy)

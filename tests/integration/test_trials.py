@@ -107,6 +107,7 @@ def test_ten_reused_trials_under_asha_and_optuna(tmp_path):
     wait_until(lambda: ray.available_resources().get("CPU") == 8, seconds=10)
 
 
+@pytest.mark.slow
 def test_the_device_count_as_a_tuned_parameter_with_tune_run(tmp_path, caplog):
     def train(config, data):
         trainer_in_trial().fit(build(PL), torch.utils.data.DataLoader(data, 7), loader(11, 3))

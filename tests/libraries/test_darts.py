@@ -118,6 +118,7 @@ def test_probabilistic_predict():
     assert_same(again, first)
 
 
+@pytest.mark.slow
 def test_saved_models_load_in_a_new_process_without_trust(tmp_path):
     for label, strategy in {"name": "tune_ddp", "instance": TuneDDPStrategy()}.items():
         model = make(strategy=strategy, save_checkpoints=True, model_name=label, work_dir=str(tmp_path))

@@ -95,6 +95,7 @@ def test_optunas_own_callback_and_values_drawn_inside_the_fit(storage):
     assert len({pid for _, rank, pid in notes("pids") if rank}) == 1
 
 
+@pytest.mark.slow
 def test_optimize_gives_the_trials_of_one_device_and_outlives_a_rank():
     expected, actual = study_of(0.05, 1e-6, 0.05), study_of(0.05, 1e-6, 0.05)
     expected.optimize(defined_by_run(None), n_trials=3)

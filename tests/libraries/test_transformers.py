@@ -50,6 +50,7 @@ def tiny_model(tmp_path):
     return tmp_path
 
 
+@pytest.mark.slow
 def test_two_reused_trials_take_one_devices_steps_and_reach_its_loss(tiny_model, monkeypatch, capfd):
     example = runpy.run_path(str(ROOT / "examples/hf_trainer.py"))
     config, tokens = {"lr": 0.01, "epochs": 2}, [number * number % 7 for number in range(32 * 48)]
@@ -108,6 +109,7 @@ def test_loss_weight_makes_a_language_models_loss_exact():
         assert_one_answer(program, 1, strategy=in_pieces(3), tolerance=1e-3)
 
 
+@pytest.mark.slow
 def test_the_example_as_a_script(tiny_model, capfd):
     run_example("hf_trainer.py", "--model", tiny_model, "--devices", 1, "--trials", 1, "--texts", 32)
     assert "after 4 steps" in capfd.readouterr().out
