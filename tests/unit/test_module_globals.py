@@ -32,6 +32,7 @@ CASES = {
     "a nested class": ("class A:\n class B: c = 1", "A.B.c = 2; A.f = abs", "A.B.c == 2 and A.f is abs"),
     "a singleton": ("class A: _only = None", "A._only = A(); A._only.b = 2", "A._only.b == 2"),
     "a config that forwards names": (FORWARDING, "C.values['a'] = 2", "C.a == 2"),
+    "a dict that does": ("class D(dict): __getattr__ = dict.__getitem__\nC = D(a=1)", "C['a'] = 2", "C.a == 2"),
     "a parser": (
         "import argparse; P = argparse.ArgumentParser()",
         "P.set_defaults(a=2)",

@@ -1,5 +1,6 @@
 """The pickle of one variable of a module, which travels beside the main pickle of a call."""
 
+import copyreg
 import io
 import math
 import pickle
@@ -76,7 +77,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         forwards = hasattr(kind, "__getattr__") and not (
             hasattr(kind, "__setstate__") or issubclass(kind, type | ModuleType)
         )
-        if forwards and len(parts := obj.__reduce_ex__(5)) == 5 and type(parts[2]) is dict:
+        if forwards and len(parts := _reduction_of(obj)) == 5 and type(parts[2]) is dict:
             return *parts, _set_attributes  # pickle would ask the empty object for `__setstate__`, and it would recurse
         return super().reducer_override(obj)
 
@@ -90,6 +91,14 @@ def loads(pickled: bytes, ties: Sequence[Any]) -> Any:
             return getattr(place.owner(), place.name)
 
     return Unpickler(io.BytesIO(pickled)).load()
+
+
+def _reduction_of(obj: Any) -> Any:
+    try:
+        return obj.__reduce_ex__(5)
+    except KeyError:  # Python 3.10 asks the object for `__getstate__`, and a config takes that for a key
+        entries = iter(dict.items(obj)) if issubclass(type(obj), dict) else None
+        return copyreg.__newobj__, (type(obj),), vars(obj), None, entries  # type: ignore[attr-defined]
 
 
 def _set_attributes(obj: Any, attributes: dict[str, Any]) -> None:
