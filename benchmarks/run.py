@@ -204,8 +204,13 @@ def wide_model(accelerator, repeats):
 
 
 def no_gain(accelerator, repeats):
+    fixed, grown = (tails.same_on_any_slice(accelerator, most) for most in (None, tails.DEVICES))
+    show(f"A step that cannot gain, on {grown.sizes} ranks, against no `max_devices`", grown.seconds, fixed.seconds)
+
+
+def tiny_model(accelerator, repeats):
     fixed = tails.tiny(accelerator, None)
-    for most in (2, tails.DEVICES):  # with more devices than cores, the new ranks' imports take rank 0's core
+    for most in (2, tails.DEVICES):
         grown = tails.tiny(accelerator, most)
         show(
             f"A model too small to gain, on {grown.sizes} ranks, against no `max_devices`", grown.seconds, fixed.seconds
@@ -237,6 +242,7 @@ PARTS = {
         asha,
         wide_model,
         no_gain,
+        tiny_model,
         failures,
     )
 }

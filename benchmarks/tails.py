@@ -1,6 +1,6 @@
 """Searches whose last trials leave devices idle, with and without `max_devices`.
 
-Two cores cannot show four ranks gaining, so in the first two the step sleeps in proportion to its samples.
+Two cores cannot show four ranks gaining, so in most of them the step sleeps.
 """
 
 import contextlib
@@ -162,6 +162,23 @@ def asha(accelerator, most, *, resizing=False):
     scheduler = ResourceChangingScheduler(_Replayed(qualities)) if resizing else _Replayed(qualities)
     name, configs = "Resized" if resizing else "ASHA", {"epochs": 100, "quality": tune.grid_search(qualities)}
     return _search(name, _sleep, configs, accelerator, most, scheduler=scheduler, reuse=not resizing)
+
+
+class _Waiting(_Sleeping):
+    def training_step(self, batch):
+        time.sleep(0.05)
+        return job.Classifier.training_step(self, batch)
+
+
+def same_on_any_slice(accelerator, most):
+    """As on a card that the batch does not fill. Sleep does not drift with the machine, as the tiny model's step does."""
+
+    def fit(config, callbacks):
+        strategy = TuneDDPStrategy(split_batches=True)
+        trainer = pl.Trainer(max_epochs=config["epochs"], strategy=strategy, callbacks=callbacks, **job.QUIET)
+        trainer.fit(_Waiting(0.0), job.loaders()[0])
+
+    return _search("No gain", fit, {"epochs": 120, "every": 120}, accelerator, most)
 
 
 def _compute(config, callbacks):
