@@ -171,7 +171,7 @@ class _Waiting(_Sleeping):
 
 
 def same_on_any_slice(accelerator, most):
-    """As on a card that the batch does not fill. Sleep does not drift with the machine, as the tiny model's step does."""
+    """As on a card that the batch does not fill. Unlike the tiny model's step, sleep does not drift."""
 
     def fit(config, callbacks):
         strategy = TuneDDPStrategy(split_batches=True)
