@@ -264,7 +264,9 @@ def test_lightnings_own_callbacks_go_on():
             PL.callbacks.LearningRateFinder(num_training_steps=12),
             PL.callbacks.StochasticWeightAveraging(0.01, swa_epoch_start=2, device=None),
             # Lightning 2.4 leaves out the first validation after the finder, on one device too.
-            PL.callbacks.EarlyStopping("val_loss", min_delta=10, patience=2, strict=False),
+            PL.callbacks.EarlyStopping(
+                "val_loss", min_delta=10, patience=2, strict=not PL.__version__.startswith("2.4.")
+            ),
         ]
 
     check(
