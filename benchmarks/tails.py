@@ -48,12 +48,12 @@ class Outcome:
 
 
 class _Sleeping(job.Classifier):
-    def __init__(self, quality):
+    def __init__(self, quality=0.0, *, per_step=0.0, per_sample=0.0):
         super().__init__()
-        self.quality = quality
+        self.quality, self.per_step, self.per_sample = quality, per_step, per_sample
 
     def training_step(self, batch):
-        time.sleep(len(batch[0]) * SECONDS_FOR_AN_EPOCH / (STEPS * BATCH))
+        time.sleep(self.per_step + len(batch[0]) * self.per_sample)
         return super().training_step(batch)
 
     def on_train_epoch_end(self):
@@ -123,7 +123,7 @@ def _sleep(config, callbacks):
     data = DataLoader(Subset(job.loaders()[0].dataset, range(STEPS * BATCH)), BATCH, shuffle=True)
     strategy = TuneDDPStrategy(micro_batch_size=PIECE)
     trainer = pl.Trainer(max_epochs=config["epochs"], strategy=strategy, callbacks=callbacks, **job.QUIET)
-    trainer.fit(_Sleeping(config["quality"]), data)
+    trainer.fit(_Sleeping(config["quality"], per_sample=SECONDS_FOR_AN_EPOCH / (STEPS * BATCH)), data)
 
 
 def one_long_trial(accelerator, most):
@@ -164,19 +164,13 @@ def asha(accelerator, most, *, resizing=False):
     return _search(name, _sleep, configs, accelerator, most, scheduler=scheduler, reuse=not resizing)
 
 
-class _Waiting(_Sleeping):
-    def training_step(self, batch):
-        time.sleep(0.05)
-        return job.Classifier.training_step(self, batch)
-
-
 def same_on_any_slice(accelerator, most):
     """As on a card that the batch does not fill. Unlike the tiny model's step, sleep does not drift."""
 
     def fit(config, callbacks):
         strategy = TuneDDPStrategy(split_batches=True)
         trainer = pl.Trainer(max_epochs=config["epochs"], strategy=strategy, callbacks=callbacks, **job.QUIET)
-        trainer.fit(_Waiting(0.0), job.loaders()[0])
+        trainer.fit(_Sleeping(per_step=0.05), job.loaders()[0])
 
     return _search("No gain", fit, {"epochs": 120, "every": 120}, accelerator, most)
 
