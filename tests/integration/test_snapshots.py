@@ -104,13 +104,16 @@ class Buffered(IterableDataset):
 class Augmented(Dataset):
     def __init__(self):
         self.data, self.generator = rows(24), np.random.default_rng(0)
+        self.of_python, self.legacy = random.Random(0), np.random.RandomState(0)
+        self.twister = np.random.Generator(np.random.MT19937(0))
 
     def __len__(self):
         return 24
 
     def __getitem__(self, index):
         x, y, row = self.data[index]
-        return x + 0.1 * (self.generator.normal() + random.random()), y, row
+        generators = (self.generator, self.of_python, self.legacy, self.twister, random)
+        return x + 0.1 * sum(each.random() for each in generators), y, row
 
 
 DATA = {

@@ -20,6 +20,7 @@ from lightning_tune_dp._lightning.state.inventory import Inventory, name_of
 from lightning_tune_dp._ranks.process import randomness
 
 Moment = dict[str, Any]
+_TWISTER_WORDS = 624
 
 
 def inventory_of(trainer: Trainer) -> Inventory:
@@ -37,9 +38,11 @@ class Moments:
     def capture(self) -> Moment:
         device, loaders = self._trainer.strategy.root_device, self._current_loaders()
         return {
-            "generators": {name: _plain(randomness.state_of(each)) for name, each in self._generators(loaders).items()},
-            "python": random.getstate(),
-            "numpy": _plain(np.random.get_state(legacy=False)),
+            "generators": {
+                name: _packed(randomness.state_of(each)) for name, each in self._generators(loaders).items()
+            },
+            "python": _packed(random.getstate()),
+            "numpy": _packed(np.random.get_state(legacy=False)),
             "cuda": torch.cuda.get_rng_state(device) if device.type == "cuda" else None,
             "samplers": {name: loader.changes() for name, loader in loaders.items()},
         }
@@ -48,9 +51,9 @@ class Moments:
         device, loaders = self._trainer.strategy.root_device, self._current_loaders()
         for name, generator in self._generators(loaders).items():
             if (state := moment["generators"].get(name)) is not None:
-                randomness.set_state(generator, state.cpu() if isinstance(state, torch.Tensor) else state)
-        random.setstate(moment["python"])
-        np.random.set_state(moment["numpy"])
+                randomness.set_state(generator, _unpacked(state))
+        random.setstate(_unpacked(moment["python"]))
+        np.random.set_state(_unpacked(moment["numpy"]))
         if moment["cuda"] is not None and device.type == "cuda":
             torch.cuda.set_rng_state(moment["cuda"].cpu(), device)
         for name in loaders.keys() & moment["samplers"].keys():
@@ -127,9 +130,24 @@ def _plain_copy(value: Any) -> Any:
     return value.clone() if isinstance(value, torch.Tensor) else copy.copy(value)
 
 
-def _plain(state: Any) -> Any:
+def _plain(value: Any) -> Any:
+    if type(value) is list:
+        return list(map(_plain, value))
+    return value.tolist() if isinstance(value, np.ndarray | np.generic) else _plain_copy(value)
+
+
+def _packed(state: Any) -> Any:
+    """A generator's state, with a Mersenne Twister's words as one tensor: `torch.save` makes calls for each number."""
+    if isinstance(state, tuple | np.ndarray) and len(state) >= _TWISTER_WORDS:
+        return torch.from_numpy(np.array(state, dtype=np.int64))
     if isinstance(state, dict):
-        return {name: _plain(value) for name, value in state.items()}
-    if type(state) in (tuple, list):
-        return type(state)(map(_plain, state))
-    return state.tolist() if isinstance(state, np.ndarray | np.generic) else _plain_copy(state)
+        return {name: _packed(value) for name, value in state.items()}
+    return tuple(map(_packed, state)) if isinstance(state, tuple) else _plain(state)
+
+
+def _unpacked(state: Any) -> Any:
+    if isinstance(state, torch.Tensor):  # torch's own generators keep bytes
+        return state.cpu() if state.dtype == torch.uint8 else tuple(state.tolist())
+    if isinstance(state, dict):
+        return {name: _unpacked(value) for name, value in state.items()}
+    return tuple(map(_unpacked, state)) if isinstance(state, tuple) else state
