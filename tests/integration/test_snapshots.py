@@ -4,6 +4,7 @@ Tune is played by `resumed`, on the caller's warm ranks. test_resume.py has the 
 """
 
 import random
+import re
 import shutil
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,7 +14,7 @@ import numpy as np
 import pytest
 import torch
 import torchmetrics
-from lightning.pytorch.callbacks import GradientAccumulationScheduler
+from lightning.pytorch.callbacks import BackboneFinetuning, GradientAccumulationScheduler, ModelPruning
 from lightning.pytorch.plugins import AsyncCheckpointIO, TorchCheckpointIO
 from pyarrow import fs
 from ray import tune
@@ -24,7 +25,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 from lightning_tune_dp import TuneDDPStrategy, TuneFSDPStrategy, TuneReportCallback
 from lightning_tune_dp._tune import reservation, trial
 from tests.models import Regression, Witness, assert_same_weights, build, loader, rows, trainer_for
-from tests.one_device import needs_sharding
+from tests.one_device import needs_sharding, warnings_said
 from tests.stored import search as stored_search
 
 pytestmark = pytest.mark.usefixtures("cluster")
@@ -211,6 +212,95 @@ def test_a_loader_that_starts_over_in_mid_epoch_and_a_schedule_of_accumulation(r
 
 def test_noise_in_pieces_on_any_count():
     check("augmented", [2, 1], dropout=0.3, pieces=2, val_check_interval=3, max_epochs=2, accumulate_grad_batches=2)
+
+
+class Staged(Regression):
+    def __init__(self):
+        super().__init__()
+        self.backbone = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Dropout(0.3)).double()
+
+    def forward(self, x):
+        return self.net(self.backbone(x))
+
+    def configure_optimizers(self):
+        return torch.optim.AdamW(self.net.parameters(), lr=self.lr)
+
+
+class StagedByHand(Staged):
+    def setup(self, stage):
+        self.backbone.requires_grad_(False).eval()
+
+    def on_train_epoch_start(self):
+        if self.current_epoch == 1:
+            self.backbone.requires_grad_(True).train()
+            self.net[0].requires_grad_(False)
+
+    def configure_optimizers(self):
+        return Regression.configure_optimizers(self)
+
+
+def staged(kind, callbacks=list, strategy=TuneDDPStrategy, **options):
+    def program(ranks):
+        all_callbacks = [TuneReportCallback(), *callbacks()]
+        trainer = trainer_for(pl, ranks, strategy=strategy(split_batches=True), callbacks=all_callbacks, **options)
+        trainer.fit(model := build(pl, kind), loader(16, 8), loader(4, 4))
+        return model
+
+    return program
+
+
+@pytest.mark.parametrize(
+    "program",
+    [
+        pytest.param(staged(StagedByHand, val_check_interval=1), id="by hand"),
+        pytest.param(staged(StagedByHand, strategy=TuneFSDPStrategy), id="sharded", marks=needs_sharding),
+        pytest.param(staged(Staged, lambda: [BackboneFinetuning(1, train_bn=False)], max_epochs=4), id="callback"),
+    ],
+)
+def test_layers_stay_as_frozen_as_they_were(program):
+    _, unbroken, _ = attempt(lambda: program(2), None, pauses=False)
+    with warnings_said() as said:
+        assert_same_weights(resumed(program, [2])[1], unbroken)
+    assert not [each for each in said if "unbroken" in each]
+
+
+class Annealed(Staged):
+    def __init__(self):
+        super().__init__()
+        self.temperature, self.saved, self.constant, self.outputs = 1.0, 0, np.ones((3, 3)), []
+        self.shadows = {"bias": torch.zeros(600, 2, dtype=torch.bfloat16)}
+
+    def on_validation_batch_end(self, *args):
+        self.outputs.append(1)
+
+    def on_validation_end(self):
+        self.outputs.clear()
+
+    def on_train_epoch_end(self):
+        self.temperature, self.saved = self.temperature / 2, self.saved + 1
+        self.shadows["bias"] += 1
+        self.backbone[2].p /= 2
+
+    def on_save_checkpoint(self, checkpoint):
+        checkpoint["saved"] = self.saved
+
+    def on_load_checkpoint(self, checkpoint):
+        self.saved = checkpoint["saved"]
+
+
+def test_attributes_that_a_resume_loses_are_named():
+    def pruning():
+        return [
+            ModelPruning("l1_unstructured", parameter_names=["bias"], amount=0.2, use_lottery_ticket_hypothesis=False)
+        ]
+
+    def named(program):
+        with warnings_said() as said:
+            resumed(program, [2])
+        return set(re.findall(r"`(model\.\S+?)`", next(each for each in said if "unbroken" in each)))
+
+    assert named(staged(Annealed, max_epochs=2)) == {"model.temperature", "model.shadows", "model.backbone.2.p"}
+    assert "model.net.0.bias_mask" in named(staged(Regression, pruning, max_epochs=2))
 
 
 def test_an_asynchronous_writer_has_written_when_tune_looks():

@@ -16,6 +16,7 @@ from lightning_tune_dp._lightning.internals.position import Position
 from lightning_tune_dp._lightning.internals.sending import callbacks_of
 from lightning_tune_dp._lightning.internals.training import Fetcher
 from lightning_tune_dp._lightning.snapshots import leftovers
+from lightning_tune_dp._lightning.snapshots.attributes import Attributes
 from lightning_tune_dp._lightning.snapshots.moments import Moment, Moments
 from lightning_tune_dp._ranks import call
 from lightning_tune_dp._ranks.internals import torch_internals
@@ -34,6 +35,7 @@ class Recorder:
         """The moment at which the training loaders were started, if that was ahead of the epoch."""
         self._pass: dict[int, Moment] = {}
         """By the number of batches done: at the epoch's start, and wherever a loader may draw anew."""
+        self._attributes: Attributes | None = None
         self._given: Snapshot | None = None
         self._to_repeat: set[str] = set()
 
@@ -73,6 +75,7 @@ class Recorder:
             "ranks": this_call.channel.collect(own, "taking a snapshot") if this_call and is_ours else [own],
             "gradients": leftovers.gradients_of(trainer) if has_gradients else {},
             "metrics": leftovers.metrics_of(trainer) if trainer.is_global_zero else {},
+            "attributes": self._attributes.changes() if self._attributes and trainer.is_global_zero else None,
         }
 
     def go_on_from(self, snapshot: Snapshot) -> None:
@@ -109,14 +112,22 @@ class Recorder:
         run()
         if (given := self._given) is not None:  # it is the fit's last, but weight averaging has its end yet to come
             with self._position.training_no_further():
+                self._take_up_attributes()
                 leftovers.give_metrics(self._trainer, given["metrics"])
                 self._moments.restore(self._own["now"])
+
+    def _take_up_attributes(self) -> None:
+        if self._attributes is None:
+            self._attributes = Attributes(self._trainer)
+            if self._given is not None and self._given["attributes"]:
+                self._attributes.take_up(self._given["attributes"])
 
     def _start_loaders(self, load_their_states: Callable[[], None]) -> None:
         self._set_up = self._moments.capture()
         load_their_states()
 
     def _start_epoch(self, start: Callable[[], None]) -> None:
+        self._take_up_attributes()
         if (given := self._given) is None:
             return start()
         position, trainer = self._position, self._trainer
