@@ -23,6 +23,7 @@ def test_quickstart_and_its_timeline(capfd, tmp_path):
 
 
 @pytest.mark.filterwarnings("default")
+@pytest.mark.slow
 def test_optuna_study_and_its_timeline(capfd, tmp_path):
     run_example("optuna_study.py", "--trials", 1, "--storage", tmp_path / "runs")
     assert float(re.search(r"Accuracy: (\S+)", capfd.readouterr().out)[1]) > 0.6
@@ -41,6 +42,7 @@ def test_sharded_model(capfd):
     assert "Rank 0 trained on 50% of 12,545 parameters. Now all are on cpu." in capfd.readouterr().out
 
 
+@pytest.mark.slow
 def test_the_readmes_code():
     code = "".join(re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL))
     supplied = "import lightning.pytorch, tests.models as models\n"

@@ -89,6 +89,7 @@ def test_lightning_cli_takes_the_strategy_from_yaml(tmp_path, monkeypatch):
     assert "lightning_tune_dp.TuneDDPStrategy" in (tmp_path / "config.yaml").read_text()
 
 
+@pytest.mark.slow
 def test_calls_that_end_with_a_collective_leave_their_group():
     """With torch 2.6, one would now and then hang if the group were simply destroyed."""
     assert {len(run_on_ranks(from_every_rank, 1, devices=2)) for _ in range(200)} == {2}

@@ -56,6 +56,7 @@ def test_four_trials_of_two_run_side_by_side_and_give_the_one_device_answer(clus
     assert "8 GPUs, 2 for each trial: 4 trials at a time." in caplog.text
 
 
+@pytest.mark.slow
 def test_eight_trials_of_one_start_no_other_process(cluster, tmp_path):
     def train(config):
         note(tmp_path / "pids", run_on_ranks(use_card, tmp_path / "met", 8)[0])

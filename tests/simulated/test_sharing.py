@@ -22,6 +22,7 @@ from tests.simulated import cards
 GB = 2**30
 
 
+@pytest.mark.slow
 def test_shares_are_spread_capped_reused_and_given_back(no_cluster, monkeypatch, tmp_path, caplog):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "6,2,7,1")
     ray.init(num_cpus=32, include_dashboard=False)
