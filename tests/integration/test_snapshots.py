@@ -3,6 +3,7 @@
 Tune is played by `resumed`, on the caller's warm ranks. test_resume.py has the real one.
 """
 
+import copy
 import random
 import re
 import shutil
@@ -14,7 +15,12 @@ import numpy as np
 import pytest
 import torch
 import torchmetrics
-from lightning.pytorch.callbacks import BackboneFinetuning, GradientAccumulationScheduler, ModelPruning
+from lightning.pytorch.callbacks import (
+    BackboneFinetuning,
+    GradientAccumulationScheduler,
+    ModelPruning,
+    StochasticWeightAveraging,
+)
 from lightning.pytorch.plugins import AsyncCheckpointIO, TorchCheckpointIO
 from pyarrow import fs
 from ray import tune
@@ -40,9 +46,9 @@ class PlayedTrial(trial.Trial):
     results: list = field(default_factory=list)
 
 
-def attempt(program, checkpoint, *, pauses):
+def attempt(program, checkpoint, *, pauses, trial_id="trial"):
     """Returns the results, and the last checkpoint if the attempt has ended in a pause."""
-    this = PlayedTrial("trial", reservation.Reservation((), False, 1.0, False), checkpoint)
+    this = PlayedTrial(trial_id, reservation.Reservation((), False, 1.0, False), checkpoint)
 
     def report(result, checkpoint=None):
         this.results.append({name: value for name, value in result.items() if not name.startswith("ranks/")})
@@ -239,6 +245,21 @@ class StagedByHand(Staged):
         return Regression.configure_optimizers(self)
 
 
+class SwitchedAhead(StagedByHand):
+    """Before the first epoch, in ways that a resumed fit does not repeat."""
+
+    def on_train_start(self):
+        if self.global_step == 0:
+            self.net[2].bias.requires_grad_(False)
+
+    def on_validation_model_train(self):
+        self.train()
+
+    def on_train_epoch_start(self):
+        if self.current_epoch == 1:
+            self.trainer.accumulate_grad_batches = 2
+
+
 def staged(kind, callbacks=list, strategy=TuneDDPStrategy, **options):
     def program(ranks):
         all_callbacks = [TuneReportCallback(), *callbacks()]
@@ -249,26 +270,54 @@ def staged(kind, callbacks=list, strategy=TuneDDPStrategy, **options):
     return program
 
 
+def averaging():
+    class Subclass(StochasticWeightAveraging):
+        """The base's attributes are not the user's."""
+
+    return [Subclass(0.01, swa_epoch_start=2, annealing_epochs=2)]
+
+
 @pytest.mark.parametrize(
     "program",
     [
         pytest.param(staged(StagedByHand, val_check_interval=1), id="by hand"),
         pytest.param(staged(StagedByHand, strategy=TuneFSDPStrategy), id="sharded", marks=needs_sharding),
         pytest.param(staged(Staged, lambda: [BackboneFinetuning(1, train_bn=False)], max_epochs=4), id="callback"),
+        pytest.param(staged(SwitchedAhead, val_check_interval=1, num_sanity_val_steps=1), id="ahead"),
+        pytest.param(staged(Staged, averaging, max_epochs=4, val_check_interval=1), id="averaged in mid-epoch"),
+        pytest.param(staged(Staged, averaging, max_epochs=4), id="averaged"),
     ],
 )
-def test_layers_stay_as_frozen_as_they_were(program):
+def test_what_hooks_have_switched_stays_so(program):
     _, unbroken, _ = attempt(lambda: program(2), None, pauses=False)
     with warnings_said() as said:
         assert_same_weights(resumed(program, [2])[1], unbroken)
     assert not [each for each in said if "unbroken" in each]
 
 
+def test_another_trials_checkpoint_leaves_frozen_what_the_new_config_freezes():
+    class Donor(Staged):
+        def on_train_epoch_start(self):
+            if self.current_epoch == 0:
+                self.net[0].requires_grad_(False)
+
+    class Mutated(Donor):
+        def setup(self, stage):
+            self.backbone.requires_grad_(False)
+
+    _, _, checkpoint = attempt(lambda: staged(Donor)(1), None, pauses=True)
+    _, model, _ = attempt(lambda: staged(Mutated)(1), checkpoint, pauses=False, trial_id="another")
+    trained = {name for name, each in model.named_parameters() if each.requires_grad}
+    assert trained == {"net.2.weight", "net.2.bias"}
+
+
 class Annealed(Staged):
     def __init__(self):
         super().__init__()
         self.temperature, self.saved, self.constant, self.outputs = 1.0, 0, np.ones((3, 3)), []
-        self.shadows = {"bias": torch.zeros(600, 2, dtype=torch.bfloat16)}
+        self.shadows = {name: torch.zeros(600, 2, dtype=torch.bfloat16) for name in "abcdefghij"}
+        self.teachers, self.criterion = [copy.deepcopy(self.net[2])], nn.functional.mse_loss
+        self.backbone.append(nn.LazyBatchNorm1d(dtype=torch.float64))
 
     def on_validation_batch_end(self, *args):
         self.outputs.append(1)
@@ -278,8 +327,9 @@ class Annealed(Staged):
 
     def on_train_epoch_end(self):
         self.temperature, self.saved = self.temperature / 2, self.saved + 1
-        self.shadows["bias"] += 1
-        self.backbone[2].p /= 2
+        self.shadows["j"] += 1
+        self.teachers[0].bias.data += 1
+        self.backbone[2].p, self.net[1], self.criterion = 0, nn.ReLU(), nn.functional.l1_loss
 
     def on_save_checkpoint(self, checkpoint):
         checkpoint["saved"] = self.saved
@@ -299,8 +349,9 @@ def test_attributes_that_a_resume_loses_are_named():
             resumed(program, [2])
         return set(re.findall(r"`(model\.\S+?)`", next(each for each in said if "unbroken" in each)))
 
-    assert named(staged(Annealed, max_epochs=2)) == {"model.temperature", "model.shadows", "model.backbone.2.p"}
-    assert "model.net.0.bias_mask" in named(staged(Regression, pruning, max_epochs=2))
+    lost = {"temperature", "shadows", "criterion", "teachers[0].bias", "backbone.2.p", "net.1"}
+    assert named(staged(Annealed, max_epochs=2)) == {f"model.{name}" for name in lost}
+    assert "model.net.0.bias_orig" in named(staged(Regression, pruning, max_epochs=2))
 
 
 def test_an_asynchronous_writer_has_written_when_tune_looks():

@@ -65,7 +65,7 @@ class Progress:
             self._restored = record = checkpoint[KEY]
             trial.check_format(record["format"], FORMAT, "The trial's checkpoint")
             if record.get("snapshot") and self._recorder is not None:
-                self._recorder.go_on_from(record["snapshot"])
+                self._recorder.go_on_from(record["snapshot"], is_own=record["trial_id"] == self._trial_id)
         self._loaded = None
 
     def on_fit_start(self, trainer: Trainer) -> None:

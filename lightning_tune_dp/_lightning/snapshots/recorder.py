@@ -11,11 +11,10 @@ from typing import Any
 
 from lightning_tune_dp._lightning.data import loaders
 from lightning_tune_dp._lightning.internals import data as lightning_data
-from lightning_tune_dp._lightning.internals.namespaces import Trainer, namespace_of
+from lightning_tune_dp._lightning.internals.namespaces import Trainer
 from lightning_tune_dp._lightning.internals.position import Position
-from lightning_tune_dp._lightning.internals.sending import callbacks_of
 from lightning_tune_dp._lightning.internals.training import Fetcher
-from lightning_tune_dp._lightning.snapshots import leftovers
+from lightning_tune_dp._lightning.snapshots import leftovers, weight_averaging
 from lightning_tune_dp._lightning.snapshots.attributes import Attributes
 from lightning_tune_dp._lightning.snapshots.moments import Moment, Moments
 from lightning_tune_dp._ranks import call
@@ -37,6 +36,7 @@ class Recorder:
         """By the number of batches done: at the epoch's start, and wherever a loader may draw anew."""
         self._attributes: Attributes | None = None
         self._given: Snapshot | None = None
+        self._is_own = True
         self._to_repeat: set[str] = set()
 
     @contextmanager
@@ -70,17 +70,16 @@ class Recorder:
         is_ours = this_call is not None and this_call.has_trainer
         return {
             "epoch_ended": epoch_ended,
-            "accumulation": trainer.accumulate_grad_batches,
             "has_validated": self._position.has_validated,
             "ranks": this_call.channel.collect(own, "taking a snapshot") if this_call and is_ours else [own],
             "gradients": leftovers.gradients_of(trainer) if has_gradients else {},
             "metrics": leftovers.metrics_of(trainer) if trainer.is_global_zero else {},
-            "attributes": self._attributes.changes() if self._attributes and trainer.is_global_zero else None,
+            "attributes": self._attributes.capture() if self._attributes and trainer.is_global_zero else None,
         }
 
-    def go_on_from(self, snapshot: Snapshot) -> None:
+    def go_on_from(self, snapshot: Snapshot, *, is_own: bool) -> None:
         """Every rank calls this, once Lightning has loaded its own checkpoint and before it asks for the loaders."""
-        self._given = snapshot
+        self._given, self._is_own = snapshot, is_own
         self._requests = dict(self._own["requests"])
         self._to_repeat = set(self._requests)
 
@@ -112,25 +111,29 @@ class Recorder:
         run()
         if (given := self._given) is not None:  # it is the fit's last, but weight averaging has its end yet to come
             with self._position.training_no_further():
-                self._take_up_attributes()
+                self._attributes = Attributes(self._trainer)
+                with self._position.in_epoch(self._trainer.current_epoch - given["epoch_ended"]):
+                    weight_averaging.set_up_again(self._trainer, epoch_ended=True)
+                self._take_up_attributes(given)
                 leftovers.give_metrics(self._trainer, given["metrics"])
                 self._moments.restore(self._own["now"])
 
-    def _take_up_attributes(self) -> None:
-        if self._attributes is None:
-            self._attributes = Attributes(self._trainer)
-            if self._given is not None and self._given["attributes"]:
-                self._attributes.take_up(self._given["attributes"])
+    def _take_up_attributes(self, given: Snapshot) -> None:
+        if self._attributes and given["attributes"]:
+            self._attributes.take_up(given["attributes"], is_own=self._is_own)
 
     def _start_loaders(self, load_their_states: Callable[[], None]) -> None:
         self._set_up = self._moments.capture()
         load_their_states()
 
     def _start_epoch(self, start: Callable[[], None]) -> None:
-        self._take_up_attributes()
+        position, trainer = self._position, self._trainer
+        self._attributes = self._attributes or Attributes(trainer)
         if (given := self._given) is None:
             return start()
-        position, trainer = self._position, self._trainer
+        if self._is_in_mid_epoch:
+            weight_averaging.set_up_again(trainer, epoch_ended=False)
+        self._take_up_attributes(given)
         position.stop_restarting()
         if "val" in self._to_repeat:
             position.set_up_validation()
@@ -143,9 +146,6 @@ class Recorder:
         leftovers.give_metrics(trainer, given["metrics"])
         leftovers.give_gradients(trainer, given["gradients"])
         if self._is_in_mid_epoch:
-            scheduler = namespace_of(trainer).callbacks.GradientAccumulationScheduler  # it acts as an epoch starts
-            if any(isinstance(each, scheduler) for each in callbacks_of(trainer)):
-                trainer.accumulate_grad_batches = given["accumulation"]
             return position.tell_samplers_the_epoch()
         self._moments.restore(self._own["now"])
         return start()

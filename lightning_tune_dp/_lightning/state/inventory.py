@@ -159,12 +159,12 @@ def _slots(kind: type) -> list[str]:
 def _library_names(kind: type) -> frozenset[str]:
     names = set(vars(nn.Module())) if issubclass(kind, nn.Module) else set()
     for cls in set(kind.__mro__) - set(_own_classes(kind)):
-        names |= _private_names(cls)
+        names |= {name for name in names_used_by(cls) if name.startswith("_")}
     return frozenset(names)
 
 
 @lru_cache(maxsize=1024)
-def _private_names(cls: type) -> set[str]:
+def names_used_by(cls: type) -> set[str]:
     members = [getattr(member, "fget", member) for member in vars(cls).values()]
     codes = [inspect.unwrap(member).__code__ for member in members if isinstance(member, FunctionType)]
-    return {name for code in codes for name in code.co_names if name.startswith("_")}
+    return {name for code in codes for name in code.co_names}
