@@ -1,0 +1,51 @@
+"""A trial on cards that fails and is retried."""
+
+
+import pytest
+import torch
+from ray import tune
+from torch import nn
+
+from lightning_tune_dp import TuneDDPStrategy, TuneReportCallback, with_devices
+from tests.models import Regression, assert_same_weights, build, loader, trainer_for
+from tests.one_device import warnings_said
+from tests.searches import assert_no_errors, note, notes, search
+
+
+class Thawed(Regression):
+    def __init__(self, failure):
+        super().__init__()
+        self.failure = failure
+        self.net.insert(1, nn.Dropout(0.3))
+        self.net[0].requires_grad_(False)
+
+    def on_train_start(self):
+        self.shadow = torch.zeros(5000, device=self.device)
+
+    def on_train_epoch_start(self):
+        self.shadow += 1
+        if self.current_epoch == 1:
+            self.net[0].requires_grad_(True)
+        if self.current_epoch == 2 and self.global_rank == 1 and not self.failure.exists():
+            self.failure.touch()
+            raise RuntimeError("once")
+
+
+@pytest.mark.slow
+def test_a_retry_has_the_unbroken_weights_and_names_a_lost_tensor(cluster, tmp_path):
+    def train(config):
+        import lightning.pytorch as pl
+
+        strategy, callbacks = TuneDDPStrategy(split_batches=True), [TuneReportCallback()]
+        trainer = trainer_for(pl, 2, accelerator="gpu", strategy=strategy, callbacks=callbacks, max_epochs=4)
+        with warnings_said() as said:
+            trainer.fit(
+                model := build(pl, Thawed, tmp_path / config["name"]), loader(16, 8, shuffle=True), loader(4, 4)
+            )
+        torch.save(model.state_dict(), tmp_path / f"{config['name']}.pt")
+        note(tmp_path / "lost", [config["name"], any("`model.shadow`" in each for each in said)])
+
+    (tmp_path / "unbroken").touch()
+    assert_no_errors(search(with_devices(train, 2), {"name": tune.grid_search(["unbroken", "retried"])}, failures=1))
+    assert dict(notes(tmp_path / "lost")) == {"unbroken": False, "retried": True}
+    assert_same_weights(torch.load(tmp_path / "retried.pt"), torch.load(tmp_path / "unbroken.pt"))
