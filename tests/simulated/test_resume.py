@@ -1,6 +1,5 @@
 """A trial on cards that fails and is retried."""
 
-
 import pytest
 import torch
 from ray import tune
