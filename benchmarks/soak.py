@@ -15,7 +15,9 @@ import tempfile
 import threading
 from collections import Counter
 from contextlib import redirect_stdout, suppress
+from dataclasses import dataclass, replace
 from datetime import timedelta
+from itertools import pairwise
 
 import lightning.pytorch as pl
 import psutil
@@ -59,24 +61,44 @@ def train(config):
     pl.Trainer(strategy=strategy, callbacks=[TuneReportCallback()], **options).fit(Model(), data, validation)
 
 
-def weight_in(result):
-    return result["whole"] * 0.01 + result["fraction"]
+@dataclass
+class Report:
+    epoch: int
+    weight: float
+    is_saved: bool = False
+    """Tune asks for a result's checkpoint in a second call. If rank 0 dies before that, the result comes again."""
+
+    @classmethod
+    def of(cls, result):
+        return cls(result["training_iteration"], result["whole"] * 0.01 + result["fraction"])
+
+
+def are_right(reports, unharmed):
+    weights = {each.epoch: each.weight for each in unharmed}
+    return (
+        reports[0].epoch == 1
+        and all(later.epoch == earlier.epoch + earlier.is_saved for earlier, later in pairwise(reports))
+        and all(each.epoch in weights and abs(each.weight - weights[each.epoch]) < 1e-8 for each in reports)
+    )
 
 
 class Watcher(tune.Callback):
     def __init__(self, doomed=(), chance=None):
         self.doomed, self.chance = set(doomed), chance
-        self.samples, self.weights, self.victims, self.faults, self.retries = [], {}, [], Counter(), 0
-        self.restarted = set()
+        self.samples, self.reports, self.victims, self.faults, self.retries = [], {}, [], Counter(), 0
+        self.failed, self.restarted = set(), set()
 
     def on_trial_result(self, iteration, trials, trial, result, **info):
         number = trial.config["number"]
-        self.weights.setdefault(number, []).append(weight_in(result))
+        self.reports.setdefault(number, []).append(Report.of(result))
         if result["training_iteration"] == 1 and number % 5 == 0:
             self.samples.append(census())
         if number in self.doomed:  # it falls in this trial, between two, or in the next
             self.doomed.remove(number)
             threading.Timer(self.chance.uniform(0, 0.6), self.strike, [psutil.Process(result["pid"])]).start()
+
+    def on_trial_save(self, iteration, trials, trial, **info):
+        self.reports[trial.config["number"]][-1].is_saved = True
 
     def strike(self, rank_0):
         whom, how = self.chance.choice(["rank 0", "rank 1", "a loader worker"]), self.chance.choice(["KILL", "STOP"])
@@ -92,6 +114,9 @@ class Watcher(tune.Callback):
 
     def on_trial_recover(self, **info):
         self.retries += 1
+
+    def on_trial_error(self, iteration, trials, trial, **info):
+        self.failed.add(trial.config["number"])
 
 
 def census():
@@ -128,11 +153,12 @@ def search(trials, watcher, scheduler=None):
         ).fit()
         # Tune retries no trial whose reused actor has died before it began. Any other failure must stand.
         if results.errors and all(isinstance(error, ActorDiedError) for error in results.errors):
-            watcher.restarted = {each.config["number"] for each in results if each.error} - watcher.weights.keys()
+            watcher.restarted = watcher.failed - watcher.reports.keys()
         if results.errors and len(watcher.restarted) == results.num_errors:
             results = tune.Tuner.restore(results.experiment_path, trainable, restart_errored=True).fit()
-            for each in (each for each in results if each.config["number"] in watcher.restarted):
-                watcher.weights[each.config["number"]] = list(weight_in(each.metrics_dataframe))  # a copy has watched
+            for each in (each for each in results if each.config and each.config["number"] in watcher.restarted):
+                rows = each.metrics_dataframe.to_dict("records")  # a copy of the watcher has seen them
+                watcher.reports[each.config["number"]] = [replace(Report.of(row), is_saved=True) for row in rows]
         return results
 
 
@@ -154,17 +180,19 @@ def main():
     )
 
     ended = sum(bool(result.metrics.get("done")) and result.error is None for result in results)
-    right = sum(
-        all(abs(own - other) < 1e-8 for own, other in zip(weights, unharmed.weights[number % SEEDS], strict=False))
-        and len(weights) <= job.EPOCHS
-        for number, weights in watcher.weights.items()
-    )
-    whole, left = (
-        sum(len(each) == job.EPOCHS for each in watcher.weights.values()),
-        sum(map(is_running, watcher.victims)),
-    )
+    wrong = {
+        number: reports
+        for number, reports in watcher.reports.items()
+        if not are_right(reports, unharmed.reports[number % SEEDS])
+    }
+    right, left = len(watcher.reports) - len(wrong), sum(map(is_running, watcher.victims))
+    whole = sum(each[-1].epoch == job.EPOCHS for each in watcher.reports.values())
+    repeated = sum(len(each) - each[-1].epoch for each in watcher.reports.values())
     print(f"{ended} of {options.trials} trials ended, {whole} of them after all epochs; {results.num_errors} failed")
-    print(f"{right} reported each epoch once, with the weights of a run without faults")
+    print(f"{right} reported their epochs in order, with the weights of a run without faults")
+    for number, reports in wrong.items():
+        print(f"Trial {number} reported {reports}, and without faults {unharmed.reports[number % SEEDS]}")
+    print(f"{repeated} results came twice")
     print(f"{len(watcher.victims)} faults led to {watcher.retries} retries: {dict(sorted(watcher.faults.items()))}")
     print(f"{len(watcher.restarted)} trials lost their actor before they began, and were run by `Tuner.restore`")
     print(f"{left} of the processes that were struck are still there")

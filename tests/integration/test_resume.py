@@ -13,7 +13,17 @@ from ray.tune.schedulers import FIFOScheduler, PopulationBasedTraining, Resource
 
 from lightning_tune_dp import TuneDDPStrategy, TuneFSDPStrategy, TuneReportCallback, with_devices
 from tests.models import CAN_SHARD, QUIET, Regression, assert_same_weights, build, from_every_rank, loader, trainer_for
-from tests.searches import assert_no_errors, first_time, history, note, notes, run_python, search, wait_until
+from tests.searches import (
+    assert_no_errors,
+    first_time,
+    history,
+    is_running,
+    note,
+    notes,
+    run_python,
+    search,
+    wait_until,
+)
 
 pytestmark = pytest.mark.usefixtures("cluster")
 PL = lightning.pytorch
@@ -138,6 +148,26 @@ def test_a_kill_while_writing_resumes_only_the_fit_that_wrote_the_checkpoint(tmp
     assert_same_weights(final_weights(results[0]), unbroken())
     program = f"import sys, torch; torch.load({results[0].checkpoint.path + '/checkpoint'!r}, weights_only=True)"
     run_python("-c", f"{program}; assert 'lightning_tune_dp' not in sys.modules")
+
+
+@pytest.mark.slow
+def test_a_kill_between_a_result_and_its_checkpoint_repeats_the_result_and_no_training(tmp_path):
+    class Kill(tune.Callback):
+        def on_trial_result(self, result, **info):
+            if result["training_iteration"] == 2 and first_time(tmp_path / "kill"):
+                os.kill(result["pid"], signal.SIGKILL)
+                wait_until(lambda: not is_running(result["pid"]))
+
+    def train(config):
+        fit_in_trial(build(PL, Scheduled, tmp_path / "journal"), loader(29, 7, shuffle=True), max_epochs=3)
+
+    results = search(with_devices(train, 2), failures=1, callbacks=[Kill()])
+    assert_no_errors(results)
+    rows = history(results[0])
+    assert [row["training_iteration"] for row in rows] == [1, 2, 2, 3]
+    assert rows[1]["val_loss"] == rows[2]["val_loss"]
+    assert notes(tmp_path / "journal").count([1, 0]) == 1
+    assert_same_weights(final_weights(results[0]), unbroken(shuffle=True, max_epochs=3))
 
 
 @pytest.mark.slow
