@@ -8,7 +8,7 @@ import copy
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -17,13 +17,19 @@ import torch
 from lightning_tune_dp._lightning.internals import results as lightning_results
 from lightning_tune_dp._lightning.internals.namespaces import Trainer
 from lightning_tune_dp._lightning.internals.results import Entry, Results
+from lightning_tune_dp._lightning.metrics.epoch_sums import (
+    EqualSteps,
+    add_sums,
+    constant_in,
+    set_as_on_one_device,
+    sums_of,
+)
 from lightning_tune_dp._lightning.metrics.piece_values import Held
 from lightning_tune_dp._lightning.metrics.pooling import Part, pool
 from lightning_tune_dp._ranks.transport.channel import Channel
 from lightning_tune_dp._upstream import Seam, replaced
 
 _NEUTRAL = {"mean": 0.0, "sum": 0.0, "max": -math.inf, "min": math.inf}
-_COMBINE = {"max": torch.maximum, "min": torch.minimum}
 _HOOKS_FOR_EACH_BATCH = ("step", "batch", "backward", "zero_grad")
 
 
@@ -43,22 +49,6 @@ class Recipe(NamedTuple):
 
 Keys = dict[str, Recipe | None]
 """Each key's recipe comes along the first time."""
-
-
-@dataclass
-class _EqualSteps:
-    """A mean in which all steps weigh the same, as they do when `batch_size` is a constant of the user's."""
-
-    total: Any = 0.0
-    shares: float = 0.0
-    sizes: set[tuple[int, int, int]] = field(default_factory=set)
-    """Each `batch_size` that was logged, with the samples that the slice or the piece really had, and the batch's."""
-    before: tuple[Any, Any] = (0.0, 0.0)
-    """The weighted sum and the weight of the epoch's earlier steps, as one device has counted them."""
-
-    def part(self, batch_size: int) -> Part:
-        shares = self.shares + float(self.before[1]) / batch_size
-        return (float(self.total) + float(self.before[0]) / batch_size) / shares, shares
 
 
 class HandedOver(NamedTuple):
@@ -83,7 +73,7 @@ class LoggedValues:
         self._told: set[str] = set()
         self._devices: dict[str, torch.device] = {}
         self._new_step_keys: dict[str, None] = {}
-        self._equal_steps: dict[str, _EqualSteps] = {}
+        self._equal_steps: dict[str, EqualSteps] = {}
         self._carried: dict[str, list[Any]] = {}
         """The sums of an epoch that was begun by other processes, until their keys are logged here."""
 
@@ -150,7 +140,7 @@ class LoggedValues:
             self._equal_steps.pop(key, None)
         elif self.slice is not None and key not in self._equal_steps and _is_a_mean(results[key], options):
             entry = results[key]
-            self._equal_steps[key] = _EqualSteps(before=(entry.value.clone(), entry.cumulated_batch_size.clone()))
+            self._equal_steps[key] = EqualSteps(before=(entry.value.clone(), entry.cumulated_batch_size.clone()))
         # Lightning moves the entry to the value's device each time, which is most of what `self.log` costs.
         stays = key in results and self._devices.get(key) == value.device
         with replaced(results[key], "to", _unchanged) if stays else nullcontext():
@@ -166,7 +156,7 @@ class LoggedValues:
         if options["on_step"] and results.training:
             self._new_step_keys[key] = None
         if _is_a_mean(results[key], options):
-            mean = self._equal_steps.setdefault(key, _EqualSteps())
+            mean = self._equal_steps.setdefault(key, EqualSteps())
             samples, share = self.slice
             mean.total, mean.shares = mean.total + value.detach().double() * share, mean.shares + share
             sizes = piece_sizes or [(options["batch_size"] or results.batch_size or 1, samples)]
@@ -207,12 +197,7 @@ class LoggedValues:
         sums = dict(self._carried)
         for key, entry in lightning_results.active(self._trainer).valid_items():
             if entry.meta.on_epoch and entry.is_tensor and self._counts(key):
-                weight = entry.cumulated_batch_size.item() if self._recipes[key].reduction == "mean" else 0
-                mean = self._equal_steps.get(key, _EqualSteps())
-                earlier, earlier_weight = map(float, mean.before)
-                since = entry.value.item() - earlier, weight - earlier_weight
-                sums[key] = [(earlier, earlier_weight, 0.0, 0.0, [])] if earlier_weight else []
-                sums[key].append((*since, float(mean.total), mean.shares, sorted(mean.sizes)))
+                sums[key] = sums_of(entry, self._recipes[key].reduction, self._equal_steps.get(key, EqualSteps()))
         return sums
 
     def carry_on(self, everyone: Sequence[Mapping[str, list[Any]]]) -> None:
@@ -221,13 +206,8 @@ class LoggedValues:
             self._carried[key] = [*self._carried.get(key, ()), *sums]
 
     def _add_carried(self, key: str, entry: Entry) -> None:
-        reduction, mean = self._recipes[key].reduction, _EqualSteps()
-        for value, weight, total, shares, sizes in self._carried.pop(key):
-            entry.value = _COMBINE.get(reduction, torch.add)(entry.value, entry.value.new_full((), value))
-            if reduction == "mean":
-                entry.cumulated_batch_size = entry.cumulated_batch_size + weight
-                before = mean.before if shares else (mean.before[0] + value, mean.before[1] + weight)
-                mean = _EqualSteps(mean.total + total, mean.shares + shares, mean.sizes.union(sizes), before)
+        reduction = self._recipes[key].reduction
+        mean = add_sums(entry, reduction, self._carried.pop(key))
         if reduction == "mean":
             self._equal_steps[key] = mean
 
@@ -239,7 +219,7 @@ class LoggedValues:
         everyone = self._channel.gather((self._tell(dict(results.valid_items())), own), "handing over logged values")
         for key, reduction in self.agree_on([keys for keys, _ in everyone]).items():
             if parts := [part for _, theirs in everyone for part in theirs.get(key, ())]:
-                _set_as_on_one_device(results[key], reduction, parts)
+                set_as_on_one_device(results[key], reduction, parts)
         entries = list(map(dict, lightning_results.of_all_loops(self._trainer)))
         return HandedOver(entries, self._recipes, self._carried)
 
@@ -273,7 +253,7 @@ class LoggedValues:
                     lightning_results.set_epoch_value(entry, parts[0])
                 continue
             stepwise = [theirs[key] for _, _, theirs in everyone if key in theirs]
-            if batch_size := _constant_in({size for mean in stepwise for size in mean.sizes}):
+            if batch_size := constant_in({size for mean in stepwise for size in mean.sizes}):
                 parts = [mean.part(batch_size) for mean in stepwise if mean.shares or mean.before[1]]
             if reduction == "sum" and not _is_for_each_batch(recipe.hook) and (whole or not recipe.asks_for_sync):
                 reduction = "mean" if len({value for value, _ in parts}) == 1 or "end" not in recipe.hook else "sum"
@@ -330,23 +310,3 @@ def _is_a_mean(entry: Entry, options: Mapping[str, Any]) -> bool:
 
 def _is_for_each_batch(hook: str) -> bool:
     return any(word in hook for word in _HOOKS_FOR_EACH_BATCH)
-
-
-def _set_as_on_one_device(entry: Entry, reduction: str, parts: Sequence[Any]) -> None:
-    """`parts` are those of `sums_so_far`."""
-    if batch_size := _constant_in({size for *_, sizes in parts for size in sizes}):
-        parts = [(each[2] * batch_size, each[3] * batch_size) if each[3] else each for each in parts]
-    combine: Any = {"max": max, "min": min}.get(reduction, sum)
-    entry.value = entry.value.new_full((), combine(each[0] for each in parts))
-    if reduction == "mean":
-        entry.cumulated_batch_size = entry.cumulated_batch_size.new_full((), round(sum(each[1] for each in parts)))
-    lightning_results.set_epoch_value(entry, None)
-
-
-def _constant_in(sizes: set[tuple[int, int, int]]) -> int | None:
-    """The logged `batch_size`, if it never changed and does not simply go with the samples, as tokens do."""
-    if len({logged for logged, _, _ in sizes}) != 1:
-        return None
-    logged, real, _ = next(iter(sizes))
-    goes_with_them = len({each for _, each, _ in sizes}) == 1 and logged % real == 0
-    return logged if not goes_with_them or real != logged == max(batch for _, _, batch in sizes) else None
