@@ -8,7 +8,7 @@ from torch import nn
 from lightning_tune_dp import TuneDDPStrategy, TuneReportCallback, with_devices
 from tests.models import Regression, assert_same_weights, build, loader, trainer_for
 from tests.one_device import warnings_said
-from tests.searches import assert_no_errors, note, notes, search
+from tests.searches import assert_no_errors, first_time, note, notes, search
 
 
 class Thawed(Regression):
@@ -25,8 +25,7 @@ class Thawed(Regression):
         self.shadow += 1
         if self.current_epoch == 1:
             self.net[0].requires_grad_(True)
-        if self.current_epoch == 2 and self.global_rank == 1 and not self.failure.exists():
-            self.failure.touch()
+        if self.current_epoch == 2 and self.global_rank == 1 and first_time(self.failure):
             raise RuntimeError("once")
 
 

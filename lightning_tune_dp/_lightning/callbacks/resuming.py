@@ -59,13 +59,17 @@ class Progress:
         if self._records and self._recorder is not None:
             self.changes.enter_context(self._recorder.attached())
 
+    def _is_own(self, record: dict[str, Any]) -> bool:
+        """As against a donor's under PBT."""
+        return bool(record["trial_id"] == self._trial_id)
+
     def on_load(self, checkpoint: dict[str, Any]) -> None:
         """If the user passed a `ckpt_path`, Lightning has loaded that in place of ours."""
         if checkpoint is self._loaded:
             self._restored = record = checkpoint[KEY]
             trial.check_format(record["format"], FORMAT, "The trial's checkpoint")
             if record.get("snapshot") and self._recorder is not None:
-                self._recorder.go_on_from(record["snapshot"], is_own=record["trial_id"] == self._trial_id)
+                self._recorder.go_on_from(record["snapshot"], is_own=self._is_own(record))
         self._loaded = None
 
     def on_fit_start(self, trainer: Trainer) -> None:
@@ -78,9 +82,7 @@ class Progress:
             self.reports, trainer.should_stop = self._restored["reports"], self._restored["should_stop"]
             trainer.callback_metrics.update(self._restored["metrics"])
             if self._restored.get("pieces") and hasattr(trainer.strategy, "resume_pieces"):
-                trainer.strategy.resume_pieces(
-                    self._restored["pieces"], is_own=self._restored["trial_id"] == self._trial_id
-                )
+                trainer.strategy.resume_pieces(self._restored["pieces"], is_own=self._is_own(self._restored))
             # A sanity check would clear them, and the fit that wrote the checkpoint has passed it.
             self.changes.enter_context(replaced(trainer, "num_sanity_val_steps", 0))
 
@@ -88,7 +90,7 @@ class Progress:
         record, self._restored = self._restored, None
         if record is None:
             return
-        if record["trial_id"] != self._trial_id:
+        if not self._is_own(record):
             _apply_mutations(trainer, record["optimizer_settings"], _last_fit[trainer][1])
         if record.get("snapshot"):
             return
