@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lightning_tune_dp._lightning.data import dealing
-from lightning_tune_dp._lightning.metrics.pooling import pool
+from lightning_tune_dp._lightning.step.logged.pooling import pool
 
 seeded = settings(derandomize=True, max_examples=200, deadline=None, database=None)
 sizes, batch_sizes, rank_counts = st.integers(0, 200), st.integers(1, 40), st.integers(1, 9)

@@ -8,11 +8,11 @@ from typing import Any
 
 from typing_extensions import override
 
-from lightning_tune_dp._lightning.callbacks import resuming
 from lightning_tune_dp._lightning.callbacks.base import Callback, describe_logged
 from lightning_tune_dp._lightning.internals import sending
 from lightning_tune_dp._lightning.internals.namespaces import LightningModule, Trainer
 from lightning_tune_dp._lightning.internals.training import TrainingLoop
+from lightning_tune_dp._lightning.resume.progress import Progress
 from lightning_tune_dp._log import log
 from lightning_tune_dp._tune import reporting, trial
 from lightning_tune_dp._tune.request import check_count
@@ -69,7 +69,7 @@ class TuneReportCallback(Callback):
         self._forget_call()
 
     def _forget_call(self) -> None:
-        self._progress: resuming.Progress | None = None
+        self._progress: Progress | None = None
         self._postponed: list[dict[str, float] | None] = []
         """The metrics of each report that waits for the end of its step or its epoch, or None to take them then."""
         self._warned = False
@@ -100,9 +100,9 @@ class TuneReportCallback(Callback):
             first = next(
                 callback for callback in sending.callbacks_of(trainer) if isinstance(callback, TuneReportCallback)
             )
-            self._follow(trainer, resuming.Progress(trainer, None if first is self else first._progress))
+            self._follow(trainer, Progress(trainer, None if first is self else first._progress))
 
-    def _follow(self, trainer: Trainer, progress: resuming.Progress) -> None:
+    def _follow(self, trainer: Trainer, progress: Progress) -> None:
         self._progress, loop = progress, TrainingLoop(trainer)
 
         def then_report(run: Callable[..., None], *args: Any, epoch_ended: bool) -> None:
@@ -114,13 +114,13 @@ class TuneReportCallback(Callback):
         for seam, epoch_ended in ((loop.step_end, False), (loop.epoch_completed, True)):
             progress.changes.enter_context(seam.wrapped(partial(then_report, epoch_ended=epoch_ended)))
 
-    def leave_ranks(self) -> resuming.Progress | None:
+    def leave_ranks(self) -> Progress | None:
         """Before a step, when no report waits. The result is for `join_ranks` on each of the next."""
         progress = self._progress
         self._end_call()
         return progress
 
-    def join_ranks(self, trainer: Trainer, progress: resuming.Progress | None) -> None:
+    def join_ranks(self, trainer: Trainer, progress: Progress | None) -> None:
         if progress is not None:
             progress.attach()
             self._follow(trainer, progress)
@@ -187,7 +187,7 @@ class TuneReportCallback(Callback):
     def _report(
         self,
         trainer: Trainer,
-        progress: resuming.Progress,
+        progress: Progress,
         metrics: dict[str, float] | None,
         *,
         epoch_ended: bool,

@@ -9,7 +9,7 @@ from torch.utils.data import DataLoader, default_collate, get_worker_info
 
 from lightning_tune_dp._lightning.data import dealing
 from lightning_tune_dp._lightning.data.batches import size_of
-from lightning_tune_dp._lightning.state.inventory import Inventory
+from lightning_tune_dp._lightning.effects.inventory import Inventory
 from lightning_tune_dp._ranks.process import randomness
 from lightning_tune_dp._ranks.process.randomness import RandomState
 from lightning_tune_dp._ranks.transport.digests import digest

@@ -45,7 +45,7 @@ def own_or_stand_in(pieces: list[list[range]], rank: int) -> list[range]:
 
 @dataclass(frozen=True)
 class Dealer:
-    """Turns the batches that one device would see into steps, each a list of the ranks' parts."""
+    """PieceRuns the batches that one device would see into steps, each a list of the ranks' parts."""
 
     ranks: int
     split_batches: bool

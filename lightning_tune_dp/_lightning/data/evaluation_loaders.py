@@ -12,9 +12,9 @@ import torch
 from torch.utils.data import DataLoader
 
 from lightning_tune_dp._lightning.data import collating, loaders
-from lightning_tune_dp._lightning.data.cutter import Cutter
 from lightning_tune_dp._lightning.data.dealing import Dealer
 from lightning_tune_dp._lightning.data.noise import Noise
+from lightning_tune_dp._lightning.data.piece_loading import PieceLoading
 from lightning_tune_dp._lightning.data.pieces import Samples
 from lightning_tune_dp._lightning.data.streams import Stream
 from lightning_tune_dp._lightning.internals import data as lightning_data
@@ -29,22 +29,29 @@ _ALL_PIECES_HERE = Dealer(1, split_batches=True)
 
 
 def for_evaluation(
-    loader: Any, call: Call, noise: Noise, cutter: Cutter | None, *, deal: bool, zipped: bool, watches: bool
+    loader: Any,
+    call: Call,
+    noise: Noise,
+    piece_loading: PieceLoading | None,
+    *,
+    deal: bool,
+    zipped: bool,
+    watches: bool,
 ) -> "Loader":
     """The positions of loaders that Lightning zips together are not those of the steps, so all ranks read them all."""
     deal = not loaders.shards_itself(loader, call) and deal
     if deal and not zipped and loaders.has_indices(loader) and loaders.length_of(loader) is not None:
-        return _IndexedLoader(loader, call, noise, cutter, watches=watches)
-    return _StreamedLoader(loader, call, noise, cutter, deal=deal)
+        return _IndexedLoader(loader, call, noise, piece_loading, watches=watches)
+    return _StreamedLoader(loader, call, noise, piece_loading, deal=deal)
 
 
 class _IndexedLoader(loaders.IndexedLoader):
     repeated = False
 
     def __init__(
-        self, loader: DataLoader[Any], call: Call, noise: Noise, cutter: Cutter | None, *, watches: bool
+        self, loader: DataLoader[Any], call: Call, noise: Noise, piece_loading: PieceLoading | None, *, watches: bool
     ) -> None:
-        super().__init__(loader, call, noise, cutter, watches=watches)
+        super().__init__(loader, call, noise, piece_loading, watches=watches)
         self.limit = math.inf
         self.wants_all = self.has_all = False
         """Whether this rank is to load every batch from the next pass on, and whether it does in this one."""
@@ -74,7 +81,7 @@ class _IndexedLoader(loaders.IndexedLoader):
         return self._positions(own, self._passes)
 
     def _load_own(self, **attributes: Any) -> Iterator[Any]:
-        if self.cutter is not None:
+        if self.piece_loading is not None:
             return self.load_pieces(self._start_sampler, _ALL_PIECES_HERE, **attributes)
         rank = 0 if self.has_all else self.call.rank
         watched = None if self.has_all else self.watched
@@ -99,7 +106,7 @@ class _IndexedLoader(loaders.IndexedLoader):
     def _own_indices(self) -> Iterator[Any]:
         for position, indices in enumerate(self._agreed()):
             if self._is_mine(position):
-                yield indices if self.cutter is None else self.cutter.order(indices, position)
+                yield indices if self.piece_loading is None else self.piece_loading.order(indices, position)
 
     def _is_mine(self, position: int) -> bool:
         return self.has_all or position % self.call.world_size == self.call.rank
@@ -112,8 +119,10 @@ class _IndexedLoader(loaders.IndexedLoader):
 class _StreamedLoader(Stream):
     has_all = True
 
-    def __init__(self, loader: Any, call: Call, noise: Noise, cutter: Cutter | None, *, deal: bool) -> None:
-        super().__init__(loader, call, noise, cutter, deal=deal)
+    def __init__(
+        self, loader: Any, call: Call, noise: Noise, piece_loading: PieceLoading | None, *, deal: bool
+    ) -> None:
+        super().__init__(loader, call, noise, piece_loading, deal=deal)
         self.limit = math.inf
         self.wants_all = False
         self.repeated = False
@@ -166,7 +175,11 @@ class _StreamedLoader(Stream):
         while this_pass == self._passes and (taken := list(islice(batches, 1))):
             position += 1
             self._is_read = position >= self.limit
-            yield self.cutter.of_samples(taken[0]) if self.cutter and isinstance(taken[0], Samples) else taken[0]
+            yield (
+                self.piece_loading.of_samples(taken[0])
+                if self.piece_loading and isinstance(taken[0], Samples)
+                else taken[0]
+            )
         self._is_read = True
         # Lightning closes a loader's books only on ranks that have had something from it.
         missing = (self.length or 1) - position if this_pass != self._passes or not self.dealt else 0

@@ -9,9 +9,9 @@ from typing import Any
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 from lightning_tune_dp._lightning.data.collating import Collated, Collator, generators_in
-from lightning_tune_dp._lightning.data.cutter import Cutter
 from lightning_tune_dp._lightning.data.dealing import Dealer
 from lightning_tune_dp._lightning.data.noise import Noise
+from lightning_tune_dp._lightning.data.piece_loading import PieceLoading
 from lightning_tune_dp._lightning.data.pieces import Order, Uncut
 from lightning_tune_dp._ranks.call import Call
 from lightning_tune_dp._ranks.internals import torch_internals
@@ -84,8 +84,8 @@ def shards_itself(loader: Any, call: Call) -> bool:
 class RankLoader:
     """Lightning iterates over this, and reads the attributes of the user's loader through it."""
 
-    def __init__(self, original: Any, call: Call, noise: Noise, cutter: Cutter | None) -> None:
-        self.original, self.call, self.noise, self.cutter = original, call, noise, cutter
+    def __init__(self, original: Any, call: Call, noise: Noise, piece_loading: PieceLoading | None) -> None:
+        self.original, self.call, self.noise, self.piece_loading = original, call, noise, piece_loading
         self.dealt: bool | None = True
         """False if each rank has data of its own. None for a stream that has not been looked at yet."""
 
@@ -110,9 +110,9 @@ class IndexedLoader(RankLoader):
     """Reads a copy of the user's DataLoader that is given this rank's indices."""
 
     def __init__(
-        self, original: DataLoader[Any], call: Call, noise: Noise, cutter: Cutter | None, *, watches: bool
+        self, original: DataLoader[Any], call: Call, noise: Noise, piece_loading: PieceLoading | None, *, watches: bool
     ) -> None:
-        super().__init__(original, call, noise, cutter)
+        super().__init__(original, call, noise, piece_loading)
         self.watched = generators_in(original) if watches and call.rank == 1 else None
         self.depth = original.num_workers * (original.prefetch_factor or 0)
         """How many batches of indices the loader takes ahead of those that it has yielded."""
@@ -129,12 +129,12 @@ class IndexedLoader(RankLoader):
     def load_pieces(
         self, orders: Callable[[], Iterator[Order]], dealer: Dealer, key: object = None, **attributes: Any
     ) -> Iterator[Uncut]:
-        assert self.cutter is not None
-        attributes |= self.cutter.start_pass(self.as_lightning_left_it(), dealer, key)
+        assert self.piece_loading is not None
+        attributes |= self.piece_loading.start_pass(self.as_lightning_left_it(), dealer, key)
         if self._source is None or not torch_internals.has_live_workers(self._source):
             attributes |= {"batch_sampler": Indices(orders), "in_order": True}
             self._source = torch_internals.copy_of_loader(self.original, **attributes)
-        return map(self.cutter.next_ordered, iter(self._source))
+        return map(self.piece_loading.next_ordered, iter(self._source))
 
     def _note_noise(self, collated: Collated) -> Collated:
         self.noise.drawn_by_data |= collated.has_drawn

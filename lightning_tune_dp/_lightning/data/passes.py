@@ -11,8 +11,8 @@ import torch
 from torch.utils.data import BatchSampler, DataLoader
 
 from lightning_tune_dp._lightning.data import loaders
-from lightning_tune_dp._lightning.data.cutter import Cutter
 from lightning_tune_dp._lightning.data.noise import Noise
+from lightning_tune_dp._lightning.data.piece_loading import PieceLoading
 from lightning_tune_dp._lightning.data.worker_copies import WorkerCopies
 from lightning_tune_dp._ranks.call import Call
 from lightning_tune_dp._ranks.internals import torch_internals
@@ -39,9 +39,9 @@ class PassLoader(loaders.IndexedLoader):
     """Keeps track of the batches of indices that have been read and not yet trained on."""
 
     def __init__(
-        self, original: DataLoader[Any], call: Call, noise: Noise, cutter: Cutter | None, *, watches: bool
+        self, original: DataLoader[Any], call: Call, noise: Noise, piece_loading: PieceLoading | None, *, watches: bool
     ) -> None:
-        super().__init__(original, call, noise, cutter, watches=watches)
+        super().__init__(original, call, noise, piece_loading, watches=watches)
         self.lists_samples = original.batch_sampler is not None or isinstance(original.sampler, BatchSampler)
         self.largest_batch = 1
         self.name = f"loader {call.channel.new_topic()}"
@@ -55,7 +55,7 @@ class PassLoader(loaders.IndexedLoader):
 
     def rest(self) -> Rest:
         indices = chain(list(self._untrained), self._unread)
-        return Rest(self._done, self.cutter and self.cutter.key_of_the_pass, indices)
+        return Rest(self._done, self.piece_loading and self.piece_loading.key_of_the_pass, indices)
 
     def begin_pass(self) -> dict[str, Any]:
         """Returns what a copy of the loader needs for it."""

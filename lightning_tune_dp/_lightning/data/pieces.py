@@ -11,8 +11,8 @@ from torch.utils.data import DataLoader, Dataset, get_worker_info
 from lightning_tune_dp._lightning.data import dealing
 from lightning_tune_dp._lightning.data.batches import size_of
 from lightning_tune_dp._lightning.data.collating import Collated, Collator, generators_in
-from lightning_tune_dp._lightning.data.cutting import WHOLE
 from lightning_tune_dp._lightning.data.parcels import Parcel
+from lightning_tune_dp._lightning.data.piece_size import WHOLE
 from lightning_tune_dp._ranks.internals import torch_internals
 from lightning_tune_dp._ranks.process import randomness
 from lightning_tune_dp._ranks.transport.channel import Channel

@@ -12,9 +12,9 @@ from torch.utils.data import DataLoader
 
 from lightning_tune_dp._lightning.data import loaders
 from lightning_tune_dp._lightning.data.collating import WholeAndSlice
-from lightning_tune_dp._lightning.data.cutter import Cutter
 from lightning_tune_dp._lightning.data.dealing import Dealer
 from lightning_tune_dp._lightning.data.noise import Noise
+from lightning_tune_dp._lightning.data.piece_loading import PieceLoading
 from lightning_tune_dp._lightning.data.pieces import Samples
 from lightning_tune_dp._lightning.internals import data as lightning_data
 from lightning_tune_dp._log import log
@@ -25,9 +25,11 @@ from lightning_tune_dp._upstream import replaced
 
 
 class Stream(loaders.RankLoader):
-    def __init__(self, original: Any, call: Call, noise: Noise, cutter: Cutter | None, *, deal: bool) -> None:
+    def __init__(
+        self, original: Any, call: Call, noise: Noise, piece_loading: PieceLoading | None, *, deal: bool
+    ) -> None:
         """Without `deal` it is left alone: each rank takes what it reads, with random numbers of its own."""
-        super().__init__(original, call, noise, cutter)
+        super().__init__(original, call, noise, piece_loading)
         lengths = call.channel.gather(loaders.length_of(original), "comparing loaders")
         self.length = None if None in lengths else max(length or 0 for length in lengths)
         self.dealt = None if deal and len(set(lengths)) == 1 else False
@@ -60,9 +62,9 @@ class Stream(loaders.RankLoader):
 
     def read_uncut(self, dealer: Dealer) -> Iterator[Any]:
         """`Samples`, if there are to be pieces and it can give them."""
-        if self.cutter is None or not self.collates:
+        if self.piece_loading is None or not self.collates:
             return self.read()
-        self.cutter.start_pass(self.original, dealer)
+        self.piece_loading.start_pass(self.original, dealer)
         return self.read(Samples)
 
     def _with_noise(self, batches: Iterator[Any]) -> Iterator[Any]:

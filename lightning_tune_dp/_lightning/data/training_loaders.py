@@ -13,9 +13,9 @@ from torch.utils.data import BatchSampler, DataLoader
 from lightning_tune_dp._lightning.data import dealing, loaders
 from lightning_tune_dp._lightning.data.batches import Slice, size_of
 from lightning_tune_dp._lightning.data.collating import Collated, Collator, Slicer, WholeAndSlice
-from lightning_tune_dp._lightning.data.cutter import Cutter
 from lightning_tune_dp._lightning.data.noise import Noise
 from lightning_tune_dp._lightning.data.passes import PassLoader
+from lightning_tune_dp._lightning.data.piece_loading import PieceLoading
 from lightning_tune_dp._lightning.data.pieces import Samples
 from lightning_tune_dp._lightning.data.streams import Stream
 from lightning_tune_dp._lightning.notices import Notices
@@ -29,7 +29,7 @@ def for_training(
     noise: Noise,
     notices: Notices,
     dealer: dealing.Dealer,
-    cutter: Cutter | None,
+    piece_loading: PieceLoading | None,
     *,
     deal: bool,
 ) -> loaders.RankLoader:
@@ -48,13 +48,13 @@ def for_training(
                 "devices.",
             )
     if not (deal and loaders.has_indices(loader)):
-        return _StreamedLoader(loader, call, noise, notices, dealer, cutter, deal=deal)
+        return _StreamedLoader(loader, call, noise, notices, dealer, piece_loading, deal=deal)
     if loader.batch_sampler is not None or isinstance(sampler, BatchSampler):
         drop_last = bool(getattr(sampler, "drop_last", False))
         dealer = replace(dealer, may_regroup=type(sampler) is BatchSampler, drop_last=drop_last)
     elif dealer.split_batches:
         _warn_of_whole_batches(loader, notices)
-    return _IndexedLoader(loader, call, noise, dealer, cutter)
+    return _IndexedLoader(loader, call, noise, dealer, piece_loading)
 
 
 def _warn_of_whole_batches(loader: Any, notices: Notices) -> None:
@@ -101,9 +101,14 @@ class _IndexedLoader(PassLoader):
     """Rank 0 reads the user's own sampler, just when one device would, and posts each step's indices to the others."""
 
     def __init__(
-        self, loader: DataLoader[Any], call: Call, noise: Noise, dealer: dealing.Dealer, cutter: Cutter | None
+        self,
+        loader: DataLoader[Any],
+        call: Call,
+        noise: Noise,
+        dealer: dealing.Dealer,
+        piece_loading: PieceLoading | None,
     ) -> None:
-        super().__init__(loader, call, noise, cutter, watches=dealer.split_batches)
+        super().__init__(loader, call, noise, piece_loading, watches=dealer.split_batches)
         self._dealer = dealer
         self._topic = f"the indices of {self.name}"
         self._passes = self._read = 0
@@ -123,7 +128,7 @@ class _IndexedLoader(PassLoader):
         self._ahead.clear()
         self._loading.clear()
         attributes = self.begin_pass()
-        if self.cutter is not None:
+        if self.piece_loading is not None:
             uncut = self.load_pieces(
                 self._start_sampler, self._dealer, self.this_pass and self.this_pass.key, **attributes
             )
@@ -158,9 +163,9 @@ class _IndexedLoader(PassLoader):
             parts = call.channel.take(self._topic, (self._passes, step))[0] if call.rank else self._ahead.popleft()
             if parts is None:
                 return
-            if self.cutter is not None:
+            if self.piece_loading is not None:
                 whole = [index for part in parts for index in part]
-                yield self.cutter.order(whole if self.lists_samples else whole[0], done + step)
+                yield self.piece_loading.order(whole if self.lists_samples else whole[0], done + step)
                 continue
             self._loading.append(parts)
             own = dealing.share_of(parts, call.rank).indices
@@ -197,11 +202,11 @@ class _StreamedLoader(Stream):
         noise: Noise,
         notices: Notices,
         dealer: dealing.Dealer,
-        cutter: Cutter | None,
+        piece_loading: PieceLoading | None,
         *,
         deal: bool,
     ) -> None:
-        super().__init__(loader, call, noise, cutter, deal=deal)
+        super().__init__(loader, call, noise, piece_loading, deal=deal)
         self._dealer, self._notices = dealer, notices
         self._started: Iterator[Any] | None = None
 
@@ -216,7 +221,7 @@ class _StreamedLoader(Stream):
         return self._dealer.count_steps(batches) if self.dealt else batches
 
     def __iter__(self) -> Iterator[Slice]:
-        if self.cutter is not None:
+        if self.piece_loading is not None:
             return map(self._uncut, self._slices(self.read_uncut(self._dealer)))
         slices = self._dealer.split_batches and self.collates and self.dealt is not False
         started, self._started = self._started, None
@@ -225,9 +230,9 @@ class _StreamedLoader(Stream):
         )
 
     def _uncut(self, own: Slice) -> Slice:
-        if self.cutter is None or not isinstance(own.batch, Samples):
+        if self.piece_loading is None or not isinstance(own.batch, Samples):
             return own
-        return replace(own, batch=self.cutter.of_samples(own.batch, alone=not self.dealt))
+        return replace(own, batch=self.piece_loading.of_samples(own.batch, alone=not self.dealt))
 
     def _slices(self, batches: Iterator[Any]) -> Iterator[Slice]:
         ended = repeat((None, _Loaded(0, has_batch=False, has_ended=True)))

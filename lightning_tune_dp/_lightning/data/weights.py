@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from lightning_tune_dp._lightning.data.pieces import Piece
-from lightning_tune_dp._lightning.state import user_code
+from lightning_tune_dp._lightning.effects import user_code
 
 LossWeight = Callable[[Any], Any]
 

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset
 
-from lightning_tune_dp._lightning.state import snapshot
-from lightning_tune_dp._lightning.state.inventory import ATOMS, attributes_of, can_hold_state
+from lightning_tune_dp._lightning.effects import snapshot
+from lightning_tune_dp._lightning.effects.inventory import ATOMS, attributes_of, can_hold_state
 
 _MOST_ITEMS = 100
 """Of a longer container only the entries are watched, since this happens in every epoch."""

@@ -11,7 +11,7 @@ from lightning_tune_dp._upstream import Seam, assign, replaced
 
 
 def choice_seam(trainer: Trainer) -> Seam:
-    """Turns "best" or "last" into a path."""
+    """PieceRuns "best" or "last" into a path."""
     return Seam(trainer._checkpoint_connector, "_select_ckpt_path")
 
 

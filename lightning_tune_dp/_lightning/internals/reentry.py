@@ -21,7 +21,7 @@ def _loops(trainer: Trainer) -> tuple[data.Loop, data.Loop]:
     return trainer.fit_loop, trainer.fit_loop.epoch_loop.val_loop
 
 
-class Place:
+class LoopState:
     """What leaving the loops loses. Its pickle belongs with that of the Trainer."""
 
     def __init__(self, trainer: Any) -> None:

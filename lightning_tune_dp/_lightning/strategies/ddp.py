@@ -13,14 +13,14 @@ from lightning.pytorch.strategies import DDPStrategy
 from typing_extensions import override
 
 from lightning_tune_dp._lightning.data.batches import size_of
-from lightning_tune_dp._lightning.data.cutting import Cutting
 from lightning_tune_dp._lightning.data.noise import PieceNoise
+from lightning_tune_dp._lightning.data.piece_size import PieceSize
 from lightning_tune_dp._lightning.data.weights import LossWeight
 from lightning_tune_dp._lightning.internals.construction import BINDING_METHOD, Construction, StrategyHooks
 from lightning_tune_dp._lightning.internals.namespaces import Trainer, namespace_of
-from lightning_tune_dp._lightning.loops.parts import Parts
-from lightning_tune_dp._lightning.loops.rank_run import RankRun
-from lightning_tune_dp._lightning.loops.step import Step
+from lightning_tune_dp._lightning.step.parts import Parts
+from lightning_tune_dp._lightning.step.rank_run import RankRun
+from lightning_tune_dp._lightning.step.step import Step
 from lightning_tune_dp._lightning.strategies import arguments, binding
 from lightning_tune_dp._lightning.strategies.launcher import Launcher
 from lightning_tune_dp._ranks import call
@@ -174,9 +174,9 @@ class TuneDDPStrategy(StrategyHooks, DDPStrategy):
     @contextmanager
     def taking_part(self, trainer: Trainer, this_call: call.Call, *, may_grow: bool) -> Iterator[RankRun]:
         size, self._found_sizes = self.micro_batch_size, dict(self._found_sizes)
-        cutting = None if size is None else Cutting(size, self._found_sizes)
+        piece_size = None if size is None else PieceSize(size, self._found_sizes)
         options = {"split_batches": self.split_batches, "sharded": self.shards, "may_grow": may_grow}
-        run = RankRun(Parts(trainer, this_call, cutting=cutting, loss_weight=self.loss_weight, **options))
+        run = RankRun(Parts(trainer, this_call, piece_size=piece_size, loss_weight=self.loss_weight, **options))
         self._run, self._announced, this_call.has_trainer = run, False, True
         own_devices = self.parallel_devices
         if this_call.rank or may_grow:
@@ -314,7 +314,7 @@ class TuneDDPStrategy(StrategyHooks, DDPStrategy):
 
     @property
     def size_of_pieces(self) -> int | None:
-        return self._run.parts.cutting.size_to_report if self._run and self._run.parts.cutting else None
+        return self._run.parts.piece_size.size_to_report if self._run and self._run.parts.piece_size else None
 
     def state_of_pieces(self) -> dict[str, Any]:
         noise = self._run.parts.noise if self._run else None
@@ -322,8 +322,8 @@ class TuneDDPStrategy(StrategyHooks, DDPStrategy):
 
     def resume_pieces(self, state: dict[str, Any], *, is_own: bool) -> None:
         """A trial that starts from another's checkpoint, as under PBT, keeps its own random numbers."""
-        if self._run and self._run.parts.cutting and isinstance(noise := self._run.parts.noise, PieceNoise):
-            self._run.parts.cutting.learn(state["sizes"])
+        if self._run and self._run.parts.piece_size and isinstance(noise := self._run.parts.noise, PieceNoise):
+            self._run.parts.piece_size.learn(state["sizes"])
             noise.seed = state["seed"] if is_own else None
 
     def break_off_steps(self) -> dict[str, Any]:

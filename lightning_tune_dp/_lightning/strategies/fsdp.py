@@ -19,7 +19,7 @@ from typing_extensions import override
 from lightning_tune_dp._lightning.data.weights import LossWeight
 from lightning_tune_dp._lightning.internals.evaluation import in_hook
 from lightning_tune_dp._lightning.internals.namespaces import Trainer
-from lightning_tune_dp._lightning.loops.rank_run import RankRun
+from lightning_tune_dp._lightning.step.rank_run import RankRun
 from lightning_tune_dp._lightning.strategies import arguments, sharding
 from lightning_tune_dp._lightning.strategies.ddp import TuneDDPStrategy
 from lightning_tune_dp._ranks import call

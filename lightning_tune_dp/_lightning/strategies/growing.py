@@ -5,13 +5,13 @@ from contextlib import closing
 from typing import Any
 
 from lightning_tune_dp._lightning.internals.namespaces import Trainer
-from lightning_tune_dp._lightning.regrouping import changes
-from lightning_tune_dp._lightning.regrouping.handover import Handover
+from lightning_tune_dp._lightning.resize import resizer
+from lightning_tune_dp._lightning.resize.handover import Handover
 from lightning_tune_dp._ranks.process.layout import Layout
 from lightning_tune_dp._tune import trial
 from lightning_tune_dp._tune.growth.borrower import Borrower
 
-Outcome = tuple[bool, Any]
+CallResult = tuple[bool, Any]
 
 
 def borrower_for(trainer: Trainer, layout: Layout) -> Borrower | None:
@@ -31,8 +31,8 @@ def borrower_for(trainer: Trainer, layout: Layout) -> Borrower | None:
     return Borrower(this_trial, layout)
 
 
-def fit(run: Callable[..., Outcome], contents: dict[str, Any], layout: Layout, borrower: Borrower) -> Outcome:
-    token = changes.borrower.set(borrower)
+def fit(run: Callable[..., CallResult], contents: dict[str, Any], layout: Layout, borrower: Borrower) -> CallResult:
+    token = resizer.borrower.set(borrower)
     try:
         with closing(borrower):
             outcome = run(contents | {"may_grow": True}, layout)
@@ -41,15 +41,15 @@ def fit(run: Callable[..., Outcome], contents: dict[str, Any], layout: Layout, b
                 outcome = _go_on(run, again | {"handover": handover}, borrower)
             return outcome
     finally:
-        changes.borrower.reset(token)
+        resizer.borrower.reset(token)
 
 
-def _go_on(run: Callable[..., Outcome], contents: dict[str, Any], borrower: Borrower) -> Outcome:
+def _go_on(run: Callable[..., CallResult], contents: dict[str, Any], borrower: Borrower) -> CallResult:
     """Until its ranks have the fit, a failure costs only those ranks."""
     handover, layout = contents["handover"], borrower.next_layout()
     while True:
         try:
-            return run(contents, layout, while_pickling=handover.place.travelling)
+            return run(contents, layout, while_pickling=handover.loops.travelling)
         except Exception as error:
             if handover.is_taken or layout.world_size == 1:
                 raise

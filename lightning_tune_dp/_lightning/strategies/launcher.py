@@ -13,7 +13,7 @@ from lightning_utilities.core.overrides import is_overridden
 from lightning_tune_dp._lightning.data import loaders
 from lightning_tune_dp._lightning.internals import sending
 from lightning_tune_dp._lightning.internals.namespaces import Trainer, namespace_of
-from lightning_tune_dp._lightning.regrouping.changes import Changes
+from lightning_tune_dp._lightning.resize.resizer import Resizer
 from lightning_tune_dp._lightning.stored_paths import stored
 from lightning_tune_dp._lightning.strategies import growing, own_folders, probe
 from lightning_tune_dp._ranks import call, leader, local_ray
@@ -133,16 +133,16 @@ def _run(contents: dict[str, Any], this_call: call.Call) -> tuple[bool, Any]:
     """Whether the call ended as `lr_find` does, and its result. That of a fit which has been left is its `Handover`."""
     trainer, may_grow = contents.pop("trainer"), contents.pop("may_grow", False)
     with trainer.strategy.taking_part(trainer, this_call, may_grow=may_grow) as run:
-        changes = Changes(run) if may_grow else None
+        resizer = Resizer(run) if may_grow else None
         try:
-            with changes.awaited() if changes else nullcontext():
-                if changes and "handover" in contents:
-                    changes.go_on(contents["handover"])
+            with resizer.awaited() if resizer else nullcontext():
+                if resizer and "handover" in contents:
+                    resizer.go_on(contents["handover"])
                     return False, None
                 return False, contents.pop("method")(**contents)
         except sending.tuner_exit(trainer):
             return True, None
-    handover = changes.handover if changes else None
+    handover = resizer.handover if resizer else None
     assert handover is not None
     handover.pack()
     return False, handover

@@ -1,0 +1,90 @@
+"""Which of Lightning's hooks the model and the callbacks of one call have, and what kind of code is in them."""
+
+from functools import cached_property
+from types import FunctionType
+
+from lightning_tune_dp._lightning.effects import user_code
+from lightning_tune_dp._lightning.effects.inventory import CONTAINERS, Inventory
+from lightning_tune_dp._lightning.effects.user_code import Reading
+from lightning_tune_dp._lightning.internals.namespaces import Trainer
+from lightning_tune_dp._lightning.internals.sending import callbacks_of
+from lightning_tune_dp._ranks.internals import torch_internals
+
+_TRANSFER = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
+_LOADERS = {"train_dataloader", "val_dataloaders", "test_dataloaders", "predict_dataloaders"}
+_AFTER_THE_FORWARD_PASS = (
+    *("on_before_zero_grad", "optimizer_zero_grad", "on_before_backward", "backward", "on_after_backward"),
+    *("on_before_optimizer_step", "configure_gradient_clipping", "optimizer_step", "on_train_batch_end"),
+)
+_IN_STEPS = {
+    "train": ("on_train_batch_start", "training_step", *_AFTER_THE_FORWARD_PASS),
+    "validation": ("on_validation_batch_start", "validation_step", "on_validation_batch_end"),
+    "test": ("on_test_batch_start", "test_step", "on_test_batch_end"),
+    "predict": ("on_predict_batch_start", "predict_step", "on_predict_batch_end", "write_on_batch_end"),
+}
+_BETWEEN_STEPS = (
+    *(f"on_{stage}{part}_end" for stage in _IN_STEPS for part in ("", "_epoch")),
+    *("on_train_epoch_start", "on_validation_start", "on_validation_epoch_start", "on_sanity_check_end"),
+    *("write_on_epoch_end", "on_save_checkpoint", "on_fit_end", "teardown"),
+)
+
+
+class Hooks:
+    """Made once Lightning has attached the model's own callbacks."""
+
+    def __init__(self, trainer: Trainer) -> None:
+        self._module, self._callbacks = trainer.lightning_module, callbacks_of(trainer)
+        self._datamodule = getattr(trainer, "datamodule", None)
+        self._trainer = trainer
+        self._readings: dict[str, Reading] = {}
+        self.can_end_the_epoch = user_code.own_hook(self._module, "on_train_batch_start") is not None
+        self.follow_the_forward_pass = bool(self._find(_AFTER_THE_FORWARD_PASS))
+        owners = (self._module, self._datamodule)
+        self.change_the_batch = any(user_code.own_hook(owner, name) for owner in owners for name in _TRANSFER)
+        self.read_each_gradient = bool(self._find(("on_after_backward",)))
+
+    def _find(self, names: tuple[str, ...]) -> list[tuple[object, str, FunctionType]]:
+        owners = (self._module, *self._callbacks)
+        return [(owner, name, hook) for owner in owners for name in names if (hook := user_code.own_hook(owner, name))]
+
+    def in_steps(self, stage: str) -> Reading:
+        if stage not in self._readings:
+            hooks = [hook for _, _, hook in self._find((*_IN_STEPS[stage], *_TRANSFER, "forward"))]
+            hooks += user_code.own_functions(torch_internals.forward_hooks_in(self._module))
+            self._readings[stage] = user_code.read(hooks, [self._module, *self._callbacks])
+        return self._readings[stage]
+
+    @cached_property
+    def between_steps(self) -> list[tuple[object, str, Reading]]:
+        """Each hook's owner, name and code."""
+        hooks = self._find(_BETWEEN_STEPS)
+        return [(owner, name, user_code.read([hook], [owner, self._module])) for owner, name, hook in hooks]
+
+    @cached_property
+    def clear_gradients_in_the_step(self) -> bool:
+        step = [hook for _, _, hook in self._find(("training_step",))]
+        return "zero_grad" in user_code.read(step, [self._module]).names
+
+    @property
+    def gather_by_hand(self) -> bool:
+        return any(code.is_written_for_ddp for _, _, code in self.between_steps)
+
+    def inventory(self, stage: str) -> Inventory:
+        """Of all that the steps of a stage can change. Datasets count only where the steps name them."""
+        return Inventory.of(self._roots(stage), datasets=self.in_steps(stage).names)
+
+    def _roots(self, stage: str) -> dict[str, object]:
+        """Under the names by which messages call them."""
+        roots: dict[str, object] = {"model": self._module}
+        for number, callback in enumerate(self._callbacks):
+            name = type(callback).__name__
+            roots[f"{name}#{number}" if name in roots else name] = callback
+        code = self.in_steps(stage)
+        if "datamodule" in code.names or any(user_code.own_hook(self._datamodule, name) for name in _TRANSFER):
+            roots["datamodule"] = self._datamodule
+        for name in sorted(code.names & vars(self._trainer).keys() - {"callbacks"}):
+            if isinstance(value := vars(self._trainer)[name], CONTAINERS) and not name.startswith("_"):
+                roots[f"trainer.{name}"] = value
+        for name in sorted(code.names & _LOADERS) if "dataset" in code.names else ():
+            roots[f"trainer.{name}.dataset"] = getattr(getattr(self._trainer, name), "dataset", None)
+        return roots | {name: code.variables[name] for name in sorted(code.variables.keys() - roots.keys())}

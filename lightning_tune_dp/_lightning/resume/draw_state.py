@@ -1,0 +1,153 @@
+"""All on one rank that decides what is drawn next: every generator, and what the samplers keep for themselves.
+
+A moment is made of plain values and tensors, so that a checkpoint with one loads under `weights_only`.
+"""
+
+import copy
+import random
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader, IterableDataset
+
+from lightning_tune_dp._lightning.data import collating
+from lightning_tune_dp._lightning.effects.inventory import Inventory, name_of
+from lightning_tune_dp._lightning.internals import data as lightning_data
+from lightning_tune_dp._lightning.internals.namespaces import Trainer
+from lightning_tune_dp._lightning.internals.position import Position
+from lightning_tune_dp._lightning.internals.sending import callbacks_of
+from lightning_tune_dp._ranks.process import randomness
+
+DrawState = dict[str, Any]
+_TWISTER_WORDS = 624
+
+
+def inventory_of(trainer: Trainer) -> Inventory:
+    callbacks = {f"callbacks[{number}]": each for number, each in enumerate(callbacks_of(trainer))}
+    return Inventory.of(
+        {"model": trainer.lightning_module, "datamodule": getattr(trainer, "datamodule", None), **callbacks}
+    )
+
+
+class DrawStates:
+    def __init__(self, trainer: Trainer, position: Position) -> None:
+        self._trainer, self._position = trainer, position
+        self._loaders: dict[str, _Loader] = {}
+
+    def capture(self) -> DrawState:
+        device, loaders = self._trainer.strategy.root_device, self._current_loaders()
+        return {
+            "generators": {
+                name: _packed(randomness.state_of(each)) for name, each in self._generators(loaders).items()
+            },
+            "python": _packed(random.getstate()),
+            "numpy": _packed(np.random.get_state(legacy=False)),
+            "cuda": torch.cuda.get_rng_state(device) if device.type == "cuda" else None,
+            "samplers": {name: loader.changes() for name, loader in loaders.items()},
+        }
+
+    def restore(self, moment: DrawState) -> None:
+        device, loaders = self._trainer.strategy.root_device, self._current_loaders()
+        for name, generator in self._generators(loaders).items():
+            if (state := moment["generators"].get(name)) is not None:
+                randomness.set_state(generator, _unpacked(state))
+        random.setstate(_unpacked(moment["python"]))
+        np.random.set_state(_unpacked(moment["numpy"]))
+        if moment["cuda"] is not None and device.type == "cuda":
+            torch.cuda.set_rng_state(moment["cuda"].cpu(), device)
+        for name in loaders.keys() & moment["samplers"].keys():
+            loaders[name].change_to(moment["samplers"][name])
+
+    def _current_loaders(self) -> dict[str, "_Loader"]:
+        found = {}
+        for loop_name, loop in self._position.loops.items():
+            for number, loader in enumerate(lightning_data.loaders_of(loop)):
+                name, original = f"{loop_name} loader {number}", getattr(loader, "original", loader)
+                known = self._loaders.get(name)
+                found[name] = known if known is not None and known.original is original else _Loader(original)
+        self._loaders = found
+        return found
+
+    def _generators(self, loaders: dict[str, "_Loader"]) -> dict[str, Any]:
+        found: dict[str, Any] = {"torch": torch.default_generator}
+        found |= {name_of(path): each for path, each in inventory_of(self._trainer).generators.items()}
+        for name, loader in loaders.items():
+            found |= {f"{name}, {number}": each for number, each in enumerate(loader.generators)}
+        return found
+
+
+class _Loader:
+    """A sampler may count its passes, or shuffle a list in place."""
+
+    def __init__(self, original: Any) -> None:
+        self.original = original
+        samplers = [getattr(original, name, None) for name in ("sampler", "batch_sampler")]
+        samplers += [getattr(each, "sampler", None) for each in samplers]
+        source = original.dataset if isinstance(original, DataLoader) else original
+        keeps_order = isinstance(source, IterableDataset) or source is original
+        self._owners = [each for each in (*samplers, source if keeps_order else None) if hasattr(each, "__dict__")]
+        self._at_first = [{name: copy.copy(value) for name, value in _order_in(each).items()} for each in self._owners]
+        named = (getattr(owner, "generator", None) for owner in (original, *samplers))
+        self.generators = [
+            *(each for each in named if isinstance(each, randomness.GENERATORS)),
+            *Inventory.of({str(number): each for number, each in enumerate(samplers)}).generators.values(),
+            *collating.generators_in(original),
+        ]
+
+    def changes(self) -> list[dict[str, Any]]:
+        return [
+            {name: _plain(value) for name, value in _order_in(owner).items() if not _is_same(value, first.get(name))}
+            for owner, first in zip(self._owners, self._at_first, strict=True)
+        ]
+
+    def change_to(self, changes: list[dict[str, Any]]) -> None:
+        for owner, first, changed in zip(self._owners, self._at_first, changes, strict=False):
+            for name, value in (first | changed).items():
+                own = vars(owner).get(name)
+                if not _is_same(value, own):
+                    vars(owner)[name] = np.array(value) if isinstance(own, np.ndarray) else _plain_copy(value)
+
+
+def _order_in(owner: object) -> dict[str, Any]:
+    """Its numbers, and its sequences of whole numbers."""
+
+    def counts(value: Any) -> bool:
+        if isinstance(value, np.ndarray | torch.Tensor):
+            return value.ndim == 1 and "int" in str(value.dtype)
+        if type(value) is list:
+            return all(isinstance(item, int | np.integer) for item in value)
+        return isinstance(value, int | float | np.integer)
+
+    return {name: value for name, value in vars(owner).items() if counts(value)}
+
+
+def _is_same(one: Any, other: Any) -> bool:
+    return other is not None and bool(_plain(one) == _plain(other) if np.isscalar(one) else np.array_equal(one, other))
+
+
+def _plain_copy(value: Any) -> Any:
+    return value.clone() if isinstance(value, torch.Tensor) else copy.copy(value)
+
+
+def _plain(value: Any) -> Any:
+    if type(value) is list:
+        return list(map(_plain, value))
+    return value.tolist() if isinstance(value, np.ndarray | np.generic) else _plain_copy(value)
+
+
+def _packed(state: Any) -> Any:
+    """A generator's state, with a Mersenne Twister's words as one tensor: `torch.save` makes calls for each number."""
+    if isinstance(state, tuple | np.ndarray) and len(state) >= _TWISTER_WORDS:
+        return torch.from_numpy(np.array(state, dtype=np.int64))
+    if isinstance(state, dict):
+        return {name: _packed(value) for name, value in state.items()}
+    return tuple(map(_packed, state)) if isinstance(state, tuple) else _plain(state)
+
+
+def _unpacked(state: Any) -> Any:
+    if isinstance(state, torch.Tensor):  # torch's own generators keep bytes
+        return state.cpu() if state.dtype == torch.uint8 else tuple(state.tolist())
+    if isinstance(state, dict):
+        return {name: _unpacked(value) for name, value in state.items()}
+    return tuple(map(_unpacked, state)) if isinstance(state, tuple) else state

@@ -1,0 +1,192 @@
+"""Tune checkpoints: writing them, and going on from one when Tune starts a trial again.
+
+Tune runs the trial's function from its top. Its Trainer calls that report are numbered, and a checkpoint says which one
+wrote it. Calls before that one run again in silence, since the code after them may need their results.
+"""
+
+import os
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from numbers import Real
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+
+from lightning_tune_dp._lightning.internals import checkpoints
+from lightning_tune_dp._lightning.internals.namespaces import Trainer, namespace_of
+from lightning_tune_dp._lightning.resume.recorder import Recorder
+from lightning_tune_dp._ranks.internals import torch_internals
+from lightning_tune_dp._tune import trial
+from lightning_tune_dp._tune.trial import FORMAT, KEY
+from lightning_tune_dp._upstream import replaced
+
+_last_fit: WeakKeyDictionary[Any, tuple[int, list[Any]]] = WeakKeyDictionary()
+"""For each Trainer: the number of its last fit, and the optimizer settings that the model then asked for."""
+
+
+class Progress:
+    """One Trainer call's place in its trial, on one rank."""
+
+    def __init__(self, trainer: Trainer, leader: "Progress | None") -> None:
+        """Every rank calls this, during `setup`. If a Trainer has several report callbacks, the first one leads."""
+        self.reports, leads = 0, leader is None
+        self.changes = ExitStack()
+        """What has been changed in the Trainer for this call."""
+        self.record_being_saved: dict[str, Any] | None = None
+        self._loaded: dict[str, Any] | None = None
+        self._restored: dict[str, Any] | None = None
+        self._fits = trainer.state.fn == "fit"
+        this, place = trial.of_tune(), None
+        if this is not None and trainer.is_global_zero:
+            this.reporting_calls += leads
+            note = trial.note_in(this.checkpoint)
+            place = (this.id, this.reporting_calls - 1, note)
+        agreed: Any = trainer.strategy.broadcast(place) or (None, 0, None)
+        self._trial_id, self._number, note = agreed
+        resumes = note is not None and self._fits and note["fit"] == self._number
+        self.is_silent = self._trial_id is None or (note is not None and not resumes and self._number <= note["call"])
+        self._recorder: Recorder | None = leader and leader._recorder  # type: ignore[assignment]
+        self._records = leads and self._fits and not self.is_silent
+        if self._records:
+            self._recorder = Recorder(trainer)
+        self.attach()
+        if resumes and leads:
+            with this.checkpoint.as_directory() if this else nullcontext("") as directory:  # only rank 0 reads
+                self._loaded = checkpoints.preload(trainer, os.path.join(directory, note["filename"]))
+
+    def attach(self) -> None:
+        if self._records and self._recorder is not None:
+            self.changes.enter_context(self._recorder.attached())
+
+    def _is_own(self, record: dict[str, Any]) -> bool:
+        """As against a donor's under PBT."""
+        return bool(record["trial_id"] == self._trial_id)
+
+    def on_load(self, checkpoint: dict[str, Any]) -> None:
+        """If the user passed a `ckpt_path`, Lightning has loaded that in place of ours."""
+        if checkpoint is self._loaded:
+            self._restored = record = checkpoint[KEY]
+            trial.check_format(record["format"], FORMAT, "The trial's checkpoint")
+            if record.get("snapshot") and self._recorder is not None:
+                self._recorder.go_on_from(record["snapshot"], is_own=self._is_own(record))
+        self._loaded = None
+
+    def on_fit_start(self, trainer: Trainer) -> None:
+        """The optimizers are as the model made them, and not yet overwritten from the checkpoint."""
+        _last_fit[trainer] = (
+            self._number,
+            [[_numbers_in(group) for group in each.param_groups] for each in trainer.optimizers],
+        )
+        if self._restored is not None:
+            self.reports, trainer.should_stop = self._restored["reports"], self._restored["should_stop"]
+            trainer.callback_metrics.update(self._restored["metrics"])
+            if self._restored.get("pieces") and hasattr(trainer.strategy, "resume_pieces"):
+                trainer.strategy.resume_pieces(self._restored["pieces"], is_own=self._is_own(self._restored))
+            # A sanity check would clear them, and the fit that wrote the checkpoint has passed it.
+            self.changes.enter_context(replaced(trainer, "num_sanity_val_steps", 0))
+
+    def on_train_start(self, trainer: Trainer) -> None:
+        record, self._restored = self._restored, None
+        if record is None:
+            return
+        if not self._is_own(record):
+            _apply_mutations(trainer, record["optimizer_settings"], _last_fit[trainer][1])
+        if record.get("snapshot"):
+            return
+        if not record["epoch_ended"]:
+            checkpoints.resume_in_mid_epoch(trainer)
+            return
+        torch.set_rng_state(record["random_state"].cpu())  # so that the shuffles go on, and do not start over
+        checkpoints.resume_at_epoch_start(trainer)
+
+    @contextmanager
+    def checkpoint(self, trainer: Trainer, filename: str, *, epoch_ended: bool, between_steps: bool) -> Iterator[Any]:
+        """Every rank calls this, and rank 0 gets the checkpoint."""
+        snapshot = self._recorder.take(epoch_ended=epoch_ended) if self._recorder and between_steps else None
+        fit, settings = _last_fit.get(trainer, (None, []))
+        self.record_being_saved = {
+            "format": FORMAT,
+            "snapshot": snapshot,
+            "trial_id": self._trial_id,
+            "reports": self.reports,
+            "epoch_ended": epoch_ended,
+            "should_stop": bool(trainer.should_stop) or not self._fits,
+            "metrics": {
+                name: value.detach().cpu()
+                for name, value in trainer.callback_metrics.items()
+                if isinstance(value, torch.Tensor)
+            },
+            "optimizer_settings": settings,
+            "random_state": torch.get_rng_state(),
+            "pieces": getattr(trainer.strategy, "state_of_pieces", dict)(),
+        }
+        with ExitStack() as stack:
+            stack.enter_context(_writing_at_once(trainer))
+            url, checkpoint = stack.enter_context(_staging(trainer)) if trainer.is_global_zero else (None, None)
+            try:
+                trainer.save_checkpoint(f"{trainer.strategy.broadcast(url)}/{filename}", weights_only=False)
+            finally:
+                self.record_being_saved = None
+            if checkpoint is not None:
+                note = {"format": FORMAT, "call": self._number, "fit": fit, "filename": filename}
+                checkpoint.set_metadata({KEY: note})
+            yield checkpoint
+
+
+@contextmanager
+def _writing_at_once(trainer: Trainer) -> Iterator[None]:
+    """Tune copies the folder as it is reported, so the file cannot be left to a thread."""
+    writer: Any = trainer.strategy.checkpoint_io
+    if isinstance(writer, namespace_of(trainer).plugins.AsyncCheckpointIO):
+        trainer.strategy.checkpoint_io = writer.checkpoint_io
+    try:
+        yield
+    finally:
+        trainer.strategy.checkpoint_io = writer
+
+
+def _staging(trainer: Trainer) -> AbstractContextManager[tuple[str, Any]]:
+    from lightning_tune_dp._tune import checkpoint_staging  # imports ray.tune, which the other ranks do without
+
+    writer, stock = type(trainer.strategy.checkpoint_io), namespace_of(trainer).plugins.TorchCheckpointIO
+    return (
+        checkpoint_staging.in_memory()
+        if writer.save_checkpoint is stock.save_checkpoint
+        else checkpoint_staging.on_disk()
+    )
+
+
+def _numbers_in(group: dict[str, Any]) -> dict[str, Any]:
+    def plain(value: Any) -> Any:
+        if isinstance(value, tuple | list):
+            return tuple(map(plain, value)) if all(isinstance(item, Real) for item in value) else None
+        return float(value) if isinstance(value, Real) and not isinstance(value, bool) else None
+
+    return {name: plain(value) for name, value in group.items() if plain(value) is not None}
+
+
+def _apply_mutations(trainer: Trainer, donors: list[Any], own: list[Any]) -> None:
+    """The checkpoint is another trial's, as under PBT, and has just overwritten this trial's new settings.
+
+    Whatever the model set differently from the donor's is put back. A learning rate keeps its place in its schedule.
+    """
+    for optimizer, old_groups, new_groups in zip(trainer.optimizers, donors, own, strict=False):
+        schedulers = [
+            config.scheduler for config in trainer.lr_scheduler_configs if config.scheduler.optimizer is optimizer
+        ]
+        for index, (group, old, new) in enumerate(zip(optimizer.param_groups, old_groups, new_groups, strict=False)):
+            changed = {name: value for name, value in new.items() if old.get(name) != value}
+            base = "initial_lr" if "initial_lr" in new else "lr"
+            if base in changed and old.get(base):
+                changed["lr"] = new[base] * (group["lr"] / old[base])
+            group.update(changed)
+            for scheduler in _with_inner(schedulers):
+                if base in changed and hasattr(scheduler, "base_lrs"):
+                    scheduler.base_lrs[index] = new[base]
+
+
+def _with_inner(schedulers: list[Any]) -> Iterator[Any]:
+    for scheduler in schedulers:
+        yield scheduler
+        yield from _with_inner(torch_internals.inner_schedulers(scheduler))

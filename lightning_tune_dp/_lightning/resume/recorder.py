@@ -1,0 +1,204 @@
+"""Follows a fit, so that it can be captured between any two steps, and taken up from there by other processes.
+
+An iterator cannot be saved. So the moments are noted at which the loaders were asked for and started. A fit that goes
+on does the same again from those moments, reads past the batches that are done, and then takes up the last moment.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+from lightning_tune_dp._lightning.data import loaders
+from lightning_tune_dp._lightning.internals import data as lightning_data
+from lightning_tune_dp._lightning.internals.namespaces import Trainer
+from lightning_tune_dp._lightning.internals.position import Position
+from lightning_tune_dp._lightning.internals.training import Fetcher
+from lightning_tune_dp._lightning.resume import gradients as leftovers
+from lightning_tune_dp._lightning.resume import weight_averaging
+from lightning_tune_dp._lightning.resume.attributes import Attributes
+from lightning_tune_dp._lightning.resume.draw_state import DrawState, DrawStates
+from lightning_tune_dp._ranks import call
+from lightning_tune_dp._ranks.internals import torch_internals
+
+Snapshot = dict[str, Any]
+"""Plain values and tensors. Users store it, as docs/failures-and-resume.md describes."""
+
+
+class Recorder:
+    def __init__(self, trainer: Trainer) -> None:
+        self._trainer, self._position = trainer, Position(trainer)
+        self._draws = DrawStates(trainer, self._position)
+        self._requests: dict[str, tuple[int, DrawState]] = {}
+        """For "train" and "val", the epoch and the moment in which its loaders were asked for."""
+        self._set_up: DrawState | None = None
+        """The moment at which the training loaders were started, if that was ahead of the epoch."""
+        self._pass: dict[int, DrawState] = {}
+        """By the number of batches done: at the epoch's start, and wherever a loader may draw anew."""
+        self._attributes: Attributes | None = None
+        self._given: Snapshot | None = None
+        self._is_own = True
+        self._to_repeat: set[str] = set()
+
+    @contextmanager
+    def attached(self) -> Iterator[None]:
+        position = self._position
+        with ExitStack() as stack:
+            for name, loop in position.loops.items():
+                stack.enter_context(lightning_data.request_seam(loop).wrapped(partial(self._request, name)))
+            for seam, wrapper in (
+                (position.training, self._train),
+                (position.batch, self._take_batch),
+                (position.loaders_start, self._start_loaders),
+                (position.epoch_start, self._start_epoch),
+                (position.batches_reset, lambda reset: None if self._is_in_mid_epoch else reset()),
+                (position.pass_start, self._start_pass),
+                (position.validation, self._validate),
+            ):
+                stack.enter_context(seam.wrapped(wrapper))
+            yield
+
+    def take(self, *, epoch_ended: bool) -> Snapshot:
+        """Every rank calls this, between two steps. Rank 0 gets the whole."""
+        trainer, this_call = self._trainer, call.current()
+        is_manual = not trainer.lightning_module.automatic_optimization
+        has_gradients = is_manual or (not epoch_ended and self._position.is_accumulating)
+        logged: dict[str, Any] = {} if epoch_ended else getattr(trainer.strategy, "break_off_steps", dict)()
+        own: dict[str, Any] = {"requests": dict(self._requests), "now": self._draws.capture(), "logged": logged}
+        if not epoch_ended:
+            self._note_break()
+            own |= {"set_up": self._set_up, "pass": dict(self._pass)}
+        is_ours = this_call is not None and this_call.has_trainer
+        return {
+            "epoch_ended": epoch_ended,
+            "has_validated": self._position.has_validated,
+            "ranks": this_call.channel.collect(own, "taking a snapshot") if this_call and is_ours else [own],
+            "gradients": leftovers.gradients_of(trainer) if has_gradients else {},
+            "metrics": leftovers.metrics_of(trainer) if trainer.is_global_zero else {},
+            "attributes": self._attributes.capture() if self._attributes and trainer.is_global_zero else None,
+        }
+
+    def go_on_from(self, snapshot: Snapshot, *, is_own: bool) -> None:
+        """Every rank calls this, once Lightning has loaded its own checkpoint and before it asks for the loaders."""
+        self._given, self._is_own = snapshot, is_own
+        self._requests = dict(self._own["requests"])
+        self._to_repeat = set(self._requests)
+
+    @property
+    def _own(self) -> dict[str, Any]:
+        """On another number of ranks, what is the same on all is in rank 0's."""
+        assert self._given is not None
+        ranks: list[dict[str, Any]] = self._given["ranks"]
+        return ranks[self._trainer.global_rank if len(ranks) == self._trainer.world_size else 0]
+
+    @property
+    def _is_in_mid_epoch(self) -> bool:
+        return self._given is not None and not self._given["epoch_ended"]
+
+    @property
+    def _train_loaders(self) -> list[Any]:
+        return lightning_data.loaders_of(self._trainer.fit_loop)
+
+    def _request(self, name: str, request: Callable[[], Any]) -> Any:
+        if name not in self._to_repeat:
+            self._requests[name] = self._trainer.current_epoch, self._draws.capture() | {"samplers": {}}
+            return request()
+        epoch, moment = self._requests[name]
+        self._draws.restore(moment)
+        with self._position.in_epoch(epoch):
+            return request()
+
+    def _train(self, run: Callable[[], None]) -> None:
+        run()
+        if (given := self._given) is not None:  # it is the fit's last, but weight averaging has its end yet to come
+            with self._position.training_no_further():
+                self._attributes = Attributes(self._trainer)
+                with self._position.in_epoch(self._trainer.current_epoch - given["epoch_ended"]):
+                    weight_averaging.set_up_again(self._trainer, epoch_ended=True)
+                self._take_up_attributes(given)
+                leftovers.give_metrics(self._trainer, given["metrics"])
+                self._draws.restore(self._own["now"])
+
+    def _take_up_attributes(self, given: Snapshot) -> None:
+        if self._attributes and given["attributes"]:
+            self._attributes.take_up(given["attributes"], is_own=self._is_own)
+
+    def _start_loaders(self, load_their_states: Callable[[], None]) -> None:
+        self._set_up = self._draws.capture()
+        load_their_states()
+
+    def _start_epoch(self, start: Callable[[], None]) -> None:
+        position, trainer = self._position, self._trainer
+        self._attributes = self._attributes or Attributes(trainer)
+        if (given := self._given) is None:
+            return start()
+        if self._is_in_mid_epoch:
+            weight_averaging.set_up_again(trainer, epoch_ended=False)
+        self._take_up_attributes(given)
+        position.stop_restarting()
+        if "val" in self._to_repeat:
+            position.set_up_validation()
+        self._to_repeat.clear()
+        for name, (epoch, _) in self._requests.items():
+            position.note_request(name, epoch)
+        for loader in lightning_data.loaders_of(position.loops["val"]) if given["has_validated"] else ():
+            if getattr(loader, "persistent_workers", False):  # starting them draws a number, which has been drawn
+                iter(loader)
+        leftovers.give_metrics(trainer, given["metrics"])
+        leftovers.give_gradients(trainer, given["gradients"])
+        if self._is_in_mid_epoch:
+            return position.tell_samplers_the_epoch()
+        self._draws.restore(self._own["now"])
+        return start()
+
+    def _start_pass(self, start: Callable[[Fetcher], None], fetcher: Fetcher) -> None:
+        if self._is_in_mid_epoch:
+            self._read_on(fetcher)
+        else:
+            self._pass, before = {0: self._draws.capture()}, self._position.iterator_of(fetcher)
+            start(fetcher)
+            if self._given is not None and self._position.iterator_of(fetcher) is before:
+                iter(fetcher)  # as in any epoch but the first
+            if self._position.iterator_of(fetcher) is not before:
+                self._set_up = None
+        self._given = None
+
+    def _read_on(self, fetcher: Fetcher) -> None:
+        assert self._given is not None
+        own, done = self._own, self._position.batches_done
+        self._set_up, self._pass = own["set_up"], dict(own["pass"])
+        if any(map(loaders.is_stateful, self._train_loaders)):  # Lightning has put it where it was
+            fetcher.fetched += done
+        else:
+            self._draws.restore(self._set_up or self._pass[0])
+            for loader in self._train_loaders if self._set_up else ():
+                loader.close() if isinstance(loader, loaders.RankLoader) else torch_internals.stop_workers(loader)
+            with self._position.before_the_epochs_batches():
+                iter(fetcher)
+            for position in range(done):
+                if position in self._pass and (position or self._set_up):
+                    self._draws.restore(self._pass[position])
+                if next(fetcher, None) is None:
+                    break
+        self._draws.restore(own["now"])
+        if hasattr(self._trainer.strategy, "take_up_steps"):
+            self._trainer.strategy.take_up_steps([rank["logged"] for rank in self._given["ranks"]])
+
+    def _take_batch(self, advance: Callable[[Fetcher], None], fetcher: Fetcher) -> None:
+        """The shorter of several loaders starts over in mid-epoch, and shuffles anew."""
+        done, several = self._position.batches_done, self._train_loaders
+        if done and len(several) > 1 and any(done % size == 0 for size in map(loaders.length_of, several) if size):
+            getattr(self._trainer.strategy, "break_off_steps", dict)()
+            self._pass[done] = self._draws.capture()
+        advance(fetcher)
+
+    def _validate(self, run: Callable[[], Any]) -> Any:
+        outputs = run()
+        if self._pass:
+            self._note_break()
+        return outputs
+
+    def _note_break(self) -> None:
+        """A stream draws as it goes, as with a shuffle buffer, and so depends on what was drawn in between."""
+        if not all(loaders.has_indices(getattr(each, "original", each)) for each in self._train_loaders):
+            self._pass[self._position.batches_done] = self._draws.capture() | {"samplers": {}}

@@ -1,0 +1,137 @@
+"""What `self.all_gather`, `strategy.reduce` and their like do, so that each sample counts once.
+
+In a training step they combine the ranks' slices. An evaluation batch is whole on one rank, and so are the outputs
+after the steps: there is nothing to combine then, and they give what they give on one rank.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from lightning_tune_dp._ranks.call import Call
+from lightning_tune_dp._ranks.transport.digests import digest
+
+_LARGEST_FOR_THE_CHANNEL = 4096
+_REDUCTIONS: dict[str, Callable[..., Tensor]] = {
+    "SUM": torch.sum,
+    "AVG": torch.sum,
+    "MAX": torch.amax,
+    "MIN": torch.amin,
+    "PRODUCT": torch.prod,
+}
+
+
+class Collectives:
+    def __init__(self, call: Call) -> None:
+        self.standing_in = False
+        """Whether this rank's data are only a stand-in, which must not show in a result."""
+        self.ranks_are_alike = False
+        """Whether each rank holds the outputs of all, so that equal values are one value."""
+        self.pieces = 0
+        """In a training step that runs in pieces: how many the busiest rank has."""
+        self.has_combined_slices = False
+        self._call = call
+        self._in_evaluation_batch = False
+        self._alone = call.world_size == 1
+
+    @contextmanager
+    def in_evaluation_batch(self, *, alone: bool) -> Iterator[None]:
+        """Ranks that have run out of batches are not waited for. Code that counts the ranks is not `alone`."""
+        before = self._in_evaluation_batch, self._alone, self.ranks_are_alike
+        self._in_evaluation_batch, self._alone, self.ranks_are_alike = True, alone, False
+        try:
+            yield
+        finally:
+            self._in_evaluation_batch, self._alone, self.ranks_are_alike = before
+
+    def exchange(self, value: Any, name: str) -> dict[int, Any]:
+        if self._in_evaluation_batch:
+            return self._call.channel.gather_present(value, name)
+        return dict(enumerate(self._call.channel.gather(value, name)))
+
+    def refusal(self, what: str) -> RuntimeError:
+        return RuntimeError(
+            f"The training step uses {what}, but `micro_batch_size` runs it for one piece after another, so it would "
+            "never see the whole batch. Use `split_batches=True` in its place, or move that to `on_train_batch_end`."
+        )
+
+    def _is_whole(self, tensor: Tensor, name: str) -> bool:
+        if self.pieces > 1:
+            raise self.refusal(f"`{name}`")
+        self.has_combined_slices |= self.pieces == 1
+        return self._alone or (self.ranks_are_alike and len(set(self.exchange(digest(tensor), name).values())) == 1)
+
+    def broadcast(self, value: Any, source: int) -> Any:
+        return self.exchange(value if self._call.rank == source else None, "broadcast").get(source, value)
+
+    def reduce(self, tensor: Tensor, group: Any, operation: Any) -> Tensor:
+        """Out of place, and a mean of integers is a float. Lightning's own rounds it down."""
+        name = "SUM" if operation is None else str(getattr(operation, "name", operation)).upper().replace("MEAN", "AVG")
+        small = self._in_evaluation_batch or tensor.numel() <= _LARGEST_FOR_THE_CHANNEL
+        if _is_world(group) and self._is_whole(tensor, "reduce"):
+            result, ranks = tensor.detach().clone(), 1
+        elif _is_world(group) and name in _REDUCTIONS and small:
+            sent = self.exchange(None if self.standing_in else _compact(tensor), "reduce")
+            parts = [part for part in sent.values() if part is not None] or [tensor.detach()]
+            result, ranks = _REDUCTIONS[name](torch.stack(parts), dim=0).to(tensor.device, tensor.dtype), len(parts)
+        else:
+            result, ranks = tensor.detach().clone(), dist.get_world_size(group)
+            if _is_world(group) and name in _REDUCTIONS:
+                ranks = self._leave_out_stand_ins(result, name)
+            dist.all_reduce(result, getattr(dist.ReduceOp, name.replace("AVG", "SUM")), group)
+        return result / ranks if name == "AVG" else result
+
+    def _leave_out_stand_ins(self, own: Tensor, name: str) -> int:
+        """Returns how many ranks count."""
+        counted = sum(not standing_in for standing_in in self.exchange(self.standing_in, "reduce").values())
+        if self.standing_in and counted:
+            own.fill_(_neutral(name, own.dtype))
+        return counted or self._call.world_size
+
+    def all_gather(self, tensor: Tensor, group: Any, sync_grads: bool, stock: Callable[..., Tensor]) -> Tensor:
+        """One row for each rank that has data. If their lengths differ, a single row that holds them all."""
+        if not _is_world(group):
+            return stock(tensor, group, sync_grads)
+        if self._is_whole(tensor, "all_gather"):
+            return (tensor if sync_grads else tensor.detach()).unsqueeze(0)
+        present = self.exchange((tensor.shape, self.standing_in), "all_gather")
+        shapes = {rank: shape for rank, (shape, standing_in) in present.items() if not standing_in}
+        shapes = shapes or {rank: shape for rank, (shape, _) in present.items()}
+        everyone = len(present) == self._call.world_size
+        if everyone and len({shape for shape, _ in present.values()}) == 1:
+            rows = stock(tensor, group, sync_grads)
+            return rows if len(shapes) == len(rows) else rows[list(shapes)]
+        if everyone and sync_grads:
+            missing = max(shape[0] for shape, _ in present.values()) - len(tensor)
+            rows = stock(torch.cat([tensor, tensor.new_zeros(missing, *tensor.shape[1:])]), group, sync_grads)
+            parts = [rows[rank, : shape[0]] for rank, shape in shapes.items()]
+        else:
+            sent = self.exchange(_compact(tensor), "all_gather")
+            parts = [sent[rank].to(tensor.device) for rank in shapes]
+        parts = [part for part in parts if part.numel()] or parts
+        return torch.stack(parts) if len({part.shape for part in parts}) == 1 else torch.cat(parts).unsqueeze(0)
+
+
+def _neutral(name: str, dtype: torch.dtype) -> float:
+    if name not in ("MAX", "MIN"):
+        return int(name == "PRODUCT")
+    if dtype == torch.bool:
+        return name == "MIN"
+    lowest, highest = (
+        (-math.inf, math.inf) if dtype.is_floating_point else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
+    )
+    return lowest if name == "MAX" else highest
+
+
+def _is_world(group: Any) -> bool:
+    return group is None or group is dist.group.WORLD
+
+
+def _compact(tensor: Tensor) -> Tensor:
+    """A view would be sent with all of its storage."""
+    return tensor.detach().to("cpu", copy=True)

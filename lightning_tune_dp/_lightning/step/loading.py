@@ -1,0 +1,165 @@
+"""Puts our loaders between Lightning's loops and the user's, where the user's code never sees them."""
+
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+from lightning_tune_dp._lightning.data import dealing, evaluation_loaders, loaders, passes, training_loaders
+from lightning_tune_dp._lightning.data.loaders import RankLoader
+from lightning_tune_dp._lightning.data.noise import PieceNoise
+from lightning_tune_dp._lightning.data.piece_loading import PieceLoading
+from lightning_tune_dp._lightning.data.worker_copies import WorkerCopies
+from lightning_tune_dp._lightning.internals import data as lightning_data
+from lightning_tune_dp._lightning.internals.data import Loop
+from lightning_tune_dp._lightning.step.parts import Parts
+
+
+class Loading:
+    def __init__(self, parts: Parts) -> None:
+        self._parts, self._trainer = parts, parts.trainer
+        self._deal = self.may_deal = True
+        self._rests: list[passes.Rest] = []
+        self._zipped = False
+        self._loop: Loop = None
+        """The one whose loaders are being set up."""
+        self._number = 0
+        """How many of them have been."""
+        self._earlier: list[Any] = []
+        self._loaders: list[RankLoader] = []
+        self.workers = WorkerCopies()
+
+    @contextmanager
+    def attached(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            self.may_deal = stack.enter_context(lightning_data.without_sampler_injection(self._trainer))
+            self._deal = self.may_deal or self._parts.call.world_size == 1
+            if self._parts.divides or self._parts.may_grow:
+                stack.callback(self._give_back)
+                for loop in lightning_data.loops_of(self._trainer):
+                    stack.enter_context(lightning_data.request_seam(loop).wrapped(partial(self.request, loop)))
+                    stack.enter_context(lightning_data.setup_seam(loop).wrapped(partial(self._set_up, loop)))
+            yield
+
+    def rests(self) -> list[passes.Rest]:
+        return [each.rest() for each in lightning_data.loaders_of(self._trainer.fit_loop)]
+
+    def take_up(self, rests: list[passes.Rest]) -> None:
+        """For the training loaders that are set up next."""
+        self._rests = list(rests)
+
+    def request(self, loop: Loop, request: Callable[[], Any]) -> Any:
+        self._parts.boundary.meet()
+        given = request()
+        self._loop, self._zipped = loop, lightning_data.is_zipped(given)
+        self._number = 0
+        self._earlier = lightning_data.loaders_of(loop)
+        _put_back(loop)  # it may be the same CombinedLoader again
+        return given
+
+    def process(self, loader: Any) -> Any:
+        parts = self._parts
+        if parts.may_grow and getattr(loader, "persistent_workers", False):
+            self.workers.note(_original(loader))
+        if self._takes_iterator() if parts.divides else not self._is_kept_track_of(loader):
+            return loader
+        self._number += 1
+        loader = _original(loader)  # a CombinedLoader may serve two loops
+        for current in self._earlier:
+            if isinstance(current, RankLoader) and current.can_stand_for(loader):  # its persistent workers live on
+                return current
+        wrapped: RankLoader
+        if not parts.divides:
+            wrapped = passes.UndividedLoader(loader, parts.call, parts.noise, None, watches=False)
+        elif self._loop is self._trainer.fit_loop:
+            smallest = parts.smallest_piece()
+            dealer = dealing.Dealer(parts.call.world_size, parts.split_batches, smallest, smallest_piece=smallest)
+            wrapped = training_loaders.for_training(
+                loader, parts.call, parts.noise, parts.notices, dealer, self._piece_loading(), deal=self._deal
+            )
+        else:
+            wrapped = evaluation_loaders.for_evaluation(
+                loader,
+                parts.call,
+                parts.noise,
+                self._piece_loading(),
+                deal=self._deal,
+                zipped=self._zipped,
+                watches=parts.split_batches,
+            )
+        if parts.may_grow and isinstance(wrapped, passes.PassLoader):
+            wrapped.next_pass, wrapped.workers = self._rests.pop(0) if self._rests else None, self.workers
+        self._loaders.append(wrapped)
+        return wrapped
+
+    def _is_kept_track_of(self, loader: Any) -> bool:
+        """On one rank without pieces."""
+        if not (self._parts.may_grow and self._loop is self._trainer.fit_loop and loaders.has_indices(loader)):
+            return False
+        return not (loaders.shards_itself(loader, self._parts.call) or self._reads_by_itself("training_step"))
+
+    def _reads_by_itself(self, step: str) -> bool:
+        return "dataloader_iter" in inspect.signature(getattr(self._trainer.lightning_module, step)).parameters
+
+    def _piece_loading(self) -> PieceLoading | None:
+        parts, training = self._parts, self._loop is self._trainer.fit_loop
+        if parts.piece_size is None or not isinstance(parts.noise, PieceNoise):
+            return None
+        name = "training data" if training else "evaluation data", self._number
+        return PieceLoading(parts.piece_size, parts.noise, name, parts.call.rank, training=training)
+
+    def _takes_iterator(self) -> bool:
+        trainer = self._trainer
+        steps = {
+            trainer.fit_loop: "training_step",
+            trainer.test_loop: "test_step",
+            trainer.predict_loop: "predict_step",
+        }
+        step = steps.get(self._loop, "validation_step")
+        if not self._reads_by_itself(step):
+            return False
+        if self._parts.runs_pieces:
+            raise ValueError(
+                f"`{step}` takes `dataloader_iter` and reads its own batches, so they cannot be cut or weighed. Let it "
+                "take a batch, or leave out `micro_batch_size` and `loss_weight`."
+            )
+        if self._deal:
+            raise ValueError(
+                f"`{step}` takes `dataloader_iter`, so its batches cannot be dealt out to the ranks. Shard the data "
+                "yourself, and pass `Trainer(use_distributed_sampler=False)`."
+            )
+        return True
+
+    def _set_up(self, loop: Loop, set_up: Callable[[], None]) -> None:
+        self._loop = None
+        set_up()
+        if self._loop is None:
+            return
+        self._parts.boundary.meet()  # rank 0 may have read a sampler
+        iterated = lightning_data.loaders_of(loop)
+        lightning_data.set_loaders(loop, list(map(_original, iterated)), iterated)
+        current = [
+            each for other in lightning_data.loops_of(self._trainer) for each in lightning_data.loaders_of(other)
+        ]
+        in_use = set(map(id, current))
+        self.workers.keep_only(map(_original, current))
+        for loader in self._loaders:
+            if id(loader) not in in_use:
+                loader.close()
+        self._loaders = [each for each in self._loaders if id(each) in in_use]
+
+    def _give_back(self) -> None:
+        for loop in lightning_data.loops_of(self._trainer):
+            _put_back(loop)
+        for loader in self._loaders:
+            loader.close()
+
+
+def _put_back(loop: Loop) -> None:
+    own = list(map(_original, lightning_data.loaders_of(loop)))
+    lightning_data.set_loaders(loop, own, own)
+
+
+def _original(loader: Any) -> Any:
+    return loader.original if isinstance(loader, RankLoader) else loader

@@ -1,0 +1,78 @@
+"""What the training and the evaluation of one call have in common, on one rank."""
+
+from functools import cached_property
+from typing import Any
+
+from torch.nn import BatchNorm1d, LazyBatchNorm1d
+
+from lightning_tune_dp._lightning.data.noise import Noise, PieceNoise
+from lightning_tune_dp._lightning.data.piece_size import PieceSize
+from lightning_tune_dp._lightning.data.weights import LossWeight
+from lightning_tune_dp._lightning.effects.hooks import Hooks
+from lightning_tune_dp._lightning.effects.inventory import Inventory
+from lightning_tune_dp._lightning.effects.metric_objects import MetricObjects
+from lightning_tune_dp._lightning.internals.namespaces import Trainer
+from lightning_tune_dp._lightning.internals.training import TrainingLoop
+from lightning_tune_dp._lightning.notices import Notices
+from lightning_tune_dp._lightning.step.boundary import Boundary
+from lightning_tune_dp._lightning.step.collectives import Collectives
+from lightning_tune_dp._lightning.step.copies import Copies
+from lightning_tune_dp._lightning.step.gathering import Gathering
+from lightning_tune_dp._lightning.step.logged.logged_values import LoggedValues
+from lightning_tune_dp._lightning.step.piece_hooks import PieceHooks
+from lightning_tune_dp._ranks.call import Call
+
+
+class Parts:
+    def __init__(
+        self,
+        trainer: Trainer,
+        call: Call,
+        *,
+        split_batches: bool,
+        sharded: bool,
+        piece_size: PieceSize | None,
+        loss_weight: LossWeight | None,
+        may_grow: bool,
+    ) -> None:
+        self.trainer, self.call, self.channel = trainer, call, call.channel
+        self.split_batches, self.sharded, self.may_grow = split_batches, sharded, may_grow
+        self.piece_size, self.loss_weight = piece_size, loss_weight
+        self.divides = call.world_size > 1 or piece_size is not None
+        """Otherwise Lightning runs as it does on one device."""
+        self.runs_pieces = self.divides and (piece_size is not None or loss_weight is not None)
+        self.witnesses: dict[tuple[str, str], Any] = {}
+        """For each stage, what the pieces of its first batch have returned or appended to each list."""
+        self.piece_that_failed: int | None = None
+        self.no_way_out = ""
+        """Why an out-of-memory error has not led to smaller pieces."""
+        self.loop = TrainingLoop(trainer)
+        self.notices = Notices(call.rank)
+        self.noise = Noise(call) if piece_size is None else PieceNoise(call, self._clock)
+        self.boundary = Boundary(trainer, self.loop, call, self.noise, self.notices, piece_size)
+        self.logged = LoggedValues(trainer, call.channel)
+        self.metrics = MetricObjects(call)
+        self.collectives = Collectives(call)
+        self.gathering = Gathering(call.channel, self.collectives, self.notices)
+        self.copies = Copies(trainer, call.channel, self.notices)
+        self.piece_hooks = PieceHooks(trainer, self.notices)
+
+    def _clock(self) -> tuple[int, int]:
+        return self.trainer.current_epoch, self.trainer.fit_loop.epoch_loop.total_batch_idx
+
+    def smallest_piece(self) -> int:
+        """BatchNorm1d cannot train on one sample of plain features."""
+        layers = self.trainer.lightning_module.modules()
+        return 2 if any(isinstance(layer, BatchNorm1d | LazyBatchNorm1d) and layer.training for layer in layers) else 1
+
+    @cached_property
+    def hooks(self) -> Hooks:
+        """Not to be asked for before Lightning has attached the model's own callbacks."""
+        return Hooks(self.trainer)
+
+    def look_over(self, stage: str, *, quietly: bool = False) -> Inventory:
+        """Every rank calls this. Afterwards they hold one model, and no metric object syncs by itself."""
+        inventory = self.hooks.inventory(stage)
+        self.metrics.adopt(inventory.metrics)
+        self.copies.check(inventory, quietly=quietly)
+        return inventory

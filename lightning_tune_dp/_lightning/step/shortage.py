@@ -1,0 +1,97 @@
+"""What follows when a piece does not fit: smaller pieces, or an error that says why those would not help."""
+
+import gc
+
+import torch
+
+from lightning_tune_dp._lightning.effects.bookmark import Bookmark
+from lightning_tune_dp._lightning.step.parts import Parts
+from lightning_tune_dp._lightning.step.piece_runs import PieceRuns
+from lightning_tune_dp._ranks.failures import memory
+
+
+def smaller_size(
+    error: Exception, parts: Parts, runs: PieceRuns, bookmark: Bookmark | None, *, training: bool, has_collectives: bool
+) -> int:
+    """Raises the error again, unless the step can be taken back and run in pieces of the size that it returns."""
+    if not memory.ran_out(error) or parts.piece_size is None:
+        raise error
+    samples = runs.running.samples or runs.cut.largest
+    smallest = parts.smallest_piece() if training else 1
+    size = parts.piece_size.smaller_than(samples, smallest, training=training)
+    parts.piece_that_failed = samples
+    if not runs.cut.can_be_cut:
+        parts.no_way_out = (
+            "The loader yields finished batches, which cannot be cut. Let a DataLoader put them together."
+        )
+    elif samples <= smallest or (size is None and bookmark is not None):
+        least = "one sample does" if samples == 1 else f"{samples} samples, the fewest that BatchNorm can take, do"
+        cure = "more devices" if parts.sharded else "`TuneFSDPStrategy`, which divides the model among the devices"
+        parts.no_way_out = f"Even {least} not fit, so no `micro_batch_size` helps. Use {cure}."
+    elif bookmark is None or size is None:
+        parts.no_way_out = f'Pass a smaller `micro_batch_size`, such as {size or smallest}, or "auto".'
+    elif has_collectives:
+        parts.no_way_out = (
+            "The step cannot be run again in smaller pieces, because it has collectives, as sharding, SyncBatchNorm "
+            f"and `all_gather` do, in which the other ranks are waiting. Pass `micro_batch_size={size}` or less."
+        )
+    elif changed := bookmark.beyond_restoring():
+        parts.no_way_out = (
+            f"The step cannot be run again in smaller pieces, because it has changed `{changed[0]}`, which is too "
+            f"large to keep a copy of. Pass `micro_batch_size={size}` or less."
+        )
+    else:
+        return size
+    raise error
+
+
+def free_memory(parts: Parts) -> None:
+    """Once the error is gone, whose traceback holds the activations."""
+    gc.collect()
+    if parts.call.device.type == "cuda":
+        torch.cuda.empty_cache()
+
+
+def tell(parts: Parts, loop: str, size: int) -> None:
+    """Once the smaller pieces have worked."""
+    parts.notices.warn(
+        f"pieces of {size} in {loop}",
+        f"A {loop} step ran out of memory, and was run again in pieces of {size}, as those that follow will be. Random "
+        f"numbers and BatchNorm depend on that size: `micro_batch_size={size}` pins them.",
+    )
+
+
+def explain(error: Exception, parts: Parts) -> None:
+    """Add to an out-of-memory error that ends the call where it happened, and what would help."""
+    if not memory.ran_out(error):
+        return
+    stage, batch = parts.trainer.state.stage, parts.call.meter.batch_size
+    if stage is None or (stage == "train" and batch is None):
+        where, in_evaluation = "", False
+    else:
+        loop = {"train": "training", "test": "the test", "predict": "prediction"}.get(stage.value, "validation")
+        where, in_evaluation = f"in {loop}", loop != "training"
+        if parts.piece_that_failed is not None and parts.no_way_out:
+            where += f", with a piece of {parts.piece_that_failed}"
+        elif not in_evaluation:
+            where += f", with a batch of {batch} on each rank"
+    memory.explain(error, parts.call, parts.no_way_out or _advice(parts, in_evaluation=in_evaluation), where)
+
+
+def _advice(parts: Parts, *, in_evaluation: bool) -> str:
+    if in_evaluation:
+        return (
+            "Such a batch runs on one device however many there are. "
+            'Pass `micro_batch_size="auto"`, which cuts it into pieces that fit.'
+        )
+    if parts.sharded:
+        return (
+            "If it is the model, more devices would help, as would an `auto_wrap_policy` with smaller units. If it is "
+            "the batch, pass a number as `micro_batch_size`."
+        )
+    weights = sum(value.nbytes for value in parts.trainer.lightning_module.parameters()) / 2**30
+    return (
+        f"The weights take {weights:.2f} GB on every rank, and about {4 * weights:.2f} GB with gradients and "
+        f"Adam's state: if that is most of it, use `TuneFSDPStrategy` and more devices. Otherwise it is the "
+        'batch, which `micro_batch_size="auto"` cuts into pieces that fit.'
+    )
