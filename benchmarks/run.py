@@ -8,6 +8,7 @@ import logging
 import os
 import statistics
 import time
+from functools import partial
 
 import numpy as np
 import optuna
@@ -15,7 +16,7 @@ import ray
 import torch
 from scipy.stats import bootstrap
 
-from benchmarks import calls, faults, job, late_imports, memory, searches, sleeping, steps, tails
+from benchmarks import calls, faults, job, late_imports, memory, searches, sleeping, state, steps, tails
 from lightning_tune_dp import optimize
 from lightning_tune_dp._ranks import pool
 
@@ -128,6 +129,25 @@ def predict(accelerator, repeats):
     show("`predict` of one batch, against one device", *(1000 * seconds for seconds in times), "ms")
 
 
+def kept_state(accelerator, repeats):
+    arms, (small, large) = (None, *state.OURS), state.SCALES
+    for case in state.CASES:
+        fits = {
+            (arm, scale): partial(state.cpu_seconds, accelerator, case, scale, arm)
+            for scale in state.SCALES
+            for arm in arms
+        }
+        for arm in arms:  # the small fits are enough to warm up
+            fits[arm, small]()
+        seconds = dict(zip(fits, medians(repeats, *fits.values(), warm_up=False), strict=True))
+        for arm in state.OURS:
+            for scale in state.SCALES:
+                measure = f"CPU time with {case} at size {scale}, on {arm}, against stock Lightning"
+                show(measure, seconds[arm, scale], seconds[None, scale])
+            growths = (seconds[each, large] / seconds[each, small] for each in (arm, None))
+            show(f"Its growth from size {small} to {large}, against stock Lightning's", *growths, "times")
+
+
 def rank_counts(accelerator):
     return [ranks for ranks in (2, 4, 8) if accelerator == "cpu" or ranks <= torch.cuda.device_count()]
 
@@ -235,6 +255,7 @@ PARTS = {
         auto,
         pieces,
         predict,
+        kept_state,
         footprint,
         peaks,
         scaling,

@@ -1,0 +1,103 @@
+"""State that lives on the card is undone, merged and resumed. One search serves all the tests."""
+
+import os
+from functools import cache
+
+import lightning.pytorch as pl
+import pytest
+import torch
+from ray import tune
+
+from lightning_tune_dp import TuneDDPStrategy, TuneReportCallback, with_devices
+from tests.models import Regression, build, loader, trainer_for
+from tests.searches import search
+
+pytestmark = pytest.mark.usefixtures("cluster")
+
+
+class Cramped(Regression):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("codebook", torch.zeros(300, 100))
+
+    def on_train_start(self):
+        self.counts = [torch.zeros(2, device=self.device) for _ in range(3)]
+
+    def training_step(self, batch, batch_idx):
+        self.codebook.data[171, 37] += len(batch[0])
+        self.counts[1].add_(len(batch[0]))
+        if batch[0].is_cuda and batch_idx >= 2 and len(batch[0]) > 3:
+            raise torch.OutOfMemoryError("CUDA out of memory.")
+        return self.loss(batch)
+
+
+def undo(make_trainer):
+    strategy = TuneDDPStrategy(micro_batch_size="auto")
+    make_trainer(strategy=strategy, devices=1, max_epochs=1).fit(model := build(pl, Cramped), loader(48, 12))
+    return {"codebook": model.codebook, "count": model.counts[1]}
+
+
+class Collecting(Regression):
+    def on_validation_start(self):
+        self.errors, self.last = [torch.ones(1, dtype=torch.float64, device=self.device)], {}
+
+    def validation_step(self, batch, batch_idx):
+        self.centre = batch[0].mean(0)
+        self.errors.append((self(batch[0] - self.centre) - batch[1])[:, 0])
+        self.last["loss"] = self.loss(batch)
+
+    def on_validation_epoch_end(self):
+        assert {each.device for each in (*self.errors, self.centre, self.last["loss"])} == {self.device}
+
+
+def merge(make_trainer):
+    make_trainer().validate(model := build(pl, Collecting), loader(29, 3), verbose=False)
+    return {"errors": torch.cat(model.errors), "centre": model.centre, "loss": model.last["loss"]}
+
+
+class Averaging(Regression):
+    def on_train_start(self):
+        self.averages = {"first layer": self.net[0].weight.detach().clone()}
+
+    def training_step(self, batch, batch_idx):
+        return self.loss(batch) + (self.net[0].weight - self.averages["first layer"]).square().sum()
+
+    def on_train_epoch_end(self):
+        self.averages["first layer"].lerp_(self.net[0].weight.detach(), 0.25)
+
+
+def resume(make_trainer):
+    make_trainer(callbacks=[TuneReportCallback()]).fit(model := build(pl, Averaging), loader(16, 8), loader(4, 2))
+    return model.state_dict() | model.averages
+
+
+PROGRAMS = {program.__name__: program for program in (undo, merge, resume)}
+
+
+class Pause(tune.schedulers.FIFOScheduler):
+    def on_trial_result(self, tune_controller, trial, result):
+        return self.PAUSE if trial.config["program"] == "resume" else self.CONTINUE
+
+
+@cache
+def on_cards():
+    """The result of each program's trial, and the folder of what they have returned."""
+    folder = os.getcwd()
+
+    def train(config):
+        found = PROGRAMS[config["program"]](
+            lambda **options: trainer_for(pl, 2, split=True, accelerator="gpu", **options)
+        )
+        torch.save({name: value.cpu() for name, value in found.items()}, f"{folder}/{config['program']}.pt")
+
+    space = {"program": tune.grid_search(list(PROGRAMS))}
+    results = search(with_devices(train, 2), space, scheduler=Pause(), max_concurrent_trials=1)
+    return dict(zip(PROGRAMS, results, strict=True)), folder
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_the_state_is_that_of_one_cpu(name):
+    results, folder = on_cards()
+    assert results[name].error is None
+    expected = PROGRAMS[name](lambda **options: trainer_for(pl, None, **options))
+    torch.testing.assert_close(torch.load(f"{folder}/{name}.pt"), dict(expected), rtol=0, atol=1e-9)
