@@ -70,6 +70,10 @@ class Seam:
                     attributes[self.name] = top.before
 
 
+def is_seam(value: object) -> bool:
+    return type(value) is _Wrapped
+
+
 class _Wrapped:
     """A copy or a pickle of its owner gets the original method."""
 

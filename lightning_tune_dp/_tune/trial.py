@@ -19,7 +19,7 @@ from lightning_tune_dp._tune.reservation import Bundle, Reservation
 
 KEY = "lightning_tune_dp"
 """Our entry, both in a Lightning file and in the metadata of Tune's checkpoint. Users store these."""
-FORMAT = 2
+FORMAT = 3
 _SECONDS_TO_UNWIND = 600
 """Tune gives a stopped trial 2, and then fails the next one on that actor. Loggers and NCCL can take longer."""
 

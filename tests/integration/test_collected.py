@@ -129,11 +129,17 @@ class Shuffling(IterableDataset):
         return (rows(23)[row] for row in torch.randperm(23).tolist())
 
 
-@pytest.mark.parametrize("mixin", [Counts, RunningMaximum, OnlyInALateBatch, InPlace, SetUpByTheFirstBatch])
+@pytest.mark.parametrize("mixin", [Counts, RunningMaximum, OnlyInALateBatch, InPlace])
 @pytest.mark.parametrize("method", ["validate", "predict"])
 def test_what_cannot_be_merged_runs_undivided_and_is_named(method, mixin):
     program = evaluating(method, mixin, lambda: [loader(23, 5, shuffle=True), loader(9, 2)], ["total"])
     assert_one_answer(program, 3, warns=["`model.total`"])
+
+
+@pytest.mark.parametrize("method", ["validate", "predict"])
+def test_what_the_first_batch_sets_up_and_each_overwrites_stays_divided(method):
+    program = evaluating(method, SetUpByTheFirstBatch, lambda: [loader(23, 5, shuffle=True), loader(9, 2)], ["total"])
+    assert_one_answer(program, 3)
 
 
 @pytest.mark.parametrize("mixin", [Counts, OnlyInALateBatch])
@@ -445,7 +451,7 @@ def making_a_metric(self, batch, batch_idx):
 @pytest.mark.parametrize(
     ("make_step", "cause"),
     [
-        (counting_in_a_closure, "assign to `seen`"),
+        (counting_in_a_closure, "change or read `seen`"),
         (lambda: reading_its_list, "read `model.errors`"),
         (lambda: making_a_metric, "make a torchmetrics object"),
     ],

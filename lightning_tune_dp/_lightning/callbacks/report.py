@@ -65,7 +65,7 @@ class TuneReportCallback(Callback):
 
     def _end_call(self) -> None:
         if self._progress is not None:
-            self._progress.changes.close()
+            self._progress.close()
         self._forget_call()
 
     def _forget_call(self) -> None:
@@ -114,10 +114,11 @@ class TuneReportCallback(Callback):
         for seam, epoch_ended in ((loop.step_end, False), (loop.epoch_completed, True)):
             progress.changes.enter_context(seam.wrapped(partial(then_report, epoch_ended=epoch_ended)))
 
-    def leave_ranks(self) -> Progress | None:
+    def leave_ranks(self, *, stays: bool) -> Progress | None:
         """Before a step, when no report waits. The result is for `join_ranks` on each of the next."""
-        progress = self._progress
-        self._end_call()
+        if (progress := self._progress) is not None:
+            (progress.changes if stays else progress).close()
+        self._forget_call()
         return progress
 
     def join_ranks(self, trainer: Trainer, progress: Progress | None) -> None:
@@ -195,9 +196,8 @@ class TuneReportCallback(Callback):
     ) -> None:
         if metrics is None:
             metrics = self._choose_metrics(trainer, epoch_ended) if trainer.is_global_zero else {}
-        if not trainer.strategy.broadcast(bool(metrics)):
+        if not (trainer.strategy.broadcast(bool(metrics)) and progress.count_report()):
             return
-        progress.reports += 1
         size = getattr(trainer.strategy, "size_of_pieces", None)
         is_last = trainer.current_epoch == trainer.max_epochs or trainer.global_step == trainer.max_steps
         is_due = progress.reports % self._checkpoint_every == 0 or is_last or trainer.should_stop

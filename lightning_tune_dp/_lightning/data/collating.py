@@ -9,10 +9,9 @@ from torch.utils.data import DataLoader, default_collate, get_worker_info
 
 from lightning_tune_dp._lightning.data import dealing
 from lightning_tune_dp._lightning.data.batches import size_of
-from lightning_tune_dp._lightning.effects.inventory import Inventory
+from lightning_tune_dp._lightning.effects import walk
 from lightning_tune_dp._ranks.process import randomness
 from lightning_tune_dp._ranks.process.randomness import RandomState
-from lightning_tune_dp._ranks.transport.digests import digest
 
 
 class Collated(NamedTuple):
@@ -30,17 +29,17 @@ class WholeAndSlice(NamedTuple):
     """Of this rank's slice. It has none if `own` is only a stand-in."""
 
 
-def generators_in(loader: Any) -> list[Any]:
-    roots = {name: getattr(loader, name, None) for name in ("dataset", "collate_fn")}
-    found = Inventory.of(
-        roots if isinstance(loader, DataLoader) else {"loader": loader}, datasets={"dataset", "datasets", "loader"}
-    )
-    return list(found.generators.values())
+def generators_in(loader: Any) -> dict[int, Any]:
+    return generators_among([loader.dataset, loader.collate_fn] if isinstance(loader, DataLoader) else [loader])
+
+
+def generators_among(objects: list[Any]) -> dict[int, Any]:
+    return dict(enumerate(node.obj for node in walk.walk_data({"": objects}) if node.kind is walk.Kind.GENERATOR))
 
 
 class Collator:
     def __init__(
-        self, loader: DataLoader[Any], *, slices: bool, counts: bool, watched: list[Any] | None, noise_of: int
+        self, loader: DataLoader[Any], *, slices: bool, counts: bool, watched: dict[int, Any] | None, noise_of: int
     ) -> None:
         """
         Args:
@@ -55,7 +54,7 @@ class Collator:
         self._init_worker = loader.worker_init_fn
         self._slices, self._watches, self._rank = slices and self.is_custom, watched is not None, noise_of
         self._has_a_row_for_each = counts and self.is_custom and loader.batch_sampler is not None
-        self._generators = watched or []
+        self._generators = watched or {}
         self._unused = self._random_state()
 
     def init_worker(self, worker_id: int) -> None:
@@ -67,8 +66,10 @@ class Collator:
 
     def _random_state(self) -> object:
         """Outside a worker the process's generators are watched along with the steps."""
-        own = digest(list(map(randomness.state_of, self._generators))) if self._generators else None
-        return own, RandomState.capture() if self._watches and get_worker_info() else None
+        if not (self._watches and (self._generators or get_worker_info())):
+            return None
+        states = RandomState.capture(generators=self._generators).states
+        return states if get_worker_info() else list(map(states.get, self._generators))
 
     def __call__(self, samples: Any) -> Collated:
         batch = self._try(samples) if self._slices else self._collate(samples)

@@ -20,7 +20,6 @@ from lightning_tune_dp._lightning.data.streams import Stream
 from lightning_tune_dp._lightning.internals import data as lightning_data
 from lightning_tune_dp._ranks.call import Call
 from lightning_tune_dp._ranks.internals import torch_internals
-from lightning_tune_dp._ranks.process import randomness
 from lightning_tune_dp._ranks.process.randomness import RandomState
 
 ELSEWHERE = object()
@@ -53,8 +52,8 @@ class _IndexedLoader(loaders.IndexedLoader):
     ) -> None:
         super().__init__(loader, call, noise, piece_loading, watches=watches)
         self.limit = math.inf
-        self.wants_all = self.has_all = False
-        """Whether this rank is to load every batch from the next pass on, and whether it does in this one."""
+        self.wants_shared = self.shared = 0.0
+        """How many of the first batches every rank is to load from the next pass on, and does in this one."""
         self._sampler: Iterator[Any] = iter(())
         self._batches: list[Any] | None = None
         self._passes, self._is_rewound = 0, False
@@ -62,8 +61,8 @@ class _IndexedLoader(loaders.IndexedLoader):
     def __len__(self) -> int:
         return len(self.original)
 
-    def prepare(self, limit: float, *, wants_all: bool) -> None:
-        self.limit, self.wants_all = limit, wants_all
+    def prepare(self, limit: float, *, shared: float) -> None:
+        self.limit, self.wants_shared = limit, shared
 
     def rewind(self) -> bool:
         """Make the next pass repeat this one. Returns whether this one has drawn all that one device would."""
@@ -72,7 +71,7 @@ class _IndexedLoader(loaders.IndexedLoader):
 
     def __iter__(self) -> Iterator[Any]:
         self._passes += 1
-        self.has_all, again, self._is_rewound = self.wants_all, self._is_rewound, False
+        self.shared, again, self._is_rewound = self.wants_shared, self._is_rewound, False
         if not again:
             self._batches = None
         own = self._load_own(**({"generator": torch.Generator()} if again else {}))
@@ -83,8 +82,7 @@ class _IndexedLoader(loaders.IndexedLoader):
     def _load_own(self, **attributes: Any) -> Iterator[Any]:
         if self.piece_loading is not None:
             return self.load_pieces(self._start_sampler, _ALL_PIECES_HERE, **attributes)
-        rank = 0 if self.has_all else self.call.rank
-        watched = None if self.has_all else self.watched
+        rank, watched = (0, None) if self.shared == math.inf else (self.call.rank, self.watched)
         collator = collating.Collator(self, slices=False, counts=False, watched=watched, noise_of=rank)  # type: ignore[arg-type]
         return (each.batch for each in self.load(self._start_sampler, collator, **attributes))
 
@@ -109,7 +107,7 @@ class _IndexedLoader(loaders.IndexedLoader):
                 yield indices if self.piece_loading is None else self.piece_loading.order(indices, position)
 
     def _is_mine(self, position: int) -> bool:
-        return self.has_all or position % self.call.world_size == self.call.rank
+        return position < self.shared or position % self.call.world_size == self.call.rank
 
     def _positions(self, own: Iterator[Any], this_pass: int) -> Iterator[Any]:
         for position in range(len(self._agreed())):
@@ -117,22 +115,17 @@ class _IndexedLoader(loaders.IndexedLoader):
 
 
 class _StreamedLoader(Stream):
-    has_all = True
+    shared = wants_shared = math.inf
 
     def __init__(
         self, loader: Any, call: Call, noise: Noise, piece_loading: PieceLoading | None, *, deal: bool
     ) -> None:
         super().__init__(loader, call, noise, piece_loading, deal=deal)
         self.limit = math.inf
-        self.wants_all = False
         self.repeated = False
         """Whether it is left alone, although every rank has the same data."""
-        own = [getattr(owner, "generator", None) for owner in (loader, getattr(loader, "sampler", None))]
-        self._generators = [
-            *collating.generators_in(loader),
-            *(each for each in own if isinstance(each, torch.Generator)),
-        ]
-        self._at_start: tuple[RandomState, list[Any]] | None = None
+        self._generators = collating.generators_among([loader, getattr(loader, "generator", None)])
+        self._at_start: RandomState | None = None
         self._at_first_batch: RandomState | None = None
         """The hooks at the start may have drawn some numbers in between."""
         self._is_rewound = False
@@ -140,15 +133,13 @@ class _StreamedLoader(Stream):
         self._first_pass = 1
         """Of this evaluation. Zipped with a longer one, a loader may be read several times."""
 
-    def prepare(self, limit: float, *, wants_all: bool) -> None:
+    def prepare(self, limit: float, *, shared: float) -> None:
         self.limit, self._first_pass = limit, self._passes + 1
 
     def rewind(self) -> bool:
         """Make the next pass repeat this one. Returns whether this one has drawn all that one device would."""
         assert self._at_start is not None
-        self._at_start[0].restore()
-        for generator, state in zip(self._generators, self._at_start[1], strict=True):
-            randomness.set_state(generator, state)
+        self._at_start.restore(generators=self._generators)
         if not self._had_workers:
             torch_internals.stop_workers(self.source)
         self._is_rewound, self._first_pass = True, self._passes + 1
@@ -159,7 +150,7 @@ class _StreamedLoader(Stream):
         if self._passes == self._first_pass:
             self._had_workers = loaders.is_plain(self.source) and torch_internals.has_live_workers(self.source)
             with self.noise.shared():
-                self._at_start = RandomState.capture(), list(map(randomness.state_of, self._generators))
+                self._at_start = RandomState.capture(generators=self._generators)
         self._is_read = False
         return self._positions(self.read_uncut(_ALL_PIECES_HERE), self._passes)
 

@@ -5,7 +5,7 @@ one device. With `micro_batch_size` the numbers in the steps are not the rank's 
 """
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
@@ -45,9 +45,12 @@ class Noise:
         if self._call.rank:
             state_of_rank_0.restore(self._call.device)
 
-    def of(self, kind: str, *place: object, generators: Sequence[Any] = ()) -> AbstractContextManager[None]:
+    def of(self, kind: str, *place: object, generators: randomness.Generators) -> AbstractContextManager[None]:
         """For the work on one piece."""
         return nullcontext()
+
+    def take_in(self, generators: randomness.Generators) -> None:
+        """For those that a piece has come to only now."""
 
     @contextmanager
     def shared(self) -> Iterator[None]:
@@ -76,7 +79,8 @@ class PieceNoise(Noise):
         self.seed: int | None = None
         self._clock = clock
         self._looks: Counter[object] = Counter()
-        self._outermost: randomness.Seeding | None = None
+        self._seedings: list[randomness.Seeding] = []
+        """The outermost first."""
 
     def diverge(self, *salt: object) -> None:
         """The ranks never part."""
@@ -92,26 +96,30 @@ class PieceNoise(Noise):
         return not self.drawn_by_data and self._looks[kind] <= _LOOKS
 
     @contextmanager
-    def of(self, kind: str, *place: object, generators: Sequence[Any] = ()) -> Iterator[None]:
+    def of(self, kind: str, *place: object, generators: randomness.Generators) -> Iterator[None]:
         with randomness.seeded(self.key(kind, *place), self._call.device, generators) as seeding:
-            outer, self._outermost = self._outermost, self._outermost or seeding
+            self._seedings.append(seeding)
             try:
                 yield
             finally:
-                self._outermost = outer
+                self._seedings.pop()
             self.drawn_by_data |= self.watches(kind) and seeding.has_drawn()
+
+    def take_in(self, generators: randomness.Generators) -> None:
+        for seeding in self._seedings:
+            seeding.take_in(generators)
 
     def outside_the_piece(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """For a lazy layer, whose first values must be the same on all ranks."""
-        if (seeding := self._outermost) is None:
+        if not self._seedings:
             return function(*args, **kwargs)
-        device = self._call.device
+        device, seeding = self._call.device, self._seedings[0]
         inside = RandomState.capture(device)
         seeding.before.restore(device)
         try:
             return function(*args, **kwargs)
         finally:
-            seeding.before = RandomState.capture(device)
+            seeding.before.states.update(RandomState.capture(device).states)
             inside.restore(device)
 
     def move_on(self) -> None:

@@ -70,7 +70,7 @@ class PieceMaker(Dataset[Any]):
         self._collate_part, self._collate_whole = (
             Collator(loader, slices=slices, counts=True, watched=None, noise_of=0) for slices in (True, False)
         )
-        self._generators: list[Any] | None = None
+        self._generators: dict[int, Any] | None = None
 
     def init_worker(self, worker_id: int) -> None:
         torch_internals.show_to_worker(self._loader.dataset)

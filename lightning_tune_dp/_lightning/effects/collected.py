@@ -1,174 +1,135 @@
-"""Makes what a run of steps has left on the model and the callbacks the same as on one device.
+"""Makes what a run of steps has left on the user's objects the same as on one device.
 
-Entries added to containers are put in one device's order, and metric objects are added up. Any other change cannot be
-merged, since nobody can tell a sum from a maximum from a last value. Those are only found, and named.
+What the steps have written to containers is done again in one device's order, and metric objects are added up. Any other
+change cannot be merged, since nobody can tell a sum from a maximum from a last value. Those are only found, and named.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass
-from functools import partial
-from numbers import Real
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
-import torch
-
-from lightning_tune_dp._lightning.effects import growth, joining
+from lightning_tune_dp._lightning.effects import merging
 from lightning_tune_dp._lightning.effects.hooks import Hooks
-from lightning_tune_dp._lightning.effects.inventory import Path, names_in
 from lightning_tune_dp._lightning.effects.metric_objects import MetricObjects, Share
-from lightning_tune_dp._lightning.effects.snapshot import Snapshot
-from lightning_tune_dp._ranks.internals import torch_internals
+from lightning_tune_dp._lightning.effects.reach import Reach
+from lightning_tune_dp._lightning.effects.record import Change, Record
+from lightning_tune_dp._lightning.effects.stand_ins import Write
+from lightning_tune_dp._lightning.effects.user_code import Reading
+from lightning_tune_dp._lightning.effects.walk import Address, Node
 from lightning_tune_dp._ranks.transport.channel import Channel
 from lightning_tune_dp._ranks.transport.digests import digest
 
 
-@dataclass(frozen=True)
-class _Report:
+@dataclass
+class Report:
     """What the steps have changed on one rank."""
 
-    added: dict[Path, bytes]
-    """Each a packed `growth.Added`."""
-    changed: dict[Path, bytes]
+    changed: dict[Address, bytes]
     """A digest of the new value."""
-    counting_samples: set[Path]
-    metrics: dict[Path, Share]
-    slices: dict[int, joining.Origin]
+    metrics: dict[Address, Share]
+    details: Any
+    writes: dict[Address, bytes] = field(default_factory=dict)
 
 
 class Collected:
     """One run of steps: those of an epoch between two validations, or those of one loader in evaluation."""
 
-    def __init__(
-        self, stage: str, hooks: Hooks, metrics: MetricObjects, channel: Channel, *, can_be_redone: bool = False
-    ) -> None:
-        inventory = hooks.inventory(stage)
-        self.before = Snapshot(inventory)
-        self.merged: list[growth.Merged] = []
-        self.samples = 0
-        self._in_training = stage == "train"
-        self._code = hooks.in_steps(stage)
-        # Lightning's collectives are also right on what an undivided run leaves, and torch's are not.
-        later = [code for _, _, code in hooks.between_steps]
-        self._gathering = [code for code in later if (code.is_written_for_ddp if can_be_redone else code.gathers)]
+    def __init__(self, reach: Reach, record: Record, hooks: Hooks, metrics: MetricObjects, channel: Channel) -> None:
+        self.reach, self.record, self.samples = reach, record, 0
+        self.merged: list[merging.Merged] = []
+        self._code = hooks.in_steps(reach.stage)
+        self._later = [code for _, _, code in hooks.between_steps if code.gathers]
+        self._gathering: list[Reading] = self._later
         self._metrics, self._channel = metrics, channel
-        self._journal = growth.Journal(self.before)
-        self._slices: dict[int, joining.Origin] = {}
-        self._batches = 0
-        self._reports: list[_Report] = []
-        self._parts: dict[Path, dict[int, growth.Added]] = {}
-        self._unmerged: set[Path] = set()
-        metrics.divide(inventory.metrics, inventory.collections, in_training=self._in_training)
+        self._reports: list[Report] = []
+        self._writes: list[dict[Address, list[Write]]] = []
+        self._unmerged: set[Address] = set()
+        metrics.divide(reach.metrics, reach.collections, in_training=reach.stage == "train")
+        reach.followers.append(metrics.take_in_new)
 
-    def end_batch(
-        self, position: int, samples: int, loss: torch.Tensor | None = None, coefficient: float | None = None
-    ) -> None:
-        self.samples += samples
-        self._batches += 1
-        self._metrics.end_batch(position)
-        if self._batches == 1 and samples > 1 and loss is not None:
-            self._metrics.look_for(loss)
-        has_grown = self._journal.note(position)
-        if self._in_training:
-            self._slices[position] = joining.Origin(samples, loss if has_grown else None, coefficient)
+    def _own_work(self) -> tuple[dict[Address, list[Write]], list[Change], Any]:
+        """What can be merged, what else has changed, and what `_conflicts` needs to know of this rank."""
+        raise NotImplementedError
 
-    @contextmanager
-    def standing_in(self) -> Iterator[None]:
-        """For a batch that is not this rank's own. What it collects is taken out again."""
-        with self._metrics.not_counting():
-            yield
-        self._journal.undo()
+    def _conflicts(self, changed: set[Address]) -> set[Address]:
+        raise NotImplementedError
 
-    def compare(self) -> list[Path]:
+    def _prepare_replay(self) -> list[Any]:
+        """Takes this rank's own writes back, and returns the ranks' writes that are to take their place."""
+        raise NotImplementedError
+
+    def compare(self) -> list[str]:
         """Every rank calls this. Returns what the steps have changed and cannot be merged."""
-        own_added = self._journal.added()
-        own = self._report(own_added)
+        for theirs in self._channel.gather(self.reach.woken, "comparing what the steps have touched"):
+            for address in list(theirs):  # so that a metric counts on a rank whose steps have not come to it
+                with suppress(LookupError):
+                    self.reach.find(address.keys)
+        writes, changes, details = self._own_work()
+        places = {place.address: place.obj for place in _places_of(changes)}
+        own = Report({address: digest(new) for address, new in places.items()}, self._metrics.own_shares(), details)
+        for address, entries in writes.items():
+            try:
+                own.writes[address] = self._channel.pack(entries)
+            except Exception:  # what cannot be pickled cannot be merged
+                own.changed[address] = digest(self._channel.rank)
         self._reports = self._channel.gather(own, "comparing what the steps have changed")
-        changed = {path for report in self._reports for path in report.changed}
-        self._parts = {}
-        for path in dict.fromkeys(path for report in self._reports for path in report.added if path not in changed):
-            parts: dict[int, Any] = {
-                rank: own_added[path] if report is own else self._channel.unpack(report.added[path])
-                for rank, report in enumerate(self._reports)
-                if path in report.added
-            }
-            if not self._in_training and self._code.is_written_for_ddp and self._are_gathered_already(parts):
-                continue
-            if growth.can_merge(parts, in_training=self._in_training):
-                self._parts[path] = parts
-            else:
-                changed.add(path)
-        if self._in_training or self._code.is_written_for_ddp:  # all ranks ran every step, so they may have done alike
-            changed = {path for path in changed if not self._changed_alike(path)}
-        changed |= {path for path in self._parts if names_in(path[-1:]) & self._code.measured}
-        self._unmerged = changed | self._metrics.inexact([report.metrics for report in self._reports])
-        return sorted(path for path in self._unmerged if not self._is_gathered_by_hand(path))
+        self._writes = [
+            writes if report is own else {key: self._channel.unpack(each) for key, each in report.writes.items()}
+            for report in self._reports
+        ]
+        changed = {address for report in self._reports for address in report.changed}
+        self._unmerged = self._conflicts(changed) | self._metrics.inexact([each.metrics for each in self._reports])
+        self._leave_out(changed | self._unmerged)
+        return sorted(each.name for each in self._unmerged if not self._is_gathered_by_hand(each))
+
+    def _leave_out(self, addresses: set[Address]) -> None:
+        self._writes = [{key: each for key, each in theirs.items() if key not in addresses} for theirs in self._writes]
+
+    @property
+    def _written(self) -> list[Address]:
+        return list({address: None for theirs in self._writes for address in theirs})
+
+    def _changed_alike(self, address: Address) -> bool:
+        return len({report.changed.get(address) for report in self._reports}) == 1
 
     @property
     def is_gathered_by_hand(self) -> bool:
         """After `compare`: whether the user's code counts on each rank holding a part."""
-        return self._code.is_written_for_ddp or any(map(self._is_gathered_by_hand, [*self._unmerged, *self._parts]))
+        return self._code.is_written_for_ddp or any(map(self._is_gathered_by_hand, [*self._unmerged, *self._written]))
 
     @property
     def unmerged_names(self) -> set[str]:
-        return {name for path in self._unmerged for name in names_in(path)}
+        return {name for address in self._unmerged for name in names_in(address)}
 
-    def merge(self) -> list[Path]:
-        """After `compare`. Returns the lists that have an entry for each slice where one device has one for all."""
-        by_slice: set[Path] = set()
-        for path, parts in self._parts.items():
-            if path in self.before.contents:  # a global of a warm rank may have another shape than rank 0's
-                fuse = partial(self._fuse, path, by_slice) if self._in_training else growth.in_order
-                container, before = self.before.inventory.containers[path], self.before.contents[path]
-                self.merged += growth.merge(container, before, parts, self._channel.rank, fuse)
+    def _is_gathered_by_hand(self, address: Address) -> bool:
+        return any(names_in(address) & code.names for code in self._gathering)
+
+    def merge(self) -> None:
+        """After `compare`."""
+        writes = self._prepare_replay()
+        self.close()
+        written = merging.replay(self.reach, writes, keeps_copies=bool(self._later))
+        self.merged = list(merging.shares(written, self._writes, self._channel.rank)) if written else []
         self._metrics.combine([report.metrics for report in self._reports])
-        self._reports, self._parts = [], {}
-        return sorted(path for path in by_slice if not self._is_gathered_by_hand(path))
+        self._reports, self._writes = [], []
 
-    def _fuse(self, path: Path, by_slice: set[Path], by_step: dict[int, dict[int, list[Any]]]) -> list[Any]:
-        items, exact = joining.fuse(by_step, {rank: report.slices for rank, report in enumerate(self._reports)})
-        if not exact:
-            by_slice.add(path)
-        return items
-
-    def _report(self, added: dict[Path, growth.Added | None]) -> _Report:
-        changes = {path: change for path, change in self.before.changes().items() if not self._is_expected(path)}
-        changed = {path: digest(new) for path, (_, new) in changes.items()}
-        packed = {}
-        for path in added:
-            with suppress(Exception):  # what cannot be pickled cannot be merged
-                if added[path] is not None and path not in changed:
-                    packed[path] = self._channel.pack(added[path])
-            if path not in packed:
-                changed[path] = digest(self.before.inventory.containers[path])
-        counting = {path for path, (old, new) in changes.items() if self._counts_samples(old, new)}
-        return _Report(packed, changed, counting, self._metrics.own_shares(), self._slices)
-
-    def _is_expected(self, path: Path) -> bool:
-        """BatchNorm's statistics have their own warning."""
-        return self._in_training and torch_internals.is_batch_norm(self.before.inventory.objects.get(path[:-1]))
-
-    def _counts_samples(self, old: Any, new: Any) -> bool:
-        """Ranks with equal slices agree on such a count, though each has seen only a part."""
-        if isinstance(new, dict) and isinstance(old, dict):
-            return any(self._counts_samples(old.get(key, 0), value) for key, value in new.items())
-        old, new = (_as_number(value) for value in (old, new))
-        return self.samples > self._batches and new > old and (new - old) % self.samples == 0
-
-    def _changed_alike(self, path: Path) -> bool:
-        digests = {report.changed.get(path) for report in self._reports}
-        counts_samples = len(self._reports) > 1 and any(path in report.counting_samples for report in self._reports)
-        return len(digests) == 1 and None not in digests and not counts_samples
-
-    def _are_gathered_already(self, parts: dict[int, growth.Added]) -> bool:
-        return len(parts) > 1 and len({digest(list(part.batches.values())) for part in parts.values()}) == 1
-
-    def _is_gathered_by_hand(self, path: Path) -> bool:
-        return any(names_in(path) & code.names for code in self._gathering)
+    def close(self) -> None:
+        self.record.close()
+        with suppress(ValueError):
+            self.reach.followers.remove(self._metrics.take_in_new)
 
 
-def _as_number(value: Any) -> float:
-    if isinstance(value, torch.Tensor | np.ndarray) and value.ndim <= 1 and len(value.reshape(-1)) == 1:
-        value = value.item()
-    return float(value) if isinstance(value, Real) else 0.0
+def _places_of(changes: Iterable[Change]) -> Iterator[Node]:
+    """A dict with many new entries is one place."""
+    for change in changes:
+        is_an_entry = isinstance(change.node.obj, dict) and not (
+            change.node.is_namespace or change.node.is_of_every_module
+        )
+        yield change.node if is_an_entry else change.place
+
+
+def names_in(address: Address) -> set[str]:
+    """Its attributes, or else its variable."""
+    return set(re.findall(r"\.(\w+)", address.name) or re.findall(r"^\w+", address.name))

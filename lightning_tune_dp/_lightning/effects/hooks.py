@@ -4,14 +4,12 @@ from functools import cached_property
 from types import FunctionType
 
 from lightning_tune_dp._lightning.effects import user_code
-from lightning_tune_dp._lightning.effects.inventory import CONTAINERS, Inventory
 from lightning_tune_dp._lightning.effects.user_code import Reading
 from lightning_tune_dp._lightning.internals.namespaces import Trainer
 from lightning_tune_dp._lightning.internals.sending import callbacks_of
 from lightning_tune_dp._ranks.internals import torch_internals
 
 _TRANSFER = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
-_LOADERS = {"train_dataloader", "val_dataloaders", "test_dataloaders", "predict_dataloaders"}
 _AFTER_THE_FORWARD_PASS = (
     *("on_before_zero_grad", "optimizer_zero_grad", "on_before_backward", "backward", "on_after_backward"),
     *("on_before_optimizer_step", "configure_gradient_clipping", "optimizer_step", "on_train_batch_end"),
@@ -35,7 +33,6 @@ class Hooks:
     def __init__(self, trainer: Trainer) -> None:
         self._module, self._callbacks = trainer.lightning_module, callbacks_of(trainer)
         self._datamodule = getattr(trainer, "datamodule", None)
-        self._trainer = trainer
         self._readings: dict[str, Reading] = {}
         self.can_end_the_epoch = user_code.own_hook(self._module, "on_train_batch_start") is not None
         self.follow_the_forward_pass = bool(self._find(_AFTER_THE_FORWARD_PASS))
@@ -68,23 +65,3 @@ class Hooks:
     @property
     def gather_by_hand(self) -> bool:
         return any(code.is_written_for_ddp for _, _, code in self.between_steps)
-
-    def inventory(self, stage: str) -> Inventory:
-        """Of all that the steps of a stage can change. Datasets count only where the steps name them."""
-        return Inventory.of(self._roots(stage), datasets=self.in_steps(stage).names)
-
-    def _roots(self, stage: str) -> dict[str, object]:
-        """Under the names by which messages call them."""
-        roots: dict[str, object] = {"model": self._module}
-        for number, callback in enumerate(self._callbacks):
-            name = type(callback).__name__
-            roots[f"{name}#{number}" if name in roots else name] = callback
-        code = self.in_steps(stage)
-        if "datamodule" in code.names or any(user_code.own_hook(self._datamodule, name) for name in _TRANSFER):
-            roots["datamodule"] = self._datamodule
-        for name in sorted(code.names & vars(self._trainer).keys() - {"callbacks"}):
-            if isinstance(value := vars(self._trainer)[name], CONTAINERS) and not name.startswith("_"):
-                roots[f"trainer.{name}"] = value
-        for name in sorted(code.names & _LOADERS) if "dataset" in code.names else ():
-            roots[f"trainer.{name}.dataset"] = getattr(getattr(self._trainer, name), "dataset", None)
-        return roots | {name: code.variables[name] for name in sorted(code.variables.keys() - roots.keys())}

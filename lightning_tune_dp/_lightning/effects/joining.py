@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from lightning_tune_dp._lightning.effects.growth import in_order
 from lightning_tune_dp._ranks.transport.digests import digest
 
 _ARRAYS = (torch.Tensor, np.ndarray)
@@ -68,6 +67,10 @@ def join(parts: Cell, first: Cell, otherwise: Any) -> Any:
         with suppress(_UnknownError):
             return _fuse(cells)[0]
     return otherwise
+
+
+def in_order(by_step: dict[int, dict[int, list[Any]]]) -> list[Any]:
+    return [item for by_rank in by_step.values() for items in by_rank.values() for item in items]
 
 
 def fuse(

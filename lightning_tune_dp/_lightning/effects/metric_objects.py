@@ -60,12 +60,11 @@ class MetricObjects:
         """The last single number that each sum, extreme or list of numbers was given in this run of training steps."""
         self._given_the_loss: set[int] = set()
         self._adopted: dict[int, ExitStack] = {}
-        self._stacked: dict[int, tuple[Share, dict[str, Any]]] = {}
-        """For metrics whose whole cannot be updated further: this rank's share, and the whole that replaced it."""
         self._metrics: dict[Any, Metric] = {}
         self._everything: dict[int, Metric] = {}
         self._collections: Sequence[MetricCollection] = ()
-        self._wholes: dict[Any, Share] = {}
+        self._found: Mapping[Any, Metric] = {}
+        self._had_counted: set[Any] = set()
         self._ends: dict[Any, dict[int, dict[str, int]]] = {}
         self._stage: str | None = None
         self._read_in_a_step: set[int] = set()
@@ -73,8 +72,8 @@ class MetricObjects:
 
     def adopt(self, metrics: Mapping[Any, Metric]) -> None:
         """A metric's `compute` is an attribute that torchmetrics leaves out of pickles, so none of this is stored."""
-        for path, metric in metrics.items():
-            if "loss" in str(path[-1]).lower():
+        for address, metric in metrics.items():
+            if "loss" in address.name.rpartition(".")[2].lower():
                 self._of_losses.add(id(metric))
             if id(metric) not in self._adopted and metric.process_group is None:
                 if (leftover := self._call.leftovers.pop(id(metric), None)) is not None:
@@ -120,28 +119,28 @@ class MetricObjects:
     # A run of steps
 
     def divide(self, metrics: Mapping[Any, Metric], groups: Sequence[MetricCollection], *, in_training: bool) -> None:
-        self.adopt(metrics)
-        self._metrics = {key: metric for key, metric in metrics.items() if id(metric) in self._adopted}
-        self._collections, self._stage = groups, "training" if in_training else "evaluation"
+        """Both may grow as the steps run."""
+        self._found, self._collections, self._stage = metrics, groups, "training" if in_training else "evaluation"
+        self._metrics, self._ends, self._had_counted = {}, {}, set()
         self._read_in_a_step.clear()
         self._numbers.clear()
         self._given_the_loss.clear()
-        self._wholes = {key: Share.of(metric) for key, metric in self._metrics.items()}
-        for metric in self._metrics.values():
-            self._keep_own_share(metric)
-        self._ends = {key: {} for key, whole in self._wholes.items() if _lengths(whole.states)}
-        self.end_batch(-1)
+        self.take_in_new()
+
+    def take_in_new(self, _: object = None) -> None:
+        self.adopt(new := {key: metric for key, metric in self._found.items() if key not in self._metrics})
+        for key, metric in new.items():
+            if id(metric) in self._adopted:
+                self._metrics[key] = metric
+                self._had_counted |= {key} if metric.update_called else set()
+                self._keep_own_share(metric)
+                self._ends |= {key: {-1: lengths}} if (lengths := _lengths(metric.metric_state)) else {}
 
     def _keep_own_share(self, metric: Metric) -> None:
         """What all ranks hold must count once, so it stays on rank 0."""
-        own, whole = self._stacked.pop(id(metric), (None, {}))
-        if own is not None and all(metric.metric_state[name] is state for name, state in whole.items()):
-            own.install(metric)
-        elif self._call.rank:
-            defaults = internals.defaults(metric)
-            Share({name: s if isinstance(s, list) else s.to(metric.device) for name, s in defaults.items()}, 0).install(
-                metric
-            )
+        if self._call.rank:
+            defaults = internals.defaults(metric).items()
+            Share({name: s if isinstance(s, list) else s.to(metric.device) for name, s in defaults}, 0).install(metric)
 
     def end_batch(self, position: int) -> None:
         for key, ends in self._ends.items():
@@ -151,8 +150,8 @@ class MetricObjects:
     def not_counting(self) -> Iterator[None]:
         self._before_stand_in = {id(metric): Share.of(metric) for metric in self._metrics.values()}
         yield
-        for metric in self._metrics.values():
-            self._before_stand_in[id(metric)].install(metric)
+        for key, share in self._before_stand_in.items():
+            share.install(self._everything[key])
         self._before_stand_in = {}
 
     def own_shares(self) -> dict[Any, Share]:
@@ -166,7 +165,7 @@ class MetricObjects:
             )
             for key, metric in self._metrics.items()
             if self._call.rank == 0 or metric.update_called
-            if metric.update_called or self._wholes[key].updates or id(metric) in self._read_in_a_step
+            if metric.update_called or key in self._had_counted or id(metric) in self._read_in_a_step
         }
 
     def inexact(self, everyone: Sequence[Mapping[Key, Share]]) -> set[Key]:
@@ -179,21 +178,7 @@ class MetricObjects:
         for key, metric in self._metrics.items():
             shares = [theirs[key] for theirs in everyone if key in theirs]
             if shares and _can_combine(metric, shares):
-                own = Share.of(metric)
                 _combined(metric, shares).install(metric)
-                if len(shares) > 1 and (stacked := stacked_states(metric)):
-                    self._stacked[id(metric)] = own, {name: metric.metric_state[name] for name in stacked}
-
-    def go_back(self) -> Callable[[], None]:
-        """Returns a function that makes the metrics whole, as they were before this run of steps."""
-        metrics, wholes = self._metrics, self._wholes
-
-        def restore() -> None:
-            self._stage = None
-            for key, metric in metrics.items():
-                wholes[key].install(metric)
-
-        return restore
 
     def _compute(self, metric: Metric, compute: Callable[[], Any]) -> Any:
         wants_everything = internals.wants_to_sync(metric) and bool(metric.metric_state)
@@ -221,21 +206,13 @@ def _lengths(states: Mapping[str, Any]) -> dict[str, int]:
     return {name: len(state) for name, state in states.items() if isinstance(state, list)}
 
 
-def stacked_states(metric: Metric) -> list[str]:
-    """torchmetrics gives `compute` a row for each rank where a state has no `dist_reduce_fx`."""
-    reductions = internals.reductions(metric)
-    return [name for name, s in metric.metric_state.items() if reductions[name] is None and not isinstance(s, list)]
-
-
-def has_a_row_for_each_rank(metric: Metric) -> bool:
-    defaults = internals.defaults(metric)
-    return any(getattr(metric, name).ndim > defaults[name].ndim for name in stacked_states(metric))
-
-
 def _can_combine(metric: Metric, shares: Sequence[Share]) -> bool:
-    """A metric that was written for one device does not expect such rows."""
-    expects_rows = type(metric).compute.__module__.startswith("torchmetrics.")
-    return len(shares) == 1 or expects_rows or not stacked_states(metric)
+    """Not a state that has no `dist_reduce_fx`, unless it is one of torchmetrics' running moments."""
+    reductions = internals.reductions(metric)
+    unreduced = [
+        name for name, s in metric.metric_state.items() if reductions[name] is None and not isinstance(s, list)
+    ]
+    return len(shares) == 1 or not unreduced or internals.has_only_moments(metric, unreduced)
 
 
 def _adds_up(metric: Metric, shares: Sequence[Share]) -> bool:
@@ -261,9 +238,11 @@ def _combined(metric: Metric, shares: Sequence[Share]) -> Share:
             states[name] = reduce(_EXACT[reduction], parts)
         elif reduction == "cat":
             states[name] = torch.cat(parts)
+        elif reduction is None:
+            states[name] = internals.pooled_moment(name, [share.states for share in shares])
         else:
             rows = torch.stack(torch.broadcast_tensors(*parts))
-            states[name] = rows if reduction is None else rows.mean(0) if reduction == "mean" else reduction(rows)
+            states[name] = rows.mean(0) if reduction == "mean" else reduction(rows)
     return Share(states, sum(share.updates for share in shares))
 
 

@@ -8,8 +8,9 @@ import numpy as np
 import torch
 from lightning_utilities.core.apply_func import apply_to_collection
 
-from lightning_tune_dp._lightning.effects import snapshot
-from lightning_tune_dp._lightning.effects.growth import Merged
+from lightning_tune_dp._lightning.effects import walk
+from lightning_tune_dp._lightning.effects.merging import Merged
+from lightning_tune_dp._lightning.effects.record import holds
 from lightning_tune_dp._ranks.transport.channel import Channel
 
 _ARRAYS = (torch.Tensor, np.ndarray)
@@ -24,7 +25,7 @@ class OwnShares:
         self._merged = {id(each.container): each for each in [*self._still_whole(), *merged]}
 
     def _still_whole(self) -> list[Merged]:
-        return [each for each in self._merged.values() if snapshot.holds(each.container, each.whole)]
+        return [each for each in self._merged.values() if holds(each.container, each.whole)]
 
     @contextmanager
     def shown(self, *, to_torch: bool) -> Iterator[bool]:
@@ -35,16 +36,16 @@ class OwnShares:
         whole = self._still_whole()
         shares = [each.own or (_without_rows(each.example) if to_torch else each.example) or each.own for each in whole]
         for each, share in zip(whole, shares, strict=True):
-            snapshot.fill(each.container, share)
+            walk.fill(each.container, share)
         lists = [each for each in whole if each.example]
         yield bool(lists) and not any(each.own for each in lists)
-        kept = [snapshot.holds(each.container, share) for each, share in zip(whole, shares, strict=True)]
+        kept = [holds(each.container, share) for each, share in zip(whole, shares, strict=True)]
         everyone = self._channel.gather(kept, "the end of a hook that gathers")
         for index, each in enumerate(whole):
             if all(theirs[index] for theirs in everyone if len(theirs) == len(kept)):
-                snapshot.fill(each.container, each.whole)
+                walk.fill(each.container, each.whole)
             elif kept[index]:
-                snapshot.fill(each.container, each.own)
+                walk.fill(each.container, each.own)
 
 
 def _without_rows(items: list[Any]) -> list[Any]:

@@ -6,7 +6,6 @@ is shows too late when it runs, since by then it has read its lists.
 
 import dis
 import inspect
-import sys
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import lru_cache, partial
@@ -16,7 +15,7 @@ from typing import Any
 import torch
 from torchmetrics import Metric
 
-from lightning_tune_dp._ranks.process.importing import is_installed
+from lightning_tune_dp._ranks.process.ownership import is_users
 
 _FRAMEWORKS = {"lightning", "lightning_fabric", "pytorch_lightning", "lightning_tune_dp", "ray", "torch"}
 _ONLY_IN_TORCH = {"all_gather_object", "all_gather_into_tensor", "all_reduce", "gather_object", "reduce_scatter"}
@@ -76,8 +75,6 @@ class Reading:
     names: set[str] = field(default_factory=set)
     measured: set[str] = field(default_factory=set)
     """Names of containers that the code reads: it looks at their length, loops over them, or passes them on."""
-    assigned: set[str] = field(default_factory=set)
-    """The globals and closure variables that it assigns to."""
     variables: dict[str, Any] = field(default_factory=dict)
     """The globals and closure variables that it uses."""
     calls_torch_collective: bool = False
@@ -86,7 +83,6 @@ class Reading:
     def include(self, other: "Reading") -> None:
         self.names |= other.names
         self.measured |= other.measured
-        self.assigned |= other.assigned
         self.calls_torch_collective |= other.calls_torch_collective
         self.counts_ranks |= other.counts_ranks
 
@@ -175,19 +171,12 @@ class _Reader:
         elif (function := _plain(value)) is not None:
             if is_frameworks(function):
                 self.reading.calls_torch_collective |= _is_collective(function)
-            elif _is_users(function) or (is_method and _package(function) in self.packages):
+            elif is_users(function) or (is_method and _package(function) in self.packages):
                 self.waiting.append(function)
             elif not is_method:
                 self.reading.calls_torch_collective |= _scan(function.__code__).calls_torch_collective
-        elif hasattr(value, "__dict__") and _is_users(value if isinstance(value, type | ModuleType) else type(value)):
+        elif hasattr(value, "__dict__") and is_users(value if isinstance(value, type | ModuleType) else type(value)):
             self.enter(value)
-
-
-def _is_users(obj: Any) -> bool:
-    home = obj.__name__ if isinstance(obj, ModuleType) else str(obj.__module__)
-    source = getattr(sys.modules.get(home), "__file__", None)
-    is_built_in = home.partition(".")[0] in sys.builtin_module_names
-    return not (is_frameworks(obj) or is_built_in or (home not in ("__main__", "abc") and is_installed(source or "")))
 
 
 def _package(obj: Any) -> str:
@@ -218,8 +207,6 @@ def _scan(code: CodeType) -> Reading:
     for before, step, after, later in zip(steps, steps[1:], steps[2:], [*steps[3:], steps[-1]], strict=False):
         in_len = (in_len or before.argval == "len") and not before.opname.startswith("CALL")
         name = step.argval
-        if step.opname == "STORE_GLOBAL" or (step.opname == "STORE_DEREF" and name in code.co_freevars):
-            found.assigned.add(name)
         if not (step.opname.startswith("LOAD_") and step.opname not in _CONSTANTS and isinstance(name, str)):
             continue
         if not step.opname.startswith("LOAD_FAST") and (in_len or _reads_it(after.opname, later.opname)):
@@ -233,7 +220,6 @@ def _scan(code: CodeType) -> Reading:
             found.counts_ranks = True
     for inner in (_scan(each) for each in code.co_consts if isinstance(each, CodeType)):
         found.include(inner)
-    found.assigned -= set(code.co_cellvars)
     return found
 
 

@@ -59,15 +59,13 @@ class EvaluationLoop:
         progress = loop.batch_progress.state_dict()
         if self.predicts:
             return lambda: loop.batch_progress.load_state_dict(progress)
-        seen, keys = copy.copy(loop._seen_batches_per_dataloader), set(loop._results)
-        logged_by_hooks = {key for key in keys if not loop._results[key].has_reset}
+        seen = copy.copy(loop._seen_batches_per_dataloader)
+        first_batch = {name: getattr(connector, name) for name in ("_first_loop_iter", "_current_fx")}
 
         def go_back() -> None:
             loop.batch_progress.load_state_dict(progress)
             assign(loop, "_seen_batches_per_dataloader", seen)
-            for key in set(loop._results) - logged_by_hooks:
-                del loop._results[key]
-            connector.epoch_end_reached()
+            vars(connector).update(first_batch)  # which decides whether logged values start anew
 
         return go_back
 

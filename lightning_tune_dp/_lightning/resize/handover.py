@@ -8,12 +8,10 @@ import torch
 
 from lightning_tune_dp._lightning.callbacks.report import TuneReportCallback
 from lightning_tune_dp._lightning.data.noise import PieceNoise
-from lightning_tune_dp._lightning.effects.inventory import name_of
-from lightning_tune_dp._lightning.effects.metric_objects import has_a_row_for_each_rank
 from lightning_tune_dp._lightning.internals.position import Position
 from lightning_tune_dp._lightning.internals.reentry import LoopState
 from lightning_tune_dp._lightning.internals.sending import callbacks_of
-from lightning_tune_dp._lightning.resume.draw_state import DrawStates, inventory_of
+from lightning_tune_dp._lightning.resume.draw_state import DrawStates
 from lightning_tune_dp._lightning.step.rank_run import RankRun
 from lightning_tune_dp._ranks.internals import torch_internals
 from lightning_tune_dp._ranks.transport import module_globals
@@ -35,7 +33,6 @@ class Handover:
         trainer = self._trainer = parts.trainer
         if parts.divides:
             run.training.break_off()
-        _reset_what_cannot_be_updated(run)
         parts.notices.warn_of(
             run.loading.workers.outdated()[:1],
             "{} has changed since the loader's workers started. They start anew as the ranks change, and see that "
@@ -54,7 +51,7 @@ class Handover:
         trainer = self._trainer
         self.loops.leave()
         reporting = (each for each in callbacks_of(trainer) if isinstance(each, TuneReportCallback))
-        self._reports = [(callback, callback.leave_ranks()) for callback in reporting]
+        self._reports = [(callback, callback.leave_ranks(stays=trainer.is_global_zero)) for callback in reporting]
         optimized = (
             each for optimizer in trainer.optimizers for group in optimizer.param_groups for each in group["params"]
         )
@@ -100,12 +97,3 @@ def _with_inner(candidates: Any) -> Iterator[torch.optim.Optimizer]:
         if isinstance(each, torch.optim.Optimizer):
             yield each
             yield from _with_inner(vars(each).values())
-
-
-def _reset_what_cannot_be_updated(run: RankRun) -> None:
-    for path, metric in inventory_of(run.parts.trainer).metrics.items():
-        if has_a_row_for_each_rank(metric):
-            metric.reset()
-            run.parts.notices.warn_of(
-                [name_of(path)], "{} cannot move to other ranks, and counts only what comes after this step."
-            )

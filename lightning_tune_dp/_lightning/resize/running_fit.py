@@ -7,12 +7,9 @@ import torch
 
 from lightning_tune_dp._lightning.data import dealing, loaders
 from lightning_tune_dp._lightning.data.passes import PassLoader
-from lightning_tune_dp._lightning.effects.inventory import name_of
-from lightning_tune_dp._lightning.effects.metric_objects import stacked_states
 from lightning_tune_dp._lightning.internals import data as lightning_data
 from lightning_tune_dp._lightning.internals.position import Position
 from lightning_tune_dp._lightning.internals.sending import callbacks_of
-from lightning_tune_dp._lightning.resume.draw_state import inventory_of
 from lightning_tune_dp._lightning.step.rank_run import RankRun
 from lightning_tune_dp._ranks.internals import torch_internals
 from lightning_tune_dp._ranks.process import cards
@@ -97,9 +94,6 @@ class RunningFit:
                 f"`{outdated[0]}` has changed since the loader's workers started. They do not see that, and those of "
                 "new ranks would. Change it before the loader is made, or use `num_workers=0`."
             )
-        for path, metric in inventory_of(self._trainer).metrics.items():
-            if metric.update_called and stacked_states(metric):
-                return f"`{name_of(path)}` has a state for each rank, which cannot be passed on when one leaves."
         if strategy.syncs_batch_norm and parts.piece_size and not parts.piece_size.is_automatic:  # type: ignore[attr-defined]
             return "`sync_batchnorm` cannot go with a number as `micro_batch_size` on several devices."
         if strategy.has_communication_hook:  # type: ignore[attr-defined]

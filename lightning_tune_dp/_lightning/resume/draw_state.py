@@ -1,10 +1,10 @@
 """All on one rank that decides what is drawn next: every generator, and what the samplers keep for themselves.
 
-A moment is made of plain values and tensors, so that a checkpoint with one loads under `weights_only`.
+It is made of plain values and tensors, so that a checkpoint with one loads under `weights_only`.
 """
 
 import copy
-import random
+import pickle
 from typing import Any
 
 import numpy as np
@@ -12,22 +12,15 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 from lightning_tune_dp._lightning.data import collating
-from lightning_tune_dp._lightning.effects.inventory import Inventory, name_of
 from lightning_tune_dp._lightning.internals import data as lightning_data
 from lightning_tune_dp._lightning.internals.namespaces import Trainer
 from lightning_tune_dp._lightning.internals.position import Position
-from lightning_tune_dp._lightning.internals.sending import callbacks_of
 from lightning_tune_dp._ranks.process import randomness
+from lightning_tune_dp._ranks.process.randomness import RandomState
 
 DrawState = dict[str, Any]
 _TWISTER_WORDS = 624
-
-
-def inventory_of(trainer: Trainer) -> Inventory:
-    callbacks = {f"callbacks[{number}]": each for number, each in enumerate(callbacks_of(trainer))}
-    return Inventory.of(
-        {"model": trainer.lightning_module, "datamodule": getattr(trainer, "datamodule", None), **callbacks}
-    )
+_NAMED_APART = ("python", "numpy", "cuda")
 
 
 class DrawStates:
@@ -36,28 +29,22 @@ class DrawStates:
         self._loaders: dict[str, _Loader] = {}
 
     def capture(self) -> DrawState:
-        device, loaders = self._trainer.strategy.root_device, self._current_loaders()
+        loaders = self._current_loaders()
+        state = RandomState.capture(self._trainer.strategy.root_device, self._generators(loaders))
+        packed = {name: _packed(pickle.loads(each)) for name, each in state.states.items()}
         return {
-            "generators": {
-                name: _packed(randomness.state_of(each)) for name, each in self._generators(loaders).items()
-            },
-            "python": _packed(random.getstate()),
-            "numpy": _packed(np.random.get_state(legacy=False)),
-            "cuda": torch.cuda.get_rng_state(device) if device.type == "cuda" else None,
+            **{name: packed.pop(name, None) for name in _NAMED_APART},
+            "generators": packed,
             "samplers": {name: loader.changes() for name, loader in loaders.items()},
         }
 
-    def restore(self, moment: DrawState) -> None:
-        device, loaders = self._trainer.strategy.root_device, self._current_loaders()
-        for name, generator in self._generators(loaders).items():
-            if (state := moment["generators"].get(name)) is not None:
-                randomness.set_state(generator, _unpacked(state))
-        random.setstate(_unpacked(moment["python"]))
-        np.random.set_state(_unpacked(moment["numpy"]))
-        if moment["cuda"] is not None and device.type == "cuda":
-            torch.cuda.set_rng_state(moment["cuda"].cpu(), device)
-        for name in loaders.keys() & moment["samplers"].keys():
-            loaders[name].change_to(moment["samplers"][name])
+    def restore(self, saved: DrawState) -> None:
+        loaders = self._current_loaders()
+        packed = saved["generators"] | {name: saved[name] for name in _NAMED_APART if saved[name] is not None}
+        state = RandomState({name: unpacked(each) for name, each in packed.items()})
+        state.restore(self._trainer.strategy.root_device, self._generators(loaders))
+        for name in loaders.keys() & saved["samplers"].keys():
+            loaders[name].change_to(saved["samplers"][name])
 
     def _current_loaders(self) -> dict[str, "_Loader"]:
         found = {}
@@ -70,11 +57,11 @@ class DrawStates:
         return found
 
     def _generators(self, loaders: dict[str, "_Loader"]) -> dict[str, Any]:
-        found: dict[str, Any] = {"torch": torch.default_generator}
-        found |= {name_of(path): each for path, each in inventory_of(self._trainer).generators.items()}
-        for name, loader in loaders.items():
-            found |= {f"{name}, {number}": each for number, each in enumerate(loader.generators)}
-        return found
+        return {
+            f"{name}, {number}": each
+            for name, loader in loaders.items()
+            for number, each in enumerate(loader.generators)
+        }
 
 
 class _Loader:
@@ -91,8 +78,8 @@ class _Loader:
         named = (getattr(owner, "generator", None) for owner in (original, *samplers))
         self.generators = [
             *(each for each in named if isinstance(each, randomness.GENERATORS)),
-            *Inventory.of({str(number): each for number, each in enumerate(samplers)}).generators.values(),
-            *collating.generators_in(original),
+            *collating.generators_among(samplers).values(),
+            *collating.generators_in(original).values(),
         ]
 
     def changes(self) -> list[dict[str, Any]]:
@@ -138,6 +125,8 @@ def _plain(value: Any) -> Any:
 
 def _packed(state: Any) -> Any:
     """A generator's state, with a Mersenne Twister's words as one tensor: `torch.save` makes calls for each number."""
+    if isinstance(state, bytes):
+        return torch.frombuffer(bytearray(state), dtype=torch.uint8)
     if isinstance(state, tuple | np.ndarray) and len(state) >= _TWISTER_WORDS:
         return torch.from_numpy(np.array(state, dtype=np.int64))
     if isinstance(state, dict):
@@ -145,9 +134,13 @@ def _packed(state: Any) -> Any:
     return tuple(map(_packed, state)) if isinstance(state, tuple) else _plain(state)
 
 
+def unpacked(state: Any) -> bytes:
+    return pickle.dumps(_unpacked(state))
+
+
 def _unpacked(state: Any) -> Any:
     if isinstance(state, torch.Tensor):  # torch's own generators keep bytes
-        return state.cpu() if state.dtype == torch.uint8 else tuple(state.tolist())
+        return state.cpu().numpy().tobytes() if state.dtype == torch.uint8 else tuple(state.tolist())
     if isinstance(state, dict):
         return {name: _unpacked(value) for name, value in state.items()}
     return tuple(map(_unpacked, state)) if isinstance(state, tuple) else state

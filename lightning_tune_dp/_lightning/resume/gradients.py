@@ -1,17 +1,11 @@
-"""What the steps so far have added up: the gradients of an unfinished accumulation, and the torchmetrics objects."""
+"""The gradients of an unfinished accumulation, which a Lightning file leaves out."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import torch
-from lightning.pytorch.utilities import move_data_to_device
 from torch.distributed.tensor import DTensor, distribute_tensor
 
-from lightning_tune_dp._lightning.effects.inventory import name_of
-from lightning_tune_dp._lightning.effects.metric_objects import Share, has_a_row_for_each_rank
 from lightning_tune_dp._lightning.internals.namespaces import Trainer
-from lightning_tune_dp._lightning.resume.draw_state import inventory_of
-from lightning_tune_dp._log import log
 from lightning_tune_dp._ranks.process.randomness import CPU
 
 
@@ -36,25 +30,3 @@ def give_gradients(trainer: Trainer, gradients: Mapping[int, torch.Tensor]) -> N
             if isinstance(parameter, DTensor):
                 gradient = distribute_tensor(gradient, parameter.device_mesh, parameter.placements)
             parameter.grad = gradient.to(parameter.device, parameter.dtype, copy=True)
-
-
-def metrics_of(trainer: Trainer) -> dict[str, Any]:
-    """Between the steps every rank holds the whole. None stands for one that could not be updated any further."""
-    inventory = inventory_of(trainer)
-    for collection in inventory.collections:
-        collection.values(copy_state=False)  # only now do the members of a compute group get its state
-    return {
-        name_of(path): None
-        if has_a_row_for_each_rank(metric)
-        else (move_data_to_device(Share.of(metric).states, CPU), metric.update_count)
-        for path, metric in inventory.metrics.items()
-        if metric.update_called
-    }
-
-
-def give_metrics(trainer: Trainer, saved: Mapping[str, Any]) -> None:
-    for path, metric in inventory_of(trainer).metrics.items():
-        if (entry := saved.get(name := name_of(path), ())) is None and trainer.is_global_zero:
-            log.warning("`%s` cannot be resumed, and counts only what comes after the checkpoint.", name)
-        elif entry:
-            Share(move_data_to_device(entry[0], metric.device), entry[1]).install(metric)

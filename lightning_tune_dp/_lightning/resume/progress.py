@@ -5,24 +5,29 @@ wrote it. Calls before that one run again in silence, since the code after them 
 """
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from numbers import Real
 from typing import Any
 from weakref import WeakKeyDictionary
 
+import fsspec
 import torch
 
 from lightning_tune_dp._lightning.internals import checkpoints
 from lightning_tune_dp._lightning.internals.namespaces import Trainer, namespace_of
-from lightning_tune_dp._lightning.resume.recorder import Recorder
+from lightning_tune_dp._lightning.notices import listed
+from lightning_tune_dp._lightning.resume import packing
+from lightning_tune_dp._lightning.resume.snapshots import Snapshots
 from lightning_tune_dp._ranks.internals import torch_internals
 from lightning_tune_dp._tune import trial
 from lightning_tune_dp._tune.trial import FORMAT, KEY
-from lightning_tune_dp._upstream import replaced
+from lightning_tune_dp._upstream import Seam, replaced
 
 _last_fit: WeakKeyDictionary[Any, tuple[int, list[Any]]] = WeakKeyDictionary()
 """For each Trainer: the number of its last fit, and the optimizer settings that the model then asked for."""
+_last_changes: WeakKeyDictionary[Any, dict[str, Any] | None] = WeakKeyDictionary()
+"""For each Trainer on rank 0. A checkpoint of a later call resumes the fit too."""
 
 
 class Progress:
@@ -36,6 +41,7 @@ class Progress:
         self.record_being_saved: dict[str, Any] | None = None
         self._loaded: dict[str, Any] | None = None
         self._restored: dict[str, Any] | None = None
+        self._stored: dict[str, Any] | None = None
         self._fits = trainer.state.fn == "fit"
         this, place = trial.of_tune(), None
         if this is not None and trainer.is_global_zero:
@@ -46,18 +52,59 @@ class Progress:
         self._trial_id, self._number, note = agreed
         resumes = note is not None and self._fits and note["fit"] == self._number
         self.is_silent = self._trial_id is None or (note is not None and not resumes and self._number <= note["call"])
-        self._recorder: Recorder | None = leader and leader._recorder  # type: ignore[assignment]
+        self._snapshots: Snapshots | None = leader and leader._snapshots  # type: ignore[assignment]
         self._records = leads and self._fits and not self.is_silent
         if self._records:
-            self._recorder = Recorder(trainer)
+            self._snapshots = Snapshots(trainer)
         self.attach()
-        if resumes and leads:
+        self._lead: Progress = leader or self
+        self._note = note if resumes and leads else {}
+        self._reports_of_all = self._reports_to_skip = 0
+        if self._note.get("unstored"):
+            self._reports_to_skip = note["reports"]
+        elif self._note:
+            self._reports_of_all = note.get("reports", 0)
             with this.checkpoint.as_directory() if this else nullcontext("") as directory:  # only rank 0 reads
                 self._loaded = checkpoints.preload(trainer, os.path.join(directory, note["filename"]))
+                has_changes = os.path.exists(path := os.path.join(directory, packing.FILENAME)) and this is not None
+                self._stored = trainer.strategy.broadcast(torch.load(path, weights_only=False) if has_changes else None)
+            self.changes.enter_context(Seam(trainer.strategy, "load_model_state_dict").wrapped(self._load_weights))
+
+    def _load_weights(self, load: Callable[..., None], checkpoint: dict[str, Any], strict: bool = True) -> None:
+        """Those that the fit has added or renamed come with its other changes."""
+        if checkpoint is self._loaded and self._stored and (keys := self._stored["replaced_weights"]):
+            for key in keys:
+                checkpoint["state_dict"].pop(key, None)
+            strict = False
+        load(checkpoint, strict=strict)
+
+    def close(self) -> None:
+        self.changes.close()
+        if self._records and self._snapshots is not None:
+            self._snapshots.close()
+
+    def count_report(self) -> bool:
+        """Returns whether Tune has yet to get it."""
+        self.reports += 1
+        self._lead._reports_of_all += 1
+        return self._lead._reports_of_all > self._lead._reports_to_skip
+
+    @property
+    def _has_another_trials_past(self) -> bool:
+        note = self._lead._note
+        return bool(note.get("is_inherited") or note.get("trial_id", self._trial_id) != self._trial_id)
+
+    def _start_over(self) -> None:
+        cause = f"The fit has changed {listed(self._note['unstored'])}, which a checkpoint cannot hold"
+        cure = "Keep such state in objects that can be pickled, such as an index in the place of a generator."
+        if self._has_another_trials_past:
+            raise RuntimeError(f"{cause}, so this trial cannot go on from another's training. {cure}")
+        if (this := trial.of_tune()) is not None:
+            this.warn_once(f"{cause}, so it starts over, and reports only what is new. {cure}")
 
     def attach(self) -> None:
-        if self._records and self._recorder is not None:
-            self.changes.enter_context(self._recorder.attached())
+        if self._records and self._snapshots is not None:
+            self.changes.enter_context(self._snapshots.attached())
 
     def _is_own(self, record: dict[str, Any]) -> bool:
         """As against a donor's under PBT."""
@@ -68,9 +115,9 @@ class Progress:
         if checkpoint is self._loaded:
             self._restored = record = checkpoint[KEY]
             trial.check_format(record["format"], FORMAT, "The trial's checkpoint")
-            if record.get("snapshot") and self._recorder is not None:
-                self._recorder.go_on_from(record["snapshot"], is_own=self._is_own(record))
-        self._loaded = None
+            if self._snapshots is not None:
+                self._snapshots.go_on_from(record.get("snapshot"), self._stored, is_own=self._is_own(record))
+        self._loaded, self._stored, self._reports_to_skip = None, None, 0
 
     def on_fit_start(self, trainer: Trainer) -> None:
         """The optimizers are as the model made them, and not yet overwritten from the checkpoint."""
@@ -78,6 +125,8 @@ class Progress:
             self._number,
             [[_numbers_in(group) for group in each.param_groups] for each in trainer.optimizers],
         )
+        if self._reports_to_skip:
+            self._start_over()
         if self._restored is not None:
             self.reports, trainer.should_stop = self._restored["reports"], self._restored["should_stop"]
             trainer.callback_metrics.update(self._restored["metrics"])
@@ -103,8 +152,11 @@ class Progress:
     @contextmanager
     def checkpoint(self, trainer: Trainer, filename: str, *, epoch_ended: bool, between_steps: bool) -> Iterator[Any]:
         """Every rank calls this, and rank 0 gets the checkpoint."""
-        snapshot = self._recorder.take(epoch_ended=epoch_ended) if self._recorder and between_steps else None
-        fit, settings = _last_fit.get(trainer, (None, []))
+        snapshot = self._snapshots.take(epoch_ended=epoch_ended) if self._snapshots and between_steps else None
+        if self._snapshots is not None:
+            self._snapshots.take_changes()
+            _last_changes[trainer] = self._snapshots.stored_changes
+        (fit, settings), changes = _last_fit.get(trainer, (None, [])), _last_changes.get(trainer)
         self.record_being_saved = {
             "format": FORMAT,
             "snapshot": snapshot,
@@ -130,6 +182,11 @@ class Progress:
                 self.record_being_saved = None
             if checkpoint is not None:
                 note = {"format": FORMAT, "call": self._number, "fit": fit, "filename": filename}
+                note |= {"trial_id": self._trial_id, "is_inherited": self._has_another_trials_past}
+                note |= {"reports": self._lead._reports_of_all, "unstored": changes["unstored"] if changes else []}
+                if changes:
+                    with fsspec.open(f"{url}/{packing.FILENAME}", "wb") as file:
+                        torch.save(changes, file)
                 checkpoint.set_metadata({KEY: note})
             yield checkpoint
 

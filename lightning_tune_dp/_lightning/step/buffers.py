@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from lightning_tune_dp._lightning.step.copies import is_ordinary
+from lightning_tune_dp._lightning.step.drift import is_ordinary
 from lightning_tune_dp._ranks.internals import torch_internals
 
 _Layout = tuple[tuple[str, int], ...]

@@ -1,11 +1,13 @@
 """Validation, test and prediction: each batch runs on one rank, and what the steps leave behind is put together.
 
 Whether that can be done shows only in what the steps do. So the ranks look after their first batches and at the end of
-each loader. If it cannot, they take everything back, and from then on every rank runs every batch.
+each loader. If it cannot, they take everything back and try again with what they have learned: stand-ins for other
+containers, tripwires on attributes, or a first batch that all ranks run. In the end every rank runs every batch.
 """
 
+import math
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import count
@@ -16,9 +18,8 @@ from torch.nn.parameter import is_lazy
 from lightning_tune_dp._lightning.data import loaders
 from lightning_tune_dp._lightning.data.batch_pieces import samples_in
 from lightning_tune_dp._lightning.data.evaluation_loaders import ELSEWHERE, Loader
-from lightning_tune_dp._lightning.effects.bookmark import Holders
-from lightning_tune_dp._lightning.effects.collected import Collected
-from lightning_tune_dp._lightning.effects.inventory import name_of
+from lightning_tune_dp._lightning.effects.of_evaluation import OfEvaluation, OutOfSight
+from lightning_tune_dp._lightning.effects.reach import Reach
 from lightning_tune_dp._lightning.internals import data as lightning_data
 from lightning_tune_dp._lightning.internals.evaluation import EvaluationLoop
 from lightning_tune_dp._lightning.notices import listed
@@ -30,8 +31,8 @@ from lightning_tune_dp._upstream import replaced
 
 RunBatch = Callable[[Any, int, int, Any], None]
 _TO_DIVIDE = " To divide them, let the steps only call `self.log`, update torchmetrics objects and append to lists."
-_MISSING_AN_EARLIER_BATCH = (AttributeError, LookupError, NameError, TypeError)
-"""What a step raises if it counts on something that an earlier batch has set up."""
+_OF_A_DIVIDED_PASS = (AttributeError, LookupError, NameError, TypeError)
+"""What a step raises if it counts on something that an earlier batch has set up, or cannot take a stand-in."""
 
 
 @dataclass
@@ -41,13 +42,19 @@ class _Run:
     index: int
     loaders: list[Loader]
     run_batch: RunBatch
-    collected: Collected | None = None
-    """None if every rank runs every batch."""
-    is_dealt: bool = False
+    reach: Reach
+    is_dealt: bool
     """Otherwise each rank has data of its own, and there is no other way to run it."""
+    shared: float = 0
+    """How many of the first batches every rank runs."""
+    done: int = 0
+    """How many of those have been run."""
+    collected: OfEvaluation | None = None
+    """From the first divided batch on."""
     ways_back: list[Callable[[], None]] = field(default_factory=list)
     error: str | None = None
     is_redone: bool = False
+    watching: ExitStack = field(default_factory=ExitStack)
 
 
 class Evaluation:
@@ -60,7 +67,6 @@ class Evaluation:
         self._samples = 0
         self._has_looked = self._is_undivided = False
         self._cannot_divide = parts.call.world_size == 1
-        self._holders: Holders | None = None
 
     @contextmanager
     def attached(self) -> Iterator[None]:
@@ -90,6 +96,8 @@ class Evaluation:
                 self._loop.mark_as_in_a_batch()
             raise
         finally:
+            if self._run is not None:
+                self._run.watching.close()
             self._run, self._samples = None, 0
 
     def _start_loaders(self, start: Callable[[], None]) -> None:
@@ -98,8 +106,6 @@ class Evaluation:
         code = self._parts.hooks.in_steps(self._stage)
         if code.names & {"backward", "manual_backward"}:
             self._stop_dividing("they compute gradients, which add up from batch to batch")
-        elif code.assigned:
-            self._stop_dividing(f"they assign to {listed(sorted(code.assigned))}", _TO_DIVIDE)
         elif code.makes_metrics_that_sync:
             self._stop_dividing(
                 "they make a torchmetrics object, whose `compute` waits for all ranks",
@@ -109,15 +115,17 @@ class Evaluation:
             self._stop_dividing("the loader is an iterator, which could not be read again if that were needed")
         self._is_undivided = self._cannot_divide or any(map(is_lazy, self._parts.trainer.lightning_module.parameters()))
         for loader, limit in zip(ours, self._loop.limits, strict=False):
-            loader.prepare(limit, wants_all=self._is_undivided)
+            loader.prepare(limit, shared=self._batches_to_share)
         start()
+
+    @property
+    def _batches_to_share(self) -> float:
+        return math.inf if self._is_undivided else self._parts.habits[self._stage].shares_the_first_batch
 
     def _start_hooks(self, call_hooks: Callable[[], None]) -> None:
         call_hooks()
-        parts, inventory = self._parts, self._parts.look_over(self._stage)
-        if parts.piece_size is not None:
-            self._holders = Holders(inventory, parts.hooks.in_steps(self._stage).names)
-        parts.boundary.meet()
+        self._parts.look_over(self._stage)
+        self._parts.boundary.meet()
 
     def _stop_dividing(self, reason: str, cure: str = "") -> None:
         self._cannot_divide = self._is_undivided = True
@@ -134,100 +142,124 @@ class Evaluation:
     def _begin(self, run_batch: RunBatch, index: int) -> _Run:
         parts, found = self._parts, self._loaders()
         found = found if self._loop.is_zipped else [found[index]]
-        if self._holders is not None:
-            run_batch = partial(piecewise_evaluation.run_batch, parts, self._stage, self._holders, run_batch)
-        run = self._run = _Run(index, [each for each in found if isinstance(each, loaders.RankLoader)], run_batch)  # type: ignore[misc]
-        are_alike = bool(run.loaders) and all(each.dealt or each.repeated for each in run.loaders)
-        is_repeated = any(each.repeated for each in run.loaders)
-        if are_alike and (is_repeated or (self._is_undivided and all(each.has_all for each in run.loaders))):
+        ours: list[Any] = [each for each in found if isinstance(each, loaders.RankLoader)]
+        reach = parts.reach(self._stage)
+        if parts.piece_size is not None:
+            run_batch = partial(piecewise_evaluation.run_batch, parts, reach, run_batch)
+        are_alike = bool(ours) and all(each.dealt or each.repeated for each in ours)
+        run = self._run = _Run(index, ours, run_batch, reach, are_alike)
+        run.watching.callback(reach.close)
+        if are_alike:
+            wanted = math.inf if any(each.repeated for each in ours) else self._batches_to_share
+            run.shared = wanted if all(each.shared >= wanted or each.repeated for each in ours) else 0
+        if run.shared:
             parts.boundary.meet()
-            return run
-        parts.noise.diverge(self._stage, parts.trainer.current_epoch, parts.trainer.global_step)
-        run.collected = Collected(self._stage, parts.hooks, parts.metrics, parts.channel, can_be_redone=are_alike)
-        run.is_dealt = are_alike
-        run.ways_back = [run.collected.before.restore, parts.metrics.go_back(), self._loop.bookmark()]
         return run
 
+    def _divide(self, run: _Run) -> None:
+        parts = self._parts
+        parts.noise.diverge(self._stage, parts.trainer.current_epoch, parts.trainer.global_step)
+        can_stop = run.is_dealt and not (parts.sharded or self._is_written_for_ddp)
+        collected = OfEvaluation(
+            run.reach, parts.hooks, parts.metrics, parts.channel, can_be_redone=run.is_dealt, can_stop=can_stop
+        )
+        run.collected = run.watching.enter_context(closing(collected))
+        run.ways_back = [self._loop.bookmark(), *([] if self._loop.predicts else [parts.logged.bookmark()])]
+
+    @property
+    def _is_written_for_ddp(self) -> bool:
+        return self._parts.hooks.in_steps(self._stage).is_written_for_ddp
+
     def _take_batch(self, run_batch: RunBatch, batch: Any, position: int, index: int, iterator: Any) -> None:
-        call = self._parts.call
         if self._run is not None and self._run.index != index:
             self._finish()
         run = self._run or self._begin(run_batch, index)
         if self._parts.boundary.got_sigterm:
             self._parts.loop.note_sigterm()
-        if run.is_redone:
-            return
-        if batch is ELSEWHERE or run.error or (run.is_dealt and position % call.world_size != call.rank):
-            self._outputs.pass_over(position, index)
+        if not run.is_redone:
+            self._take(run, batch, position, iterator)
+
+    def _take(self, run: _Run, batch: Any, position: int, iterator: Any) -> None:
+        call = self._parts.call
+        if run.collected is None and position >= run.shared:
+            self._divide(run)
+        is_anothers = run.collected is not None and run.is_dealt and position % call.world_size != call.rank
+        if batch is ELSEWHERE or run.error or is_anothers:
+            self._outputs.pass_over(position, run.index)
         elif run.collected is None:
             self._run_whole(run, batch, position)
         else:
             self._run_own(run, run.collected, batch, position, iterator)
-        if run.is_dealt and position == call.world_size - 1 and not self._has_looked:
+        if run.is_dealt and position == run.shared + call.world_size - 1 and not self._has_looked:
             self._has_looked = True
             self._look(run)
 
-    def _run_own(self, run: _Run, collected: Collected, batch: Any, position: int, iterator: Any) -> None:
-        parts, samples = self._parts, samples_in(batch)
-        needs_others = parts.hooks.in_steps(self._stage).is_written_for_ddp
-        may_hold_errors = run.is_dealt and position and not (needs_others or parts.sharded)
+    def _run_own(self, run: _Run, collected: OfEvaluation, batch: Any, position: int, iterator: Any) -> None:
         try:
-            with parts.collectives.in_evaluation_batch(alone=not needs_others), self._outputs.of_batch(position):
+            with (
+                self._parts.collectives.in_evaluation_batch(alone=not self._is_written_for_ddp),
+                self._outputs.of_batch(position),
+                collected.of_batch(position, samples_in(batch)),
+            ):
                 run.run_batch(batch, position, run.index, iterator)
-        except _MISSING_AN_EARLIER_BATCH as error:  # a real fault comes again when all ranks run all batches
-            if not may_hold_errors:
+        except OutOfSight as error:
+            run.error = f"they use `{error}`, whose changes cannot be seen"
+        except _OF_A_DIVIDED_PASS as error:  # a real fault comes again when all ranks run all batches
+            if not collected.can_stop:
                 raise
-            run.error = f"{type(error).__name__}: {error}"
-        collected.end_batch(position, samples)
+            run.error = f"a batch fails when it runs apart from the others ({type(error).__name__}: {error})"
 
     def _run_whole(self, run: _Run, batch: Any, position: int) -> None:
-        parts = self._parts
+        parts, run.done = self._parts, position + 1
         self._samples += samples_in(batch)
-        alone = not parts.hooks.in_steps(self._stage).is_written_for_ddp
-        with parts.collectives.in_evaluation_batch(alone=alone), replaced(parts.logged, "muted", parts.call.rank > 0):
+        with (
+            parts.collectives.in_evaluation_batch(alone=not self._is_written_for_ddp),
+            replaced(parts.logged, "muted", parts.call.rank > 0),
+            run.reach.of_batch(position),
+        ):
             run.run_batch(batch, position, run.index, None)
 
     @contextmanager
     def standing_in(self) -> Iterator[None]:
         """For a step that this rank runs only because the others need its shards."""
-        parts, collected = self._parts, self._run and self._run.collected
-        with (
-            parts.collectives.in_evaluation_batch(alone=not parts.hooks.in_steps(self._stage).is_written_for_ddp),
-            replaced(parts.collectives, "standing_in", True),
-            replaced(parts.logged, "muted", True),
-            collected.standing_in() if collected else nullcontext(),
-            parts.noise.of("stand-in", generators=self._holders.generators if self._holders else ()),
-        ):
+        parts = self._parts
+        with ExitStack() as stack:
+            reach = self._run.reach if self._run else stack.enter_context(closing(parts.reach(self._stage)))
+            stack.callback(reach.record_step(None, can_be_redone=False).undo)
+            stack.enter_context(reach.of_batch(0))
+            stack.enter_context(parts.collectives.in_evaluation_batch(alone=not self._is_written_for_ddp))
+            stack.enter_context(replaced(parts.collectives, "standing_in", True))
+            stack.enter_context(replaced(parts.logged, "muted", True))
+            stack.enter_context(parts.noise.of("stand-in", generators=reach.generators))
             yield
 
-    def _look(self, run: _Run) -> list[str]:
-        """Every rank calls this. Returns what cannot be merged, if running the loader again would not help."""
-        assert run.collected is not None
-        changed = list(map(name_of, run.collected.compare()))
+    def _look(self, run: _Run) -> list[str] | None:
+        """Every rank calls this. Returns what cannot be merged, or None if the loader has been run again."""
+        collected = run.collected
+        assert collected is not None
+        changed = collected.compare()
         error = next(filter(None, self._parts.channel.gather(run.error, "looking for errors")), None)
-        if not (error or (changed and run.is_dealt and not run.collected.is_gathered_by_hand)):
+        if not (error or (changed and run.is_dealt and not collected.is_gathered_by_hand)):
             return changed
-        self._redo(run, run.collected)
-        self._stop_dividing(
-            f"they change or read {listed(changed)}" if changed else f"a batch fails without those before it ({error})",
-            _TO_DIVIDE,
-        )
-        return []
+        if not collected.learn(has_failed=bool(error)):
+            self._stop_dividing(f"they change or read {listed(changed)}" if changed else str(error), _TO_DIVIDE)
+        if lost := collected.undo():
+            raise RuntimeError(
+                f"The {self._stage} steps change {listed(lost)}, so their batches must run in order, but what the first "
+                "have done to it cannot be taken back. Change it in a hook at the end of the epoch, or use one device."
+            )
+        self._redo(run)
+        return None
 
-    def _redo(self, run: _Run, collected: Collected) -> None:
-        parts = self._parts
-        parts.notices.warn_of(
-            list(map(name_of, collected.before.beyond_restoring())),
-            "No copy of {} was kept, so what the first batches have done to it stays when they run again. "
-            "That is harmless if they assign to it, and wrong if they add to it.",
-        )
+    def _redo(self, run: _Run) -> None:
+        parts, self._has_looked = self._parts, False
         for go_back in run.ways_back:
             go_back()
-        self._outputs.forget(run.index)
-        run.collected, run.is_dealt, run.error = None, False, None
+        self._outputs.forget(run.index, done := run.done)
+        run.collected, run.error, run.shared, run.is_redone = None, None, self._batches_to_share, False
         parts.boundary.meet()
         for loader in self._loaders():
-            loader.wants_all = True
+            loader.wants_shared = math.inf
         drawn = RandomState.capture()
         was_read = all([loader.rewind() for loader in reversed(run.loaders)])
         if self._loop.is_zipped:
@@ -235,7 +267,11 @@ class Evaluation:
         else:
             batches = loaders.take(iter(run.loaders[0]), run.loaders[0].limit)  # type: ignore[assignment]
         for position, batch in zip(count(), batches):
-            self._run_whole(run, batch, position)
+            if position >= done:
+                self._take(run, batch, position, None)
+            if run.is_redone:  # once more, from within
+                break
+        parts.boundary.meet()
         if was_read:
             drawn.restore()
         run.is_redone = True
@@ -243,19 +279,22 @@ class Evaluation:
     def _finish(self) -> None:
         if (run := self._run) is None:
             return
-        unmerged = self._look(run) if run.collected is not None else []
+        unmerged = None
+        while run.collected is not None and unmerged is None:
+            unmerged = self._look(run)
         self._parts.notices.warn_of(
-            unmerged,
+            unmerged or [],
             f"The {self._stage} steps change {{}}, but each rank sees only its own batches, and such changes cannot be "
             "put together. You get rank 0's value, which differs from one device's. Append to a list, or use a "
             "torchmetrics object.",
         )
-        if run.collected is None:
-            self._parts.look_over(self._stage)
-        else:
+        if run.collected is not None:
             self._samples += run.collected.samples
             run.collected.merge()
-            self._outputs.end_loader(run.index)
+            self._outputs.end_loader(run.index, run.done)
+        run.watching.close()
+        if run.collected is None:
+            self._parts.look_over(self._stage)
         self._parts.gathering.after_steps(self._stage, run.collected)
         self._run = None
 

@@ -48,6 +48,7 @@ class Gradients:
         self._covered: dict[torch.Tensor, object] = {}
         """DDP's parameters, each with the node of the graph on which DDP has its hook."""
         self._once_trained: set[torch.Tensor] = set()
+        self._trained: set[int] = set()
         self._others: list[torch.Tensor] = []
         self._reached: set[torch.Tensor] = set()
         self._hooks, self._hooks_for_plain_passes = ExitStack(), ExitStack()
@@ -178,6 +179,11 @@ class Gradients:
             self._finish_pass(self._wrapper)
         elif self._wrapper is not None and not self.accumulating:
             self._backward_through(self._wrapper, lambda _: None, torch.zeros((), device=device))
+
+    def trained_so_far(self) -> set[int]:
+        """The ids of the parameters that have had a gradient."""
+        self._trained.update(id(each) for each in self._optimized() if each.grad is not None)
+        return self._trained
 
     def bookmark(self) -> Callable[[], None]:
         """Returns a function that puts the gradients back. Only those that have been accumulated take memory."""

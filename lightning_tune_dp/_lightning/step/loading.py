@@ -150,6 +150,7 @@ class Loading:
         self._loaders = [each for each in self._loaders if id(each) in in_use]
 
     def _give_back(self) -> None:
+        self.workers.keep_only([])
         for loop in lightning_data.loops_of(self._trainer):
             _put_back(loop)
         for loader in self._loaders:

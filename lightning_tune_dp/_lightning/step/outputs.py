@@ -27,8 +27,8 @@ class Outputs:
         self._parts, self._loop = parts, loop
         self._positions: list[int] = []
         self._for_loggers: list[tuple[int, int, Any, int | None]] = []
-        self._divided: dict[int, list[int]] = {}
-        """For each loader of a prediction, the positions of this rank's batches."""
+        self._divided: dict[int, tuple[int, list[int]]] = {}
+        """For each loader of a prediction: how many batches all ranks have run, and the positions of this rank's own."""
 
     @contextmanager
     def of_batch(self, position: int) -> Iterator[None]:
@@ -49,16 +49,15 @@ class Outputs:
         if trainer.is_global_zero and bar is not None and self._positions and not user_code.own_hook(bar, name):
             getattr(bar, name)(trainer, trainer.lightning_module, None, None, position, index)
 
-    def forget(self, index: int) -> None:
+    def forget(self, index: int, shared: int) -> None:
         self._positions, self._for_loggers = [], []
         if self._loop.predicts:
-            self._loop.predictions[index].clear()
-            self._loop.prediction_indices[index].clear()
+            del self._loop.predictions[index][shared:], self._loop.prediction_indices[index][shared:]
 
-    def end_loader(self, index: int) -> None:
+    def end_loader(self, index: int, shared: int) -> None:
         """Every rank calls this."""
         if self._loop.predicts:
-            self._divided[index] = self._positions
+            self._divided[index] = shared, self._positions
         elif self._parts.trainer.loggers:
             everyone = self._parts.channel.collect(self._for_loggers, "logging an evaluation's steps")
             entries = sorted((entry for theirs in everyone for entry in theirs), key=lambda entry: entry[0])
@@ -88,12 +87,14 @@ class Outputs:
 
     def _collect_predictions(self) -> None:
         while self._divided:
-            index, positions = self._divided.popitem()
+            index, (shared, positions) = self._divided.popitem()
             lists = self._loop.predictions[index], self._loop.prediction_indices[index]
-            everyone = self._parts.channel.collect((positions, lists), "collecting predictions")
+            everyone = self._parts.channel.collect(
+                (positions, [each[shared:] for each in lists]), "collecting predictions"
+            )
             for which, own in enumerate(lists):
                 entries = [entry for places, theirs in everyone for entry in zip(places, theirs[which], strict=False)]
-                own[:] = [value for _, value in sorted(entries, key=lambda entry: entry[0])]
+                own[shared:] = [value for _, value in sorted(entries, key=lambda entry: entry[0])]
 
     def _list_pieces_apart(self) -> None:
         for predictions, indices in zip(self._loop.predictions, self._loop.prediction_indices, strict=True):

@@ -1,5 +1,7 @@
 """What the training and the evaluation of one call have in common, on one rank."""
 
+from collections import defaultdict
+from contextlib import closing
 from functools import cached_property
 from typing import Any
 
@@ -9,14 +11,14 @@ from lightning_tune_dp._lightning.data.noise import Noise, PieceNoise
 from lightning_tune_dp._lightning.data.piece_size import PieceSize
 from lightning_tune_dp._lightning.data.weights import LossWeight
 from lightning_tune_dp._lightning.effects.hooks import Hooks
-from lightning_tune_dp._lightning.effects.inventory import Inventory
 from lightning_tune_dp._lightning.effects.metric_objects import MetricObjects
+from lightning_tune_dp._lightning.effects.reach import Habits, Reach
 from lightning_tune_dp._lightning.internals.namespaces import Trainer
 from lightning_tune_dp._lightning.internals.training import TrainingLoop
 from lightning_tune_dp._lightning.notices import Notices
 from lightning_tune_dp._lightning.step.boundary import Boundary
 from lightning_tune_dp._lightning.step.collectives import Collectives
-from lightning_tune_dp._lightning.step.copies import Copies
+from lightning_tune_dp._lightning.step.drift import Drift
 from lightning_tune_dp._lightning.step.gathering import Gathering
 from lightning_tune_dp._lightning.step.logged.logged_values import LoggedValues
 from lightning_tune_dp._lightning.step.piece_hooks import PieceHooks
@@ -43,6 +45,7 @@ class Parts:
         self.runs_pieces = self.divides and (piece_size is not None or loss_weight is not None)
         self.witnesses: dict[tuple[str, str], Any] = {}
         """For each stage, what the pieces of its first batch have returned or appended to each list."""
+        self.habits: defaultdict[str, Habits] = defaultdict(Habits)
         self.piece_that_failed: int | None = None
         self.no_way_out = ""
         """Why an out-of-memory error has not led to smaller pieces."""
@@ -54,7 +57,7 @@ class Parts:
         self.metrics = MetricObjects(call)
         self.collectives = Collectives(call)
         self.gathering = Gathering(call.channel, self.collectives, self.notices)
-        self.copies = Copies(trainer, call.channel, self.notices)
+        self.drift = Drift(trainer, call.channel, self.notices)
         self.piece_hooks = PieceHooks(trainer, self.notices)
 
     def _clock(self) -> tuple[int, int]:
@@ -70,9 +73,20 @@ class Parts:
         """Not to be asked for before Lightning has attached the model's own callbacks."""
         return Hooks(self.trainer)
 
-    def look_over(self, stage: str, *, quietly: bool = False) -> Inventory:
-        """Every rank calls this. Afterwards they hold one model, and no metric object syncs by itself."""
-        inventory = self.hooks.inventory(stage)
-        self.metrics.adopt(inventory.metrics)
-        self.copies.check(inventory, quietly=quietly)
-        return inventory
+    def reach(self, stage: str) -> Reach:
+        """Until it is closed, no metric object that the steps come to syncs by itself."""
+        reach = Reach(self.trainer, stage, self.habits[stage])
+
+        def take_in() -> None:
+            self.metrics.adopt(reach.metrics)
+            self.noise.take_in(reach.generators)
+
+        reach.after_waking = take_in
+        take_in()
+        return reach
+
+    def look_over(self, stage: str, *, quietly: bool = False) -> None:
+        """Every rank calls this. Afterwards they hold one model."""
+        with closing(self.reach(stage)) as reach:
+            if self.call.world_size > 1:
+                self.drift.check(reach, quietly=quietly)

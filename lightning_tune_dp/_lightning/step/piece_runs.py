@@ -5,10 +5,10 @@ Inside the step each piece is moved to the device, passes the hooks that look at
 """
 
 import copy
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
-from itertools import pairwise
 from typing import Any
 
 import torch
@@ -18,7 +18,9 @@ from lightning_tune_dp._lightning.data import batch_pieces, weights
 from lightning_tune_dp._lightning.data.batches import size_of
 from lightning_tune_dp._lightning.data.pieces import Piece
 from lightning_tune_dp._lightning.effects import joining
-from lightning_tune_dp._lightning.effects.bookmark import Holders
+from lightning_tune_dp._lightning.effects.appends import Appends
+from lightning_tune_dp._lightning.effects.reach import Reach
+from lightning_tune_dp._lightning.effects.walk import Kind, Node
 from lightning_tune_dp._lightning.internals import transfer
 from lightning_tune_dp._lightning.step import repeats
 from lightning_tune_dp._lightning.step.logged import piece_values
@@ -52,12 +54,13 @@ class PieceRun:
 
 
 class PieceRuns:
-    def __init__(self, parts: Parts, holders: Holders, stage: str, fetched: Any, place: tuple[int, int]) -> None:
+    def __init__(self, parts: Parts, reach: Reach, fetched: Any, place: tuple[int, int]) -> None:
         """`place` is the loader's number and the batch's."""
-        self.holders = holders
+        self.reach = reach
         self.keeps_batches = False
         """For an optimizer that runs the step several times."""
-        self._parts, self._stage, self._fetched, self._place = parts, stage, fetched, place
+        self._parts, self._stage, self._fetched, self._place = parts, reach.stage, fetched, place
+        self._appends: Appends | None = None
         self.cut_anew()
 
     def cut_anew(self) -> None:
@@ -79,7 +82,10 @@ class PieceRuns:
     def start_over(self) -> None:
         self.taken: list[PieceRun] = []
         self.running = self.cut.pieces[0]
-        self._lists = [self.holders.lists()] if len(self.cut.pieces) > 1 else []
+        self._appended: defaultdict[Node, dict[int, list[Any]]] = defaultdict(dict)
+        if self._appends is not None:
+            self._appends.close()
+        self._appends = None
 
     @contextmanager
     def in_lightnings_hands(self) -> Iterator[Any]:
@@ -95,7 +101,7 @@ class PieceRuns:
         return [(size_of(piece.batch) or piece.samples, piece.samples) for piece in self.cut.pieces if piece.samples]
 
     def noise(self, kind: str, piece: Piece) -> Any:
-        return self._parts.noise.of(kind, self._stage, *self._place, piece.start, generators=self.holders.generators)
+        return self._parts.noise.of(kind, self._stage, *self._place, piece.start, generators=self.reach.generators)
 
     def on_the_device(self, piece: Piece) -> Any:
         batch = copy.deepcopy(piece.batch) if self.keeps_batches else piece.batch
@@ -105,54 +111,62 @@ class PieceRuns:
 
     @contextmanager
     def take(self, index: int, metric_share: float, loss_factor: float = 1.0) -> Iterator[PieceRun]:
-        """The caller runs the step on the turn's batch, and fills in its output and its loss."""
+        """The caller runs the step on the run's batch, and fills in its output and its loss."""
         parts, given = self._parts, self.weights.given
         piece = self.running = self.cut.pieces[index]
-        turn = PieceRun(piece, self.weights.coefficients[index], given[index] if given else None, self._counters())
-        shares = metric_share * piece.samples / (self.samples or 1), metric_share * loss_factor * turn.coefficient
+        run = PieceRun(piece, self.weights.coefficients[index], given[index] if given else None, self._counters())
+        shares = metric_share * piece.samples / (self.samples or 1), metric_share * loss_factor * run.coefficient
+        if index == 0 and len(self.cut.pieces) > 1:
+            self._appends = Appends(self.reach, lambda node: True)
         with ExitStack() as stack:
             if is_watched := index == 1 and parts.notices.is_time_to_look(f"pieces in {self._stage}"):
-                stack.enter_context(repeats.watching(parts, self._stage))
+                stack.enter_context(repeats.watching(parts, self.reach))
             stack.enter_context(self.noise(self._stage, piece))
-            stack.enter_context(parts.logged.holding(turn.calls))
+            stack.enter_context(parts.logged.holding(run.calls))
             stack.enter_context(replaced(parts.metrics, "piece_shares", shares))
-            turn.batch = self.on_the_device(piece)
-            turn.rows = size_of(turn.batch) or piece.samples
-            yield turn
+            run.batch = self.on_the_device(piece)
+            run.rows = size_of(run.batch) or piece.samples
+            yield run
         if self._stage not in parts.piece_hooks.read_the_batch:
-            turn.batch = None
+            run.batch = None
         elif len(self.cut.pieces) > 1:
-            turn.batch = move_data_to_device(turn.batch, CPU)
-        if is_watched and turn.loss is not None and piece.samples > 1:
-            parts.metrics.look_for(turn.loss)
-        self.taken.append(turn)
-        if self._lists:
-            self._lists.append(self.holders.lists())
+            run.batch = move_data_to_device(run.batch, CPU)
+        if is_watched and run.loss is not None and piece.samples > 1:
+            parts.metrics.look_for(run.loss)
+        self.taken.append(run)
+        for node, entries in self._appends.take() if self._appends else ():
+            if node.kind is Kind.SEQUENCE:
+                self._appended[node][index] = entries
 
     def finish(self, loss_factor: float = 1.0) -> None:
         """After the last piece: what they have logged and appended becomes the batch's."""
         if self.samples:
             logged = [
-                piece_values.Logged(turn.piece.samples, turn.loss, turn.coefficient, turn.calls, turn.rows, turn.weight)
-                for turn in self.taken
+                piece_values.Logged(run.piece.samples, run.loss, run.coefficient, run.calls, run.rows, run.weight)
+                for run in self.taken
             ]
             piece_values.log_once(logged, loss_factor)
-        for key, (name, items, _, last) in self._lists[-1].items() if self._lists else ():
-            edges = [lists[key].length if key in lists else 0 for lists in self._lists]
-            if edges[-1] == getattr(items, "maxlen", None):  # it may have lost entries that one device would keep
-                if key not in self._lists[0] or self._lists[0][key].last is not last:
-                    self._warn_of_entries(name)
-            elif edges[0] < edges[-1] and edges == sorted(edges):
-                self._fuse(name, items, edges)
-
-    def _fuse(self, name: str, items: Any, edges: list[int]) -> None:
-        added = [items.pop() for _ in range(edges[-1] - edges[0])][::-1]
-        by_piece = [added[start - edges[0] : end - edges[0]] for start, end in pairwise(edges)]
-        appended = joining.Appended(by_piece, [turn.origin for turn in self.taken])
-        fused, is_exact = joining.fuse_pieces(appended, self._parts.witnesses.setdefault((self._stage, name), appended))
-        items.extend(fused)
-        if not is_exact:
+        if (appends := self._appends) is None:
+            return
+        self._appends = None
+        appends.close()
+        for name in appends.overflowed():  # it may have lost entries that one device would keep
             self._warn_of_entries(name)
+        for node, by_piece in self._appended.items():
+            if all(by_piece.values()) and len(node.obj) != getattr(node.obj, "maxlen", None):
+                self._fuse(node, [by_piece.get(index, []) for index in range(len(self.taken))])
+
+    def _fuse(self, node: Node, by_piece: list[list[Any]]) -> None:
+        appended = joining.Appended(by_piece, [run.origin for run in self.taken])
+        witness = self._parts.witnesses.setdefault((self._stage, node.name), appended)
+        fused, is_exact = joining.fuse_pieces(appended, witness)
+        for _ in range(sum(map(len, by_piece))):
+            node.obj.pop()
+        node.obj.extend(fused)
+        for log in self.reach.logs:
+            log.restate(node.obj, fused)
+        if not is_exact:
+            self._warn_of_entries(node.name)
 
     def _warn_of_entries(self, name: str) -> None:
         self._parts.notices.warn_of(
@@ -166,7 +180,7 @@ class PieceRuns:
 
     def joined_outputs(self) -> Any:
         """`APART` if they cannot be."""
-        outputs, witnesses = [(turn.output, turn.origin) for turn in self.taken], self._parts.witnesses
+        outputs, witnesses = [(run.output, run.origin) for run in self.taken], self._parts.witnesses
         if len(outputs) > 1 and (self._stage, "") not in witnesses:
             witnesses[self._stage, ""] = [(move_data_to_device(output, CPU), origin) for output, origin in outputs]
         return joining.join(outputs, witnesses.get((self._stage, ""), []) if len(outputs) > 1 else [], APART)
@@ -174,7 +188,7 @@ class PieceRuns:
     def _joined_batch(self) -> Any:
         is_known = self.cut.is_collated_by_torch and not self._parts.hooks.change_the_batch
         return joining.join(
-            [(turn.batch, turn.origin._replace(has_samples_first=is_known)) for turn in self.taken], [], APART
+            [(run.batch, run.origin._replace(has_samples_first=is_known)) for run in self.taken], [], APART
         )
 
     def _for_the_end(self, outputs: Any, reads_outputs: bool, reads_batch: bool) -> list[tuple[Any, Any]]:
@@ -189,5 +203,5 @@ class PieceRuns:
         batch = self._joined_batch() if reads_batch else None
         joined = self.joined_outputs() if reads_outputs else None
         if batch is APART or joined is APART:
-            return [(with_the_loss(turn.output), on_the_device(turn.batch)) for turn in self.taken]
+            return [(with_the_loss(run.output), on_the_device(run.batch)) for run in self.taken]
         return [(with_the_loss(joined) if reads_outputs and self._stage == "train" else outputs, on_the_device(batch))]

@@ -1,7 +1,7 @@
 """An evaluation batch in pieces. They all run on the batch's rank, which needs no other if they must be smaller."""
 
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, closing, nullcontext
 from functools import partial
 from typing import Any
 
@@ -9,8 +9,9 @@ import torch
 from lightning.pytorch.utilities import move_data_to_device
 
 from lightning_tune_dp._lightning.data.batch_pieces import samples_in
+from lightning_tune_dp._lightning.data.piece_size import WHOLE
 from lightning_tune_dp._lightning.data.pieces import Piece
-from lightning_tune_dp._lightning.effects.bookmark import Bookmark, Holders
+from lightning_tune_dp._lightning.effects.reach import Reach
 from lightning_tune_dp._lightning.step import shortage
 from lightning_tune_dp._lightning.step.outputs import Apart
 from lightning_tune_dp._lightning.step.parts import Parts
@@ -21,16 +22,9 @@ from lightning_tune_dp._upstream import Seam, replaced
 
 
 def run_batch(
-    parts: Parts,
-    stage: str,
-    holders: Holders,
-    run: Callable[..., None],
-    fetched: Any,
-    position: int,
-    index: int,
-    iterator: Any,
+    parts: Parts, reach: Reach, run: Callable[..., None], fetched: Any, position: int, index: int, iterator: Any
 ) -> None:
-    runs = PieceRuns(parts, holders, stage, fetched, (index, position))
+    runs, stage = PieceRuns(parts, reach, fetched, (index, position)), reach.stage
     with ExitStack() as stack:
         stack.enter_context(runs.noise("hooks", runs.cut.pieces[0]))
         stack.enter_context(replaced(parts.logged, "slice", (samples_in(fetched), 1.0)))
@@ -40,22 +34,22 @@ def run_batch(
 
 def _step(parts: Parts, stage: str, runs: PieceRuns, step: Callable[..., Any], _: Any, *args: Any) -> Any:
     assert parts.piece_size is not None
-    bookmark, size = Bookmark(runs.holders) if parts.piece_size.is_automatic else None, None
     has_collectives = parts.call.world_size > 1 and (parts.sharded or parts.hooks.in_steps(stage).is_written_for_ddp)
+    smallest = WHOLE
     while True:
-        try:
-            for index in range(len(runs.cut.pieces)):
-                _run_piece(parts, stage, runs, index, lambda batch: step(batch, *args))
-            break
-        except Exception as error:
-            size = shortage.smaller_size(error, parts, runs, bookmark, training=False, has_collectives=has_collectives)
-        assert bookmark is not None
-        bookmark.restore()
-        parts.piece_size.shrink(size, training=False)
-        runs.cut_anew()
-        shortage.free_memory(parts)
-    if size is not None:
-        shortage.tell(parts, stage, size)
+        record = runs.reach.record_step(None) if parts.piece_size.is_automatic and not has_collectives else None
+        with closing(record) if record else nullcontext():
+            try:
+                for index in range(len(runs.cut.pieces)):
+                    _run_piece(parts, stage, runs, index, lambda batch: step(batch, *args))
+                break
+            except Exception as error:
+                size = shortage.smaller_size(error, parts, runs, record, training=False)
+            assert record is not None
+            shortage.take_back(parts, runs, record, size, training=False)
+            smallest = min(size, smallest)
+    if smallest != WHOLE:
+        shortage.tell(parts, stage, smallest)
     runs.finish()
     outputs = runs.joined_outputs()
     if outputs is not APART or stage != "predict":

@@ -9,14 +9,15 @@ backward pass. Then all take the step back, and run it again in smaller pieces.
 """
 
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, closing, nullcontext
 from functools import partial
 from typing import Any
 
 import torch
 
+from lightning_tune_dp._lightning.data.piece_size import WHOLE
 from lightning_tune_dp._lightning.data.pieces import Piece
-from lightning_tune_dp._lightning.effects.bookmark import Bookmark, Holders
+from lightning_tune_dp._lightning.effects.record import Record
 from lightning_tune_dp._lightning.internals.training import Closure, ClosureResult
 from lightning_tune_dp._lightning.step import shortage, sync_batchnorm
 from lightning_tune_dp._lightning.step.piece_runs import PieceRuns
@@ -31,17 +32,18 @@ class _AgainError(Exception):
 
 
 class PiecewiseStep(Step):
-    def __init__(self, holders: Holders, statistics: RunningStatistics | None, *args: Any, **kwargs: Any) -> None:
+    def __init__(self, statistics: RunningStatistics | None, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self._holders, self._statistics = holders, statistics
-        self._bookmark: Bookmark | None = None
+        self._statistics = statistics
+        self._is_auto = self._parts.piece_size is not None and self._parts.piece_size.is_automatic
+        self._record: Record | None = None
         self._ways_back: list[Callable[[], None]] = []
         self._has_met = False
         self._can_go_back = True
         """Not in the middle of a meeting, nor once the ranks have agreed that the step stands."""
 
     def _open(self, fetched: Any) -> Any:
-        self._runs = PieceRuns(self._parts, self._holders, "train", fetched, (0, 0))
+        self._runs = PieceRuns(self._parts, self._collected.reach, fetched, (0, 0))
         self._weigh_pieces()
         return self._changes.enter_context(self._runs.in_lightnings_hands())
 
@@ -60,26 +62,32 @@ class PiecewiseStep(Step):
         return closure.doing(partial(self._run_until_it_fits, closure, optimizer))
 
     def _run_until_it_fits(self, closure: Closure, optimizer: Any) -> ClosureResult:
-        parts, size = self._parts, None
+        parts, size = self._parts, WHOLE
         self._backward_alone = None if closure.backward is None else partial(self._backward_of_a_piece, optimizer)
         self._adds_to_earlier_batches = closure.zero_grad is None and closure.backward is not None
+        trained = self._gradients.trained_so_far() if self._is_auto else set()
         if closure.zero_grad is not None:
             closure.zero_grad()
         elif parts.hooks.clear_gradients_in_the_step:
             self._warn_of_own_passes()
         if self._statistics is not None:
             self._statistics.note()
-        if parts.piece_size is not None and parts.piece_size.is_automatic:
-            self._bookmark = Bookmark(self._holders)
-            self._ways_back = [self._bookmark.restore, self._gradients.bookmark()]
+        self._ways_back = [self._gradients.bookmark()] if self._is_auto else []
         self._runs.start_over()
-        while isinstance(result := self._try(closure), _AgainError):
-            self._start_over(size := result.args[0])
+        while True:
+            self._record = (
+                self._runs.reach.record_step(trained) if self._is_auto and not self._has_collectives else None
+            )
+            with closing(self._record) if self._record else nullcontext():
+                if not isinstance(result := self._try(closure), _AgainError):
+                    break
+                self._start_over(result.args[0])
+                size = min(size, result.args[0])
         if self._statistics is not None:
             self._statistics.merge(counts=self.weight > 0)
-        if size is not None:
+        if size != WHOLE:
             shortage.tell(parts, "training", size)
-        self._bookmark, self._ways_back = None, []
+        self._record, self._ways_back = None, []
         return result
 
     def _try(self, closure: Closure) -> ClosureResult | _AgainError:
@@ -91,7 +99,8 @@ class PiecewiseStep(Step):
         except Exception as error:
             if not self._can_go_back:
                 raise
-            self.smaller_size = self._smaller_size(error)
+            record = None if self._has_collectives else self._record
+            self.smaller_size = shortage.smaller_size(error, self._parts, self._runs, record, training=True)
         shortage.free_memory(self._parts)
         try:
             if self._has_met:
@@ -110,14 +119,12 @@ class PiecewiseStep(Step):
             closure.backward(result.closure_loss)
         return result
 
-    def _smaller_size(self, error: Exception) -> int:
+    @property
+    def _has_collectives(self) -> bool:
         parts = self._parts
         code = parts.hooks.in_steps("train")
         gathers = code.calls_torch_collective or "all_gather" in code.names or parts.collectives.has_combined_slices
-        has_collectives = parts.call.world_size > 1 and (self._needs_every_rank or gathers)
-        return shortage.smaller_size(
-            error, parts, self._runs, self._bookmark, training=True, has_collectives=has_collectives
-        )
+        return parts.call.world_size > 1 and (self._needs_every_rank or gathers)
 
     def _check(self, sizes: list[int | None]) -> None:
         if wanted := [size for size in sizes if size is not None]:
@@ -128,27 +135,25 @@ class PiecewiseStep(Step):
 
     def _agree(self) -> None:
         """After the backward pass, and before any hook or optimizer sees its gradients."""
-        if self._bookmark is not None:
+        if self._is_auto:
             self._check(self._parts.channel.gather(self.smaller_size, "the end of a backward pass"))
         self._can_go_back = False
 
     def _start_over(self, size: int) -> None:
         parts = self._parts
-        assert parts.piece_size is not None
+        assert self._record is not None
         self._finish_pooling()
-        self._standing_in.close()
         for go_back in reversed(self._ways_back):
             go_back()
-        del self._ways_back[2:]
+        del self._ways_back[1:]
         if self._has_met and parts.call.world_size > 1:  # DDP may still wait for the end of a pass that was cut short
             self._gradients.unwrap()
             parts.trainer.strategy.configure_ddp()  # type: ignore[attr-defined]
             self.has_outgrown_ddp = False
         self.smaller_size = None
-        parts.piece_size.shrink(size, training=True)
-        self._runs.cut_anew()
+        shortage.take_back(parts, self._runs, self._record, size, training=True)
+        self._standing_in.close()
         self._weigh_pieces()
-        shortage.free_memory(parts)
 
     # The pieces
 
@@ -172,7 +177,7 @@ class PiecewiseStep(Step):
                         self._backward_alone(loss * (self.weight * self.loss_factor), runs.running)
                     earlier.append(loss.detach())
                     del loss
-        if self._bookmark is not None:
+        if self._is_auto:
             self._ways_back.append(parts.logged.bookmark())
         runs.finish(self.loss_factor)
         self._has_loss = any(losses)
@@ -217,7 +222,8 @@ class PiecewiseStep(Step):
 
     def _stand_in(self, run: Callable[..., ClosureResult], kwargs: dict[str, Any], piece: Piece) -> None:
         """Others have more pieces, and need this rank's shards for each."""
-        parts, runs, bookmark = self._parts, self._runs, Bookmark(self._holders)
+        parts, runs = self._parts, self._runs
+        record = runs.reach.record_step(None, can_be_redone=False)
         with (
             runs.noise("stand-in", piece),
             replaced(parts.logged, "muted", True),
@@ -227,7 +233,7 @@ class PiecewiseStep(Step):
             result = run(kwargs | {"batch": runs.on_the_device(piece)})
         if self._all_have_a_loss() and self._backward_alone is not None:
             self._backward_alone(result.closure_loss * 0, piece)
-        bookmark.restore()
+        record.undo()
 
     def _backward_of_a_piece(self, optimizer: Any, loss: torch.Tensor, piece: Piece) -> None:
         plugin = self._parts.trainer.precision_plugin

@@ -1,10 +1,12 @@
 """Lightning calls `prepare_data` on one rank of each node. The attributes that it sets are sent to the others."""
 
+import re
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import closing, suppress
 
-from lightning_tune_dp._lightning.effects import snapshot, user_code
-from lightning_tune_dp._lightning.effects.inventory import Inventory
+from lightning_tune_dp._lightning.effects import copies, user_code, walk
+from lightning_tune_dp._lightning.effects.record import Record
+from lightning_tune_dp._lightning.effects.watch import Watch
 from lightning_tune_dp._lightning.notices import listed
 from lightning_tune_dp._lightning.step.parts import Parts
 
@@ -17,10 +19,11 @@ def prepare_data(parts: Parts, prepare: Callable[[], None]) -> str:
     if not owners:
         prepare()
         return ""
-    before = snapshot.Snapshot(Inventory.of(owners))
-    prepare()
-    grown = [path for path, old in before.contents.items() if len(before.inventory.containers[path]) != len(old)]
-    changed = sorted({(path[0], path[1][1:]) for path in [*before.changes(), *grown] if len(path) > 1})
+    with closing(Watch(owners, lambda node: walk.is_code(node) or node.obj is trainer, position=0)) as watch:
+        record = Record(watch, lambda node: None if (mark := copies.mark_of(node)).is_blind else mark)
+        prepare()
+        names = [re.findall(r"\w+", each.place.name) for each in record.changes()]
+    changed = sorted({(name[0], name[1]) for name in names if len(name) > 1})
     packed: dict[tuple[str, str], bytes | None] = dict.fromkeys(changed)
     for owner, name in changed if channel.rank == 0 else ():
         with suppress(Exception):

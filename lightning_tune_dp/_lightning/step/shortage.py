@@ -4,16 +4,21 @@ import gc
 
 import torch
 
-from lightning_tune_dp._lightning.effects.bookmark import Bookmark
+from lightning_tune_dp._lightning.data.piece_size import WHOLE
+from lightning_tune_dp._lightning.effects.record import Record
 from lightning_tune_dp._lightning.step.parts import Parts
 from lightning_tune_dp._lightning.step.piece_runs import PieceRuns
 from lightning_tune_dp._ranks.failures import memory
 
 
-def smaller_size(
-    error: Exception, parts: Parts, runs: PieceRuns, bookmark: Bookmark | None, *, training: bool, has_collectives: bool
-) -> int:
-    """Raises the error again, unless the step can be taken back and run in pieces of the size that it returns."""
+def smaller_size(error: Exception, parts: Parts, runs: PieceRuns, record: Record | None, *, training: bool) -> int:
+    """Raises the error again, unless the step can be taken back and run in pieces of the size that it returns.
+
+    That is `WHOLE` if the pieces may stay as they are, and the step has only refused a stand-in. Under "auto" there is
+    a `record` unless the step has collectives.
+    """
+    if isinstance(error, TypeError | AttributeError) and record is not None and record.logs:
+        return WHOLE
     if not memory.ran_out(error) or parts.piece_size is None:
         raise error
     samples = runs.running.samples or runs.cut.largest
@@ -24,25 +29,37 @@ def smaller_size(
         parts.no_way_out = (
             "The loader yields finished batches, which cannot be cut. Let a DataLoader put them together."
         )
-    elif samples <= smallest or (size is None and bookmark is not None):
+    elif samples <= smallest or (size is None and parts.piece_size.is_automatic):
         least = "one sample does" if samples == 1 else f"{samples} samples, the fewest that BatchNorm can take, do"
         cure = "more devices" if parts.sharded else "`TuneFSDPStrategy`, which divides the model among the devices"
         parts.no_way_out = f"Even {least} not fit, so no `micro_batch_size` helps. Use {cure}."
-    elif bookmark is None or size is None:
+    elif not parts.piece_size.is_automatic or size is None:
         parts.no_way_out = f'Pass a smaller `micro_batch_size`, such as {size or smallest}, or "auto".'
-    elif has_collectives:
+    elif record is None:
         parts.no_way_out = (
             "The step cannot be run again in smaller pieces, because it has collectives, as sharding, SyncBatchNorm "
             f"and `all_gather` do, in which the other ranks are waiting. Pass `micro_batch_size={size}` or less."
         )
-    elif changed := bookmark.beyond_restoring():
-        parts.no_way_out = (
-            f"The step cannot be run again in smaller pieces, because it has changed `{changed[0]}`, which is too "
-            f"large to keep a copy of. Pass `micro_batch_size={size}` or less."
-        )
     else:
         return size
     raise error
+
+
+def take_back(parts: Parts, runs: PieceRuns, record: Record, size: int, *, training: bool) -> None:
+    """Before the next try, on every rank that has a part in the step."""
+    assert parts.piece_size is not None
+    if lost := record.undo():
+        cure = "a number as `micro_batch_size`" if size == WHOLE else f"`micro_batch_size={size}` or less"
+        parts.no_way_out = (
+            f"The step cannot be run again, because what it has done to `{lost[0]}` cannot be taken back. Pass {cure}."
+        )
+        raise RuntimeError(parts.no_way_out) if size == WHOLE else torch.OutOfMemoryError("A step ran out of memory.")
+    if size == WHOLE:
+        runs.reach.habits.takes_stand_ins = False
+    else:
+        parts.piece_size.shrink(size, training=training)
+    runs.cut_anew()
+    free_memory(parts)
 
 
 def free_memory(parts: Parts) -> None:

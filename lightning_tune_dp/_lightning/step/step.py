@@ -19,7 +19,7 @@ import torch
 from lightning_utilities.core.apply_func import apply_to_collection
 
 from lightning_tune_dp._lightning.data.batches import Slice
-from lightning_tune_dp._lightning.effects.collected import Collected
+from lightning_tune_dp._lightning.effects.of_training import OfTraining
 from lightning_tune_dp._lightning.internals.training import ClosureResult, Fetcher, FilteredFetcher
 from lightning_tune_dp._lightning.step import sync_batchnorm
 from lightning_tune_dp._lightning.step.boundary import Requests
@@ -57,7 +57,7 @@ class StepReport(NamedTuple):
 
 class Step:
     def __init__(
-        self, parts: Parts, gradients: Gradients, buffers: Buffers, collected: Collected, *, needs_every_rank: bool
+        self, parts: Parts, gradients: Gradients, buffers: Buffers, collected: OfTraining, *, needs_every_rank: bool
     ) -> None:
         """`needs_every_rank` is for a model with collectives in its passes, which no rank can then leave out."""
         self.samples = 1
@@ -82,11 +82,13 @@ class Step:
 
         def open_batch(fetched: Any) -> Any:
             batch = self._open(fetched)
+            self._changes.enter_context(self._collected.reach.of_batch(position))
             on_open()  # type: ignore[misc]
             return batch
 
         if on_open is None:
             self._open(Slice((), 1, self._parts.call.world_size))
+            self._changes.enter_context(self._collected.reach.of_batch(position))
         try:
             advance(fetcher if on_open is None else FilteredFetcher(fetcher, open_batch))
         except StopIteration:

@@ -1,7 +1,7 @@
 """Training around the steps: where a run of them begins, and where the ranks become one device again."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -9,9 +9,7 @@ from typing import Any
 from torch import nn
 
 from lightning_tune_dp._lightning.data.loaders import RankLoader
-from lightning_tune_dp._lightning.effects.bookmark import Holders
-from lightning_tune_dp._lightning.effects.collected import Collected
-from lightning_tune_dp._lightning.effects.inventory import name_of
+from lightning_tune_dp._lightning.effects.of_training import OfTraining
 from lightning_tune_dp._lightning.internals import data as lightning_data
 from lightning_tune_dp._lightning.internals.training import Fetcher
 from lightning_tune_dp._lightning.step.buffers import Buffers
@@ -27,7 +25,7 @@ from lightning_tune_dp._upstream import Seam
 class _Run:
     """The steps between two validations, or up to the end of an epoch."""
 
-    collected: Collected
+    collected: OfTraining
     buffers: Buffers
     lazy: list[nn.Parameter]
     """Parameters that get their shape and their random values in a step."""
@@ -45,12 +43,14 @@ class Training:
         self._parts, self._trainer = parts, parts.trainer
         self._run: _Run | None = None
         self._samples_in_epoch = 0
+        self._watching = ExitStack()
 
     @contextmanager
     def attached(self) -> Iterator[None]:
         loop = self._parts.loop
         with ExitStack() as stack:
             stack.callback(self.gradients.unwrap)
+            stack.callback(self._watching.close)
             for seam, wrapper in (
                 (loop.epoch, self._run_epoch),
                 (loop.batch, self._run_step),
@@ -110,12 +110,12 @@ class Training:
         parts, module = self._parts, self._trainer.lightning_module
         parts.collectives.ranks_are_alike = False
         self.gradients.is_stale(thoroughly=True)
-        collected, has_others = Collected("train", parts.hooks, parts.metrics, parts.channel), parts.call.world_size > 1
+        reach, has_others = self._watching.enter_context(closing(parts.reach("train"))), parts.call.world_size > 1
+        collected = OfTraining(reach, parts.hooks, parts.metrics, parts.channel)
         make_step: Callable[..., Step] = Step
         if parts.runs_pieces:
-            holders = Holders(collected.before.inventory, parts.hooks.in_steps("train").names)
             statistics = RunningStatistics(module) if has_others and parts.piece_size else None
-            make_step = partial(PiecewiseStep, holders, statistics)
+            make_step = partial(PiecewiseStep, statistics)
         self._run = _Run(
             collected,
             Buffers(module, shared=has_others and self._trainer.strategy.broadcasts_buffers and not parts.sharded),  # type: ignore[attr-defined]
@@ -131,15 +131,16 @@ class Training:
         if run is not None:
             self._samples_in_epoch += run.collected.samples
             buffers = parts.channel.gather(run.buffers.differing(), "comparing buffers")
-            assigned = parts.hooks.in_steps("train").assigned if parts.call.world_size > 1 else ()
             parts.notices.warn_of(
-                sorted({*map(name_of, run.collected.compare())}.union(*buffers, assigned)),
+                sorted(set(run.collected.compare()).union(*buffers)),
                 "The training steps change {}, but each rank sees only its own samples, and such changes cannot be put "
                 "together. You get rank 0's value, which differs from one device's. Append to a list, use a "
                 "torchmetrics object, or update from `self.all_gather` of the samples.",
             )
+            run.collected.merge()
+            self._watching.close()
             parts.notices.warn_of(
-                list(map(name_of, run.collected.merge())),
+                run.collected.by_slice,
                 "{} holds an entry for each rank's slice, where one device would have one for the batch. Nothing says "
                 "whether such entries add up or are means. Append the loss, or values with a row for each sample.",
             )

@@ -13,10 +13,13 @@ from typing import Any
 
 import torch
 from torch.distributed.device_mesh import DeviceMesh
+from torch.utils import _pytree
 from torch.utils.data import DataLoader
 
 _COMPILER_OPTIONS = ("compiler_config", "dynamic", "error_on_graph_break", "export", "fullgraph")
-BUFFERS = "_buffers"
+TABLES = ("_parameters", "_buffers", "_modules")
+"""The dicts behind a layer's attributes."""
+tree_map = _pytree.tree_map
 _IGNORED = "_ddp_params_and_buffers_to_ignore"
 
 
@@ -248,9 +251,9 @@ def inner_schedulers(scheduler: Any) -> list[Any]:
     return list(getattr(scheduler, "_schedulers", ()))
 
 
-def version_of(tensor: torch.Tensor) -> int:
-    """Grows with each change in place."""
-    return tensor._version
+def switches_of(parameter: torch.Tensor) -> dict[str, Any]:
+    """The attributes by which a parameter is frozen, or its gradient masked."""
+    return {"requires_grad": parameter.requires_grad, "_backward_hooks": parameter._backward_hooks}
 
 
 def at_end_of_backward(action: Callable[[], None]) -> None:

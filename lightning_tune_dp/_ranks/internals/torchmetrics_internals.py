@@ -3,7 +3,38 @@
 from contextlib import AbstractContextManager
 from typing import Any
 
+import torch
+
 from lightning_tune_dp._upstream import assign, replaced
+
+NO_STATE = {"update", "compute", "_update_signature", "_to_sync", "_should_unsync", "_enable_grad", "_cache", "_device"}
+"""A metric's attributes that say nothing of what it has counted."""
+_MEANS_IN_SQUARES = {
+    "var_x": ("mean_x", "mean_x"),
+    "var_y": ("mean_y", "mean_y"),
+    "corr_xy": ("mean_x", "mean_y"),
+    "var_val": ("mean_val", "mean_val"),
+}
+_SUMS = ("n_total", "total", "target_squared")
+
+
+def has_only_moments(metric: Any, states: list[str]) -> bool:
+    """As PearsonCorrCoef has. It would keep a row of them for each rank, and could not be updated any further."""
+    are_known = all(name.startswith(("mean_", "min_", "max_", *_SUMS, *_MEANS_IN_SQUARES)) for name in states)
+    return are_known and type(metric).update.__module__.startswith("torchmetrics.regression.")
+
+
+def pooled_moment(name: str, everyone: list[dict[str, Any]]) -> torch.Tensor:
+    def rows(name: str) -> torch.Tensor:
+        return torch.stack(torch.broadcast_tensors(*(states[name] for states in everyone)))
+
+    counts = rows("n_total" if "n_total" in everyone[0] else "total")
+    if name in _MEANS_IN_SQUARES:
+        one, other = (rows(mean) - pooled_moment(mean, everyone) for mean in _MEANS_IN_SQUARES[name])
+        return (rows(name) + counts * one * other).sum(0)
+    if name in _SUMS or name.startswith("mean_"):
+        return rows(name).sum(0) if name in _SUMS else (counts * rows(name)).sum(0) / counts.sum(0).clamp(min=1)
+    return rows(name).amin(0) if name.startswith("min_") else rows(name).amax(0)
 
 
 def reductions(metric: Any) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 import hashlib
 import pickle
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -15,35 +15,35 @@ CPU = torch.device("cpu")
 GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
 
 
+Generators = Mapping[Any, Any]
+"""The user's own, by any names that are the same on all ranks."""
+_NONE: Generators = {}
+
+
 @dataclass(frozen=True)
 class RandomState:
-    python: Any
-    numpy: bytes
-    torch_cpu: bytes
-    torch_cuda: bytes | None
+    """Of the process's generators, and of any others that it is given."""
+
+    states: dict[Any, bytes]
 
     @classmethod
-    def capture(cls, device: torch.device = CPU) -> "RandomState":
-        cuda = torch.cuda.get_rng_state(device).numpy().tobytes() if device.type == "cuda" else None
-        return cls(
-            random.getstate(), pickle.dumps(np.random.get_state()), torch.get_rng_state().numpy().tobytes(), cuda
-        )
+    def capture(cls, device: torch.device = CPU, generators: Generators = _NONE) -> "RandomState":
+        return cls({name: state_of(each) for name, each in _all(device, generators).items()})
 
-    def restore(self, device: torch.device = CPU) -> None:
-        random.setstate(self.python)
-        np.random.set_state(pickle.loads(self.numpy))
-        torch.set_rng_state(_as_tensor(self.torch_cpu))
-        if self.torch_cuda is not None and device.type == "cuda":
-            torch.cuda.set_rng_state(_as_tensor(self.torch_cuda), device)
+    def restore(self, device: torch.device = CPU, generators: Generators = _NONE) -> None:
+        for name, generator in _all(device, generators).items():
+            if name in self.states:
+                set_state(generator, self.states[name])
 
     def following(self, before: "RandomState", after: "RandomState") -> "RandomState":
         """This state, with each generator that stands where it did `before` moved on to `after`."""
-        states = zip(vars(self).values(), vars(before).values(), vars(after).values(), strict=True)
-        return RandomState(*(new if own == old else own for own, old, new in states))
+        moved = {name: after.states[name] for name, own in self.states.items() if own == before.states[name]}
+        return RandomState(self.states | moved)
 
 
-def _as_tensor(state: bytes) -> torch.Tensor:
-    return torch.frombuffer(bytearray(state), dtype=torch.uint8)
+def _all(device: torch.device, generators: Generators) -> dict[Any, Any]:
+    found = {"python": random, "numpy": np.random, "torch": torch.default_generator, **generators}
+    return found | {"cuda": device} if device.type == "cuda" else found
 
 
 def _digest(*parts: object) -> int:
@@ -63,38 +63,37 @@ def seed_from_torch() -> int:
 
 
 class Seeding:
-    def __init__(self, key: object, device: torch.device, generators: Sequence[Any]) -> None:
-        self.before = RandomState.capture(device)
-        self._own_before = list(map(state_of, generators))
-        self._key, self._device, self._generators = key, device, generators
+    def __init__(self, key: object, device: torch.device, generators: Generators) -> None:
+        self.before = RandomState.capture(device, generators)
+        self._seed, self._device, self._generators = _digest(key), device, dict(generators)
 
     def seed(self) -> None:
-        seed = _digest(self._key)
-        random.seed(seed)
-        np.random.seed(_digest(seed) % 2**32)
-        torch.default_generator.manual_seed(seed)  # `torch.manual_seed` takes as long as a small step
+        random.seed(self._seed)
+        np.random.seed(_digest(self._seed) % 2**32)
+        torch.default_generator.manual_seed(self._seed)  # `torch.manual_seed` takes as long as a small step
         if self._device.type == "cuda":
-            torch.cuda.manual_seed(seed)
-        for number, (generator, state) in enumerate(zip(self._generators, self._own_before, strict=True)):
-            _seed(generator, _digest(seed, number, _as_bytes(state)))
+            torch.cuda.manual_seed(self._seed)
+        generators, self._generators = self._generators, {}
+        self.take_in(generators)
+
+    def take_in(self, generators: Generators) -> None:
+        """For those that are found only as the work goes on."""
+        for name in generators.keys() - self._generators.keys():
+            generator = self._generators[name] = generators[name]
+            _seed(generator, _digest(self._seed, name, self.before.states.setdefault(name, state_of(generator))))
 
     def has_drawn(self) -> bool:
         """It starts the numbers over, so it comes last."""
-        now = self._states()
+        now = RandomState.capture(self._device, self._generators)
         self.seed()
-        return now != self._states()
-
-    def _states(self) -> object:
-        return RandomState.capture(self._device), [_as_bytes(state_of(each)) for each in self._generators]
+        return now != RandomState.capture(self._device, self._generators)
 
     def undo(self) -> None:
-        self.before.restore(self._device)
-        for generator, state in zip(self._generators, self._own_before, strict=True):
-            set_state(generator, state)
+        self.before.restore(self._device, self._generators)
 
 
 @contextmanager
-def seeded(key: object, device: torch.device = CPU, generators: Sequence[Any] = ()) -> Iterator[Seeding]:
+def seeded(key: object, device: torch.device = CPU, generators: Generators = _NONE) -> Iterator[Seeding]:
     """Inside, all numbers follow from the key. Afterwards every generator is where it was."""
     seeding = Seeding(key, device, generators)
     seeding.seed()
@@ -102,16 +101,6 @@ def seeded(key: object, device: torch.device = CPU, generators: Sequence[Any] = 
         yield seeding
     finally:
         seeding.undo()
-
-
-def _as_bytes(state: Any) -> bytes:
-    return state.numpy().tobytes() if isinstance(state, torch.Tensor) else repr(_as_lists(state)).encode()
-
-
-def _as_lists(state: Any) -> Any:
-    if isinstance(state, dict | tuple):
-        return list(map(_as_lists, state.values() if isinstance(state, dict) else state))
-    return state.tobytes() if isinstance(state, np.ndarray) else state
 
 
 def _seed(generator: Any, seed: int) -> None:
@@ -135,17 +124,22 @@ def forget_seeds() -> None:
     torch.manual_seed(random.getrandbits(63))
 
 
-def state_of(generator: Any) -> Any:
-    """For one of `GENERATORS`."""
+def state_of(generator: Any) -> bytes:
+    """For one of `GENERATORS`, a module that acts as one, or a card. Equal states give equal bytes."""
+    if isinstance(generator, torch.Generator | torch.device):
+        state = torch.cuda.get_rng_state(generator) if isinstance(generator, torch.device) else generator.get_state()
+        return pickle.dumps(state.numpy().tobytes(), 4)
     if isinstance(generator, np.random.Generator):
-        return generator.bit_generator.state
-    return generator.getstate() if isinstance(generator, random.Random) else generator.get_state()
+        return pickle.dumps(generator.bit_generator.state, 4)
+    return pickle.dumps(generator.getstate() if hasattr(generator, "getstate") else generator.get_state(False), 4)
 
 
-def set_state(generator: Any, state: Any) -> None:
-    if isinstance(generator, np.random.Generator):
+def set_state(generator: Any, pickled: bytes) -> None:
+    if isinstance(state := pickle.loads(pickled), bytes):
+        state = torch.frombuffer(bytearray(state), dtype=torch.uint8)
+    if isinstance(generator, torch.device):
+        torch.cuda.set_rng_state(state, generator)
+    elif isinstance(generator, np.random.Generator):
         generator.bit_generator.state = state
-    elif isinstance(generator, random.Random):
-        generator.setstate(state)
     else:
-        generator.set_state(state)
+        (generator.setstate if hasattr(generator, "setstate") else generator.set_state)(state)

@@ -1,11 +1,11 @@
 """Follows a fit, so that it can be captured between any two steps, and taken up from there by other processes.
 
-An iterator cannot be saved. So the moments are noted at which the loaders were asked for and started. A fit that goes
-on does the same again from those moments, reads past the batches that are done, and then takes up the last moment.
+An iterator cannot be saved. So the generators are noted as the loaders are asked for and started. A resumed fit does
+the same again from those states, reads past the batches that are done, and then takes up the last state.
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -14,18 +14,20 @@ from lightning_tune_dp._lightning.internals import data as lightning_data
 from lightning_tune_dp._lightning.internals.namespaces import Trainer
 from lightning_tune_dp._lightning.internals.position import Position
 from lightning_tune_dp._lightning.internals.training import Fetcher
-from lightning_tune_dp._lightning.resume import gradients as leftovers
-from lightning_tune_dp._lightning.resume import weight_averaging
-from lightning_tune_dp._lightning.resume.attributes import Attributes
+from lightning_tune_dp._lightning.resume import format_2, gradients, packing, weight_averaging
+from lightning_tune_dp._lightning.resume.changes import FitChanges
 from lightning_tune_dp._lightning.resume.draw_state import DrawState, DrawStates
+from lightning_tune_dp._lightning.resume.packing import Packed
 from lightning_tune_dp._ranks import call
 from lightning_tune_dp._ranks.internals import torch_internals
+from lightning_tune_dp._ranks.transport.channel import Channel
+from lightning_tune_dp._upstream import Seam, replaced
 
 Snapshot = dict[str, Any]
 """Plain values and tensors. Users store it, as docs/failures-and-resume.md describes."""
 
 
-class Recorder:
+class Snapshots:
     def __init__(self, trainer: Trainer) -> None:
         self._trainer, self._position = trainer, Position(trainer)
         self._draws = DrawStates(trainer, self._position)
@@ -35,7 +37,12 @@ class Recorder:
         """The moment at which the training loaders were started, if that was ahead of the epoch."""
         self._pass: dict[int, DrawState] = {}
         """By the number of batches done: at the epoch's start, and wherever a loader may draw anew."""
-        self._attributes: Attributes | None = None
+        self._changes: FitChanges | None = None
+        self._changes_at: dict[str, Packed] = {}
+        """As the loaders were asked for, which may depend on them, and "now" until that has been restored."""
+        self.stored_changes: dict[str, Any] | None = None
+        """The last that were taken, on rank 0."""
+        self._is_training = self._has_begun = False
         self._given: Snapshot | None = None
         self._is_own = True
         self._to_repeat: set[str] = set()
@@ -47,6 +54,7 @@ class Recorder:
             for name, loop in position.loops.items():
                 stack.enter_context(lightning_data.request_seam(loop).wrapped(partial(self._request, name)))
             for seam, wrapper in (
+                (Seam(self._trainer.strategy, "setup"), self._set_up_strategy),
                 (position.training, self._train),
                 (position.batch, self._take_batch),
                 (position.loaders_start, self._start_loaders),
@@ -58,9 +66,38 @@ class Recorder:
                 stack.enter_context(seam.wrapped(wrapper))
             yield
 
+    def _set_up_strategy(self, set_up: Callable[[Trainer], None], trainer: Trainer) -> None:
+        set_up(trainer)
+        self._changes = FitChanges(trainer)
+
+    def close(self) -> None:
+        if self._changes is not None:
+            self._changes.close()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"stored_changes": None, "_changes_at": {}}
+
+    def take_changes(self) -> None:
+        """Every rank calls this. After training the model may have left its device, so the last ones stay."""
+        if not self._is_training:
+            return
+        own, unstored, weights = dict(self._changes_at), [], []
+        if self._changes is not None:
+            own["now"], unstored = self._changes.pack("now")
+            weights = self._changes.replaced_weights()
+        channel = self._channel
+        self.stored_changes = packing.of_all_ranks(own, channel) | {"replaced_weights": weights}
+        everyone = channel.collect(unstored, "naming what cannot be stored") if channel else [unstored]
+        self.stored_changes["unstored"] = sorted({name for theirs in everyone for name in theirs})
+
+    @property
+    def _channel(self) -> Channel | None:
+        this_call = call.current()
+        return this_call.channel if this_call is not None and this_call.has_trainer else None
+
     def take(self, *, epoch_ended: bool) -> Snapshot:
         """Every rank calls this, between two steps. Rank 0 gets the whole."""
-        trainer, this_call = self._trainer, call.current()
+        trainer, channel = self._trainer, self._channel
         is_manual = not trainer.lightning_module.automatic_optimization
         has_gradients = is_manual or (not epoch_ended and self._position.is_accumulating)
         logged: dict[str, Any] = {} if epoch_ended else getattr(trainer.strategy, "break_off_steps", dict)()
@@ -68,19 +105,20 @@ class Recorder:
         if not epoch_ended:
             self._note_break()
             own |= {"set_up": self._set_up, "pass": dict(self._pass)}
-        is_ours = this_call is not None and this_call.has_trainer
         return {
             "epoch_ended": epoch_ended,
             "has_validated": self._position.has_validated,
-            "ranks": this_call.channel.collect(own, "taking a snapshot") if this_call and is_ours else [own],
-            "gradients": leftovers.gradients_of(trainer) if has_gradients else {},
-            "metrics": leftovers.metrics_of(trainer) if trainer.is_global_zero else {},
-            "attributes": self._attributes.capture() if self._attributes and trainer.is_global_zero else None,
+            "ranks": channel.collect(own, "taking a snapshot") if channel else [own],
+            "gradients": gradients.gradients_of(trainer) if has_gradients else {},
         }
 
-    def go_on_from(self, snapshot: Snapshot, *, is_own: bool) -> None:
+    def go_on_from(self, snapshot: Snapshot | None, changes: dict[str, Any] | None, *, is_own: bool) -> None:
         """Every rank calls this, once Lightning has loaded its own checkpoint and before it asks for the loaders."""
-        self._given, self._is_own = snapshot, is_own
+        self._given, self._is_own, self.stored_changes = snapshot, is_own, changes
+        if changes is not None:
+            self._changes_at = packing.of_one_rank(changes, self._trainer.global_rank, self._trainer.world_size)
+        if snapshot is None:
+            return
         self._requests = dict(self._own["requests"])
         self._to_repeat = set(self._requests)
 
@@ -100,28 +138,45 @@ class Recorder:
         return lightning_data.loaders_of(self._trainer.fit_loop)
 
     def _request(self, name: str, request: Callable[[], Any]) -> Any:
-        if name not in self._to_repeat:
-            self._requests[name] = self._trainer.current_epoch, self._draws.capture() | {"samplers": {}}
-            return request()
-        epoch, moment = self._requests[name]
-        self._draws.restore(moment)
-        with self._position.in_epoch(epoch):
-            return request()
+        epoch, changes = self._trainer.current_epoch, self._changes
+        if name in self._to_repeat:
+            epoch, draws = self._requests[name]
+            if changes is not None and name in self._changes_at:
+                changes.restore(self._changes_at[name], is_own=self._is_own)
+            self._draws.restore(draws)
+        else:
+            self._requests[name] = epoch, self._draws.capture() | {"samplers": {}}
+            if changes is not None and self._has_begun:
+                self._changes_at[name] = changes.pack(name)[0]
+        with self._position.in_epoch(epoch) if name in self._to_repeat else nullcontext():
+            given = request()
+        if changes is not None:
+            changes.add_loaders(f"{name} loaders", getattr(given, "iterables", given))
+        return given
 
     def _train(self, run: Callable[[], None]) -> None:
-        run()
-        if (given := self._given) is not None:  # it is the fit's last, but weight averaging has its end yet to come
-            with self._position.training_no_further():
-                self._attributes = Attributes(self._trainer)
-                with self._position.in_epoch(self._trainer.current_epoch - given["epoch_ended"]):
-                    weight_averaging.set_up_again(self._trainer, epoch_ended=True)
-                self._take_up_attributes(given)
-                leftovers.give_metrics(self._trainer, given["metrics"])
-                self._draws.restore(self._own["now"])
+        with replaced(self, "_is_training", True):
+            run()
+            if (given := self._given) is not None:  # it is the fit's last, but weight averaging has its end yet to come
+                with self._position.training_no_further():
+                    with self._position.in_epoch(self._trainer.current_epoch - given["epoch_ended"]):
+                        weight_averaging.set_up_again(self._trainer, epoch_ended=True)
+                    self._begin()
+                    self._draws.restore(self._own["now"])
+            self._begin()
+            if self.stored_changes is None:  # for a report that comes only after training
+                self.take_changes()
 
-    def _take_up_attributes(self, given: Snapshot) -> None:
-        if self._attributes and given["attributes"]:
-            self._attributes.take_up(given["attributes"], is_own=self._is_own)
+    def _begin(self) -> None:
+        """Once the hooks at the start have run."""
+        has_begun, self._has_begun = self._has_begun, True
+        if has_begun or self._changes is None:
+            return
+        self._changes.note_first_epoch()
+        if "now" in self._changes_at:
+            self._changes.restore(self._changes_at.pop("now"), is_own=self._is_own)
+        elif self._given is not None:
+            format_2.restore(self._trainer, self._given, self._own["now"]["generators"], is_own=self._is_own)
 
     def _start_loaders(self, load_their_states: Callable[[], None]) -> None:
         self._set_up = self._draws.capture()
@@ -129,23 +184,22 @@ class Recorder:
 
     def _start_epoch(self, start: Callable[[], None]) -> None:
         position, trainer = self._position, self._trainer
-        self._attributes = self._attributes or Attributes(trainer)
         if (given := self._given) is None:
+            self._begin()
             return start()
         if self._is_in_mid_epoch:
             weight_averaging.set_up_again(trainer, epoch_ended=False)
-        self._take_up_attributes(given)
         position.stop_restarting()
         if "val" in self._to_repeat:
             position.set_up_validation()
+        self._begin()
         self._to_repeat.clear()
         for name, (epoch, _) in self._requests.items():
             position.note_request(name, epoch)
         for loader in lightning_data.loaders_of(position.loops["val"]) if given["has_validated"] else ():
             if getattr(loader, "persistent_workers", False):  # starting them draws a number, which has been drawn
                 iter(loader)
-        leftovers.give_metrics(trainer, given["metrics"])
-        leftovers.give_gradients(trainer, given["gradients"])
+        gradients.give_gradients(trainer, given["gradients"])
         if self._is_in_mid_epoch:
             return position.tell_samplers_the_epoch()
         self._draws.restore(self._own["now"])

@@ -1,32 +1,30 @@
 """Checks that the ranks' copies of the model agree, and mends them if they do not. Rank 0's is the caller's."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import nn
 
-from lightning_tune_dp._lightning.effects.inventory import Inventory, name_of
+from lightning_tune_dp._lightning.effects.reach import Reach
 from lightning_tune_dp._lightning.internals.namespaces import Trainer
 from lightning_tune_dp._lightning.notices import Notices
 from lightning_tune_dp._ranks.internals import torch_internals
 from lightning_tune_dp._ranks.transport.channel import Channel
+from lightning_tune_dp._ranks.transport.digests import digest
 
-_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.int64}
 _ROUNDING = 100
 """In units of the last place. Cards of different kinds round differently, which is mended and not worth a word."""
 
 
-class Copies:
+class Drift:
     def __init__(self, trainer: Trainer, channel: Channel, notices: Notices) -> None:
         self._trainer, self._channel, self._notices = trainer, channel, notices
 
-    def check(self, inventory: Inventory, *, quietly: bool) -> None:
-        """Every rank calls this. It costs one pass over the weights, and one read of each device."""
-        found = dict(self._tensors(inventory))
-        everyone = self._channel.gather(
-            checksums({name: each for name, (each, _) in found.items()}), "comparing weights"
-        )
+    def check(self, reach: Reach, *, quietly: bool) -> None:
+        """Every rank calls this. It costs one pass over the weights."""
+        found = dict(self._tensors(reach))
+        everyone = self._channel.gather({name: digest(each) for name, (each, _) in found.items()}, "comparing weights")
         in_all = [name for name in everyone[0] if all(name in theirs for theirs in everyone)]
         if not (differing := [name for name in in_all if len({theirs[name] for theirs in everyone}) > 1]):
             return
@@ -41,20 +39,20 @@ class Copies:
                 "tensor before the fit, and train such parameters through the loss of `training_step`.",
             )
 
-    def _tensors(self, inventory: Inventory) -> Iterator[tuple[str, tuple[torch.Tensor, bool]]]:
+    def _tensors(self, reach: Reach) -> Iterator[tuple[str, tuple[torch.Tensor, bool]]]:
         """Each with whether it is expected to differ."""
         module, strategy = self._trainer.lightning_module, self._trainer.strategy
         names = torch_internals.ignored_by_ddp(module)
         ignored = {id(each) for name, each in (*module.named_parameters(), *module.named_buffers()) if name in names}
-        for path, parameter in inventory.parameters.items():
+        for path, parameter in reach.parameters.items():
             if is_ordinary(parameter) and id(parameter) not in ignored and not strategy.lets_weights_differ:  # type: ignore[attr-defined]
-                yield name_of(path), (parameter, False)
-        for path, layer in inventory.objects.items():
+                yield path, (parameter, False)
+        for path, layer in reach.layers.items():
             is_batch_norm = torch_internals.is_batch_norm(layer)
-            if isinstance(layer, nn.Module) and (is_batch_norm or strategy.broadcasts_buffers):  # type: ignore[attr-defined]
+            if is_batch_norm or strategy.broadcasts_buffers:  # type: ignore[attr-defined]
                 for name, buffer in layer.named_buffers(recurse=False):
                     if is_ordinary(buffer) and id(buffer) not in ignored:
-                        yield f"{name_of(path)}.{name}", (buffer, is_batch_norm)
+                        yield f"{path}.{name}", (buffer, is_batch_norm)
 
     def _mend(self, tensor: torch.Tensor) -> bool:
         """Returns whether this rank's values were off by more than rounding."""
@@ -79,18 +77,3 @@ def is_ordinary(tensor: torch.Tensor) -> bool:
     """Not sharded, lazy, sparse or quantized."""
     is_plain = type(tensor) in (torch.Tensor, nn.Parameter) and tensor.layout == torch.strided
     return is_plain and not (tensor.is_meta or tensor.is_quantized or tensor.is_nested)
-
-
-def checksums(tensors: Mapping[str, torch.Tensor]) -> dict[str, tuple[int, int]]:
-    """Sums of the bits, which unlike sums of the values lose no small difference and do not mind NaN."""
-    by_device: dict[torch.device, dict[str, torch.Tensor]] = {}
-    for name, tensor in tensors.items():
-        kind = _INTEGERS[tensor.element_size()]
-        total = tensor.detach().reshape(-1).view(kind).sum(dtype=kind if tensor.element_size() > 2 else torch.int32)
-        by_device.setdefault(tensor.device, {})[name] = total.long()
-    sums = {
-        name: total
-        for totals in by_device.values()
-        for name, total in zip(totals, torch.stack(list(totals.values())).tolist(), strict=True)
-    }
-    return {name: (sums[name], tensor.numel()) for name, tensor in tensors.items()}

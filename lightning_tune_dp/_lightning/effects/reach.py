@@ -1,0 +1,124 @@
+"""What a run of steps can reach, and the records by which a single step of it is taken back."""
+
+from collections import Counter
+from collections.abc import Set
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import nn
+from torchmetrics import Metric, MetricCollection
+
+from lightning_tune_dp._lightning.effects import copies, walk
+from lightning_tune_dp._lightning.effects.copies import Saved
+from lightning_tune_dp._lightning.effects.kinds import Kind
+from lightning_tune_dp._lightning.effects.record import Record
+from lightning_tune_dp._lightning.effects.walk import Address, Node
+from lightning_tune_dp._lightning.effects.watch import Watch, held_by, is_kept_by_lightning
+from lightning_tune_dp._lightning.internals.namespaces import Trainer
+
+_LOADERS = {
+    "train": "train_dataloader",
+    "validation": "val_dataloaders",
+    "test": "test_dataloaders",
+    "predict": "predict_dataloaders",
+}
+
+
+@dataclass
+class Habits:
+    """What the steps of one stage have been seen to do, in one call."""
+
+    grown: set[str] = field(default_factory=set)
+    """The names of the containers that they add to."""
+    overwritten: dict[tuple[Address, str], None] = field(default_factory=dict)
+    """The attributes that they assign to."""
+    shares_the_first_batch: bool = False
+    """It sets something up that the others use, so every rank runs it."""
+    takes_stand_ins: bool = True
+
+    def grows(self, node: Node) -> bool:
+        return bool(self.grown) and node.name in self.grown
+
+
+class Reach(Watch):
+    """It notes the metrics, layers and generators as it finds them."""
+
+    def __init__(self, trainer: Trainer, stage: str, habits: Habits) -> None:
+        loaders = {f"trainer.{_LOADERS[stage]}": getattr(trainer, _LOADERS[stage])}
+        super().__init__(held_by(trainer) | loaders, is_kept_by_lightning(trainer))
+        self.stage, self.habits = stage, habits
+        self.metrics: dict[Address, Metric] = {}
+        self.collections: list[MetricCollection] = []
+        self.layers: dict[str, nn.Module] = {}
+        self.parameters: dict[str, nn.Parameter] = {}
+        self.generators: dict[str, Any] = {}
+        self._is_sharded = getattr(trainer.strategy, "shards", False) and trainer.world_size > 1
+        self._seen: dict[int, Node] = {}
+        self._marks: dict[str, tuple[Any, Saved]] = {}
+        self._changing: set[str] = set()
+        self._sightings: Counter[str] = Counter()
+        self.followers.append(self._note)
+        self._note(walk.roots(self.roots))
+
+    def enter(self, obj: Any, parent: Node, key: Any) -> None:
+        """It has been through the stand-in's container already, and must not keep what each step makes."""
+        for follower in self.followers[1:] if walk.can_change(obj) else ():
+            follower([Node(obj, parent, key)])
+
+    def _note(self, start: list[Node]) -> None:
+        for node in self.walk(start, self._seen, self._holds_only_results, is_first=True):
+            kind = type(obj := node.obj)
+            if node.kind is Kind.GENERATOR:
+                self.generators[node.name] = obj
+            elif issubclass(kind, nn.Parameter):
+                self.parameters[node.name] = obj
+            elif issubclass(kind, nn.Module):
+                self.layers[node.name] = obj
+                self.metrics |= {node.address: obj} if isinstance(obj, Metric) else {}
+                self.collections += [obj] if isinstance(obj, MetricCollection) else []
+
+    def _holds_only_results(self, node: Node) -> bool:
+        return walk.is_long(node) and (node.is_metric_state or self.habits.grows(node))
+
+    def is_a_shard(self, node: Node) -> bool:
+        """FSDP swaps and frees those as it goes."""
+        return self._is_sharded and isinstance(node.obj, nn.Parameter)
+
+    def record_step(self, trained: Set[int] | None, *, can_be_redone: bool = True) -> Record:
+        """Without the parameters that are `trained`, which by default are those that can be.
+
+        `can_be_redone` says that the step will be run again if it cannot take a stand-in.
+        """
+
+        def save(node: Node) -> Saved | None:
+            if not isinstance(node.obj, nn.Parameter):
+                return copies.copy_of(node) if copies.is_small(node) else self._save_if_it_changes(node)
+            is_trained = node.obj.requires_grad and (trained is None or id(node.obj) in trained)
+            return None if is_trained or self.is_a_shard(node) else self._save_if_it_changes(node)
+
+        def stands_in(node: Node) -> bool:
+            return node.kind is Kind.ITERATOR or walk.is_long(node)
+
+        return Record(self, save, stands_in=stands_in if can_be_redone and self.habits.takes_stand_ins else None)
+
+    def _save_if_it_changes(self, node: Node) -> Saved:
+        """A large table or a frozen layer is mostly only read, and a copy in each step would cost more than the step.
+
+        So it is compared in the steps 2, 4, 8 and so on, and is copied from the first change on. A change in between
+        still shows when a step is to be undone, which is then refused.
+        """
+        name = node.name
+        self._sightings[name] += 1
+        sightings, (obj, steady) = self._sightings[name], self._marks.get(name, (node.obj, None))
+        if obj is not node.obj:
+            self._changing.add(name)
+        if name not in self._changing and sightings.bit_count() == 1:
+            mark = copies.mark_of(node)
+            self._marks[name] = node.obj, mark
+            if steady not in (None, mark):
+                self._changing.add(name)
+            elif sightings > 1 or copies.is_a_large_weight(node):
+                return mark
+            else:
+                return copies.copy_of(node, on_the_host=True)
+        return copies.copy_of(node) if name in self._changing else self._marks[name][1]

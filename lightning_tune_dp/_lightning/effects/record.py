@@ -1,0 +1,220 @@
+"""The one record of what the user's code changes: it saves what a watch can reach, compares, and puts back."""
+
+import operator
+import sys
+from collections.abc import Callable, Iterator
+from types import BuiltinMethodType
+from typing import Any, NamedTuple
+
+from torch.distributed.tensor import DTensor
+
+from lightning_tune_dp._lightning.effects import copies, kinds, stand_ins, walk
+from lightning_tune_dp._lightning.effects.copies import Saved
+from lightning_tune_dp._lightning.effects.kinds import Kind, kind_of
+from lightning_tune_dp._lightning.effects.stand_ins import Log, StandIn, real_of
+from lightning_tune_dp._lightning.effects.walk import ABSENT, Node
+from lightning_tune_dp._lightning.effects.watch import Watch
+from lightning_tune_dp._ranks.internals import torch_internals
+from lightning_tune_dp._ranks.transport.digests import digest
+from lightning_tune_dp._upstream import is_seam
+
+WHOLE, STATE = sys.intern("<whole>"), sys.intern("<state>")
+"""The keys of a change to a container as a whole, and of one to what has no parts."""
+
+
+class Change(NamedTuple):
+    node: Node
+    key: Any
+    old: Any
+    """For `STATE`, what was saved."""
+    new: Any
+
+    @property
+    def place(self) -> Node:
+        return self.node if self.key is WHOLE or self.key is STATE else Node(self.new, self.node, self.key)
+
+    @property
+    def is_of_a_handle(self) -> bool:
+        """Such as a file that was opened. Neither is it a result, nor can it be taken back."""
+        return kind_of(type(self.new)) is Kind.OUTSIDE or (self.new is None and kind_of(type(self.old)) is Kind.OUTSIDE)
+
+    @property
+    def is_of_batch_norm(self) -> bool:
+        return any(torch_internals.is_batch_norm(node.obj) for node in self.node.lineage())
+
+    @property
+    def has_only_grown(self) -> bool:
+        if self.key is not WHOLE:
+            return self.old is ABSENT and self.node.kind is Kind.MAPPING and not self.node.is_namespace
+        return (
+            bool(self.old <= self.new)
+            if type(self.old) is set
+            else type(self.old) is list and holds(self.new[: len(self.old)], self.old)
+        )
+
+
+class Record:
+    def __init__(
+        self,
+        watch: Watch,
+        save: Callable[[Node], Saved | None],
+        *,
+        stands_in: Callable[[Node], bool] | None = None,
+        is_append_only: Callable[[Node], bool] = lambda node: False,
+        is_to_be_merged: bool = False,
+    ) -> None:
+        """
+        Args:
+            watch: What it wakes later is saved then, before it can change.
+            save: What to keep of an array or its like. None leaves that out.
+            stands_in: Which containers and iterators to replace with stand-ins, until `close`.
+            is_append_only: The long containers whose entries need not be walked.
+            is_to_be_merged: Whether the stand-ins' logs are meant for other ranks.
+        """
+        self.nodes: dict[int, Node] = {}
+        self.saved: dict[Node, Saved] = {}
+        self.logs: list[Log] = []
+        self._watch, self._save, self._stands_in, self._is_append_only = watch, save, stands_in, is_append_only
+        self._is_to_be_merged, self._is_first = is_to_be_merged, not watch.followers
+        self._stand_ins: dict[int, StandIn] = {}
+        self._earlier_writes = {log: len(log.writes) for log in watch.logs}
+        watch.followers.append(self.enter)
+        self.enter(walk.roots(watch.roots))
+
+    def enter(self, start: list[Node]) -> None:
+        for node in self._watch.walk(start, self.nodes, self._passes_over, is_first=self._is_first):
+            if copies.has_state(node) and (saved := self._save(node)) is not None:
+                self.saved[node] = saved
+
+    def forget(self, root: str) -> None:
+        if root in self._watch.roots:
+            self.nodes = {key: node for key, node in self.nodes.items() if [*node.lineage()][-1].key != root}
+            self.saved = {node: saved for node, saved in self.saved.items() if id(node.obj) in self.nodes}
+
+    def _passes_over(self, node: Node) -> bool:
+        if node.kind in kinds.CONTAINERS and node.obj and id(node.obj) not in self.nodes:  # noqa: SIM102
+            if node.is_metric_state or (walk.is_long(node) and self._is_append_only(node)):
+                self.nodes[id(node.obj)], node.content = node, node.read()
+                return True
+        return self._stands_in is not None and self._place_stand_in(node, self._stands_in)
+
+    def _place_stand_in(self, node: Node, is_wanted: Callable[[Node], bool]) -> bool:
+        is_method = type(node.obj) is BuiltinMethodType
+        real = Node(node.obj.__self__, node, "__self__") if is_method else node
+        holder = node.parent if node.parent is not None and _can_be_assigned(node) else None
+        if (stand_in := self._stand_ins.get(id(real.obj))) is None:
+            if not (holder and stand_ins.can_stand_in_for(real) and is_wanted(real)) or id(real.obj) in self.nodes:
+                return False
+            self.logs.append(log := Log(real, self._watch, is_to_be_merged=self._is_to_be_merged))
+            self._watch.logs.append(log)
+            stand_in = self._stand_ins[id(real.obj)] = stand_ins.make(real, log)
+        if holder is None:  # so the real one is saved as well, and any change to it shows as one that is not understood
+            return False
+        holder.put(node.key, stand_ins.MethodStandIn(node.obj, stand_in) if is_method else stand_in)
+        return True
+
+    def changes(self) -> Iterator[Change]:
+        """Other than those in the stand-ins' logs."""
+        for node in list(self.nodes.values()):
+            if (before := node.content) is not None and not holds(now := node.read(), before):
+                yield from _changes_in(node, before, now)
+        for node, saved in list(self.saved.items()):
+            if not saved.holds_for(node):
+                yield Change(node, STATE, saved, node.obj)
+
+    def results(self) -> list[Change]:
+        """The changes that a result could depend on, other than those of metric objects."""
+        found = [Change(log.node, WHOLE, None, log.node.obj) for log in self.logs if log.is_bypassed]
+        for change in self.changes():
+            is_array = kind_of(type(change.old)) is kind_of(type(change.new)) is Kind.ARRAY
+            is_void = change.is_of_a_handle or (is_array and digest(change.old) == digest(change.new))
+            if not (is_void or any(node.is_metric_state for node in change.place.lineage())):
+                found.append(change)
+        return found
+
+    def undo(self) -> list[str]:
+        """Puts everything back, and closes. Returns the names of what has changed and cannot be put back."""
+        bypassed = [log for log in self.logs if log.is_bypassed and id(log.node.obj) not in self.nodes]
+        lost = [change.place.name for change in list(self.changes()) if not put_back(change)]
+        for log in self._watch.logs:
+            log.rewind(self._earlier_writes.get(log, 0))
+        for log in bypassed:
+            if log.at_first is None:
+                lost.append(log.node.name)
+            else:
+                walk.fill(log.node.obj, log.at_first)
+        self.close()
+        return lost
+
+    def close(self) -> None:
+        """Takes the stand-ins out, also where the step has put them."""
+        if self.enter not in self._watch.followers:
+            return
+        self._watch.followers.remove(self.enter)
+        for log in self.logs:
+            log.is_open = False
+            self._watch.logs.remove(log)
+        successors: dict[int, Any] = {}
+        for node in self.nodes.values() if self.logs else ():
+            if node.content is None or type(content := node.read()) is set:
+                continue
+            for key, value in content.items() if type(content) is dict else enumerate(content):
+                if stand_ins.is_closed(value):
+                    node.put(key, successors.setdefault(id(value), value.successor()))
+
+
+def _can_be_assigned(node: Node) -> bool:
+    """As against a member of a tuple, or what a stand-in has handed out."""
+    assert node.parent is not None
+    if type(content := node.parent.content) is dict:
+        return content.get(node.key) is node.obj
+    return type(content) is list and content[node.key] is node.obj
+
+
+def put_back(change: Change) -> bool:
+    if change.key is STATE and change.old.copy is None:
+        return False
+    if not change.is_of_a_handle:
+        assign(change.node, change.key, change.old.copy if change.key is STATE else change.old)
+    return True
+
+
+def assign(node: Node, key: Any, value: Any) -> None:
+    if key is STATE:
+        copies.put_back(node, value)
+    elif key is WHOLE:
+        walk.fill(node.obj, value)
+    else:
+        node.put(key, value)
+
+
+def _changes_in(node: Node, before: Any, now: Any) -> Iterator[Change]:
+    """An entry that was deleted from a dict, or moved, could not be put back in its place by itself."""
+    if type(now) is not dict or (
+        node.kind is Kind.MAPPING and not node.is_namespace and list(now)[: len(before)] != [*before]
+    ):
+        yield Change(node, WHOLE, before, now)
+        return
+    for key in before | now:
+        old, new = before.get(key, ABSENT), now.get(key, ABSENT)
+        if not (_is_same(old, new) or _is_not_the_users(old) or _is_not_the_users(new)):
+            yield Change(node, key, old, new)
+
+
+def _is_not_the_users(value: Any) -> bool:
+    """We wrap hooks, and FSDP swaps its shards in and out."""
+    return is_seam(value) or isinstance(value, DTensor)
+
+
+def holds(one: Any, other: Any) -> bool:
+    """Whether two containers have the same entries."""
+    if len(one) != len(other) or isinstance(one, set):
+        return len(one) == len(other) and bool(one == other)
+    sides = [(one, other), (one.values(), other.values())] if isinstance(one, dict) else [(one, other)]
+    return all(all(map(operator.is_, *side)) or all(map(_is_same, *side)) for side in sides)
+
+
+def _is_same(old: Any, new: Any) -> bool:
+    if real_of(old) is real_of(new):
+        return True
+    return type(old) is type(new) and walk.is_constant(old) and walk.is_constant(new) and (old == new) is True

@@ -1,0 +1,51 @@
+"""Hearing when an attribute or a module's variable is used, with its owner's class and its value left as they are.
+
+Python looks such a name up in a dict. If the dict's key is not that very string, it asks the key whether it is equal.
+So the key is swapped for one that is equal, and that calls its listeners when it is asked.
+"""
+
+import codecs
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+
+class _Tripwire(str):
+    listeners: list[Callable[[], None]]
+    __hash__ = str.__hash__
+
+    def __eq__(self, other: object) -> bool:
+        for listener in tuple(self.listeners):
+            listener()
+        return str.__eq__(self, other)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """As a plain string, by the one function for that which a checkpoint may name under `weights_only`."""
+        return codecs.encode, (codecs.encode(str(self), "rot13"), "rot13")
+
+
+@contextmanager
+def laid(namespace: dict[str, Any], listeners: Mapping[str, Callable[[], None]]) -> Iterator[None]:
+    """Each listener is called before its name is read, assigned or deleted. Such contexts may end in any order."""
+    wires = {str(key): key for key in list(namespace) if type(key) is _Tripwire}
+    for name, listener in listeners.items():
+        wire = wires.setdefault(name, _Tripwire(name))
+        wire.listeners = [*getattr(wire, "listeners", ()), listener]
+    _swap_keys(namespace, wires)
+    try:
+        yield
+    finally:
+        for name, listener in listeners.items():
+            wires[name].listeners.remove(listener)
+        _swap_keys(namespace, {name: name for name in listeners if not wires[name].listeners})
+
+
+def _swap_keys(namespace: dict[str, Any], new: Mapping[str, str]) -> None:
+    """In their order, and within one call into C, so that no other thread finds a name missing."""
+    keys = list(namespace)
+    namespace.update(zip([new.get(str(key), key) for key in keys], map(namespace.pop, keys), strict=True))
+
+
+def copy_without(namespace: dict[str, Any]) -> dict[str, Any]:
+    """It trips no wire."""
+    return dict(zip(map(str, namespace), namespace.values(), strict=True))
