@@ -5,7 +5,6 @@ Tune is played by `resumed`, on the caller's warm ranks. test_resume.py has the 
 
 import copy
 import random
-import re
 import shutil
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -18,7 +17,6 @@ import torchmetrics
 from lightning.pytorch.callbacks import (
     BackboneFinetuning,
     GradientAccumulationScheduler,
-    ModelPruning,
     StochasticWeightAveraging,
 )
 from lightning.pytorch.plugins import AsyncCheckpointIO, TorchCheckpointIO
@@ -338,20 +336,14 @@ class Annealed(Staged):
         self.saved = checkpoint["saved"]
 
 
-def test_attributes_that_a_resume_loses_are_named():
-    def pruning():
-        return [
-            ModelPruning("l1_unstructured", parameter_names=["bias"], amount=0.2, use_lottery_ticket_hypothesis=False)
-        ]
-
-    def named(program):
-        with warnings_said() as said:
-            resumed(program, [2])
-        return set(re.findall(r"`(model\.\S+?)`", next(each for each in said if "unbroken" in each)))
-
-    lost = {"temperature", "shadows", "criterion", "teachers[0].bias", "backbone.2.p", "net.1"}
-    assert named(staged(Annealed, max_epochs=2)) == {f"model.{name}" for name in lost}
-    assert "model.net.0.bias_orig" in named(staged(Regression, pruning, max_epochs=2))
+def test_layers_functions_and_copies_that_hooks_have_changed_are_resumed():
+    program = staged(Annealed, max_epochs=3)
+    _, unbroken, _ = attempt(lambda: program(2), None, pauses=False)
+    _, model = resumed(program, [2])
+    assert_same_weights(model, unbroken)
+    assert_same_weights(model.teachers[0], unbroken.teachers[0])
+    assert (model.temperature, model.saved, model.shadows["j"][0, 0]) == (0.125, 3, 3)
+    assert (model.backbone[2].p, type(model.net[1]), model.criterion) == (0, nn.ReLU, nn.functional.l1_loss)
 
 
 def test_an_asynchronous_writer_has_written_when_tune_looks():
@@ -363,9 +355,9 @@ def test_a_later_format_is_refused():
         trainer_for(pl, 1, callbacks=[TuneReportCallback()]).fit(build(pl), loader(8, 4), loader(4, 2))
 
     _, _, checkpoint = attempt(program, None, pauses=True)
-    assert torch.load("paused/checkpoint", weights_only=True)[trial.KEY]["format"] == 2
-    checkpoint.set_metadata({trial.KEY: checkpoint.get_metadata()[trial.KEY] | {"format": 3}})
-    with pytest.raises(ValueError, match=r"has format 3, .* up to 2\. .*upgrade"):
+    assert torch.load("paused/checkpoint", weights_only=True)[trial.KEY]["format"] == 3
+    checkpoint.set_metadata({trial.KEY: checkpoint.get_metadata()[trial.KEY] | {"format": 4}})
+    with pytest.raises(ValueError, match=r"has format 4, .* up to 3\. .*upgrade"):
         attempt(program, checkpoint, pauses=True)
 
 

@@ -1,7 +1,7 @@
 """Makes what a run of steps has left on the user's objects the same as on one device.
 
-What the steps have written to containers is done again in one device's order, and metric objects are added up. Any other
-change cannot be merged, since nobody can tell a sum from a maximum from a last value. Those are only found, and named.
+What the steps have written to containers is done again in one device's order, and metric objects are added up. Any
+other change cannot be merged, since nobody can tell a sum from a maximum from a last value. It is only found, and named.
 """
 
 import re
@@ -65,7 +65,7 @@ class Collected:
         for theirs in self._channel.gather(self.reach.woken, "comparing what the steps have touched"):
             for address in list(theirs):  # so that a metric counts on a rank whose steps have not come to it
                 with suppress(LookupError):
-                    self.reach.find(address.keys)
+                    self.record.find(address.keys)
         writes, changes, details = self._own_work()
         places = {place.address: place.obj for place in _places_of(changes)}
         own = Report({address: digest(new) for address, new in places.items()}, self._metrics.own_shares(), details)
@@ -108,9 +108,9 @@ class Collected:
 
     def merge(self) -> None:
         """After `compare`."""
-        writes = self._prepare_replay()
+        writes = self._prepare_replay() if len(self._reports) > 1 else []
         self.close()
-        written = merging.replay(self.reach, writes, keeps_copies=bool(self._later))
+        written = merging.replay(self.record, writes, keeps_copies=bool(self._later))
         self.merged = list(merging.shares(written, self._writes, self._channel.rank)) if written else []
         self._metrics.combine([report.metrics for report in self._reports])
         self._reports, self._writes = [], []

@@ -40,7 +40,9 @@ def has_state(node: Node) -> bool:
 
 
 def is_small(node: Node) -> bool:
-    return node.kind is Kind.GENERATOR or (node.kind is Kind.ARRAY and elements_in(node.obj) <= 2**18)
+    return node.kind is Kind.GENERATOR or (
+        (node.kind is Kind.ARRAY or _is_a_frame(node.obj)) and elements_in(node.obj) <= 2**18
+    )
 
 
 def is_a_large_weight(node: Node) -> bool:
@@ -88,10 +90,9 @@ def put_back(node: Node, copy: Any) -> None:
                 obj.__setstate__(earlier.__reduce_ex__(4)[2])
             else:
                 obj[:] = earlier
-        if node.parent is not None and state_of(node) != pickle.dumps(earlier, protocol=5) and _is_no_frame(obj):
+        if node.parent is not None and state_of(node) != pickle.dumps(earlier, protocol=5) and not _is_a_frame(obj):
             node.parent.put(node.key, earlier)
 
 
-def _is_no_frame(obj: Any) -> bool:
-    """Equal frames can have different pickles."""
-    return not hasattr(obj, "equals")
+def _is_a_frame(obj: Any) -> bool:
+    return hasattr(type(obj), "iloc")

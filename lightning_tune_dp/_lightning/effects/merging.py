@@ -5,9 +5,9 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
+from lightning_tune_dp._lightning.effects.record import Record
 from lightning_tune_dp._lightning.effects.stand_ins import Write
 from lightning_tune_dp._lightning.effects.walk import Address, Node
-from lightning_tune_dp._lightning.effects.watch import Watch
 
 Writes = Mapping[Address, list[Write]]
 Keys = tuple[Any, ...]
@@ -29,9 +29,9 @@ def in_order(everyone: list[Writes]) -> list[tuple[Address, Write]]:
     return sorted(entries, key=lambda entry: entry[1].position)
 
 
-def replay(watch: Watch, everyone: list[Writes], *, keeps_copies: bool) -> dict[Keys, tuple[Any, Any]]:
+def replay(record: Record, everyone: list[Writes], *, keeps_copies: bool) -> dict[Keys, tuple[Any, Any]]:
     """If it `keeps_copies`, it returns each container that was written, with what that held before."""
-    tops = {address: watch.find(address.keys) for theirs in everyone for address in theirs}
+    tops = {address: record.find(address.keys) for theirs in everyone for address in theirs}
     written: dict[Keys, tuple[Any, Any]] = {}
     for address, write in in_order(everyone):
         node = tops[address]

@@ -11,7 +11,7 @@ from torch.distributed.tensor import DTensor
 from lightning_tune_dp._lightning.effects import copies, kinds, stand_ins, walk
 from lightning_tune_dp._lightning.effects.copies import Saved
 from lightning_tune_dp._lightning.effects.kinds import Kind, kind_of
-from lightning_tune_dp._lightning.effects.stand_ins import Log, StandIn, real_of
+from lightning_tune_dp._lightning.effects.stand_ins import Log, real_of
 from lightning_tune_dp._lightning.effects.walk import ABSENT, Node
 from lightning_tune_dp._lightning.effects.watch import Watch
 from lightning_tune_dp._ranks.internals import torch_internals
@@ -36,7 +36,7 @@ class Change(NamedTuple):
     @property
     def is_of_a_handle(self) -> bool:
         """Such as a file that was opened. Neither is it a result, nor can it be taken back."""
-        return kind_of(type(self.new)) is Kind.OUTSIDE or (self.new is None and kind_of(type(self.old)) is Kind.OUTSIDE)
+        return kind_of(type(real_of(self.old if self.new is None else self.new))) is Kind.OUTSIDE
 
     @property
     def is_of_batch_norm(self) -> bool:
@@ -76,7 +76,7 @@ class Record:
         self.logs: list[Log] = []
         self._watch, self._save, self._stands_in, self._is_append_only = watch, save, stands_in, is_append_only
         self._is_to_be_merged, self._is_first = is_to_be_merged, not watch.followers
-        self._stand_ins: dict[int, StandIn] = {}
+        self._stand_ins: dict[int, Any] = {}
         self._earlier_writes = {log: len(log.writes) for log in watch.logs}
         watch.followers.append(self.enter)
         self.enter(walk.roots(watch.roots))
@@ -86,32 +86,55 @@ class Record:
             if copies.has_state(node) and (saved := self._save(node)) is not None:
                 self.saved[node] = saved
 
+    def find(self, keys: tuple[Any, ...]) -> Node:
+        """What was at that address when the record began."""
+        return self._watch.find(keys, self.nodes)
+
     def forget(self, root: str) -> None:
         if root in self._watch.roots:
             self.nodes = {key: node for key, node in self.nodes.items() if [*node.lineage()][-1].key != root}
             self.saved = {node: saved for node, saved in self.saved.items() if id(node.obj) in self.nodes}
 
-    def _passes_over(self, node: Node) -> bool:
-        if node.kind in kinds.CONTAINERS and node.obj and id(node.obj) not in self.nodes:  # noqa: SIM102
-            if node.is_metric_state or (walk.is_long(node) and self._is_append_only(node)):
-                self.nodes[id(node.obj)], node.content = node, node.read()
-                return True
-        return self._stands_in is not None and self._place_stand_in(node, self._stands_in)
-
-    def _place_stand_in(self, node: Node, is_wanted: Callable[[Node], bool]) -> bool:
-        is_method = type(node.obj) is BuiltinMethodType
-        real = Node(node.obj.__self__, node, "__self__") if is_method else node
-        holder = node.parent if node.parent is not None and _can_be_assigned(node) else None
-        if (stand_in := self._stand_ins.get(id(real.obj))) is None:
-            if not (holder and stand_ins.can_stand_in_for(real) and is_wanted(real)) or id(real.obj) in self.nodes:
-                return False
-            self.logs.append(log := Log(real, self._watch, is_to_be_merged=self._is_to_be_merged))
-            self._watch.logs.append(log)
-            stand_in = self._stand_ins[id(real.obj)] = stand_ins.make(real, log)
-        if holder is None:  # so the real one is saved as well, and any change to it shows as one that is not understood
+    def _is_shallow(self, node: Node) -> bool:
+        """Whether its entries are results, which are only added to."""
+        if node.kind not in kinds.CONTAINERS or not node.obj:
             return False
-        holder.put(node.key, stand_ins.MethodStandIn(node.obj, stand_in) if is_method else stand_in)
-        return True
+        return node.is_metric_state or (walk.is_long(node) and self._is_append_only(node))
+
+    def _passes_over(self, node: Node) -> bool:
+        if id(node.obj) not in self.nodes and self._is_shallow(node):
+            self.nodes[id(node.obj)], node.content = node, node.read()
+            return True
+        if self._stands_in is None:
+            return False
+        if node.parent is not None and _can_be_assigned(node):
+            if (stand_in := self._stand_in_for(node)) is not None:
+                node.parent.put(node.key, stand_in)
+            return stand_in is not None
+        if type(stand_in := self._stand_ins.get(id(node.obj))) is stand_ins.ContainerStandIn:
+            stand_in.let_escape()
+            return True
+        return False
+
+    def _stand_in_for(self, node: Node) -> Any:
+        """None if it is to stay as it is."""
+        obj, made = node.obj, None
+        if id(obj) in self._stand_ins or id(obj) in self.nodes or self._stands_in is None:
+            return self._stand_ins.get(id(obj))
+        if type(obj) is tuple:
+            members = [Node(each, node, index) for index, each in enumerate(obj)]
+            replaced = list(map(self._stand_in_for, members))
+            if any(each is not None for each in replaced):
+                made = self._stand_ins[id(obj)] = stand_ins.TupleStandIn.of(obj, replaced)
+                self.enter([member for member, each in zip(members, replaced, strict=True) if each is None])
+        elif type(obj) is BuiltinMethodType:
+            of = self._stand_in_for(Node(obj.__self__, node, "__self__"))
+            made = None if of is None else stand_ins.MethodStandIn(obj, of)
+        elif stand_ins.can_stand_in_for(node) and self._stands_in(node):
+            self.logs.append(log := Log(node, self._watch, is_to_be_merged=self._is_to_be_merged))
+            self._watch.logs.append(log)
+            made = self._stand_ins[id(obj)] = stand_ins.make(node, log)
+        return made
 
     def changes(self) -> Iterator[Change]:
         """Other than those in the stand-ins' logs."""
@@ -134,15 +157,15 @@ class Record:
 
     def undo(self) -> list[str]:
         """Puts everything back, and closes. Returns the names of what has changed and cannot be put back."""
-        bypassed = [log for log in self.logs if log.is_bypassed and id(log.node.obj) not in self.nodes]
+        bypassed = [log for log in self.logs if log.is_bypassed]
         lost = [change.place.name for change in list(self.changes()) if not put_back(change)]
         for log in self._watch.logs:
             log.rewind(self._earlier_writes.get(log, 0))
         for log in bypassed:
-            if log.at_first is None:
-                lost.append(log.node.name)
-            else:
+            if log.at_first is not None:
                 walk.fill(log.node.obj, log.at_first)
+            elif not log.escaped:
+                lost.append(log.node.name)
         self.close()
         return lost
 
@@ -154,10 +177,13 @@ class Record:
         for log in self.logs:
             log.is_open = False
             self._watch.logs.remove(log)
+        if not self.logs:
+            return
+        kept = [Node(write.args, log.node, "") for log in self.logs for write in log.writes]
+        start = [*(Node(node.obj, node.parent, node.key) for node in self.nodes.values()), *kept]
         successors: dict[int, Any] = {}
-        for node in self.nodes.values() if self.logs else ():
-            if node.content is None or type(content := node.read()) is set:
-                continue
+        for node in list(self._watch.walk(start, {}, self._is_shallow)):
+            content = node.content if type(node.content) in (dict, list) else ()
             for key, value in content.items() if type(content) is dict else enumerate(content):
                 if stand_ins.is_closed(value):
                     node.put(key, successors.setdefault(id(value), value.successor()))

@@ -58,6 +58,7 @@ class Log:
         self.writes: list[Write] = []
         self.last_read: float = -1
         self.is_open = True
+        self.escaped: set[int] = set()
         self.at_first = node.read() if is_to_be_merged else None
         self.assigned_at: dict[tuple[Any, ...], int | None] = {}
         """The position of the batch that has last assigned to each key."""
@@ -69,8 +70,8 @@ class Log:
 
     @property
     def is_bypassed(self) -> bool:
-        """Through a reference that the walk has not found."""
-        return self._length != self._length_now()
+        """Whether the real container may have been changed directly."""
+        return bool(self.escaped) or self._length != self._length_now()
 
     def note_read(self) -> None:
         self.last_read = max(self.last_read, math.inf if self.steps.position is None else self.steps.position)
@@ -109,11 +110,11 @@ def make(node: Node, log: Log) -> "StandIn":
 
 
 def is_closed(value: Any) -> bool:
-    return issubclass(type(value), StandIn) and not value._log.is_open
+    return issubclass(type(value), StandIn | TupleStandIn) and not value._log.is_open
 
 
 def real_of(value: Any) -> Any:
-    while issubclass(type(value), StandIn):
+    while issubclass(type(value), StandIn | TupleStandIn):
         value = value._real
     return value
 
@@ -139,6 +140,22 @@ class StandIn:
     def successor(self) -> Any:
         """What takes its place in the end."""
         return self._real
+
+
+class TupleStandIn(tuple[Any, ...]):
+    """A tuple with stand-ins among its members."""
+
+    _real: tuple[Any, ...]
+    _log: Log
+
+    def successor(self) -> Any:
+        return self._real
+
+    @classmethod
+    def of(cls, real: tuple[Any, ...], members: list[Any]) -> "TupleStandIn":
+        made = cls(own if stand_in is None else stand_in for own, stand_in in zip(real, members, strict=True))
+        made._real, made._log = real, next(each._log for each in members if each is not None)
+        return made
 
 
 class MethodStandIn(StandIn):
@@ -198,6 +215,14 @@ class ContainerStandIn(StandIn):
         args, kwargs = tree_map(lambda each: each.copy() if type(each) is cls else each, (args, kwargs or {}))
         return function(*args, **kwargs)
 
+    def let_escape(self) -> Any:
+        """The real container, for a place in which no stand-in can be."""
+        if self._log.is_open and id(self._real) not in self._log.escaped:
+            self._log.escaped.add(id(self._real))
+            self._write("copy", ())
+            self._call("copy")
+        return self._real
+
     def __radd__(self, other: Any) -> Any:
         return other + self.copy()
 
@@ -211,7 +236,7 @@ class ContainerStandIn(StandIn):
 
     def _call(self, method: str, /, *args: Any, **kwargs: Any) -> Any:
         real, log = self._real, self._log
-        args = tuple(each.copy() if type(each) is ContainerStandIn else each for each in args)
+        args = tuple(map(_escaped, args))
         if not log.is_open:
             return getattr(real, method)(*args, **kwargs)
         if isinstance(real, dict) and args and method in ("__getitem__", "__setitem__", "setdefault"):
@@ -221,7 +246,8 @@ class ContainerStandIn(StandIn):
                 return found
         if method in _ADD_MANY:
             for each in (*args, *filter(None, [kwargs])):
-                self._write(method, (dict(each) if hasattr(each, "keys") else list(each),))
+                entries = {key: _escaped(each[key]) for key in each.keys()} if hasattr(each, "keys") else None  # noqa: SIM118
+                self._write(method, (list(map(_escaped, each)) if entries is None else entries,))
             return None
         if method not in _ADD_ONE:
             log.note_read()
@@ -264,6 +290,10 @@ class ContainerStandIn(StandIn):
             way_back, 0 if self._keys else len(real) - length, self._keys, method, logged or args, kwargs
         )
         return result
+
+
+def _escaped(value: Any) -> Any:
+    return value.let_escape() if type(value) is ContainerStandIn else value
 
 
 def _forwarding(method: str) -> Callable[..., Any]:

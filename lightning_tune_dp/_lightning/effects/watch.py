@@ -7,7 +7,8 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
-from torch.utils.data import DataLoader
+from torch import nn
+from torch.utils.data import DataLoader, Dataset
 
 from lightning_tune_dp._lightning.effects import tripwires, walk
 from lightning_tune_dp._lightning.effects.stand_ins import Log, real_of
@@ -114,7 +115,10 @@ class Watch:
 
 
 def _may_sleep(node: Node) -> bool:
+    """A loop over `vars(obj)` trips no wire. People write those for plain objects, so these sleep only as a whole."""
     assert node.parent is not None
-    if node.parent.key is walk.GLOBALS or issubclass(type(node.owner), DataLoader):
+    if node.parent.key is walk.GLOBALS or issubclass(owner := type(node.owner), DataLoader):
         return True
-    return not (node.is_of_every_module or node.is_metric_state) and walk.is_costly(node.obj)
+    is_a_root = len(list(node.lineage())) == 3
+    can_have_wires = is_a_root or issubclass(owner, nn.Module | Dataset)
+    return can_have_wires and not (node.is_of_every_module or node.is_metric_state) and walk.is_costly(node.obj)

@@ -1,6 +1,6 @@
-"""Optuna's `PyTorchLightningPruningCallback`, and darts' copy of it.
+"""Optuna's `PyTorchLightningPruningCallback`, darts' copy of it, and Lightning's `ModelPruning`.
 
-When a fit starts they ask the Trainer whether it is distributed, and if so demand a database that the ranks share. Our
+When a fit starts the first two ask whether it is distributed, and if so demand a database that the ranks share. Our
 rank 0 holds the trial itself, so they are told that it is not.
 """
 
@@ -29,3 +29,9 @@ def pass_for_one_device(trainer: Any, changes: ExitStack) -> None:
     for callback in trainer.callbacks:
         if hasattr(callback, "is_ddp_backend"):
             changes.enter_context(Seam(callback, "on_fit_start").wrapped(start_fit))
+
+
+def lottery_tickets(trainer: Any) -> list[Any]:
+    """The copies of the layers to which Lightning's `ModelPruning` winds them back."""
+    tables = (getattr(callback, "_original_layers", None) or {} for callback in trainer.callbacks)
+    return [entry["data"] for table in tables for entry in table.values()]

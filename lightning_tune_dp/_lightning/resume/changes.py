@@ -19,9 +19,9 @@ from lightning_tune_dp._lightning.effects.kinds import Kind, kind_of
 from lightning_tune_dp._lightning.effects.record import STATE, WHOLE, Change, Record
 from lightning_tune_dp._lightning.effects.walk import ABSENT, Node
 from lightning_tune_dp._lightning.effects.watch import Watch, held_by, is_kept_by_lightning
+from lightning_tune_dp._lightning.internals import pruning
 from lightning_tune_dp._lightning.internals.namespaces import Trainer
-from lightning_tune_dp._lightning.resume.packing import NOT_FOUND, Packed, Packing
-from lightning_tune_dp._ranks.internals.torch_internals import tree_map
+from lightning_tune_dp._lightning.resume.packing import NOT_FOUND, Packed, Packing, memory_of
 from lightning_tune_dp._ranks.transport.digests import digest
 
 _ANY_CONFIG, _ONLY_THIS_CONFIG = b"any", b"only"
@@ -32,9 +32,14 @@ class FitChanges:
     def __init__(self, trainer: Trainer) -> None:
         self._trainer, self._in_the_file = trainer, _saved_by_lightning(trainer)
         in_the_file = set(map(id, self._in_the_file.values()))
-        self._watch = Watch(held_by(trainer), is_kept_by_lightning(trainer), position=0)
+        self._watch = Watch(
+            held_by(trainer) | {"tickets": pruning.lottery_tickets(trainer)}, is_kept_by_lightning(trainer), position=0
+        )
         self._record = Record(self._watch, lambda node: None if id(node.obj) in in_the_file else copies.mark_of(node))
         self._packing = Packing(trainer, self._watch, self._record)
+        self._memory = {
+            node: memory_of(node.obj) for node in self._record.nodes.values() if type(node.obj) is nn.Parameter
+        }
         self._marks: dict[tuple[Node, Any], bytes] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -58,7 +63,7 @@ class FitChanges:
             self._marks[change.node, change.key] = mark
 
     def _mark_at_first_epoch(self, node: Node, key: Any) -> bytes:
-        if isinstance(node.obj, nn.Parameter) if key is STATE else node.key in ("_parameters", "_buffers"):
+        if isinstance(node.obj, nn.Parameter) if key in (STATE, "data") else node.key in ("_parameters", "_buffers"):
             return _ANY_CONFIG
         if (node, key) not in self._marks:
             if key is STATE:
@@ -73,7 +78,9 @@ class FitChanges:
         """Of a layer only its settings count, since each trial has its own first weights."""
         if key is STATE:
             return copies.mark_of(node).digest()
-        return digest(tree_map(lambda each: repr(each) if isinstance(each, nn.Module) else _plain(each), value))
+        if type(value) is dict:
+            return digest([(_plain(name), _plain(each)) for name, each in value.items()])
+        return digest(list(map(_plain, value)) if type(value) is list else _plain(value))
 
     def replaced_weights(self) -> list[str]:
         """The keys of the state dict that a new model would lack, or would have for another tensor."""
@@ -86,6 +93,10 @@ class FitChanges:
         for tensor in map(self._in_the_file.get, self.replaced_weights()):
             if id(tensor) in still_held and id(tensor) in self._record.nodes:  # under another key, as after pruning
                 yield Change(self._record.nodes[id(tensor)], STATE, None, tensor)
+        owners = {memory: node for node, memory in self._memory.items() if memory and memory == memory_of(node.obj)}
+        for node, memory in self._memory.items():  # after `one.data = other.data`
+            if memory != (now := memory_of(node.obj)) and now in owners:
+                yield Change(node, "data", None, owners[now].obj)
 
     def pack(self, moment: str) -> tuple[Packed, list[str]]:
         """With the names of what cannot be stored."""
@@ -134,13 +145,9 @@ def _saved_by_lightning(trainer: Trainer) -> dict[str, torch.Tensor]:
 
 
 def _plain(value: Any) -> Any:
-    return (
-        "absent"
-        if value is ABSENT
-        else getattr(value, "__name__", "")
-        if kind_of(type(value)) is Kind.WRAPPER
-        else value
-    )
+    if issubclass(type(value), nn.Module):
+        return repr(value)
+    return getattr(value, "__name__", "") if kind_of(type(value)) is Kind.WRAPPER else value
 
 
 def _is_read_again(place: Node) -> bool:

@@ -39,19 +39,19 @@ class Packing:
     def find(self, keys: tuple[Any, ...]) -> Node | None:
         """None for what another config, or a loader that has not been asked for yet, does not have."""
         with suppress(LookupError, TypeError):
-            return self._record.nodes.get(id(self._watch.find(keys, self._record.nodes).obj))
+            return self._record.nodes.get(id(self._record.find(keys).obj))
         return None
 
     def dumps(self, moment: str, value: Any) -> Packed:
         file, tensors, nodes = io.BytesIO(), {}, self._record.nodes
         named = {id(obj): name for name, obj in self._named().items() if obj is not None}
-        memory = {_memory_of(node.obj): node for node in nodes.values() if type(node.obj) in _TENSORS}
+        memory = {memory_of(node.obj): node for node in nodes.values() if type(node.obj) in _TENSORS}
         seen: dict[int, tuple[Any, Any]] = {}
 
         def reference_to(tensor: torch.Tensor) -> tuple[Any, ...]:
             if type(tensor) not in _TENSORS:
                 raise pickle.PicklingError("it is sharded or has no values yet")
-            if tensor.numel() and _memory_of(tensor) and (base := memory.get(_memory_of(tensor))) is not None:
+            if tensor.numel() and memory_of(tensor) and (base := memory.get(memory_of(tensor))) is not None:
                 offset = tensor.storage_offset() - base.obj.storage_offset()
                 return "view", base.address.keys, offset, tuple(tensor.shape), tensor.stride()
             tensors[name := f"{moment} {len(tensors)} {digest(tensor).hex()}"] = tensor.detach().to("cpu", copy=True)
@@ -102,7 +102,7 @@ class Packing:
 _TENSORS = (torch.Tensor, nn.Parameter)
 
 
-def _memory_of(tensor: torch.Tensor) -> object:
+def memory_of(tensor: torch.Tensor) -> object:
     return tensor.layout == torch.strided and (tensor.device, tensor.untyped_storage().data_ptr(), tensor.dtype)
 
 

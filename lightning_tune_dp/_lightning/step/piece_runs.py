@@ -9,6 +9,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import Any
 
 import torch
@@ -20,6 +21,7 @@ from lightning_tune_dp._lightning.data.pieces import Piece
 from lightning_tune_dp._lightning.effects import joining
 from lightning_tune_dp._lightning.effects.appends import Appends
 from lightning_tune_dp._lightning.effects.reach import Reach
+from lightning_tune_dp._lightning.effects.record import holds
 from lightning_tune_dp._lightning.effects.walk import Kind, Node
 from lightning_tune_dp._lightning.internals import transfer
 from lightning_tune_dp._lightning.step import repeats
@@ -153,7 +155,9 @@ class PieceRuns:
         for name in appends.overflowed():  # it may have lost entries that one device would keep
             self._warn_of_entries(name)
         for node, by_piece in self._appended.items():
-            if all(by_piece.values()) and len(node.obj) != getattr(node.obj, "maxlen", None):
+            entries = [entry for each in by_piece.values() for entry in each]
+            are_left_there = holds(list(islice(reversed(node.obj), len(entries))), entries[::-1])
+            if are_left_there and all(by_piece.values()) and len(node.obj) != getattr(node.obj, "maxlen", None):
                 self._fuse(node, [by_piece.get(index, []) for index in range(len(self.taken))])
 
     def _fuse(self, node: Node, by_piece: list[list[Any]]) -> None:
