@@ -1,7 +1,7 @@
 """Makes what a run of steps has left on the user's objects the same as on one device.
 
-What the steps have written to containers is done again in one device's order, and metric objects are added up. Any
-other change cannot be merged, since nobody can tell a sum from a maximum from a last value. It is only found, and named.
+What the steps have written to containers is done again in one device's order, and metric objects are added up. Other
+changes are only found and named, since nobody can tell a sum from a maximum from a last value.
 """
 
 import re

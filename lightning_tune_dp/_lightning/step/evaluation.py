@@ -245,8 +245,8 @@ class Evaluation:
             self._stop_dividing(f"they change or read {listed(changed)}" if changed else str(error), _TO_DIVIDE)
         if lost := collected.undo():
             raise RuntimeError(
-                f"The {self._stage} steps change {listed(lost)}, so their batches must run in order, but what the first "
-                "have done to it cannot be taken back. Change it in a hook at the end of the epoch, or use one device."
+                f"The {self._stage} steps change {listed(lost)}, so their batches must run in order, but what the "
+                "first have done to it cannot be undone. Change it in a hook at the epoch's end, or use one device."
             )
         self._redo(run)
         return None

@@ -28,7 +28,7 @@ class Outputs:
         self._positions: list[int] = []
         self._for_loggers: list[tuple[int, int, Any, int | None]] = []
         self._divided: dict[int, tuple[int, list[int]]] = {}
-        """For each loader of a prediction: how many batches all ranks have run, and the positions of this rank's own."""
+        """For each loader of a prediction: how many batches all ranks have run, and the positions of this rank's."""
 
     @contextmanager
     def of_batch(self, position: int) -> Iterator[None]:
