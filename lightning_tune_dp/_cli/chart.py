@@ -18,7 +18,7 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
 from lightning_tune_dp._cli.lanes import Bar, Row, busy_share, lay_out, time_range
-from lightning_tune_dp._cli.search_log import Outcome, Search, Trial
+from lightning_tune_dp._cli.search_log import Search, Trial, TrialStatus
 
 # The user's matplotlibrc may turn TeX on, and by default "$" starts a formula: both would choke on trial names.
 _STYLE: list[Any] = ["default", {"text.parse_math": False, "font.size": 9}]
@@ -26,9 +26,9 @@ _NO_SCORE = to_rgba("0.8")
 _RESTARTED = "retried or resumed later"
 _BEST = "best"
 _MARKERS = {
-    Outcome.STOPPED.value: ("o", "white"),
-    Outcome.FAILED.value: ("X", "red"),
-    Outcome.UNFINISHED.value: (">", "orange"),
+    TrialStatus.STOPPED.value: ("o", "white"),
+    TrialStatus.FAILED.value: ("X", "red"),
+    TrialStatus.UNFINISHED.value: (">", "orange"),
     _RESTARTED: ("d", "0.6"),
     _BEST: ("*", "gold"),
 }
@@ -106,15 +106,15 @@ def _title(search: Search, rows: Sequence[Row], seconds: float) -> str:
     for noun, is_cpu in (("card", False), ("CPU rank", True)):
         if chosen := [row for row in rows if row.card.is_cpu == is_cpu]:
             parts.append(f"{_count(len(chosen), noun)} {busy_share(chosen, seconds):.0%} busy")
-    unfinished = any(trial.outcome is Outcome.UNFINISHED for trial in search.trials)
+    unfinished = any(trial.status is TrialStatus.UNFINISHED for trial in search.trials)
     return f"{_plain(search.folder.resolve().name, 40)}{' (unfinished)' if unfinished else ''}: {', '.join(parts)}"
 
 
 def _caption(search: Search) -> str:
-    outcomes = Counter(trial.outcome for trial in search.trials)
-    caption = ", ".join(f"{outcomes[outcome]} {outcome.value}" for outcome in Outcome if outcomes[outcome]) + "."
+    statuses = Counter(trial.status for trial in search.trials)
+    caption = ", ".join(f"{statuses[status]} {status.value}" for status in TrialStatus if statuses[status]) + "."
     hidden = [trial for trial in search.trials if not trial.attempts]
-    failed = sum(trial.outcome is Outcome.FAILED for trial in hidden)
+    failed = sum(trial.status is TrialStatus.FAILED for trial in hidden)
     reasons = {"failed before the first report": failed, "with no cards reported": len(hidden) - failed}
     if hidden:
         caption += f" Not drawn: {', '.join(f'{count} {reason}' for reason, count in reasons.items() if count)}."
@@ -173,7 +173,7 @@ def _best(search: Search, metric: str | None, mode: str) -> Trial | None:
     scored = [
         trial
         for trial in search.trials
-        if trial.attempts and trial.outcome is not Outcome.FAILED and math.isfinite(_score(trial, metric))
+        if trial.attempts and trial.status is not TrialStatus.FAILED and math.isfinite(_score(trial, metric))
     ]
     return (min if mode == "min" else max)(scored, key=lambda trial: _score(trial, metric), default=None)
 
@@ -199,14 +199,14 @@ def _draw_marks(axes: Axes, boxes: Sequence[tuple[Bar, _Box]], best: Trial | Non
     """Mark the end of the best trial, and of every bar that did not simply finish. Returns the legend's entries."""
     ends: dict[str, list[tuple[float, float]]] = {}
     for bar, (_, right, top, bottom) in (each for each in boxes if not each[0].is_borrowed):
-        ending = bar.trial.outcome.value if bar.attempt is bar.trial.attempts[-1] else _RESTARTED
+        ending = bar.trial.status.value if bar.attempt is bar.trial.attempts[-1] else _RESTARTED
         for kind in (ending, _BEST) if bar.trial is best and ending != _RESTARTED else (ending,):
             ends.setdefault(kind, []).append((right, (top + bottom) / 2))
     entries = []
     for ending, (marker, colour) in _MARKERS.items():
         if ending in ends:
             # Most trials of a large search are stopped: full-size marks would hide their bars.
-            size = {_BEST: 13, Outcome.FAILED.value: 8}.get(ending, 3.5 if len(boxes) > 200 else 6)
+            size = {_BEST: 13, TrialStatus.FAILED.value: 8}.get(ending, 3.5 if len(boxes) > 200 else 6)
             x, y = zip(*ends[ending], strict=True)
             entries += axes.plot(x, y, marker, ms=size, mfc=colour, mec="black", mew=0.5, label=ending, clip_on=False)
     return entries

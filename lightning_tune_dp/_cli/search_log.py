@@ -33,14 +33,14 @@ _TUNE_KEYS = frozenset(
 )
 
 
-class Outcome(Enum):
+class TrialStatus(Enum):
     FINISHED = "finished"
     STOPPED = "stopped early"
     FAILED = "failed"
     UNFINISHED = "unfinished"
 
 
-_OPTUNA_STATES = {"COMPLETE": Outcome.FINISHED, "PRUNED": Outcome.STOPPED, "FAIL": Outcome.FAILED}
+_OPTUNA_STATES = {"COMPLETE": TrialStatus.FINISHED, "PRUNED": TrialStatus.STOPPED, "FAIL": TrialStatus.FAILED}
 
 
 @dataclass(frozen=True)
@@ -74,7 +74,7 @@ class Trial:
     """`metrics` holds the last value of every number that the trial reported, which may be NaN."""
 
     name: str
-    outcome: Outcome
+    status: TrialStatus
     attempts: tuple[Attempt, ...]
     metrics: dict[str, float]
     mode: str | None = None
@@ -125,8 +125,8 @@ def read_search(results_dir: Path) -> Search:
     # ASHA and stop rules also set `done` on a trial that went the whole way, which is no early stop.
     greatest = max((trial.metrics.get("training_iteration", 0) for trial, _ in read), default=0)
     trials = [
-        replace(trial, outcome=Outcome.FINISHED)
-        if done and trial.outcome is Outcome.STOPPED and trial.metrics.get("training_iteration", 0) >= greatest
+        replace(trial, status=TrialStatus.FINISHED)
+        if done and trial.status is TrialStatus.STOPPED and trial.metrics.get("training_iteration", 0) >= greatest
         else trial
         for trial, done in read
     ]
@@ -200,24 +200,24 @@ def _read_trial(folder: Path, state: _SavedState) -> tuple[Trial, bool]:
         metrics.update(_numbers({key: value for key, value in result.items() if key != "config"}))
         if attempt := _read_attempt(result):
             attempts[attempt.start] = attempt
-    outcome = told or _outcome(state, done=done, has_error=(folder / "error.txt").exists())
+    status = told or _status(state, done=done, has_error=(folder / "error.txt").exists())
     ordered = tuple(attempts[start] for start in sorted(attempts))
-    return Trial(state.name or folder.name, outcome, ordered, metrics, mode, config), done
+    return Trial(state.name or folder.name, status, ordered, metrics, mode, config), done
 
 
-def _outcome(state: _SavedState, *, done: bool, has_error: bool) -> Outcome:
+def _status(state: _SavedState, *, done: bool, has_error: bool) -> TrialStatus:
     # error.txt outlives a retry that succeeds, so it decides only where there is no saved status.
     if state.status == "ERROR":
-        return Outcome.FAILED
+        return TrialStatus.FAILED
     if done:
-        return Outcome.STOPPED
+        return TrialStatus.STOPPED
     if state.status == "TERMINATED":
         # A function that returned has `done` in the saved state only. A trial ended from outside, as by a time
         # budget, has it nowhere.
-        return Outcome.FINISHED if state.done else Outcome.STOPPED
+        return TrialStatus.FINISHED if state.done else TrialStatus.STOPPED
     if state.status is None:
-        return Outcome.FAILED if has_error else Outcome.FINISHED
-    return Outcome.UNFINISHED
+        return TrialStatus.FAILED if has_error else TrialStatus.FINISHED
+    return TrialStatus.UNFINISHED
 
 
 def _read_results(path: Path) -> Iterator[dict[str, Any]]:

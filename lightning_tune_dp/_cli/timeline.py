@@ -8,7 +8,7 @@ import re
 import shlex
 from pathlib import Path
 
-from lightning_tune_dp._cli.search_log import Outcome, Search, read_search
+from lightning_tune_dp._cli.search_log import Search, TrialStatus, read_search
 
 _LOWER_IS_BETTER = re.compile(
     r"loss|error|perplexity|entropy|latency"
@@ -76,7 +76,7 @@ def _check_has_cards(search: Search) -> None:
             f"{asked}: its results do not say which cards the trials held (no 'ranks/cards'). Report with "
             "lightning_tune_dp's callback, Trainer(callbacks=[TuneReportCallback()]), and run the search again."
         )
-    failed = sum(trial.outcome is Outcome.FAILED for trial in search.trials)
+    failed = sum(trial.status is TrialStatus.FAILED for trial in search.trials)
     if failed and failed == len(search.trials):
         raise ValueError(f"{asked}: every trial failed before its first report. See error.txt in the trials' folders.")
     raise ValueError(

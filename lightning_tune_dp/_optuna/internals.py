@@ -14,7 +14,7 @@ from lightning_tune_dp._upstream import Seam
 def conclude(
     study: optuna.Study,
     trial: optuna.Trial,
-    outcome: Callable[[], Any],
+    result: Callable[[], Any],
     catch: Sequence[type[Exception]],
     callbacks: Sequence[Callable[..., None]],
 ) -> bool:
@@ -29,7 +29,7 @@ def conclude(
             return trial
 
         stack.enter_context(Seam(study, "ask").wrapped(asked_already))
-        study.optimize(lambda _: outcome(), n_trials=1, catch=tuple(catch), callbacks=list(callbacks))
+        study.optimize(lambda _: result(), n_trials=1, catch=tuple(catch), callbacks=list(callbacks))
     return study._stop_flag
 
 

@@ -25,8 +25,8 @@ class Kind(Enum):
     READY = auto()
     """For a trial. The answer is one."""
     QUESTION = auto()
-    """A function and its arguments, for the caller to run. The answer is an `Outcome`."""
-    OUTCOME = auto()
+    """A function and its arguments, for the caller to run. The answer is a `ValueOrError`."""
+    RESULT = auto()
     """Of the objective, or else of getting ready for it."""
 
 
@@ -44,7 +44,7 @@ class TrialName:
 
 
 @dataclass(frozen=True)
-class Outcome:
+class ValueOrError:
     value: bytes = b""
     error: Portable | None = None
 
@@ -71,19 +71,19 @@ class Vocabulary:
     def _find(self, name: Any) -> Any:
         return self._code[name] if isinstance(name, int) else self._named(name)
 
-    def outcome_of(self, function: Callable[[], Any]) -> Outcome:
+    def result_of(self, function: Callable[[], Any]) -> ValueOrError:
         try:
-            return Outcome(self.dumps(function()))
+            return ValueOrError(self.dumps(function()))
         except Exception as error:
             return self.failure(error)
 
-    def failure(self, error: BaseException) -> Outcome:
-        return Outcome(error=Portable.of(error, self.dumps))
+    def failure(self, error: BaseException) -> ValueOrError:
+        return ValueOrError(error=Portable.of(error, self.dumps))
 
-    def unwrap(self, outcome: Outcome) -> Any:
-        if outcome.error is not None:
-            raise outcome.error.rebuild(self.loads)
-        return self.loads(outcome.value)
+    def unwrap(self, result: ValueOrError) -> Any:
+        if result.error is not None:
+            raise result.error.rebuild(self.loads)
+        return self.loads(result.value)
 
 
 class _Pickler(cloudpickle.CloudPickler):

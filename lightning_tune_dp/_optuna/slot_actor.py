@@ -79,7 +79,7 @@ class SlotActor:
 
     def _say(self, kind: Kind, body: bytes = b"") -> Any:
         with self._talking:
-            self._said.put(Message(kind, body, reporting.place_of(trial.current())))
+            self._said.put(Message(kind, body, reporting.location_fields(trial.current())))
             return self._answers.get()
 
     def _in_the_caller(self, *question: Any) -> Any:
@@ -113,12 +113,12 @@ class SlotActor:
                     self._vocabulary = Vocabulary(job.code, stand_ins.name_of, stand_ins.named)
                     name = self._say(Kind.READY)
                     this.start(str(name.number))
-                    outcome = self._vocabulary.outcome_of(partial(self._run, job, name))
-                    if outcome.error is None:
+                    result = self._vocabulary.result_of(partial(self._run, job, name))
+                    if result.error is None:
                         trainable.comment_on(this)
-                    last_place = reporting.place_of(this)
+                    last_location = reporting.location_fields(this)
             except BaseException as error:
-                outcome, last_place = self._vocabulary.failure(error), {}
+                result, last_location = self._vocabulary.failure(error), {}
             with self._talking:
-                self._said.put(Message(Kind.OUTCOME, pickle.dumps(outcome), last_place))
+                self._said.put(Message(Kind.RESULT, pickle.dumps(result), last_location))
                 self._answers.get()

@@ -15,7 +15,7 @@ import ray
 
 from lightning_tune_dp._log import count, log
 from lightning_tune_dp._optuna import internals, sending
-from lightning_tune_dp._optuna.messages import STOP, STORAGE, STUDY, Kind, Message, Outcome, TrialName, Vocabulary
+from lightning_tune_dp._optuna.messages import STOP, STORAGE, STUDY, Kind, Message, TrialName, ValueOrError, Vocabulary
 from lightning_tune_dp._optuna.records import Records
 from lightning_tune_dp._optuna.slot_actor import Setting
 from lightning_tune_dp._optuna.slots import Slot
@@ -158,9 +158,9 @@ class StudyRun:
             if running is not None:
                 running.fields |= message.fields
             if message.kind is Kind.QUESTION:
-                slot.answer(self._vocabulary.outcome_of(partial(self._answer, message.body)))
+                slot.answer(self._vocabulary.result_of(partial(self._answer, message.body)))
                 return
-            self._take_outcome(slot, pickle.loads(message.body))
+            self._take_result(slot, pickle.loads(message.body))
         self._fit_slots()
 
     def _start_trial(self, slot: Slot, message: Message) -> None:
@@ -183,12 +183,12 @@ class StudyRun:
             return None
         return function(*arguments)
 
-    def _take_outcome(self, slot: Slot, outcome: Outcome) -> None:
-        if outcome.error is not None and (slot not in self._running or exceptions.spoils_cuda(outcome.error.summary)):
+    def _take_result(self, slot: Slot, result: ValueOrError) -> None:
+        if result.error is not None and (slot not in self._running or exceptions.spoils_cuda(result.error.summary)):
             self._close(slot)
         else:
             slot.answer(None)
-        self._conclude(slot, partial(self._vocabulary.unwrap, outcome))
+        self._conclude(slot, partial(self._vocabulary.unwrap, result))
 
     def _lose(self, slot: Slot, cause: Exception) -> None:
         self._close(slot)
@@ -200,11 +200,11 @@ class StudyRun:
 
     # The end of a trial
 
-    def _conclude(self, slot: Slot, outcome: Callable[[], Any]) -> None:
+    def _conclude(self, slot: Slot, result: Callable[[], Any]) -> None:
         try:
             if slot not in self._running:
-                outcome()  # the error that kept it from getting ready
-            self._tell(slot, outcome)
+                result()  # the error that kept it from getting ready
+            self._tell(slot, result)
             self._advance(time.monotonic() - self._began, self._study)
         except Exception as error:
             if self._error is None and self._running:
@@ -215,11 +215,11 @@ class StudyRun:
                 )
             self._error = self._error or error
 
-    def _tell(self, slot: Slot, outcome: Callable[[], Any]) -> None:
+    def _tell(self, slot: Slot, result: Callable[[], Any]) -> None:
         running = self._running[slot]
         running.heartbeat.close()
         try:
-            self._is_stopped |= internals.conclude(self._study, running.trial, outcome, self._catch, self._callbacks)
+            self._is_stopped |= internals.conclude(self._study, running.trial, result, self._catch, self._callbacks)
         finally:
             told = internals.as_stored(running.trial)
             if told.state.is_finished():

@@ -54,7 +54,7 @@ def catch_up(trial: Trial) -> None:
 
 
 def _next_in_folder() -> tune.Checkpoint:
-    return tune.Checkpoint(*ray_internals.place_of_next_checkpoint())
+    return tune.Checkpoint(*ray_internals.next_checkpoint_path())
 
 
 def _note_if_whole(checkpoint: tune.Checkpoint) -> dict[str, Any] | None:

@@ -32,7 +32,7 @@ def announce(kind: str, batch: str = "") -> None:
         log.info(line)
         return
     this_trial.working_from = this_trial.working_from or time.time()
-    place_of(this_trial)
+    location_fields(this_trial)
     if this_trial.is_new(line):
         log.log(logging.INFO if this_trial.under_tune else logging.DEBUG, "Trial %s: %s", this_trial.id, line)
 
@@ -43,7 +43,7 @@ def read_meters() -> list[Reading]:
     return [] if this_call is None else this_call.channel.gather(this_call.meter.read(), "the meters of a report")
 
 
-def place_of(this_trial: trial.Trial | None) -> dict[str, Any]:
+def location_fields(this_trial: trial.Trial | None) -> dict[str, Any]:
     """The fields that say where a trial runs. Users store those, so their names are fixed."""
     if this_trial is None:
         return {}
@@ -70,7 +70,7 @@ def _reserved_here(reservation: Reservation) -> list[str]:
 
 
 def result_of(metrics: Mapping[str, Any], readings: list[Reading], size_of_pieces: int | None = None) -> dict[str, Any]:
-    fields = place_of(trial.current())
+    fields = location_fields(trial.current())
     if size_of_pieces is not None:
         fields["ranks/micro_batch_size"] = size_of_pieces
     for rank, (memory, speed) in enumerate(readings):

@@ -15,7 +15,7 @@ import ray
 from optuna.trial import TrialState
 
 from lightning_tune_dp import optimize
-from lightning_tune_dp._cli.search_log import Outcome, read_search
+from lightning_tune_dp._cli.search_log import TrialStatus, read_search
 from tests.searches import is_running, meet, note, notes, run_python, wait_until, write_script
 
 pytestmark = pytest.mark.usefixtures("cluster")
@@ -127,7 +127,12 @@ def test_failures_and_a_second_call(tmp_path):
     optimize(study, objective, n_jobs=1, storage_path="runs")
     assert states(study)[5:] == ["COMPLETE"] * 4
     drawn = read_search(Path("runs")).trials
-    assert [each.outcome for each in drawn[:4]] == [Outcome.FAILED, Outcome.FAILED, Outcome.STOPPED, Outcome.FINISHED]
+    assert [each.status for each in drawn[:4]] == [
+        TrialStatus.FAILED,
+        TrialStatus.FAILED,
+        TrialStatus.STOPPED,
+        TrialStatus.FINISHED,
+    ]
     assert [len(each.attempts[0].cards) for each in drawn] == [1] * 9
     assert (drawn[3].metrics["value"], drawn[3].mode) == (study.trials[3].value, "min")
 

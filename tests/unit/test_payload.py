@@ -18,7 +18,7 @@ def send(contents, *, same_machine=True):
         near, far = map(connections.Connection, (socket.create_connection(server.getsockname()), server.accept()[0]))
         with closing(near), closing(far), closing(payload.Payload(contents, same_machine=same_machine)) as sent:
             arrival = pool.submit(payload.receive, far, torch.device("cpu"), same_machine=same_machine)
-            size = len(sent._body) + sum(size for _, _, size in sent._places)
+            size = len(sent._body) + sum(size for _, _, size in sent._extents)
             sent.announce(near)
             sent.hand_over(near)
             return arrival.result(30)[0], size

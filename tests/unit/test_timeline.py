@@ -14,7 +14,7 @@ import pytest
 
 from lightning_tune_dp._cli import chart, timeline
 from lightning_tune_dp._cli.lanes import busy_share, lay_out
-from lightning_tune_dp._cli.search_log import Card, Outcome, read_search
+from lightning_tune_dp._cli.search_log import Card, TrialStatus, read_search
 
 # A missing glyph and a collapsed layout are only warnings in matplotlib.
 pytestmark = pytest.mark.filterwarnings("error::UserWarning", "error::RuntimeWarning")
@@ -88,21 +88,21 @@ def brightness(figure):
     return [sum(colour[:3]) for colour in figure.axes[0].collections[0].get_facecolor()]
 
 
-def test_outcomes(experiment):
+def test_statuses(experiment):
     cases = [
-        (Outcome.FINISHED, result(iteration=2), {}),  # The function returned.
-        (Outcome.FINISHED, result(iteration=4, done=True), {}),  # ASHA's max_t.
-        (Outcome.FINISHED, result(), {"error": True}),  # A retry succeeded.
-        (Outcome.STOPPED, result(done=True), {}),
-        (Outcome.STOPPED, result(done=True), {"status": "RUNNING"}),  # The saved state lags.
-        (Outcome.STOPPED, result(iteration=4), {"saved_done": False}),  # The time budget ran out.
-        (Outcome.FAILED, result(), {"status": "ERROR"}),
-        (Outcome.UNFINISHED, result(), {"status": "RUNNING", "error": True}),
-        (Outcome.UNFINISHED, result(), {"status": "PAUSED"}),
+        (TrialStatus.FINISHED, result(iteration=2), {}),  # The function returned.
+        (TrialStatus.FINISHED, result(iteration=4, done=True), {}),  # ASHA's max_t.
+        (TrialStatus.FINISHED, result(), {"error": True}),  # A retry succeeded.
+        (TrialStatus.STOPPED, result(done=True), {}),
+        (TrialStatus.STOPPED, result(done=True), {"status": "RUNNING"}),  # The saved state lags.
+        (TrialStatus.STOPPED, result(iteration=4), {"saved_done": False}),  # The time budget ran out.
+        (TrialStatus.FAILED, result(), {"status": "ERROR"}),
+        (TrialStatus.UNFINISHED, result(), {"status": "RUNNING", "error": True}),
+        (TrialStatus.UNFINISHED, result(), {"status": "PAUSED"}),
     ]
     for _, line, options in cases:
         experiment.add(line, **options)
-    assert [trial.outcome for trial in experiment.trials()] == [outcome for outcome, _, _ in cases]
+    assert [trial.status for trial in experiment.trials()] == [status for status, _, _ in cases]
 
 
 @pytest.mark.parametrize("state", ['{"trial_data": [["{', "[]", '{"trial_data": [["1", "2"]]}'])
@@ -110,9 +110,9 @@ def test_results_are_enough_when_the_state_is_unreadable(experiment, state):
     experiment.add(result())
     experiment.add(result(), status="ERROR")
     experiment.state_file.write_text(state)
-    assert [(trial.name, trial.outcome) for trial in experiment.trials()] == [
-        ("trial_00000", Outcome.FINISHED),
-        ("trial_00001", Outcome.FAILED),
+    assert [(trial.name, trial.status) for trial in experiment.trials()] == [
+        ("trial_00000", TrialStatus.FINISHED),
+        ("trial_00001", TrialStatus.FAILED),
     ]
 
 
@@ -120,7 +120,7 @@ def test_the_state_of_a_restored_search_wins(experiment):
     experiment.add(result(), status="ERROR")
     restored = experiment.state_file.read_text().replace("ERROR", "RUNNING")
     (experiment.folder / "experiment_state-2025-01-02_00-00-00.json").write_text(restored)
-    assert experiment.trials()[0].outcome is Outcome.UNFINISHED
+    assert experiment.trials()[0].status is TrialStatus.UNFINISHED
 
 
 def test_damaged_lines_are_skipped(experiment):

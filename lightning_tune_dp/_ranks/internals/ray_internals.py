@@ -43,7 +43,7 @@ def trial_slot(key: str, make: Callable[[], Any]) -> Any:
     return session.get_state(key)
 
 
-def place_of_next_checkpoint() -> tuple[str, Any]:
+def next_checkpoint_path() -> tuple[str, Any]:
     """The path to which Tune will copy the current trial's next checkpoint, and its filesystem."""
     storage = copy.copy(tune_session().storage)
     storage._update_checkpoint_index({})

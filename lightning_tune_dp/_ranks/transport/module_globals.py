@@ -12,7 +12,7 @@ from lightning_tune_dp._log import log
 from lightning_tune_dp._ranks.process import importing
 from lightning_tune_dp._ranks.transport import own_modules, variable_pickles
 from lightning_tune_dp._ranks.transport.merging import ABSENT, Edit, Merge
-from lightning_tune_dp._ranks.transport.own_modules import SCRIPT, Place
+from lightning_tune_dp._ranks.transport.own_modules import SCRIPT, VariablePath
 from lightning_tune_dp._ranks.transport.variable_pickles import Limit
 
 _UNLIMITED = Limit()
@@ -30,13 +30,13 @@ class _Variable:
     here: Any = None
     is_here: bool = False
 
-    def edits_for(self, place: Place) -> list[Edit]:
+    def edits_for(self, path: VariablePath) -> list[Edit]:
         edits: list[Edit] = []
         if not self.is_here and self.pickled is not None:
             theirs = variable_pickles.loads(self.pickled, self.ties)
             merge = Merge(set(map(id, self.ties)), _taken)
-            self.here, self.is_here, edits = merge.of(_value_in(place), theirs), True, merge.edits
-        return edits if _value_in(place) is self.here else [*edits, partial(_assign, place, self.here)]
+            self.here, self.is_here, edits = merge.of(_value_in(path), theirs), True, merge.edits
+        return edits if _value_in(path) is self.here else [*edits, partial(_assign, path, self.here)]
 
 
 @dataclass
@@ -45,35 +45,33 @@ class Variables:
 
     limit: Limit = _UNLIMITED
     """For each variable. What the main pickle holds anyway does not count."""
-    modules: dict[str, dict[Place, _Variable]] = field(default_factory=dict)
+    modules: dict[str, dict[VariablePath, _Variable]] = field(default_factory=dict)
 
     def beside(self, sent: Mapping[int, tuple[int, Any]], imports: Iterable[str] = ()) -> Any:
         """The reduction for a pickler whose memo is `sent`. What that holds will import `imports`."""
         values = list(own_modules.variables({*imports, *own_modules.modules_of(each for _, each in sent.values())}))
         script = list(vars(sys.modules[SCRIPT]).items())  # `pickle` and `torch.save` look up its code by name
         values += [
-            (Place(SCRIPT, name), each)
+            (VariablePath(SCRIPT, name), each)
             for name, each in script
             if own_modules.is_the_scripts(each) and id(each) in sent
         ]
-        sentinels = {id(value): place for place, value in reversed(values) if type(value) is object}
+        sentinels = {id(value): path for path, value in reversed(values) if type(value) is object}
         found: dict[int, _Variable] = {}
-        modules: dict[str, dict[Place, _Variable]] = defaultdict(dict)
-        for place, value in values:
+        modules: dict[str, dict[VariablePath, _Variable]] = defaultdict(dict)
+        for path, value in values:
             if id(value) not in found:
                 variable = found[id(value)] = _Variable(_outline_of(value))
                 with suppress(Exception):  # too large, or a lock or a connection, which the import makes anew
                     pickler = variable_pickles.Pickler(self.limit, sent, sentinels)
                     variable.pickled, variable.ties = pickler.of(value), pickler.ties
-            modules[place.module][place] = found[id(value)]
+            modules[path.module][path] = found[id(value)]
         return Variables, (self.limit, dict(modules))
 
     def settle(self, *, has_its_own: bool = False) -> None:
         """A process `has_its_own` if it has run the same code as the sender so far."""
         for module in list(self.modules):
-            variables = {
-                place: each for place, each in self.modules.pop(module).items() if each.ties or not has_its_own
-            }
+            variables = {path: each for path, each in self.modules.pop(module).items() if each.ties or not has_its_own}
             importing.once_imported(module, partial(_settle, variables, whole_or_not=self.limit != _UNLIMITED))
 
 
@@ -84,26 +82,26 @@ def let_go() -> None:
     _taken.clear()
 
 
-def _settle(variables: dict[Place, _Variable], *, whole_or_not: bool) -> None:
+def _settle(variables: dict[VariablePath, _Variable], *, whole_or_not: bool) -> None:
     """A flag must not say that a table is loaded which has stayed behind. Hence `whole_or_not`."""
-    left = (place for place, each in variables.items() if each.pickled is None)
-    lacking = next((place for place in left if _outline_of(_value_in(place)) != variables[place].outline), None)
-    for place, variable in variables.items():
+    left = (path for path, each in variables.items() if each.pickled is None)
+    lacking = next((path for path in left if _outline_of(_value_in(path)) != variables[path].outline), None)
+    for path, variable in variables.items():
         try:
-            if variable.pickled is None or not (edits := variable.edits_for(place)):
+            if variable.pickled is None or not (edits := variable.edits_for(path)):
                 continue
             if lacking and whole_or_not:
                 variable.is_here = False
                 _warn_once(
-                    f"`{place}` has another value on rank 0, so the result may differ from one device's. The other "
-                    f"ranks keep `{place.module}` as its import has made it, since `{lacking}` has changed too and "
+                    f"`{path}` has another value on rank 0, so the result may differ from one device's. The other "
+                    f"ranks keep `{path.module}` as its import has made it, since `{lacking}` has changed too and "
                     "cannot be sent. Make those changes in `setup`."
                 )
                 return
             for edit in edits:
                 _changes.callback(edit())
         except Exception as error:
-            _warn_once(f"`{place}` is as its import has made it, since the caller's value did not arrive: {error!r}")
+            _warn_once(f"`{path}` is as its import has made it, since the caller's value did not arrive: {error!r}")
 
 
 @cache
@@ -117,16 +115,16 @@ def _outline_of(value: Any) -> tuple[str, int | None]:
     return kind.__qualname__, len(value) if issubclass(kind, dict | list | set) else None
 
 
-def _value_in(place: Place) -> Any:
+def _value_in(path: VariablePath) -> Any:
     with suppress(AttributeError):
-        return vars(place.owner()).get(place.name, ABSENT)
+        return vars(path.owner()).get(path.name, ABSENT)
     return ABSENT
 
 
-def _assign(place: Place, value: Any) -> Callable[[], Any]:
-    old = _value_in(place)
+def _assign(path: VariablePath, value: Any) -> Callable[[], Any]:
+    old = _value_in(path)
     if value is not ABSENT:
-        setattr(place.owner(), place.name, value)
+        setattr(path.owner(), path.name, value)
     elif old is not ABSENT:
-        delattr(place.owner(), place.name)
-    return partial(_assign, place, old)
+        delattr(path.owner(), path.name)
+    return partial(_assign, path, old)

@@ -18,7 +18,7 @@ _installed: set[str] = set()
 _of_each_rank: WeakKeyDictionary[ModuleType, dict[str, Any]] = WeakKeyDictionary()
 
 
-class Place(NamedTuple):
+class VariablePath(NamedTuple):
     module: str
     name: str
     in_class: str = ""
@@ -30,13 +30,13 @@ class Place(NamedTuple):
         return reduce(getattr, filter(None, self.in_class.split(".")), sys.modules[self.module])
 
 
-def variables(used: Iterable[str]) -> Iterator[tuple[Place, Any]]:
+def variables(used: Iterable[str]) -> Iterator[tuple[VariablePath, Any]]:
     """With those of their classes, as in `class Config: rate = 0.1`. `used` are modules that the program needs."""
     for module in _of_the_program(used):
         stays = _of_each_rank.get(sys.modules[module], {})
-        for place, value in _variables_of(sys.modules[module], module, ""):
-            if place.in_class or place.name not in stays or stays[place.name] is not value:
-                yield place, value
+        for path, value in _variables_of(sys.modules[module], module, ""):
+            if path.in_class or path.name not in stays or stays[path.name] is not value:
+                yield path, value
 
 
 @contextmanager
@@ -53,17 +53,17 @@ def imported_by_each_rank() -> Iterator[None]:
                 }
 
 
-def _variables_of(owner: Any, module: str, in_class: str) -> Iterator[tuple[Place, Any]]:
+def _variables_of(owner: Any, module: str, in_class: str) -> Iterator[tuple[VariablePath, Any]]:
     has_foreign_base = in_class and any(base.__module__ not in (module, "builtins") for base in owner.__mro__)
     for name, value in list(vars(owner).items()):
-        kind, path = type(value), f"{in_class}.{name}".lstrip(".")
+        kind, qualname = type(value), f"{in_class}.{name}".lstrip(".")
         if name.startswith("_" if has_foreign_base else "__") or issubclass(kind, ModuleType):
             continue
-        if is_code(value) and (value.__module__, value.__qualname__) == (module, path):
+        if is_code(value) and (value.__module__, value.__qualname__) == (module, qualname):
             if issubclass(kind, type) and not issubclass(value, Enum):
-                yield from _variables_of(value, module, path)
+                yield from _variables_of(value, module, qualname)
         elif not in_class or kind is FunctionType or not hasattr(kind, "__get__"):
-            yield Place(module, name, in_class), value
+            yield VariablePath(module, name, in_class), value
 
 
 def is_code(value: Any) -> bool:

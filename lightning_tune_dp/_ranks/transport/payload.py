@@ -111,15 +111,15 @@ class Payload:
         self._body = pickler.body.getvalue()
         # Weights are soon overwritten or sharded. In a file of their own they are freed then, and not with the data.
         self._files = (_MemoryFile(), _MemoryFile())
-        self._places: list[tuple[int, int, int]] = []
+        self._extents: list[tuple[int, int, int]] = []
         for view in pickler.large:
             which = int(np.frombuffer(view, np.uint8).ctypes.data in pickler.weights)
-            self._places.append((which, self._files[which].append(view), view.nbytes))
+            self._extents.append((which, self._files[which].append(view), view.nbytes))
         pickler.large.clear()
         pickler.clear_memo()
 
     def announce(self, connection: Connection) -> None:
-        connection.send_object(([file.describe() for file in self._files], self._places))
+        connection.send_object(([file.describe() for file in self._files], self._extents))
         connection.send(self._body)
 
     def hand_over(self, connection: Connection) -> None:
@@ -136,14 +136,14 @@ class Payload:
 
 def receive(connection: Connection, device: torch.device, *, same_machine: bool) -> tuple[dict[str, Any], list[type]]:
     """The other end of `Payload`: its contents, and the classes that came by value."""
-    descriptions, places = connection.receive_object()
+    descriptions, extents = connection.receive_object()
     body = connection.receive()
     files = [_map(*description) if same_machine else None for description in descriptions]
-    missing = sorted({which for which, _, _ in places if files[which] is None})
+    missing = sorted({which for which, _, _ in extents if files[which] is None})
     connection.send_object(missing)
     for which in missing:
         files[which] = connection.receive()
-    buffers = [memoryview(files[which])[start : start + size] for which, start, size in places]
+    buffers = [memoryview(files[which])[start : start + size] for which, start, size in extents]
     contents, variables, classes, hooks = pickling.loads(body, pickling.Receiver(device), buffers)
     variables.settle()
     RemovableHandle.next_id = max(RemovableHandle.next_id, hooks)  # or a new hook would replace one that was sent

@@ -15,7 +15,7 @@ import cloudpickle
 import numpy as np
 
 from lightning_tune_dp._ranks.process.importing import is_installed
-from lightning_tune_dp._ranks.transport.own_modules import Place, is_the_scripts
+from lightning_tune_dp._ranks.transport.own_modules import VariablePath, is_the_scripts
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class Limit:
 class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     """Its `ties` have to go in the main pickle: what that holds anyway, and what only that can carry."""
 
-    def __init__(self, limit: Limit, sent: Container[int], sentinels: Mapping[int, Place]) -> None:
+    def __init__(self, limit: Limit, sent: Container[int], sentinels: Mapping[int, VariablePath]) -> None:
         self.ties: list[Any] = []
         self._limit, self._sent, self._sentinels, self._count = limit, sent, sentinels, 0
         self._file = _LimitedFile(limit.size)
@@ -87,8 +87,8 @@ def loads(pickled: bytes, ties: Sequence[Any]) -> Any:
         def persistent_load(self, key: Any) -> Any:
             if isinstance(key, int):
                 return ties[key]
-            import_module((place := Place(*key)).module)
-            return getattr(place.owner(), place.name)
+            import_module((path := VariablePath(*key)).module)
+            return getattr(path.owner(), path.name)
 
     return Unpickler(io.BytesIO(pickled)).load()
 
