@@ -1,6 +1,7 @@
 """The package's imports run one way, and its layers keep to their libraries."""
 
 import ast
+import graphlib
 from pathlib import Path
 
 import pytest
@@ -26,8 +27,15 @@ ORDERS = {
 FOREIGN = {"_ranks": {"lightning", "pytorch_lightning"}, "_tune": {"lightning"}, "_lightning": {"ray"}}
 
 
-def imports_of(path):
-    for node in ast.walk(ast.parse(path.read_text())):
+def nodes_that_run(node):
+    yield node
+    is_for_types = isinstance(node, ast.If) and ast.unparse(node.test).endswith("TYPE_CHECKING")
+    for child in node.orelse if is_for_types else ast.iter_child_nodes(node):
+        yield from nodes_that_run(child)
+
+
+def imports_of(path, walk=ast.walk):
+    for node in walk(ast.parse(path.read_text())):
         if isinstance(node, ast.ImportFrom):
             yield from (f"{node.module}.{alias.name}".split(".") for alias in node.names)
         elif isinstance(node, ast.Import):
@@ -43,6 +51,18 @@ def test_imports_run_downwards(parent):
         for path in paths:
             ours = [name for name in imports_of(path) if name[:depth] == [PACKAGE.name, *parent] != name]
             assert not [name for name in ours if name[depth] in order[:index]], path
+
+
+def test_the_imports_of_the_ranks_run_in_no_circle():
+    """Those inside functions count too."""
+    paths = {path.relative_to(PACKAGE.parent).with_suffix("").parts: path for path in PACKAGE.glob("_ranks/**/*.py")}
+    graph = {
+        module: {tuple(part) for name in imports_of(path, nodes_that_run) for part in (name, name[:-1])} & paths.keys()
+        for module, path in paths.items()
+    }
+    transport = (PACKAGE.name, "_ranks", "transport")
+    assert (*transport, "optuna_trials") in graph[(*transport, "payload")]
+    graphlib.TopologicalSorter(graph).prepare()
 
 
 @pytest.mark.parametrize("layer", FOREIGN)

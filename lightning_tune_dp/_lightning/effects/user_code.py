@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from torchmetrics import Metric
 
-from lightning_tune_dp._ranks.process.importing import is_installed
+from lightning_tune_dp._ranks.process.ownership import is_installed
 
 _FRAMEWORKS = {"lightning", "lightning_fabric", "pytorch_lightning", "lightning_tune_dp", "ray", "torch"}
 _ONLY_IN_TORCH = {"all_gather_object", "all_gather_into_tensor", "all_reduce", "gather_object", "reduce_scatter"}

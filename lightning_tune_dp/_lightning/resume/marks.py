@@ -18,7 +18,7 @@ from torchmetrics import Metric
 from lightning_tune_dp._lightning.effects.inventory import ATOMS, attributes_of, name_of, names_used_by
 from lightning_tune_dp._lightning.internals.namespaces import Trainer
 from lightning_tune_dp._lightning.resume.draw_state import inventory_of
-from lightning_tune_dp._ranks.process.importing import is_installed
+from lightning_tune_dp._ranks.process.ownership import is_installed
 from lightning_tune_dp._ranks.transport.digests import digest
 
 _ENTRIES, _ELEMENTS, _DEPTH = 32, 4096, 3

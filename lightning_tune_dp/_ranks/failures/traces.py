@@ -3,16 +3,15 @@
 import traceback
 from collections.abc import Sequence
 
-from lightning_tune_dp._ranks.process.importing import is_installed
+from lightning_tune_dp._ranks.process.ownership import PYTHON, is_installed, library_of
 
 _FRAMEWORKS = {"lightning", "lightning_fabric", "lightning_utilities", "pytorch_lightning", "ray", "torch"}
 _MOST_FRAMES = 12
 
 
 def _is_a_library_of_models(frame: traceback.FrameSummary) -> bool:
-    """With darts and its like, or a user's installed package, the model's code is in site-packages too."""
-    _, found, inside = frame.filename.partition("site-packages/")
-    return bool(found) and inside.split("/")[0] not in {*_FRAMEWORKS, "lightning_tune_dp"}
+    """With darts and its like, or a user's installed package, the model's code is installed too."""
+    return library_of(frame.filename) not in {*_FRAMEWORKS, "lightning_tune_dp", PYTHON}
 
 
 def _from_the_users_code(frames: Sequence[traceback.FrameSummary]) -> list[traceback.FrameSummary]:

@@ -2,24 +2,12 @@
 
 import gc
 import sys
-import sysconfig
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from importlib.machinery import ModuleSpec, SourceFileLoader
-from pathlib import Path
 from types import ModuleType
-
-import lightning_tune_dp
-
-_OURS = str(Path(lightning_tune_dp.__file__).parent)
-_INSTALLED = (*{sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")}, "<frozen")
-
-
-def is_installed(filename: str) -> bool:
-    """As against the user's own code."""
-    return filename.startswith((_OURS, *_INSTALLED)) or "site-packages" in filename
 
 
 @contextmanager

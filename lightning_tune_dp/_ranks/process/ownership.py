@@ -1,10 +1,21 @@
 """Whether code is the user's own, or comes with Python or an installed library."""
 
+import csv
+import os
+import site
 import sys
+import sysconfig
+from functools import cache
+from importlib import metadata
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from lightning_tune_dp._ranks.process.importing import is_installed
+PYTHON = "Python"
+_OURS = f"{Path(__file__).parents[2]}/"
+_STANDARD_LIBRARY = (f"{sysconfig.get_path('stdlib')}/", "<frozen")
+# All that is in these counts as installed, since Debian's and conda's packages often record no files.
+_LIBRARY_FOLDERS = [f"{folder}/" for folder in (*site.getsitepackages(), site.getusersitepackages())]
 
 
 def is_users(code: Any) -> bool:
@@ -14,4 +25,32 @@ def is_users(code: Any) -> bool:
         return getattr(sys.modules[home], code.__name__, None) is not code and code is not sys.modules[home]
     if home == "__main__" or (module := sys.modules.get(home)) is None:
         return True
-    return not is_installed(vars(module).get("__file__") or "<frozen")
+    return library_of(vars(module).get("__file__") or "<frozen") is None
+
+
+def is_installed(filename: str) -> bool:
+    return library_of(filename) is not None
+
+
+@cache
+def library_of(filename: str) -> str | None:
+    """The top-level package that a file was installed with, or None for the user's, as in an editable install."""
+    if filename.startswith(_OURS):
+        return "lightning_tune_dp"
+    for prefix in _LIBRARY_FOLDERS:
+        if filename.startswith(prefix):
+            return filename.removeprefix(prefix).partition("/")[0]
+    if filename.startswith(_STANDARD_LIBRARY):
+        return PYTHON
+    path = Path(os.path.abspath(filename))
+    for folder in path.parents:
+        if str(inside := path.relative_to(folder)) in _files_installed_in(folder):
+            return inside.parts[0]
+    return None
+
+
+@cache
+def _files_installed_in(folder: Path) -> set[str]:
+    """`Distribution.files` is slow, and would list the sources of a project that has an `.egg-info` folder."""
+    records = (each.read_text("RECORD") or "" for each in metadata.distributions(path=[str(folder)]))
+    return {row[0] for record in records for row in csv.reader(record.splitlines()) if row}

@@ -10,7 +10,7 @@ from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
-from lightning_tune_dp._ranks.process.importing import is_installed
+from lightning_tune_dp._ranks.process.ownership import is_installed, is_users
 
 SCRIPT = "__main__"
 _installed: set[str] = set()
@@ -47,7 +47,7 @@ def imported_by_each_rank() -> Iterator[None]:
         yield
     finally:
         for module in map(sys.modules.get, sys.modules.copy().keys() - before):
-            if type(module) is ModuleType and not is_installed(vars(module).get("__file__") or "<frozen"):
+            if type(module) is ModuleType and is_users(module):
                 _of_each_rank[module] = {
                     name: each for name, each in vars(module).items() if type(each) in (bool, int, str)
                 }

@@ -47,6 +47,7 @@ class _Pickler(pickling.Pickler):
         self.weights: set[int] = set()
         self.storages: set[Hashable] = set()
         self.hooks_left_behind: set[str] = set()
+        self.trials: list[Any] = []
         self._has_variables = False
         self._better, self._files = better, mapped_files.MappedFiles() if same_machine else None
         super().__init__(self.body, buffer_callback=partial(_stays_in_the_pickle, self.large))
@@ -80,6 +81,11 @@ class _Pickler(pickling.Pickler):
         elif kind is module_globals.Variables and not self._has_variables:
             self._has_variables = True  # a running fit brings its own, without the limit
             return obj.beside(self.memo.copy())
+        elif pickling.is_a_trial(obj):
+            from lightning_tune_dp._ranks.transport import optuna_trials  # it imports Optuna
+
+            self.trials.append(obj)
+            return optuna_trials.reduce(obj)
         return super().reducer_override(obj)
 
     def _as_a_view(self, block: overlaps.Block) -> Any:

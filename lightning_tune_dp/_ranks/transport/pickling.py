@@ -43,7 +43,6 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         super().__init__(file, protocol=5, buffer_callback=buffer_callback)
         self._known_classes = known_classes
         self.classes_by_value: list[type] = []
-        self.trials: list[Any] = []
 
     def reducer_override(self, obj: Any) -> Any:
         kind = type(obj)
@@ -62,11 +61,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return _apply, made
         elif kind.__name__ == "OptimizeContext" and kind.__module__.startswith("torch."):
             return torch_internals.reduce_compiler(obj)
-        elif issubclass(kind, getattr(sys.modules.get("optuna"), "Trial", ())):
-            from lightning_tune_dp._ranks.transport import optuna_trials
-
-            self.trials.append(obj)
-            return optuna_trials.reduce(obj)
+        elif is_a_trial(obj):  # a live copy would write to the study
+            return sys.modules["optuna"].trial.FixedTrial, (obj.params, obj.number)
         elif isinstance(obj, ModuleType) and kind is not ModuleType and sys.modules.get(obj.__name__) is obj:
             return importlib.import_module, (obj.__name__,)  # such as torch.backends.cudnn, which cloudpickle refuses
         elif isinstance(obj, torch.nn.Module):
@@ -83,6 +79,10 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if reduction is not NotImplemented:
             self.classes_by_value.append(cls)
         return reduction
+
+
+def is_a_trial(obj: Any) -> bool:
+    return issubclass(type(obj), getattr(sys.modules.get("optuna"), "Trial", ()))
 
 
 def _is_importable(function: FunctionType) -> bool:

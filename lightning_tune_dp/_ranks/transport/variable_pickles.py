@@ -14,7 +14,7 @@ from typing import Any
 import cloudpickle
 import numpy as np
 
-from lightning_tune_dp._ranks.process.importing import is_installed
+from lightning_tune_dp._ranks.process.ownership import is_users
 from lightning_tune_dp._ranks.transport.own_modules import VariablePath, is_the_scripts
 
 
@@ -70,9 +70,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
     def reducer_override(self, obj: Any) -> Any:
         kind = type(obj)
-        if isinstance(end := getattr(kind, "__del__", None), FunctionType) and not is_installed(
-            end.__code__.co_filename
-        ):
+        if isinstance(end := getattr(kind, "__del__", None), FunctionType) and is_users(end):
             raise pickle.PicklingError("the end of a copy would clean up what the original still needs")
         forwards = hasattr(kind, "__getattr__") and not (
             hasattr(kind, "__setstate__") or issubclass(kind, type | ModuleType)
