@@ -58,14 +58,14 @@ def follow(invitation: Invitation) -> None:
 def _take_part(invitation: Invitation, connection: Connection, reporter: "_Reporter", stack: ExitStack) -> None:
     layout, rendezvous = invitation.layout, invitation.rendezvous
     rank = layout.ranks[invitation.rank]
-    same_machine = rank.node.remote_id is None
-    stack.enter_context(invitation.state.adopted(same_machine=same_machine))
+    stack.enter_context(invitation.state.adopted(same_machine=rank.node.remote_id is None))
     device = stack.enter_context(devices.taken_by(rank))
     process = devices.this_process(rank.index, device)
     reporter.send(process)
     stack.callback(module_globals.let_go)
     with importing.of_what_was_sent():
-        contents, reporter.classes = payload.receive(connection, device, same_machine=same_machine)
+        contents, reporter.classes = payload.receive(connection, device, same_machine=layout.on_one_machine)
+        contents.pop("variables").settle(whole_or_not=True)
     channel = reporter.channel = Channel(rank.index, [connection], pickling.Receiver(device, reporter.classes))
     processes = channel.gather(process, "the start of a call")  # or a failed rank would strand the others in torch
     connection.on_silence(rendezvous.timeout.total_seconds(), lambda _: reporter.send(monitor.KEPT_WAITING))

@@ -16,6 +16,7 @@ from lightning_tune_dp._ranks.process.layout import Layout
 from lightning_tune_dp._ranks.process.meter import Meter
 from lightning_tune_dp._ranks.transport import group, pickling
 from lightning_tune_dp._ranks.transport.channel import Channel
+from lightning_tune_dp._ranks.transport.module_globals import Variables
 from lightning_tune_dp._ranks.transport.payload import Payload
 
 T = TypeVar("T")
@@ -66,7 +67,8 @@ def run(
         if layout.nodes[0].bundle is None and not layout.on_one_machine:
             stack.callback(pool.dismiss)  # outside a trial, warm ranks would keep other nodes' GPUs from everyone
         with while_pickling():
-            payload = Payload({**contents, "function": function}, same_machine=layout.on_one_machine)
+            sent = {**contents, "function": function, "variables": Variables()}
+            payload = Payload(sent, same_machine=layout.on_one_machine)
         stack.callback(payload.close)
         return _lead(this_call, payload, rendezvous, take_part, stack)
 
@@ -87,9 +89,8 @@ def _lead(
             try:
                 for rank, connection in enumerate(connections, 1):
                     followers.limit_waits(rank, connection, joining.seconds_to_start(rank, rendezvous.timeout))
-                for step in (payload.announce, payload.hand_over):
-                    for connection in connections:
-                        step(connection)
+                machines = (rank.node.remote_id for rank in this_call.layout.ranks[1:])
+                payload.send(dict(zip(connections, machines, strict=True)))
                 payload.close()
                 this_call.processes = channel.gather(process, "the start of a call")
                 _check_cards_differ(this_call)

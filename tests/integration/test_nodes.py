@@ -1,9 +1,11 @@
 """CPU ranks on a cluster of several raylets."""
 
+import importlib
 import json
 import os
 import re
 import socket
+import sys
 from contextlib import suppress
 from pathlib import Path
 
@@ -18,7 +20,7 @@ from ray.cluster_utils import Cluster
 from lightning_tune_dp import TuneDDPStrategy, TuneReportCallback, run_on_ranks, with_devices
 from lightning_tune_dp._cli.main import main
 from tests.models import QUIET, Regression, assert_same_weights, build, from_every_rank, loader, trainer_for
-from tests.searches import assert_no_errors, first_time, history, note, notes, search, wait_until
+from tests.searches import assert_no_errors, first_time, history, note, notes, search, wait_until, write_script
 
 pytestmark = pytest.mark.usefixtures("no_cluster")
 
@@ -94,6 +96,27 @@ def test_a_trial_that_loses_a_node_resumes_on_another_with_no_shared_disk(nodes,
     assert_same_weights(together, alone)
     with pytest.raises(ValueError, match=r"needs 9 nodes, but the Ray cluster has \d"):
         trainer_for(pl, 1, num_nodes=9).fit(build(pl), loader(29, 7))
+
+
+@pytest.mark.slow
+def test_the_ranks_of_another_node_share_one_copy_of_a_changed_variable(nodes, monkeypatch):
+    monkeypatch.syspath_prepend(Path.cwd())
+    write_script("import numpy as np\nTABLE = np.zeros(2**20)", "own_table.py")
+    own = importlib.import_module("own_table")
+
+    class Model(Regression):
+        def on_train_start(self):
+            lines = Path("/proc/self/maps").read_text().splitlines()
+            self.seen = from_every_rank((own.TABLE[-1], {line.split()[4] for line in lines if "memfd:ranks" in line}))
+
+    own.TABLE[-1] = 2
+    try:
+        trainer_for(pl, 2, num_nodes=2, max_epochs=1).fit(model := build(pl, Model), loader(8, 2))
+    finally:
+        del sys.modules["own_table"]
+    values, files = zip(*model.seen, strict=True)
+    assert values == (2, 2, 2, 2)
+    assert set() != files[1] != files[2] == files[3] != set()
 
 
 @pytest.mark.slow

@@ -5,6 +5,7 @@ import gc
 import importlib
 import os
 import pickle
+import sys
 import threading
 from datetime import timedelta
 from pathlib import Path
@@ -210,8 +211,34 @@ def test_ranks_see_what_was_set_in_the_users_modules(monkeypatch):
         unneeded.held = held
         seen = run_on_ranks(lambda held=held: from_every_rank(own.seen(held)), devices=2)
         expected = [value] * 4 + ["tanh", True, True, True]
-        assert seen == [(expected, value), (expected, 0)]  # a large one stays as imported
+        assert seen == [(expected, value)] * 2
     assert len(list(Path().glob("imported by *"))) == 1
+
+
+LARGE_MODULE = """
+import numpy as np, pandas as pd, torch
+ARRAY, TENSOR, FRAME = np.zeros(2**20), torch.zeros(2**21), pd.DataFrame({"a": np.zeros(2**20)})
+WORDS, ROWS = {str(number): 0 for number in range(20_000)}, [0] * 20_000
+def seen():
+    return [float(each) for each in (ARRAY[-1], TENSOR[-1], FRAME.a.iloc[-1], WORDS["7"], ROWS[-1])]
+"""
+
+
+def test_large_variables_arrive_if_they_differ_and_ranks_share_them(monkeypatch):
+    monkeypatch.syspath_prepend(Path.cwd())
+    write_script(LARGE_MODULE, "large_variables.py")
+    own = importlib.import_module("large_variables")
+
+    def look():
+        shared = sum(entry.size for entry in psutil.Process().memory_maps() if "memfd:ranks" in entry.path)
+        return from_every_rank((own.seen(), shared // 2**23, own.ARRAY.flags.owndata))[1:]
+
+    try:
+        for value, files, is_own in ((0, 0, True), (2, 3, False), (0, 0, True)):
+            own.ARRAY[-1] = own.TENSOR[-1] = own.FRAME.iloc[-1, 0] = own.WORDS["7"] = own.ROWS[-1] = value
+            assert run_on_ranks(look, devices=3) == [([value] * 5, files, is_own)] * 2
+    finally:
+        del sys.modules["large_variables"]
 
 
 def test_a_module_that_each_rank_imports_keeps_its_rank(monkeypatch):

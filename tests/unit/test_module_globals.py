@@ -2,13 +2,14 @@
 
 import importlib
 import sys
+from contextlib import closing
 from pathlib import Path
 
 import pytest
 
-from lightning_tune_dp._ranks.transport import module_globals
-from lightning_tune_dp._ranks.transport.variable_pickles import Limit
+from lightning_tune_dp._ranks.transport import module_globals, own_modules, payload
 from tests.searches import write_script
+from tests.sending import deliver
 
 FORWARDING = """
 class Config:
@@ -39,20 +40,48 @@ CASES = {
         "P.parse_args([]) == argparse.Namespace(a=2)",
     ),
     "an owner of something": ("class A:\n def __del__(self): pass\na = A(); a.b = 1", "a.b = 2", "a.b == 1"),
-    "a large one": ("A, B = list(range(2000)), 1", "A[0] = B = 2", "(A[0], B) == (0, 2)"),
+    "a long list": ("A = list(range(20_000)); B = [A]", "A[0] = 2", "A[0] == 2 and B[0] is A"),
+    "a large array": ("A = np.zeros(2**20); B = {'a': A}", "A[-1] = 2", "A[-1] == 2 and B['a'] is A"),
+    "a large tensor": ("A = torch.zeros(2**21); B = A[-2:]", "A[-1] = 2", "B.add_(1)[-1] == A[-1] == 3"),
+    "another dtype": ("A = torch.zeros(3)", "A = A.int()", "A.dtype == torch.int32"),
+    "a frozen layer": ("A = torch.nn.LayerNorm(3)", "A.requires_grad_(False)", "not A.weight.requires_grad"),
+    "an attribute of a tensor": ("A = torch.zeros(3)", "A.unit = 'm'", "A.unit == 'm'"),
+    "a sparse tensor": ("A = torch.eye(3).to_sparse()", "A.mul_(2)", "A.sum() == 6"),
+    "an array of objects": ("A = np.array([[], None], object)", "A[0].append(2)", "A[0] == [2]"),
+    "an equal copy of a tensor": ("A = B = torch.zeros(3)", "B = A.clone()", "A is not B"),
+    "two arrays that became one": ("A = [np.zeros(3), np.zeros(3)]", "A[1] = A[0]", "A[0] is A[1]"),
+    "an array that has stayed": (
+        "C = {'a': np.zeros(3)}\ndef f(a=C['a']): return a",
+        "C['b'] = 1",
+        "C['b'] and C['a'] is f()",
+    ),
+    "a new sentinel": ("", "AUTO = object()", "type(AUTO) is object"),
+}
+LARGE = {
+    "array": ("A = np.zeros(2**18)", "A[-1] = 2", "A[-1]"),
+    "tensor": ("A = torch.zeros(2**19)", "A.data[-1] = 2", "A[-1]"),
+    "frame": ("import pandas; A = pandas.DataFrame({'a': np.zeros(2**18)})", "A.iloc[-1, 0] = 2", "A.iloc[-1, 0]"),
+    "list": ("A = [0.0] * 2**18", "A[-1] = 2", "A[-1]"),
+    "dict": ("A = {f'{number:50}': 0 for number in range(2**15)}", "A[max(A)] = 2", "A[max(A)]"),
+    "layer": ("A = torch.nn.LayerNorm(2**19)", "A.bias.data[-1] = 2", "A.bias[-1]"),
 }
 
 
-@pytest.fixture
-def arrived(monkeypatch):
+@pytest.fixture(params=["imported before the call", "imported in the call"])
+def arrived(request, monkeypatch):
     monkeypatch.syspath_prepend(Path.cwd())
+    monkeypatch.setattr(own_modules, "_of_the_program", lambda used: ["twice"])
+    module_globals._warn_once.cache_clear()
 
     def arrived(source, change):
-        write_script(source, "twice.py")
+        write_script(f"import numpy as np, torch\n{source}", "twice.py")
         exec(change, vars(importlib.import_module("twice")))
-        _, (limit, modules) = module_globals.Variables(Limit(objects=1500)).beside({}, ["twice"])
-        del sys.modules["twice"]
-        module_globals.Variables(limit, {"twice": modules["twice"]}).settle()
+        with closing(payload.Payload({"variables": module_globals.Variables()}, same_machine=True)) as sent:
+            del sys.modules["twice"]
+            if request.param == "imported before the call":
+                arrived.imported = dict(vars(importlib.import_module("twice")))
+            (contents,), (arrived.size,) = deliver(sent, ["another machine"])
+        contents["variables"].settle(whole_or_not=True)
         return vars(importlib.import_module("twice"))
 
     yield arrived
@@ -66,8 +95,42 @@ def test_a_change_arrives_and_breaks_nothing(arrived, source, change, check, cap
     assert not caplog.records
 
 
+@pytest.mark.parametrize(("source", "change", "entry"), LARGE.values(), ids=LARGE)
+def test_a_large_change_arrives_and_is_taken_back(arrived, source, change, entry):
+    variables = arrived(source, change)
+    assert eval(entry, variables) == 2
+    module_globals.let_go()
+    assert eval(entry, variables) == 0
+
+
+@pytest.mark.parametrize("arrived", ["imported before the call"], indirect=True)
+class TestWhatIsEqualIsNotSent:
+    @pytest.mark.parametrize("source", [source for source, _, _ in LARGE.values()], ids=LARGE)
+    def test_a_variable(self, arrived, source):
+        assert arrived(source, "")["A"] is arrived.imported["A"]
+        assert arrived.size < 10_000
+
+    def test_an_array_beside_a_change(self, arrived):
+        assert arrived("C = {'table': np.zeros(2**18), 'rate': 1}", "C['rate'] = 2")["C"]["rate"] == 2
+        assert arrived.size < 10_000
+
+    def test_but_an_equal_copy_is(self, arrived):
+        variables = arrived("A = B = np.zeros(3)", "B = A.copy()")
+        assert variables["B"] is not variables["A"] is arrived.imported["A"]
+
+    def test_a_mapped_file_is_not_even_read(self, arrived):
+        with open("huge", "wb") as file:
+            file.truncate(2**40)
+        assert arrived("A = np.memmap('huge', mode='r'); B = A[5:]", "")["B"] is arrived.imported["B"]
+
+
+def test_a_flag_arrives_with_its_table(arrived):
+    variables = arrived("is_loaded, table = False, None", "is_loaded, table = True, list(range(20_000))")
+    assert (variables["is_loaded"], len(variables["table"])) == (True, 20_000)
+
+
 def test_a_flag_does_not_arrive_without_its_table(arrived, caplog):
-    variables = arrived("is_loaded, table = False, None", "is_loaded, table = True, list(range(2000))")
+    variables = arrived("is_loaded, table = False, None", "is_loaded, table = True, (row for row in [1])")
     assert (variables["is_loaded"], variables["table"]) == (False, None)
     assert "`twice.is_loaded` has another value on rank 0" in caplog.text
     assert "`twice.table`" in caplog.text

@@ -1,27 +1,21 @@
 """What a call sends to the other ranks, and what it need not."""
 
-import socket
 import warnings
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 import numpy as np
 import pytest
 import torch
 
-from lightning_tune_dp._ranks.transport import connections, payload
+from lightning_tune_dp._ranks.transport import payload
+from tests.sending import deliver
 
 
 def send(contents, *, same_machine=True):
     """What arrives, and how many bytes were copied."""
-    with connections.listen("127.0.0.1") as server, ThreadPoolExecutor(1) as pool:
-        near, far = map(connections.Connection, (socket.create_connection(server.getsockname()), server.accept()[0]))
-        with closing(near), closing(far), closing(payload.Payload(contents, same_machine=same_machine)) as sent:
-            arrival = pool.submit(payload.receive, far, torch.device("cpu"), same_machine=same_machine)
-            size = len(sent._body) + sum(size for _, _, size in sent._extents)
-            sent.announce(near)
-            sent.hand_over(near)
-            return arrival.result(30)[0], size
+    with closing(payload.Payload(contents, same_machine=same_machine)) as sent:
+        (arrived,), _ = deliver(sent, [None if same_machine else "other"])
+        return arrived, sum(size for _, _, size in sent._extents)
 
 
 @pytest.mark.parametrize("mode", ["r", "r+", "c"])
@@ -40,6 +34,17 @@ def test_parts_of_a_memory_map_are_mapped_again(mode, same_machine):
         assert type(theirs) is type(own)
         np.testing.assert_array_equal(theirs, own)
     assert (size < 5000) == (same_machine and mode != "c")
+
+
+def test_the_bytes_cross_to_each_machine_once():
+    table = np.arange(2**20, dtype=np.float64)
+    with closing(payload.Payload({"table": table, "list": list(range(10**5))}, same_machine=False)) as sent:
+        arrivals, sizes = deliver(sent, [None, "first", "first", "second", "second"])
+    assert [size > table.nbytes for size in sizes] == [False, True, False, True, False]
+    assert max(sizes[::2]) < 1000
+    for rank, arrived in enumerate(arrivals):
+        np.testing.assert_array_equal(arrived["table"], table)
+        arrived["table"][0] = rank + 1  # it must stay this rank's own
 
 
 def test_only_the_rows_that_are_used_are_sent():

@@ -8,6 +8,7 @@ from collections.abc import Callable, Container
 from contextlib import suppress
 from enum import Enum
 from functools import partial
+from pickle import PickleBuffer
 from types import BuiltinMethodType, FunctionType, MethodType
 from typing import Any
 
@@ -61,7 +62,7 @@ class Merge:
             self._merge_entries(own, theirs)
         elif not _is_all_in_its_dict(kind):
             with suppress(Exception):
-                return bool(cloudpickle.dumps(own) == cloudpickle.dumps(theirs))
+                return _pickle_of(own) == _pickle_of(theirs)
             return False
         if kind.__dictoffset__ and vars(own) is not own:
             self._merge_entries(vars(own), vars(theirs))
@@ -75,6 +76,12 @@ class Merge:
         merged = {key: self.of(old.get(key, ABSENT), value) for key, value in new.items()}
         if list(old) != list(merged) or any(old[key] is not value for key, value in merged.items()):
             self.edits.append(partial(_refill, own, merged))
+
+
+def _pickle_of(value: Any) -> list[Any]:
+    """With no copy of its arrays."""
+    buffers: list[PickleBuffer] = []
+    return [cloudpickle.dumps(value, buffer_callback=buffers.append), *map(PickleBuffer.raw, buffers)]
 
 
 def _name_of(cls: type) -> tuple[str, str]:

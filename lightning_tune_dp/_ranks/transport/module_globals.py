@@ -8,33 +8,50 @@ from dataclasses import dataclass, field
 from functools import cache, partial
 from typing import Any
 
+import numpy as np
+
 from lightning_tune_dp._log import log
 from lightning_tune_dp._ranks.process import importing
 from lightning_tune_dp._ranks.transport import own_modules, variable_pickles
 from lightning_tune_dp._ranks.transport.merging import ABSENT, Edit, Merge
 from lightning_tune_dp._ranks.transport.own_modules import SCRIPT, VariablePath
-from lightning_tune_dp._ranks.transport.variable_pickles import Limit
 
-_UNLIMITED = Limit()
 _changes = ExitStack()
 _taken: dict[int, Any] = {}
 
 
 @dataclass
+class Part:
+    """A variable's pickle, or an array or tensor in it. A call sends its value only if a rank's own differs."""
+
+    value: Any = None
+
+
+@dataclass
 class _Variable:
-    """One object, which may have several names."""
+    """One object, which may have several names. Without `parts` it could not be pickled."""
 
     outline: tuple[str, int | None]
-    pickled: bytes | None = None
+    parts: list[Part] = field(default_factory=list)
     ties: list[Any] = field(default_factory=list)
+    own: variable_pickles.Pickler | None = None
     here: Any = None
     is_here: bool = False
 
+    def keep_own_if_equal(self) -> None:
+        """Then nothing is unpickled. No other variable may change the objects of this one."""
+        if self.own and not self.ties and list(map(id, self.own.parts)) == [id(part.value) for part in self.parts]:
+            self.here, self.is_here = self.own.value, True
+            _taken.update(self.own.objects)
+
     def edits_for(self, path: VariablePath) -> list[Edit]:
         edits: list[Edit] = []
-        if not self.is_here and self.pickled is not None:
-            theirs = variable_pickles.loads(self.pickled, self.ties)
-            merge = Merge(set(map(id, self.ties)), _taken)
+        if not self.is_here:
+            parts = [part.value for part in self.parts]
+            theirs = variable_pickles.loads(parts, self.ties)
+            # Digests have compared the parts, or else `Merge` does, which would copy tensors and mapped files.
+            final = (part for part in parts if self.own or type(part) is not np.ndarray)
+            merge = Merge({*map(id, self.ties), *map(id, final)}, _taken)
             self.here, self.is_here, edits = merge.of(_value_in(path), theirs), True, merge.edits
         return edits if _value_in(path) is self.here else [*edits, partial(_assign, path, self.here)]
 
@@ -43,8 +60,6 @@ class _Variable:
 class Variables:
     """An empty one that comes last in a pickle arrives with the variables in it."""
 
-    limit: Limit = _UNLIMITED
-    """For each variable. What the main pickle holds anyway does not count."""
     modules: dict[str, dict[VariablePath, _Variable]] = field(default_factory=dict)
 
     def beside(self, sent: Mapping[int, tuple[int, Any]], imports: Iterable[str] = ()) -> Any:
@@ -58,21 +73,40 @@ class Variables:
         ]
         sentinels = {id(value): path for path, value in reversed(values) if type(value) is object}
         found: dict[int, _Variable] = {}
+        parts: dict[int, Part] = {}
         modules: dict[str, dict[VariablePath, _Variable]] = defaultdict(dict)
         for path, value in values:
             if id(value) not in found:
                 variable = found[id(value)] = _Variable(_outline_of(value))
-                with suppress(Exception):  # too large, or a lock or a connection, which the import makes anew
-                    pickler = variable_pickles.Pickler(self.limit, sent, sentinels)
-                    variable.pickled, variable.ties = pickler.of(value), pickler.ties
+                with suppress(Exception):  # a lock or a connection, which the import makes anew
+                    pickler = variable_pickles.Pickler(value, sent, sentinels)
+                    variable.parts = [parts.setdefault(id(each), Part(each)) for each in pickler.parts]
+                    variable.ties = pickler.ties
             modules[path.module][path] = found[id(value)]
-        return Variables, (self.limit, dict(modules))
+        return Variables, (dict(modules),)
 
-    def settle(self, *, has_its_own: bool = False) -> None:
+    def fill_with_own(self) -> None:
+        """Gives each empty part what this process has in its position, if the module has been imported."""
+        used: set[int] = set()
+        for path, variable in self._all():
+            if variable.own is None and variable.parts and (value := _value_in(path)) is not ABSENT:
+                with suppress(Exception):
+                    variable.own = variable_pickles.Pickler(value, (), {})
+                    for part, own in zip(variable.parts, variable.own.parts, strict=False):
+                        if part.value is None and id(own) not in used:  # or two arrays would become one
+                            part.value = own
+                            used.add(id(own))
+
+    def settle(self, *, has_its_own: bool = False, whole_or_not: bool = False) -> None:
         """A process `has_its_own` if it has run the same code as the sender so far."""
+        for _, variable in self._all():
+            variable.keep_own_if_equal()
         for module in list(self.modules):
             variables = {path: each for path, each in self.modules.pop(module).items() if each.ties or not has_its_own}
-            importing.once_imported(module, partial(_settle, variables, whole_or_not=self.limit != _UNLIMITED))
+            importing.once_imported(module, partial(_settle, variables, whole_or_not=whole_or_not))
+
+    def _all(self) -> list[tuple[VariablePath, _Variable]]:
+        return [item for variables in self.modules.values() for item in variables.items()]
 
 
 def let_go() -> None:
@@ -84,11 +118,11 @@ def let_go() -> None:
 
 def _settle(variables: dict[VariablePath, _Variable], *, whole_or_not: bool) -> None:
     """A flag must not say that a table is loaded which has stayed behind. Hence `whole_or_not`."""
-    left = (path for path, each in variables.items() if each.pickled is None)
+    left = (path for path, each in variables.items() if not each.parts)
     lacking = next((path for path in left if _outline_of(_value_in(path)) != variables[path].outline), None)
     for path, variable in variables.items():
         try:
-            if variable.pickled is None or not (edits := variable.edits_for(path)):
+            if not variable.parts or not (edits := variable.edits_for(path)):
                 continue
             if lacking and whole_or_not:
                 variable.is_here = False
@@ -116,7 +150,7 @@ def _outline_of(value: Any) -> tuple[str, int | None]:
 
 
 def _value_in(path: VariablePath) -> Any:
-    with suppress(AttributeError):
+    with suppress(AttributeError, KeyError):
         return vars(path.owner()).get(path.name, ABSENT)
     return ABSENT
 

@@ -1,8 +1,8 @@
 """A call's function and arguments, pickled once for all ranks.
 
-Large arrays go into anonymous memory files, which the ranks of the same machine map copy-on-write. So the machine holds
+Large arrays go into anonymous memory files, which the ranks of the same machine map copy-on-write. So a machine holds
 one more copy of a dataset however many ranks it has, a rank that writes to it changes only its own view, and nothing
-is left behind by a kill.
+is left behind by a kill. The modules' variables follow in a second payload, as far as they differ on some rank.
 """
 
 import ctypes
@@ -10,8 +10,8 @@ import io
 import mmap
 import os
 import pickle
-from collections.abc import Hashable, Mapping
-from contextlib import suppress
+from collections.abc import Hashable, Mapping, Sequence
+from contextlib import ExitStack, closing, suppress
 from functools import partial
 from typing import Any
 
@@ -29,11 +29,10 @@ from lightning_tune_dp._ranks.transport import (
     views,
 )
 from lightning_tune_dp._ranks.transport.connections import ALIGNMENT, Connection
-from lightning_tune_dp._ranks.transport.variable_pickles import Limit
+from lightning_tune_dp._ranks.transport.digests import digest
 
 _SMALLEST_SHARED = 64 * 1024
-# Each call pays for a module's variable, and a larger one is usually data that the import loads.
-_LARGEST_VARIABLE = Limit(size=4 * 1024**2, objects=10_000)
+_BODY, _DATA, _WEIGHTS = range(3)
 _CLOSE_ON_EXEC = 1
 _memfd_create = getattr(ctypes.CDLL(None), "memfd_create", None)  # conda builds Python without `os.memfd_create`
 
@@ -48,13 +47,14 @@ class _Pickler(pickling.Pickler):
         self.storages: set[Hashable] = set()
         self.hooks_left_behind: set[str] = set()
         self.trials: list[Any] = []
-        self._has_variables = False
+        self.variables: list[module_globals.Variables] = []
+        self.parts: list[module_globals.Part] = []
         self._better, self._files = better, mapped_files.MappedFiles() if same_machine else None
         super().__init__(self.body, buffer_callback=partial(_stays_in_the_pickle, self.large))
 
     def of(self, contents: Mapping[str, Any]) -> "_Pickler":
-        variables = module_globals.Variables(_LARGEST_VARIABLE)
-        self.dump((contents, variables, self.classes_by_value, RemovableHandle.next_id))
+        """The lists fill while `contents` is pickled."""
+        self.dump((contents, self.variables, self.parts, self.classes_by_value, RemovableHandle.next_id))
         return self
 
     def reducer_override(self, obj: Any) -> Any:
@@ -78,9 +78,12 @@ class _Pickler(pickling.Pickler):
             if self._files is not None and (reduction := self._files.reduce(obj)) is not NotImplemented:
                 return reduction
             return (kind is np.ndarray and self._as_a_view(obj)) or NotImplemented
-        elif kind is module_globals.Variables and not self._has_variables:
-            self._has_variables = True  # a running fit brings its own, without the limit
+        elif kind is module_globals.Variables and not self.variables:
+            self.variables.append(obj)  # only the first, since a running fit brings its own
             return obj.beside(self.memo.copy())
+        elif kind is module_globals.Part:
+            self.parts.append(obj)
+            return kind, ()
         elif pickling.is_a_trial(obj):
             from lightning_tune_dp._ranks.transport import optuna_trials  # it imports Optuna
 
@@ -114,46 +117,90 @@ class Payload:
             raise unpicklable.explain(contents, error) from error
         gradient_hooks.warn_of(pickler.hooks_left_behind)
         self.classes, self.trials = pickler.classes_by_value, pickler.trials
-        self._body = pickler.body.getvalue()
+        self._parts, self._same_machine = pickler.parts, same_machine
         # Weights are soon overwritten or sharded. In a file of their own they are freed then, and not with the data.
-        self._files = (_MemoryFile(), _MemoryFile())
-        self._extents: list[tuple[int, int, int]] = []
+        self._files = (_MemoryFile(), _MemoryFile(), _MemoryFile())
+        body = pickler.body.getvalue()
+        self._extents = [(_BODY, self._files[_BODY].append(body), len(body))]
         for view in pickler.large:
-            which = int(np.frombuffer(view, np.uint8).ctypes.data in pickler.weights)
+            which = _WEIGHTS if np.frombuffer(view, np.uint8).ctypes.data in pickler.weights else _DATA
             self._extents.append((which, self._files[which].append(view), view.nbytes))
         pickler.large.clear()
         pickler.clear_memo()
 
-    def announce(self, connection: Connection) -> None:
-        connection.send_object(([file.describe() for file in self._files], self._extents))
-        connection.send(self._body)
+    def send(self, machines: Mapping[Connection, str | None]) -> None:
+        """To each of those ranks. Its machine is None if it is this one."""
+        self._send_files(machines)
+        own = _digests_of(self._parts, same_machine=self._same_machine)
+        differing = {
+            f"part {number}": self._parts[number].value
+            for connection in machines
+            for number, theirs in enumerate(connection.receive_object())
+            if theirs != own[number]
+        }
+        with closing(Payload(differing, same_machine=self._same_machine)) as second:
+            second._send_files(machines)
 
-    def hand_over(self, connection: Connection) -> None:
-        """Send the bytes of the files that the rank could not map. Returns once it needs nothing more from here."""
-        for which in connection.receive_object():
-            with self._files[which].content() as content:
-                connection.send(content)
+    def _send_files(self, machines: Mapping[Connection, str | None]) -> None:
+        """A rank that cannot map a file gets its bytes, and makes the file that the rest of its machine maps."""
+        files: dict[str | None, Any] = {None: dict(enumerate(file.describe() for file in self._files))}
+        for connection, machine in machines.items():
+            connection.send_object((files.get(machine, {}), self._extents))
+            for which in connection.receive_object():
+                with self._files[which].content() as content:
+                    connection.send(content)
+            files[machine] = connection.receive_object()
+        for connection in machines:
+            connection.send(b"")
 
     def close(self) -> None:
-        self._body = b""
+        self._parts.clear()
         for file in self._files:
             file.close()
 
 
 def receive(connection: Connection, device: torch.device, *, same_machine: bool) -> tuple[dict[str, Any], list[type]]:
-    """The other end of `Payload`: its contents, and the classes that came by value."""
-    descriptions, extents = connection.receive_object()
-    body = connection.receive()
-    files = [_map(*description) if same_machine else None for description in descriptions]
-    missing = sorted({which for which, _, _ in extents if files[which] is None})
-    connection.send_object(missing)
-    for which in missing:
-        files[which] = connection.receive()
-    buffers = [memoryview(files[which])[start : start + size] for which, start, size in extents]
-    contents, variables, classes, hooks = pickling.loads(body, pickling.Receiver(device), buffers)
-    variables.settle()
+    """The other end of `Payload.send`: its contents, and the classes that came by value."""
+    contents, variables, parts, classes, hooks = _receive_files(connection, device)
+    for each in variables:
+        each.fill_with_own()
+    connection.send_object(_digests_of(parts, same_machine=same_machine))
+    differing, *_ = _receive_files(connection, device)
+    for number, part in enumerate(parts):
+        part.value = differing.get(f"part {number}", part.value)
     RemovableHandle.next_id = max(RemovableHandle.next_id, hooks)  # or a new hook would replace one that was sent
     return contents, classes
+
+
+def _receive_files(connection: Connection, device: torch.device) -> Any:
+    descriptions, extents = connection.receive_object()
+    files = {which: _map(*description) for which, description in descriptions.items()}
+    missing = sorted({which for which, _, _ in extents if files.get(which) is None})
+    connection.send_object(missing)
+    with ExitStack() as stack:
+        for which in missing:
+            file = stack.enter_context(closing(_MemoryFile()))
+            file.append(content := connection.receive())
+            descriptions[which] = file.describe()
+            files[which] = _map(*descriptions[which]) or content
+        connection.send_object(descriptions)
+        connection.receive()  # now all ranks have mapped them
+    body, *buffers = (memoryview(files[which])[start : start + size] for which, start, size in extents)
+    return pickling.loads(body, pickling.Receiver(device), buffers)
+
+
+def _digests_of(parts: Sequence[module_globals.Part], *, same_machine: bool) -> list[bytes]:
+    files = mapped_files.MappedFiles()
+
+    def essence(value: Any) -> Any:
+        if isinstance(value, torch.Tensor):
+            is_on_own_card = value.is_cuda and value.device.index == torch.cuda.current_device()
+            return type(value), str(value.dtype), value.requires_grad, value.is_cuda, is_on_own_card, vars(value), value
+        if same_machine and value is not None and (reduction := files.reduce(value)) is not NotImplemented:
+            return reduction  # it names a file, which need not be read
+        return value
+
+    return [digest(essence(part.value)) for part in parts]
 
 
 def _map(path: str, inode: int) -> Any:
@@ -167,7 +214,7 @@ class _MemoryFile:
     def __init__(self) -> None:
         self._file: Any = None
 
-    def append(self, view: memoryview) -> int:
+    def append(self, view: Any) -> int:
         if self._file is None:
             self._file = open(_memfd_create(b"ranks", _CLOSE_ON_EXEC), "r+b") if _memfd_create else io.BytesIO()  # noqa: SIM115
         self._file.write(bytes(-self._file.tell() % ALIGNMENT))

@@ -2,11 +2,9 @@
 
 import copyreg
 import io
-import math
 import pickle
 import sys
 from collections.abc import Container, Mapping, Sequence
-from dataclasses import dataclass
 from importlib import import_module
 from types import FunctionType, ModuleType
 from typing import Any
@@ -17,54 +15,47 @@ import numpy as np
 from lightning_tune_dp._ranks.process.ownership import is_users
 from lightning_tune_dp._ranks.transport.own_modules import VariablePath, is_the_scripts
 
-
-@dataclass(frozen=True)
-class Limit:
-    size: float = math.inf
-    objects: float = math.inf
+_TIE, _PART = "tie", "part"
+_ATOMS = frozenset({int, float, str, bool, type(None)})
 
 
 class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    """Its `ties` have to go in the main pickle: what that holds anyway, and what only that can carry."""
-
-    def __init__(self, limit: Limit, sent: Container[int], sentinels: Mapping[int, VariablePath]) -> None:
+    def __init__(self, value: Any, sent: Container[int], sentinels: Mapping[int, VariablePath]) -> None:
+        """Raises for what cannot be pickled."""
         self.ties: list[Any] = []
-        self._limit, self._sent, self._sentinels, self._count = limit, sent, sentinels, 0
-        self._file = _LimitedFile(limit.size)
-        super().__init__(self._file, protocol=5)
-
-    def of(self, value: Any) -> bytes:
-        """Raises for what is too large or cannot be pickled."""
-        self._value = value
+        """These have to go in the main pickle: what that holds anyway, and what only that can carry."""
+        self.parts: list[Any] = []
+        """The bytes of the pickle, and then its arrays and tensors themselves, so that those are not copied."""
+        self.objects: dict[int, Any] = {}
+        self.value, self._sent, self._sentinels = value, sent, sentinels
+        super().__init__(file := io.BytesIO(), protocol=5)
         self.dump(value)
-        return self._file.getvalue()
+        self.parts.insert(0, np.frombuffer(file.getvalue(), np.uint8))
 
     def persistent_id(self, obj: Any) -> Any:
-        self._count += 1
-        if self._count > self._limit.objects:
-            raise OverflowError
-        if (kind := type(obj)) in (int, float, str):
+        if (kind := type(obj)) in _ATOMS:
             return None
-        if kind is object and obj is not self._value and id(obj) in self._sentinels:
+        if kind is object and obj is not self.value and id(obj) in self._sentinels:
             return tuple(self._sentinels[id(obj)])
         if self._is_tied(obj, kind):
             self.ties.append(obj)
-            return len(self.ties) - 1
+            return _TIE
+        if _is_plain_data(obj, kind):
+            self.parts.append(obj)
+            return _PART
+        self.objects[id(obj)] = obj
         return None
 
     def _is_tied(self, obj: Any, kind: type) -> bool:
         torch = sys.modules.get("torch")
         if id(obj) in self._sent and (_can_change(kind) or is_the_scripts(obj)):  # as after `self.config = CONFIG`
             return True
-        if issubclass(kind, np.ndarray):
-            self._file.check_room_for(obj.nbytes)
-        elif torch and issubclass(kind, torch.Tensor) and obj.layout == torch.strided:
-            self._file.check_room_for(obj.untyped_storage().nbytes())
-            return bool(obj.is_cuda)  # the main pickle takes it to the receiver's own card
-        elif torch and kind is torch.device:
+        if torch and issubclass(kind, torch.Tensor):  # the main pickle takes it to the receiver's own card
+            return obj.is_cuda and not _is_plain_data(obj, kind)
+        if torch and kind is torch.device:
             return obj.type == "cuda" and obj.index is not None
-        elif is_the_scripts(obj):  # code in two pickles would have two copies of the script's variables
-            cloudpickle.Pickler(_LimitedFile(self._limit.size)).dump(obj)
+        if is_the_scripts(obj):  # code in two pickles would have two copies of the script's variables
+            cloudpickle.dumps(obj, buffer_callback=lambda buffer: False)  # it must not fail the main pickle
             return True
         return False
 
@@ -80,15 +71,25 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return super().reducer_override(obj)
 
 
-def loads(pickled: bytes, ties: Sequence[Any]) -> Any:
+def loads(parts: Sequence[Any], ties: Sequence[Any]) -> Any:
+    waiting = {_PART: iter(parts[1:]), _TIE: iter(ties)}
+
     class Unpickler(pickle.Unpickler):
         def persistent_load(self, key: Any) -> Any:
-            if isinstance(key, int):
-                return ties[key]
+            if key in waiting:
+                return next(waiting[key])
             import_module((path := VariablePath(*key)).module)
             return getattr(path.owner(), path.name)
 
-    return Unpickler(io.BytesIO(pickled)).load()
+    return Unpickler(io.BytesIO(parts[0])).load()
+
+
+def _is_plain_data(obj: Any, kind: type) -> bool:
+    """An array or a tensor whose pickle cannot fail, and whose digest tells all about it."""
+    if (torch := sys.modules.get("torch")) and kind in (torch.Tensor, torch.nn.Parameter):
+        is_dense = obj.layout == torch.strided and not (obj.is_nested or obj.is_quantized or obj.is_meta)
+        return is_dense and _ATOMS.issuperset(map(type, vars(obj).values()))
+    return kind in (np.ndarray, np.memmap) and not obj.dtype.hasobject
 
 
 def _reduction_of(obj: Any) -> Any:
@@ -106,17 +107,3 @@ def _set_attributes(obj: Any, attributes: dict[str, Any]) -> None:
 def _can_change(kind: type) -> bool:
     is_named = issubclass(kind, type | ModuleType | FunctionType)
     return issubclass(kind, list | dict | set | np.ndarray) or (kind.__dictoffset__ != 0 and not is_named)
-
-
-class _LimitedFile(io.BytesIO):
-    def __init__(self, most_bytes: float) -> None:
-        super().__init__()
-        self._most_bytes = most_bytes
-
-    def check_room_for(self, size: int) -> None:
-        if self.tell() + size > self._most_bytes:
-            raise OverflowError
-
-    def write(self, data: Any) -> int:
-        self.check_room_for(memoryview(data).nbytes)
-        return super().write(data)
