@@ -23,7 +23,7 @@ from lightning_tune_dp._ranks import local_ray
 from lightning_tune_dp._ranks.process.layout import first_devices
 from lightning_tune_dp._tune.growth.borrower import CannotGrowError
 from tests.integration import test_snapshots as snapshots
-from tests.models import Regression, assert_same_weights, build, loader, rows, trainer_for
+from tests.models import Regression, assert_same_weights, build, from_every_rank, loader, rows, trainer_for
 from tests.one_device import assert_warns, warnings_said
 
 pytestmark = pytest.mark.usefixtures("cluster")
@@ -102,6 +102,22 @@ def check(make_model, *data, pl=PL, pieces=None, every=2, counts=(2, 1, 3), keep
 def test_the_order_of_the_data(data):
     reloads = {"reload_dataloaders_every_n_epochs": 2, "max_epochs": 3} if data == "subset" else {}
     check(lambda: build(PL, snapshots.Model, data, 0.0), every=3, counts=(2, 1), val_check_interval=4, **reloads)
+
+
+def test_a_rank_that_stays_keeps_what_was_set_in_a_module_before_the_fit(monkeypatch):
+    class Model(Regression):
+        def on_train_end(self):
+            self.strengths = from_every_rank(strength())
+
+    monkeypatch.setitem(globals(), "STRENGTH", 5.0)
+    with moving(counts=(3,)):
+        trainer_for(PL, 2, split=True, max_epochs=2).fit(model := build(PL, Model), loader(24, 6))
+    assert model.strengths == [5.0] * 3
+
+
+def strength():
+    """A class that goes by value would bring a copy of the variable."""
+    return STRENGTH
 
 
 class Noisy(snapshots.Model):

@@ -1,6 +1,8 @@
 """Which process touches which card. This file imports no Lightning, so that trials which need none start quickly."""
 
+import importlib
 import os
+import sys
 import time
 from unittest import mock
 
@@ -16,7 +18,7 @@ from lightning_tune_dp._ranks.process.cards import survey
 from lightning_tune_dp._ranks.process.layout import Device, Layout, Node
 from tests.faults import close_the_sockets, die_unnoticed
 from tests.models import Witness, build, from_every_rank, loader
-from tests.searches import assert_no_errors, meet, note, notes, search
+from tests.searches import assert_no_errors, meet, note, notes, search, write_script
 from tests.simulated import cards
 
 
@@ -54,6 +56,24 @@ def test_four_trials_of_two_run_side_by_side_and_give_the_one_device_answer(clus
         trial[0]: ",".join(f"127.0.0.1/gpu{card}" for card in cards.one_card_each(trial)) for trial in trials
     }
     assert "8 GPUs, 2 for each trial: 4 trials at a time." in caplog.text
+
+
+@pytest.mark.slow
+def test_a_large_variable_on_a_card_arrives_on_each_ranks_own_if_it_differs(cluster, tmp_path):
+    source = "import torch\nTABLE = torch.zeros(2**21).cuda()\ndef imported(table=TABLE): return table"
+    write_script(source, "table.py")
+
+    def look(own):
+        return from_every_rank((own.TABLE[-1].item(), own.TABLE.device.index, own.TABLE is own.imported()))
+
+    def train(config):
+        sys.path.insert(0, str(tmp_path))
+        own = importlib.import_module("table")
+        for value in (0, 2, 0):
+            own.TABLE[-1] = value
+            assert run_on_ranks(look, own) == [(value, 0, True), (value, 1, value == 0)]
+
+    assert_no_errors(search(with_devices(train, 2)))
 
 
 @pytest.mark.slow

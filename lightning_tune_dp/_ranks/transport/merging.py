@@ -31,14 +31,14 @@ class Merge:
         kind = type(theirs)
         if own is theirs or id(theirs) in self._as_they_are:
             return theirs
+        if kind in (int, float, str, bytes, set, frozenset):
+            return own if type(own) is kind and own == theirs else theirs
         if id(theirs) in self._seen:
             return self._seen[id(theirs)]
         if own is ABSENT or _name_of(type(own)) != _name_of(kind):  # a class may have come by value
             return theirs
         if issubclass(kind, Enum):
             return type(own)(theirs.value)
-        if kind in (int, float, str, bytes, set, frozenset):
-            return own if own == theirs else theirs
         self._seen[id(theirs)], before = own, len(self.edits)
         is_taken = id(own) in self._taken
         if not self._can_become(own, theirs) or (is_taken and len(self.edits) > before):

@@ -98,12 +98,11 @@ class Variables:
                             used.add(id(own))
 
     def settle(self, *, has_its_own: bool = False, whole_or_not: bool = False) -> None:
-        """A process `has_its_own` if it has run the same code as the sender so far."""
+        """`has_its_own` makes no difference: the end of the last call has taken back what that call had set."""
         for _, variable in self._all():
             variable.keep_own_if_equal()
         for module in list(self.modules):
-            variables = {path: each for path, each in self.modules.pop(module).items() if each.ties or not has_its_own}
-            importing.once_imported(module, partial(_settle, variables, whole_or_not=whole_or_not))
+            importing.once_imported(module, partial(_settle, self.modules.pop(module), whole_or_not=whole_or_not))
 
     def _all(self) -> list[tuple[VariablePath, _Variable]]:
         return [item for variables in self.modules.values() for item in variables.items()]

@@ -195,7 +195,8 @@ def _digests_of(parts: Sequence[module_globals.Part], *, same_machine: bool) -> 
     def essence(value: Any) -> Any:
         if isinstance(value, torch.Tensor):
             is_on_own_card = value.is_cuda and value.device.index == torch.cuda.current_device()
-            return type(value), str(value.dtype), value.requires_grad, value.is_cuda, is_on_own_card, vars(value), value
+            traits = (type(value), value.dtype, value.requires_grad, value.is_cuda, is_on_own_card, vars(value))
+            return str(traits), value.cpu()  # on a card, a large tensor's digest would see only sums
         if same_machine and value is not None and (reduction := files.reduce(value)) is not NotImplemented:
             return reduction  # it names a file, which need not be read
         return value
