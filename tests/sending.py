@@ -6,7 +6,10 @@ from contextlib import ExitStack, closing
 
 import torch
 
-from lightning_tune_dp._ranks.transport import connections, payload
+from lightning_tune_dp._ranks.transport import connections, payload, pickling
+from lightning_tune_dp._ranks.transport.channel import Channel
+
+CPU = pickling.Receiver(torch.device("cpu"))
 
 
 class CountingConnection(connections.Connection):
@@ -21,11 +24,12 @@ def deliver(sent, machines):
     """What arrives on a rank of each of those machines, and how many bytes its connection has carried."""
     with connections.listen("127.0.0.1") as server, ThreadPoolExecutor(len(machines)) as pool, ExitStack() as stack:
         ranks, arrivals = {}, []
-        for machine in machines:
+        for rank, machine in enumerate(machines, 1):
             near = stack.enter_context(closing(CountingConnection(socket.create_connection(server.getsockname()))))
             far = stack.enter_context(closing(connections.Connection(server.accept()[0])))
             ranks[near] = machine
-            arrivals.append(pool.submit(payload.receive, far, torch.device("cpu"), same_machine=sent._same_machine))
+            channel = Channel(rank, [far], CPU)
+            arrivals.append(pool.submit(payload.receive, channel, far, CPU.device, same_machine=sent._same_machine))
             arrivals[-1].add_done_callback(lambda _, far=far: far.hang_up())
-        sent.send(ranks)
+        sent.send(Channel(0, list(ranks), CPU), ranks)
         return [arrival.result(30)[0] for arrival in arrivals], [connection.size for connection in ranks]

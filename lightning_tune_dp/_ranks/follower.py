@@ -63,10 +63,10 @@ def _take_part(invitation: Invitation, connection: Connection, reporter: "_Repor
     process = devices.this_process(rank.index, device)
     reporter.send(process)
     stack.callback(module_globals.let_go)
-    with importing.of_what_was_sent():
-        contents, reporter.classes = payload.receive(connection, device, same_machine=layout.on_one_machine)
-        contents.pop("variables").settle(whole_or_not=True)
     channel = reporter.channel = Channel(rank.index, [connection], pickling.Receiver(device, reporter.classes))
+    with importing.of_what_was_sent():
+        contents, reporter.classes[:] = payload.receive(channel, connection, device, same_machine=layout.on_one_machine)
+        contents.pop("variables").settle(whole_or_not=True)
     processes = channel.gather(process, "the start of a call")  # or a failed rank would strand the others in torch
     connection.on_silence(rendezvous.timeout.total_seconds(), lambda _: reporter.send(monitor.KEPT_WAITING))
     invitation.random_state.restore(device)

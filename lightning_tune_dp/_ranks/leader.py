@@ -90,7 +90,7 @@ def _lead(
                 for rank, connection in enumerate(connections, 1):
                     followers.limit_waits(rank, connection, joining.seconds_to_start(rank, rendezvous.timeout))
                 machines = (rank.node.remote_id for rank in this_call.layout.ranks[1:])
-                payload.send(dict(zip(connections, machines, strict=True)))
+                payload.send(channel, dict(zip(connections, machines, strict=True)))
                 payload.close()
                 this_call.processes = channel.gather(process, "the start of a call")
                 _check_cards_differ(this_call)

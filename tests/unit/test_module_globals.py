@@ -5,6 +5,7 @@ import sys
 from contextlib import closing
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from lightning_tune_dp._ranks.transport import module_globals, own_modules, payload
@@ -54,6 +55,11 @@ CASES = {
         "C = {'a': np.zeros(3)}\ndef f(a=C['a']): return a",
         "C['b'] = 1",
         "C['b'] and C['a'] is f()",
+    ),
+    "other rows of a file": (
+        "np.arange(2**15).tofile('table'); A = np.memmap('table', int, 'r'); B = A[:-1]",
+        "B = A[1:]",
+        "B[0] == 1",
     ),
     "a new sentinel": ("", "AUTO = object()", "type(AUTO) is object"),
 }
@@ -117,6 +123,13 @@ class TestWhatIsEqualIsNotSent:
     def test_but_an_equal_copy_is(self, arrived):
         variables = arrived("A = B = np.zeros(3)", "B = A.copy()")
         assert variables["B"] is not variables["A"] is arrived.imported["A"]
+
+    def test_but_a_file_that_has_been_replaced_is(self, arrived):
+        np.zeros(2**15).tofile("table")
+        np.ones(2**15).tofile("new")
+        sys.old_table = np.memmap("table", float, "r")
+        change = "sys.old_table = A; import os; os.replace('new', 'table'); A = np.memmap('table', float, 'r')"
+        assert arrived("import sys; A = vars(sys).pop('old_table')", change)["A"][0] == 1
 
     def test_a_mapped_file_is_not_even_read(self, arrived):
         with open("huge", "wb") as file:

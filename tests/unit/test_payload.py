@@ -41,7 +41,7 @@ def test_the_bytes_cross_to_each_machine_once():
     with closing(payload.Payload({"table": table, "list": list(range(10**5))}, same_machine=False)) as sent:
         arrivals, sizes = deliver(sent, [None, "first", "first", "second", "second"])
     assert [size > table.nbytes for size in sizes] == [False, True, False, True, False]
-    assert max(sizes[::2]) < 1000
+    assert max(sizes[::2]) < 5000
     for rank, arrived in enumerate(arrivals):
         np.testing.assert_array_equal(arrived["table"], table)
         arrived["table"][0] = rank + 1  # it must stay this rank's own

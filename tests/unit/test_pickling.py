@@ -1,6 +1,7 @@
 import threading
 import traceback
 
+import optuna
 import pytest
 import torch
 
@@ -54,6 +55,12 @@ def test_an_exception_crosses_with_its_type_and_says_where_it_came_from(error):
 
 def travelled(value):
     return pickling.loads(pickling.dumps(value), CPU)
+
+
+def test_a_trial_in_a_message_keeps_its_values_and_leaves_its_study_behind():
+    rate = (trial := optuna.create_study().ask()).suggest_float("rate", 0, 1)
+    assert (copy := travelled(trial)).suggest_float("rate", 0, 1) == rate
+    assert not hasattr(copy, "study")
 
 
 def test_what_is_compiled_arrives_with_its_options_and_what_is_not_stays_so():

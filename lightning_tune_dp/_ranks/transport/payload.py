@@ -28,11 +28,13 @@ from lightning_tune_dp._ranks.transport import (
     unpicklable,
     views,
 )
+from lightning_tune_dp._ranks.transport.channel import Channel
 from lightning_tune_dp._ranks.transport.connections import ALIGNMENT, Connection
 from lightning_tune_dp._ranks.transport.digests import digest
 
 _SMALLEST_SHARED = 64 * 1024
 _BODY, _DATA, _WEIGHTS = range(3)
+_MAPPING, _COMPARING = "mapping what was sent", "comparing the modules' variables"
 _CLOSE_ON_EXEC = 1
 _memfd_create = getattr(ctypes.CDLL(None), "memfd_create", None)  # conda builds Python without `os.memfd_create`
 
@@ -128,20 +130,16 @@ class Payload:
         pickler.large.clear()
         pickler.clear_memo()
 
-    def send(self, machines: Mapping[Connection, str | None]) -> None:
-        """To each of those ranks. Its machine is None if it is this one."""
-        self._send_files(machines)
-        own = _digests_of(self._parts, same_machine=self._same_machine)
-        differing = {
-            f"part {number}": self._parts[number].value
-            for connection in machines
-            for number, theirs in enumerate(connection.receive_object())
-            if theirs != own[number]
-        }
+    def send(self, channel: Channel, machines: Mapping[Connection, str | None]) -> None:
+        """`machines` has each rank's connection, and None for this machine."""
+        self._send_files(channel, machines)
+        of_each_rank = channel.collect(_digests_of(self._parts, same_machine=self._same_machine), _COMPARING)
+        numbers = (number for number, each in enumerate(zip(*of_each_rank, strict=True)) if len(set(each)) > 1)
+        differing = {f"part {number}": self._parts[number].value for number in numbers}
         with closing(Payload(differing, same_machine=self._same_machine)) as second:
-            second._send_files(machines)
+            second._send_files(channel, machines)
 
-    def _send_files(self, machines: Mapping[Connection, str | None]) -> None:
+    def _send_files(self, channel: Channel, machines: Mapping[Connection, str | None]) -> None:
         """A rank that cannot map a file gets its bytes, and makes the file that the rest of its machine maps."""
         files: dict[str | None, Any] = {None: dict(enumerate(file.describe() for file in self._files))}
         for connection, machine in machines.items():
@@ -150,8 +148,7 @@ class Payload:
                 with self._files[which].content() as content:
                     connection.send(content)
             files[machine] = connection.receive_object()
-        for connection in machines:
-            connection.send(b"")
+        channel.barrier(_MAPPING)
 
     def close(self) -> None:
         self._parts.clear()
@@ -159,20 +156,22 @@ class Payload:
             file.close()
 
 
-def receive(connection: Connection, device: torch.device, *, same_machine: bool) -> tuple[dict[str, Any], list[type]]:
+def receive(
+    channel: Channel, connection: Connection, device: torch.device, *, same_machine: bool
+) -> tuple[dict[str, Any], list[type]]:
     """The other end of `Payload.send`: its contents, and the classes that came by value."""
-    contents, variables, parts, classes, hooks = _receive_files(connection, device)
+    contents, variables, parts, classes, hooks = _receive_files(channel, connection, device)
     for each in variables:
         each.fill_with_own()
-    connection.send_object(_digests_of(parts, same_machine=same_machine))
-    differing, *_ = _receive_files(connection, device)
+    channel.collect(_digests_of(parts, same_machine=same_machine), _COMPARING)
+    differing, *_ = _receive_files(channel, connection, device)
     for number, part in enumerate(parts):
         part.value = differing.get(f"part {number}", part.value)
     RemovableHandle.next_id = max(RemovableHandle.next_id, hooks)  # or a new hook would replace one that was sent
     return contents, classes
 
 
-def _receive_files(connection: Connection, device: torch.device) -> Any:
+def _receive_files(channel: Channel, connection: Connection, device: torch.device) -> Any:
     descriptions, extents = connection.receive_object()
     files = {which: _map(*description) for which, description in descriptions.items()}
     missing = sorted({which for which, _, _ in extents if files.get(which) is None})
@@ -184,7 +183,7 @@ def _receive_files(connection: Connection, device: torch.device) -> Any:
             descriptions[which] = file.describe()
             files[which] = _map(*descriptions[which]) or content
         connection.send_object(descriptions)
-        connection.receive()  # now all ranks have mapped them
+        channel.barrier(_MAPPING)  # the others can map a file only while it is open
     body, *buffers = (memoryview(files[which])[start : start + size] for which, start, size in extents)
     return pickling.loads(body, pickling.Receiver(device), buffers)
 
@@ -197,8 +196,9 @@ def _digests_of(parts: Sequence[module_globals.Part], *, same_machine: bool) -> 
             is_on_own_card = value.is_cuda and value.device.index == torch.cuda.current_device()
             traits = (type(value), value.dtype, value.requires_grad, value.is_cuda, is_on_own_card, vars(value))
             return str(traits), value.cpu()  # on a card, a large tensor's digest would see only sums
-        if same_machine and value is not None and (reduction := files.reduce(value)) is not NotImplemented:
-            return reduction  # it names a file, which need not be read
+        # A mapped file need not be read. For a plain array `reduce` checks that it has not been replaced since.
+        if same_machine and value is not None and (reduction := files.reduce(np.asarray(value))) is not NotImplemented:
+            return str(reduction[1])
         return value
 
     return [digest(essence(part.value)) for part in parts]
