@@ -8,6 +8,7 @@ from collections.abc import Callable, Container
 from contextlib import suppress
 from enum import Enum
 from functools import partial
+from pickle import PickleBuffer
 from types import BuiltinMethodType, FunctionType, MethodType
 from typing import Any
 
@@ -30,14 +31,14 @@ class Merge:
         kind = type(theirs)
         if own is theirs or id(theirs) in self._as_they_are:
             return theirs
+        if kind in (int, float, str, bytes, set, frozenset):
+            return own if type(own) is kind and own == theirs else theirs
         if id(theirs) in self._seen:
             return self._seen[id(theirs)]
         if own is ABSENT or _name_of(type(own)) != _name_of(kind):  # a class may have come by value
             return theirs
         if issubclass(kind, Enum):
             return type(own)(theirs.value)
-        if kind in (int, float, str, bytes, set, frozenset):
-            return own if own == theirs else theirs
         self._seen[id(theirs)], before = own, len(self.edits)
         is_taken = id(own) in self._taken
         if not self._can_become(own, theirs) or (is_taken and len(self.edits) > before):
@@ -61,7 +62,7 @@ class Merge:
             self._merge_entries(own, theirs)
         elif not _is_all_in_its_dict(kind):
             with suppress(Exception):
-                return bool(cloudpickle.dumps(own) == cloudpickle.dumps(theirs))
+                return _pickle_of(own) == _pickle_of(theirs)
             return False
         if kind.__dictoffset__ and vars(own) is not own:
             self._merge_entries(vars(own), vars(theirs))
@@ -75,6 +76,12 @@ class Merge:
         merged = {key: self.of(old.get(key, ABSENT), value) for key, value in new.items()}
         if list(old) != list(merged) or any(old[key] is not value for key, value in merged.items()):
             self.edits.append(partial(_refill, own, merged))
+
+
+def _pickle_of(value: Any) -> list[Any]:
+    """With no copy of its arrays."""
+    buffers: list[PickleBuffer] = []
+    return [cloudpickle.dumps(value, buffer_callback=buffers.append), *map(PickleBuffer.raw, buffers)]
 
 
 def _name_of(cls: type) -> tuple[str, str]:

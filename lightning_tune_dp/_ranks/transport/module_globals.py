@@ -8,73 +8,104 @@ from dataclasses import dataclass, field
 from functools import cache, partial
 from typing import Any
 
+import numpy as np
+
 from lightning_tune_dp._log import log
 from lightning_tune_dp._ranks.process import importing
 from lightning_tune_dp._ranks.transport import own_modules, variable_pickles
 from lightning_tune_dp._ranks.transport.merging import ABSENT, Edit, Merge
-from lightning_tune_dp._ranks.transport.own_modules import SCRIPT, Place
-from lightning_tune_dp._ranks.transport.variable_pickles import Limit
+from lightning_tune_dp._ranks.transport.own_modules import SCRIPT, VariablePath
 
-_UNLIMITED = Limit()
 _changes = ExitStack()
 _taken: dict[int, Any] = {}
 
 
 @dataclass
+class Part:
+    """A variable's pickle, or an array or tensor in it. A call sends its value only if a rank's own differs."""
+
+    value: Any = None
+
+
+@dataclass
 class _Variable:
-    """One object, which may have several names."""
+    """One object, which may have several names. Without `parts` it could not be pickled."""
 
     outline: tuple[str, int | None]
-    pickled: bytes | None = None
+    parts: list[Part] = field(default_factory=list)
     ties: list[Any] = field(default_factory=list)
+    own: variable_pickles.Pickler | None = None
     here: Any = None
     is_here: bool = False
 
-    def edits_for(self, place: Place) -> list[Edit]:
+    def keep_own_if_equal(self) -> None:
+        """Then nothing is unpickled. No other variable may change the objects of this one."""
+        if self.own and not self.ties and list(map(id, self.own.parts)) == [id(part.value) for part in self.parts]:
+            self.here, self.is_here = self.own.value, True
+            _taken.update(self.own.objects)
+
+    def edits_for(self, path: VariablePath) -> list[Edit]:
         edits: list[Edit] = []
-        if not self.is_here and self.pickled is not None:
-            theirs = variable_pickles.loads(self.pickled, self.ties)
-            merge = Merge(set(map(id, self.ties)), _taken)
-            self.here, self.is_here, edits = merge.of(_value_in(place), theirs), True, merge.edits
-        return edits if _value_in(place) is self.here else [*edits, partial(_assign, place, self.here)]
+        if not self.is_here:
+            parts = [part.value for part in self.parts]
+            theirs = variable_pickles.loads(parts, self.ties)
+            # Digests have compared the parts, or else `Merge` does, which would copy tensors and mapped files.
+            final = (part for part in parts if self.own or type(part) is not np.ndarray)
+            merge = Merge({*map(id, self.ties), *map(id, final)}, _taken)
+            self.here, self.is_here, edits = merge.of(_value_in(path), theirs), True, merge.edits
+        return edits if _value_in(path) is self.here else [*edits, partial(_assign, path, self.here)]
 
 
 @dataclass
 class Variables:
     """An empty one that comes last in a pickle arrives with the variables in it."""
 
-    limit: Limit = _UNLIMITED
-    """For each variable. What the main pickle holds anyway does not count."""
-    modules: dict[str, dict[Place, _Variable]] = field(default_factory=dict)
+    modules: dict[str, dict[VariablePath, _Variable]] = field(default_factory=dict)
 
     def beside(self, sent: Mapping[int, tuple[int, Any]], imports: Iterable[str] = ()) -> Any:
         """The reduction for a pickler whose memo is `sent`. What that holds will import `imports`."""
         values = list(own_modules.variables({*imports, *own_modules.modules_of(each for _, each in sent.values())}))
         script = list(vars(sys.modules[SCRIPT]).items())  # `pickle` and `torch.save` look up its code by name
         values += [
-            (Place(SCRIPT, name), each)
+            (VariablePath(SCRIPT, name), each)
             for name, each in script
             if own_modules.is_the_scripts(each) and id(each) in sent
         ]
-        sentinels = {id(value): place for place, value in reversed(values) if type(value) is object}
+        sentinels = {id(value): path for path, value in reversed(values) if type(value) is object}
         found: dict[int, _Variable] = {}
-        modules: dict[str, dict[Place, _Variable]] = defaultdict(dict)
-        for place, value in values:
+        parts: dict[int, Part] = {}
+        modules: dict[str, dict[VariablePath, _Variable]] = defaultdict(dict)
+        for path, value in values:
             if id(value) not in found:
                 variable = found[id(value)] = _Variable(_outline_of(value))
-                with suppress(Exception):  # too large, or a lock or a connection, which the import makes anew
-                    pickler = variable_pickles.Pickler(self.limit, sent, sentinels)
-                    variable.pickled, variable.ties = pickler.of(value), pickler.ties
-            modules[place.module][place] = found[id(value)]
-        return Variables, (self.limit, dict(modules))
+                with suppress(Exception):  # a lock or a connection, which the import makes anew
+                    pickler = variable_pickles.Pickler(value, sent, sentinels)
+                    variable.parts = [parts.setdefault(id(each), Part(each)) for each in pickler.parts]
+                    variable.ties = pickler.ties
+            modules[path.module][path] = found[id(value)]
+        return Variables, (dict(modules),)
 
-    def settle(self, *, has_its_own: bool = False) -> None:
-        """A process `has_its_own` if it has run the same code as the sender so far."""
+    def fill_with_own(self) -> None:
+        """Gives each empty part what this process has in its position, if the module has been imported."""
+        used: set[int] = set()
+        for path, variable in self._all():
+            if variable.own is None and variable.parts and (value := _value_in(path)) is not ABSENT:
+                with suppress(Exception):
+                    variable.own = variable_pickles.Pickler(value, (), {})
+                    for part, own in zip(variable.parts, variable.own.parts, strict=False):
+                        if part.value is None and id(own) not in used:  # or two arrays would become one
+                            part.value = own
+                            used.add(id(own))
+
+    def settle(self, *, has_its_own: bool = False, whole_or_not: bool = False) -> None:
+        """`has_its_own` makes no difference: the end of the last call has taken back what that call had set."""
+        for _, variable in self._all():
+            variable.keep_own_if_equal()
         for module in list(self.modules):
-            variables = {
-                place: each for place, each in self.modules.pop(module).items() if each.ties or not has_its_own
-            }
-            importing.once_imported(module, partial(_settle, variables, whole_or_not=self.limit != _UNLIMITED))
+            importing.once_imported(module, partial(_settle, self.modules.pop(module), whole_or_not=whole_or_not))
+
+    def _all(self) -> list[tuple[VariablePath, _Variable]]:
+        return [item for variables in self.modules.values() for item in variables.items()]
 
 
 def let_go() -> None:
@@ -84,26 +115,26 @@ def let_go() -> None:
     _taken.clear()
 
 
-def _settle(variables: dict[Place, _Variable], *, whole_or_not: bool) -> None:
+def _settle(variables: dict[VariablePath, _Variable], *, whole_or_not: bool) -> None:
     """A flag must not say that a table is loaded which has stayed behind. Hence `whole_or_not`."""
-    left = (place for place, each in variables.items() if each.pickled is None)
-    lacking = next((place for place in left if _outline_of(_value_in(place)) != variables[place].outline), None)
-    for place, variable in variables.items():
+    left = (path for path, each in variables.items() if not each.parts)
+    lacking = next((path for path in left if _outline_of(_value_in(path)) != variables[path].outline), None)
+    for path, variable in variables.items():
         try:
-            if variable.pickled is None or not (edits := variable.edits_for(place)):
+            if not variable.parts or not (edits := variable.edits_for(path)):
                 continue
             if lacking and whole_or_not:
                 variable.is_here = False
                 _warn_once(
-                    f"`{place}` has another value on rank 0, so the result may differ from one device's. The other "
-                    f"ranks keep `{place.module}` as its import has made it, since `{lacking}` has changed too and "
+                    f"`{path}` has another value on rank 0, so the result may differ from one device's. The other "
+                    f"ranks keep `{path.module}` as its import has made it, since `{lacking}` has changed too and "
                     "cannot be sent. Make those changes in `setup`."
                 )
                 return
             for edit in edits:
                 _changes.callback(edit())
         except Exception as error:
-            _warn_once(f"`{place}` is as its import has made it, since the caller's value did not arrive: {error!r}")
+            _warn_once(f"`{path}` is as its import has made it, since the caller's value did not arrive: {error!r}")
 
 
 @cache
@@ -117,16 +148,16 @@ def _outline_of(value: Any) -> tuple[str, int | None]:
     return kind.__qualname__, len(value) if issubclass(kind, dict | list | set) else None
 
 
-def _value_in(place: Place) -> Any:
-    with suppress(AttributeError):
-        return vars(place.owner()).get(place.name, ABSENT)
+def _value_in(path: VariablePath) -> Any:
+    with suppress(AttributeError, KeyError):
+        return vars(path.owner()).get(path.name, ABSENT)
     return ABSENT
 
 
-def _assign(place: Place, value: Any) -> Callable[[], Any]:
-    old = _value_in(place)
+def _assign(path: VariablePath, value: Any) -> Callable[[], Any]:
+    old = _value_in(path)
     if value is not ABSENT:
-        setattr(place.owner(), place.name, value)
+        setattr(path.owner(), path.name, value)
     elif old is not ABSENT:
-        delattr(place.owner(), place.name)
-    return partial(_assign, place, old)
+        delattr(path.owner(), path.name)
+    return partial(_assign, path, old)
