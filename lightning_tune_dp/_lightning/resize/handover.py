@@ -62,7 +62,7 @@ class Handover:
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_variables": module_globals.Variables()}
 
-    def unpack(self, rank: int, *, is_borrowed: bool) -> None:
+    def unpack(self, rank: int) -> None:
         self.loops.arrive(rank)
         if rank == 0:
             return
@@ -70,7 +70,7 @@ class Handover:
             parameter.grad = gradient
         for optimizer, attributes in self._optimizers:
             vars(optimizer).update(attributes)
-        vars(self)["_variables"].settle(has_its_own=not is_borrowed)
+        vars(self)["_variables"].settle()
 
     def take_up(self, run: RankRun) -> None:
         """Every rank calls this, in the new call."""

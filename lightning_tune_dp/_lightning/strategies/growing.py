@@ -37,7 +37,7 @@ def fit(run: Callable[..., CallResult], contents: dict[str, Any], layout: Layout
         with closing(borrower):
             outcome = run(contents | {"may_grow": True}, layout)
             while isinstance(handover := outcome[1], Handover):
-                again = {"trainer": contents["trainer"], "may_grow": True, "own_ranks": layout.world_size}
+                again = {"trainer": contents["trainer"], "may_grow": True}
                 outcome = _go_on(run, again | {"handover": handover}, borrower)
             return outcome
     finally:

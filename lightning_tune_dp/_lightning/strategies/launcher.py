@@ -112,7 +112,7 @@ def _run_sent(contents: dict[str, Any]) -> tuple[bool, Any]:
     if contents.pop("announce", False) and trainer.state.fn != "fit":  # `fit` waits until it knows the batch
         reporting.announce(trainer.strategy.kind)
     if "handover" in contents:
-        contents["handover"].unpack(this_call.rank, is_borrowed=this_call.rank >= contents.pop("own_ranks"))
+        contents["handover"].unpack(this_call.rank)
     if this_call.rank == 0:
         return _run(contents, this_call)
     sending.compile_again(trainer)

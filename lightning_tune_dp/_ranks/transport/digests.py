@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 import torch
 
-_FOLD = 1021
-"""A large tensor on a card is summed there, in rows of so many words. A prime, so that moved rows show."""
+_ROW = 1021
+"""A large tensor on a card is summed there, as a table with so many columns. A prime, so that moved values show."""
 
 
 def digest(value: Any) -> bytes:
@@ -46,6 +46,7 @@ def _bytes_of(tensor: torch.Tensor) -> Any:
     flat = flat if flat.stride() == (1,) else flat.new_empty(flat.shape).copy_(flat)
     if flat.is_cuda and flat.nbytes > 2**20:
         words = flat.view({1: torch.uint8, 2: torch.int16}.get(flat.element_size(), torch.int32))
-        rows, rest = words.split([len(words) - len(words) % _FOLD, len(words) % _FOLD])
-        flat = torch.cat([rows.view(-1, _FOLD).sum(0, dtype=torch.int32), rest.int()])
+        rows, rest = words.split([len(words) - len(words) % _ROW, len(words) % _ROW])
+        tables = (each.long() for each in rows.view(-1, _ROW).split(4096))  # a few at a time, for the card's memory
+        flat = torch.cat([rest.long(), *(table.sum(axis) for table in tables for axis in (0, 1))])
     return flat.cpu().view(torch.uint8).numpy()

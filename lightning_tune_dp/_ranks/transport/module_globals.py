@@ -97,8 +97,7 @@ class Variables:
                             part.value = own
                             used.add(id(own))
 
-    def settle(self, *, has_its_own: bool = False, whole_or_not: bool = False) -> None:
-        """`has_its_own` makes no difference: the end of the last call has taken back what that call had set."""
+    def settle(self, *, whole_or_not: bool = False) -> None:
         for _, variable in self._all():
             variable.keep_own_if_equal()
         for module in list(self.modules):
