@@ -476,3 +476,21 @@ def test_local_names_are_not_taken_for_the_list_or_for_torchs_collectives():
             self.log("furthest", dist.gather(1, dist.argmax(1, keepdim=True)).mean())
 
     assert_one_answer(evaluating("validate", Model, lambda: loader(19, 4)))
+
+
+@pytest.mark.parametrize("normalization", ["mean", "range", "std", "l2"])
+def test_metrics_of_running_moments_add_up_on_three_ranks_and_over_epochs(normalization):
+    class Model(Regression):
+        def __init__(self):
+            super().__init__()
+            kinds = torchmetrics.NormalizedRootMeanSquaredError(normalization), torchmetrics.ConcordanceCorrCoef()
+            self.moments = nn.ModuleList(each.set_dtype(torch.float64) for each in kinds)
+
+        def validation_step(self, batch, batch_idx):
+            for metric in self.moments:
+                metric.update(self(batch[0])[:, 0], batch[1][:, 0])
+
+        def on_validation_epoch_end(self):
+            self.log_dict({type(metric).__name__: metric.compute() for metric in self.moments})
+
+    assert_one_answer(fitting(Model, lambda: loader(6, 6), lambda: loader(29, 5), max_epochs=2), 3, tolerance=1e-6)

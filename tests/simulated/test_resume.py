@@ -7,7 +7,6 @@ from torch import nn
 
 from lightning_tune_dp import TuneDDPStrategy, TuneReportCallback, with_devices
 from tests.models import Regression, assert_same_weights, build, loader, trainer_for
-from tests.one_device import warnings_said
 from tests.searches import assert_no_errors, first_time, note, notes, search
 
 
@@ -30,20 +29,17 @@ class Thawed(Regression):
 
 
 @pytest.mark.slow
-def test_a_retry_has_the_unbroken_weights_and_names_a_lost_tensor(cluster, tmp_path):
+def test_a_retry_has_the_unbroken_weights_and_the_tensor_that_it_keeps(cluster, tmp_path):
     def train(config):
         import lightning.pytorch as pl
 
         strategy, callbacks = TuneDDPStrategy(split_batches=True), [TuneReportCallback()]
         trainer = trainer_for(pl, 2, accelerator="gpu", strategy=strategy, callbacks=callbacks, max_epochs=4)
-        with warnings_said() as said:
-            trainer.fit(
-                model := build(pl, Thawed, tmp_path / config["name"]), loader(16, 8, shuffle=True), loader(4, 4)
-            )
+        trainer.fit(model := build(pl, Thawed, tmp_path / config["name"]), loader(16, 8, shuffle=True), loader(4, 4))
         torch.save(model.state_dict(), tmp_path / f"{config['name']}.pt")
-        note(tmp_path / "lost", [config["name"], any("`model.shadow`" in each for each in said)])
+        note(tmp_path / "kept", [config["name"], [model.shadow.device.type, model.shadow.max().item()]])
 
     (tmp_path / "unbroken").touch()
     assert_no_errors(search(with_devices(train, 2), {"name": tune.grid_search(["unbroken", "retried"])}, failures=1))
-    assert dict(notes(tmp_path / "lost")) == {"unbroken": False, "retried": True}
+    assert dict(notes(tmp_path / "kept")) == {"unbroken": ["cuda", 4], "retried": ["cuda", 4]}
     assert_same_weights(torch.load(tmp_path / "retried.pt"), torch.load(tmp_path / "unbroken.pt"))

@@ -36,7 +36,7 @@ OF_LIGHTNING = {
     "_num_nodes_flag _parallel_devices checkpoint_io",
     "trainer._checkpoint_connector": "_loaded_checkpoint _select_ckpt_path",
     "trainer._data_connector": "_datahook_selector",
-    "trainer._logger_connector": "on_batch_end on_epoch_end",
+    "trainer._logger_connector": "_current_fx _first_loop_iter on_batch_end on_epoch_end",
     "trainer._signal_connector": "_original_handlers _sigterm_notifier_fn received_sigterm",
     "trainer.fit_loop": f"_last_train_dl_reload_epoch _load_combined_loader_states _restarting {LOADING}",
     "trainer.fit_loop._combined_loader": "_flattened _iterator _limits _mode",
@@ -56,6 +56,7 @@ OF_LIGHTNING = {
     "entry": "_computed _forward_cache",
     "logger": "_version",
     "finder": "_early_exit",
+    "pruning": "_original_layers",
     "pl.loops.fit_loop": "_set_sampler_epoch",
     "pl.overrides.distributed": "_IndexBatchSamplerWrapper",
     "pl.trainer.call": "_call_callback_hooks _call_lightning_module_hook _call_teardown_hook _interrupt",
@@ -67,7 +68,7 @@ SINCE_LIGHTNING_2_6 = {
     "trainer": "_last_val_time",
 }
 OF_TORCH = {
-    "attention": "_buffers _forward_hooks _forward_pre_hooks _reset_parameters",
+    "attention": "_buffers _forward_hooks _forward_pre_hooks _modules _parameters _reset_parameters",
     "compiled": "_torchdynamo_orig_callable",
     "disabled": "_torchdynamo_disable",
     "ddp": "_inside_ddp_forward _remove_autograd_hooks",
@@ -80,15 +81,17 @@ OF_TORCH = {
     "sharded": "_fsdp_use_orig_params _get_fsdp_state _is_fsdp_managed_module",
     "sharding": "_post_forward_hook_handle _pre_forward_hook_handle",
     "storage": "_untyped_storage",
-    "tensor": "_backward_hooks _post_accumulate_grad_hooks _version",
+    "tensor": "_backward_hooks _post_accumulate_grad_hooks",
     "torch.autograd.Variable": "_execution_engine",
     "torch.distributed._composable_state": "_module_state_mapping",
     "torch.distributed.distributed_c10d": "_abort_process_group _get_default_group _world",
     "torch.nn.modules.batchnorm": "_BatchNorm",
+    "torch.utils": "_pytree",
 }
 SINCE_TORCH_2_11 = {"mesh": "_pg_registry"}
 OF_THE_OTHERS = {
-    "metric": "_computed _defaults _reductions _should_unsync _to_sync _update_count",
+    "metric": "_cache _computed _defaults _device _enable_grad _reductions _should_unsync _to_sync _update_count "
+    "_update_signature",
     "ray.experimental.internal_kv": "_internal_kv_del _internal_kv_get _internal_kv_list _internal_kv_put",
     "ray.train._internal.storage.StorageContext": "_update_checkpoint_index",
     "sys": "_current_frames",
@@ -116,6 +119,7 @@ def test_lightning_has_each_name_on_its_object(pl):
             objects = {"strategy": pl.strategies.DDPStrategy(), "finder": pl.callbacks.LearningRateFinder()}
             objects["closure"] = self.trainer.fit_loop.epoch_loop.automatic_optimization._make_closure({}, None, 0)
             objects["wrapper"] = self.optimizers()
+            objects["pruning"] = pl.callbacks.ModelPruning("l1_unstructured")
             objects["logger"] = pl.loggers.CSVLogger(".")
             entry = self.trainer._results["training_step.train_loss"]
             self.gone = [gone(each, trainer=self.trainer, pl=pl, entry=entry, **objects) for each in table]

@@ -53,7 +53,7 @@ def is_a_large_weight(node: Node) -> bool:
 def state_of(node: Node) -> Any:
     """An array itself, and otherwise bytes. None for what cannot be pickled."""
     if isinstance(obj := node.obj, torch.Tensor):
-        return obj.detach().to_local() if isinstance(obj, DTensor) else obj.detach()
+        return (obj.to_local() if isinstance(obj, DTensor) else obj).detach()
     if node.kind is Kind.ARRAY:
         return obj
     with suppress(Exception):

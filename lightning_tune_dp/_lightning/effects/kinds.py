@@ -5,10 +5,12 @@ import enum
 import inspect
 import random
 import sys
+import weakref
 from collections import deque
-from collections.abc import Iterator
-from functools import lru_cache, partial
+from collections.abc import Callable, Iterator
+from functools import partial, wraps
 from types import BuiltinMethodType, CellType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -76,11 +78,28 @@ _OF_THE_TRAINER = {"callbacks", "datamodule", "num_sanity_val_steps", "should_st
 OF_EVERY_MODULE = frozenset(vars(nn.Module()))
 
 
+T = TypeVar("T")
+
+
+def _for_each_class(function: Callable[[type], T]) -> Callable[[type], T]:
+    """A cache that does not keep a trial's classes alive, since their closures may hold its data."""
+    answers: dict[int, T] = {}
+
+    @wraps(function)
+    def cached(cls: type) -> T:
+        if id(cls) not in answers:
+            answers[id(cls)] = function(cls)
+            weakref.finalize(cls, answers.pop, id(cls), None).atexit = False
+        return answers[id(cls)]
+
+    return cached
+
+
 def home_of(cls: type) -> str:
     return f"{cls.__module__}."
 
 
-@lru_cache(maxsize=4096)
+@_for_each_class
 def kind_of(cls: type) -> Kind:
     if kind := next((kind for bases, kind in _BY_BASE_CLASS if issubclass(cls, bases)), None):
         return kind
@@ -106,7 +125,7 @@ def _is_written_in_python(cls: type) -> bool:
     return has_room and not any(inspect.isbuiltin(vars(base).get("__new__")) for base in cls.__mro__[:-1])
 
 
-@lru_cache(maxsize=4096)
+@_for_each_class
 def can_hold_state(cls: type) -> bool:
     """In attributes of the class itself."""
     frameworks = (*_LIGHTNING, *_OUTSIDE, *_CONSTANT, "torch.", "torchmetrics.", "pandas.")
@@ -114,13 +133,13 @@ def can_hold_state(cls: type) -> bool:
     return not (is_pythons or home_of(cls).startswith(frameworks))
 
 
-@lru_cache(maxsize=4096)
+@_for_each_class
 def slots_of(cls: type) -> list[str]:
     members = (vars(base).items() for base in cls.__mro__ if "__slots__" in vars(base))
     return [name for items in members for name, value in items if inspect.ismemberdescriptor(value)]
 
 
-@lru_cache(maxsize=4096)
+@_for_each_class
 def hidden_in(cls: type) -> frozenset[str]:
     """The attributes that Lightning and torchmetrics keep for themselves on an object of the user's."""
     bases = [base for base in cls.__mro__ if home_of(base).startswith(_LIGHTNING)]

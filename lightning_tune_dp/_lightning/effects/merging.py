@@ -2,14 +2,14 @@
 
 import copy
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from lightning_tune_dp._lightning.effects.record import Record
 from lightning_tune_dp._lightning.effects.stand_ins import Write
 from lightning_tune_dp._lightning.effects.walk import Address, Node
 
-Writes = Mapping[Address, list[Write]]
+Writes = dict[Address, list[Write]]
 Keys = tuple[Any, ...]
 
 
@@ -47,7 +47,8 @@ def shares(written: dict[Keys, tuple[Any, Any]], everyone: list[Writes], rank: i
     own_writes, first_writes = _by_container([everyone[rank]]), _by_container(everyone)
     containers = {id(container) for container, _ in written.values()}
     for keys, (container, own) in written.items():
-        own, example = type(own)() if rank and not isinstance(own, dict) else own, []
+        own = type(own)() if rank and not isinstance(own, dict) else own
+        example: list[Any] = []
         for write in own_writes[keys]:
             _apply(own, write)
         for write in first_writes[keys]:

@@ -118,7 +118,8 @@ class Record:
 
     def _stand_in_for(self, node: Node) -> Any:
         """None if it is to stay as it is."""
-        obj, made = node.obj, None
+        obj = node.obj
+        made: Any = None
         if id(obj) in self._stand_ins or id(obj) in self.nodes or self._stands_in is None:
             return self._stand_ins.get(id(obj))
         if type(obj) is tuple:

@@ -181,6 +181,8 @@ def is_constant(value: Any) -> bool:
 
 def can_change(value: Any) -> bool:
     kind = kind_of(type(value))
+    if kind is Kind.TUPLE:
+        return not _PLAIN.issuperset(map(type, value))
     if kind is Kind.FUNCTION or kind is Kind.MODULE:
         return is_users(value)
     return kinds.can_hold_state(value) if kind is Kind.CLASS else kind is not Kind.CONSTANT and kind is not Kind.OUTSIDE
@@ -233,6 +235,7 @@ def is_long(node: Node) -> bool:
 
 def is_costly(value: Any) -> bool:
     """To save. Layers and code are saved anyway, and do not count."""
+    found = False
 
     def is_apart(node: Node) -> bool:
         nonlocal found
@@ -241,7 +244,6 @@ def is_costly(value: Any) -> bool:
         found |= issubclass(type(node.obj), torch.utils.data.Dataset | DataLoader)
         return found or is_code(node) or issubclass(type(node.obj), nn.Module)
 
-    found = False
     return next(islice(walk([Node(value, None, "")], {}, is_apart), 128, None), None) is not None or found
 
 

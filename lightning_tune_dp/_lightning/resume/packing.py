@@ -43,7 +43,8 @@ class Packing:
         return None
 
     def dumps(self, moment: str, value: Any) -> Packed:
-        file, tensors, nodes = io.BytesIO(), {}, self._record.nodes
+        file, nodes = io.BytesIO(), self._record.nodes
+        tensors: dict[str, torch.Tensor] = {}
         named = {id(obj): name for name, obj in self._named().items() if obj is not None}
         memory = {memory_of(node.obj): node for node in nodes.values() if type(node.obj) in _TENSORS}
         seen: dict[int, tuple[Any, Any]] = {}
@@ -54,7 +55,7 @@ class Packing:
             if tensor.numel() and memory_of(tensor) and (base := memory.get(memory_of(tensor))) is not None:
                 offset = tensor.storage_offset() - base.obj.storage_offset()
                 return "view", base.address.keys, offset, tuple(tensor.shape), tensor.stride()
-            tensors[name := f"{moment} {len(tensors)} {digest(tensor).hex()}"] = tensor.detach().to("cpu", copy=True)
+            tensors[name := f"{moment} {len(tensors)} {digest(tensor)!r}"] = tensor.detach().to("cpu", copy=True)
             return "tensor", name, tensor.is_cuda, tensor.requires_grad and tensor.is_leaf, type(tensor) is nn.Parameter
 
         class Pickler(cloudpickle.Pickler):  # type: ignore[misc]

@@ -75,13 +75,15 @@ class Snapshots:
             self._changes.close()
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"stored_changes": None, "_changes_at": {}}
+        return vars(self) | {"stored_changes": self.stored_changes and {}, "_changes_at": {}}
 
     def take_changes(self) -> None:
         """Every rank calls this. After training the model may have left its device, so the last ones stay."""
         if not self._is_training:
             return
-        own, unstored, weights = dict(self._changes_at), [], []
+        own = dict(self._changes_at)
+        unstored: list[str] = []
+        weights: list[str] = []
         if self._changes is not None:
             own["now"], unstored = self._changes.pack("now")
             weights = self._changes.replaced_weights()

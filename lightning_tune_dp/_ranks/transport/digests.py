@@ -1,5 +1,6 @@
 """A few bytes that tell whether a value has changed, or whether two ranks hold equal ones."""
 
+import ctypes
 import hashlib
 import pickle
 import zlib
@@ -16,37 +17,45 @@ _ROW = 1021
 
 def digest(value: Any) -> bytes:
     hasher = hashlib.blake2b(digest_size=16)
-    digester = _Digester(SimpleNamespace(write=hasher.update), hasher)
-    digester.fast = True  # no memo, which would tell equal objects from identical ones
     with suppress(Exception):  # what was hashed so far still tells most values apart
+        if _is_an_array(value):  # a dataset may have a million, and a pickler takes longer to make than one to read
+            return _digest_of_array(value)
+        digester = _Digester(SimpleNamespace(write=hasher.update), protocol=5)
+        digester.fast = True  # no memo, which would tell equal objects from identical ones
         digester.dump(value)
     return hasher.digest()
 
 
 class _Digester(pickle.Pickler):
-    def __init__(self, file: Any, hasher: Any) -> None:
-        super().__init__(file, protocol=5)
-        self._hasher = hasher
-
     def reducer_override(self, obj: Any) -> Any:
-        if isinstance(obj, torch.Tensor):  # the pickle of a tensor holds its address
-            self._hasher.update(b"%d" % zlib.crc32(_bytes_of(obj)))
-        elif isinstance(obj, np.ndarray) and not obj.dtype.hasobject:
-            self._hasher.update(b"%d" % zlib.crc32(np.ascontiguousarray(obj).reshape(-1).view(np.uint8).data))
-        elif isinstance(obj, type | FunctionType) and obj is not str:  # a local one has no importable name
+        if _is_an_array(obj):  # the pickle of a tensor holds its address
+            return str, (_digest_of_array(obj),)
+        if isinstance(obj, type | FunctionType) and obj is not str:  # a local one has no importable name
             return str, (obj.__qualname__,)
-        else:
-            return NotImplemented
-        return str, (f"{tuple(obj.shape)} {obj.dtype}",)
+        return NotImplemented
+
+
+def _is_an_array(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) or (isinstance(value, np.ndarray) and not value.dtype.hasobject)
+
+
+def _digest_of_array(array: Any) -> bytes:
+    is_numpy = isinstance(array, np.ndarray)
+    content = np.ascontiguousarray(array).reshape(-1).view(np.uint8).data if is_numpy else _bytes_of(array)
+    return f"{zlib.crc32(content)} {tuple(array.shape)} {array.dtype}".encode()
 
 
 def _bytes_of(tensor: torch.Tensor) -> Any:
-    tensor = tensor.detach().dequantize() if tensor.is_quantized else tensor.detach().to_dense()
-    flat = tensor.resolve_conj().contiguous().reshape(-1)
-    flat = flat if flat.stride() == (1,) else flat.new_empty(flat.shape).copy_(flat)
+    if tensor.is_quantized or tensor.layout != torch.strided:
+        tensor = tensor.dequantize() if tensor.is_quantized else tensor.to_dense()
+    flat = tensor.detach().resolve_conj().resolve_neg().contiguous()
     if flat.is_cuda and flat.nbytes > 2**20:
-        words = flat.view({1: torch.uint8, 2: torch.int16}.get(flat.element_size(), torch.int32))
+        words = flat.view(-1).view({1: torch.uint8, 2: torch.int16}.get(flat.element_size(), torch.int32))
         rows, rest = words.split([len(words) - len(words) % _ROW, len(words) % _ROW])
         tables = (each.long() for each in rows.view(-1, _ROW).split(4096))  # a few at a time, for the card's memory
         flat = torch.cat([rest.long(), *(table.sum(axis) for table in tables for axis in (0, 1))])
-    return flat.cpu().view(torch.uint8).numpy()
+    if not (flat := flat.cpu()).data_ptr():  # it is empty, or a subclass that keeps its values elsewhere
+        return b""
+    content = (ctypes.c_char * flat.nbytes).from_address(flat.data_ptr())  # after `numpy()` it could not be resized
+    content.owner = flat  # type: ignore[attr-defined]
+    return content
