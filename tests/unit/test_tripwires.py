@@ -36,10 +36,12 @@ def test_each_use_is_heard_and_the_names_stay_as_they_were(use, kind):
     names, function = list(namespace), getattr(module, use)
     for _ in range(1000):  # Python specializes code that has run often
         function(owner)
-    with tripwires.laid(namespace, {"table": lambda: heard.append(1)}):
-        for _ in range(1000):
+    with tripwires.laid(namespace, {"table": lambda: heard.append(tripwires.place_of_use())}):
+        for _ in range(1100):
+            heard.clear()
+            tripwires.rearm(namespace)
             function(owner)
-    assert len(heard) == 1000
+            assert len(set(heard)) == 1
     assert (list(namespace), set(map(type, namespace))) == (names, {str})
 
 

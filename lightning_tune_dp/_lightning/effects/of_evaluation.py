@@ -46,12 +46,18 @@ class _Attribute:
 
     @contextmanager
     def in_batch(self, position: int) -> Iterator[None]:
-        before, at_each_use = self._value(), []
-        with tripwires.laid(self.namespace.obj, {self.key: lambda: at_each_use.append(self._value() is before)}):
+        before, first_use, is_read = self._value(), None, None
+
+        def note_use() -> None:
+            """A tripwire cannot tell a read from an assignment. But the value that the next use finds can."""
+            nonlocal first_use, is_read
+            if is_read is None and (first_use := first_use or tripwires.place_of_use()) != tripwires.place_of_use():
+                is_read = self._value() is before
+
+        with tripwires.laid(self.namespace.obj, {self.key: note_use}):
             yield
         after = self._value()
-        # A tripwire cannot tell a read from an assignment. But the value that the next use finds can.
-        if before is ABSENT or (at_each_use and [*at_each_use, after is before][1]):
+        if before is ABSENT or is_read or (first_use and after is before):
             self.last_read = position
         if after is not before:
             write = ("pop", (self.key, None)) if after is ABSENT else ("__setitem__", (self.key, after))

@@ -5,6 +5,7 @@ So the key is swapped for one that is equal, and that calls its listeners when i
 """
 
 import codecs
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -44,6 +45,18 @@ def _swap_keys(namespace: dict[str, Any], new: Mapping[str, str]) -> None:
     """In their order, and within one call into C, so that no other thread finds a name missing."""
     keys = list(namespace)
     namespace.update(zip([new.get(str(key), key) for key in keys], map(namespace.pop, keys), strict=True))
+
+
+def rearm(namespace: dict[str, Any]) -> None:
+    """Python 3.10 remembers where it has found a module's variable, until that dict changes."""
+    namespace["__rearmed__"] = None
+    del namespace["__rearmed__"]
+
+
+def place_of_use() -> tuple[int, int]:
+    """In a listener. Python may look a name up twice for one use, as it tries to speed that code up."""
+    frame = sys._getframe(3)
+    return id(frame), frame.f_lasti
 
 
 def copy_without(namespace: dict[str, Any]) -> dict[str, Any]:

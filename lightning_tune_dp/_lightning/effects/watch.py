@@ -56,6 +56,7 @@ class Watch:
         self.after_waking: Callable[[], None] = lambda: None
         self._leaves_out = leaves_out
         self._is_asleep: dict[tuple[int, str], bool] = {}
+        self._variables: list[dict[str, Any]] = []
         self._wires, self._pid = ExitStack(), os.getpid()
 
     def close(self) -> None:
@@ -63,6 +64,8 @@ class Watch:
 
     @contextmanager
     def of_batch(self, position: int) -> Iterator[None]:
+        for variables in self._variables:
+            tripwires.rearm(variables)
         with replaced(self, "position", position):
             yield
 
@@ -86,6 +89,7 @@ class Watch:
         for parent, keys in drowsy.items():
             listeners = {key: partial(self._trip, parent, key) for key in keys}
             self._wires.enter_context(tripwires.laid(parent.obj, listeners))
+            self._variables += [parent.obj] if parent.key is walk.GLOBALS else []
 
     def _trip(self, namespace: Node, key: str) -> None:
         if self.position is not None and self._is_asleep[id(namespace.obj), key] and os.getpid() == self._pid:
