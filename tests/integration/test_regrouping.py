@@ -338,11 +338,18 @@ class Correlating(Regression):
         return self.loss(batch)
 
 
+def test_a_metric_of_running_moments_moves_with_the_fit():
+    trainer_for(PL, None, max_epochs=2).fit(expected := build(PL, Correlating), loader(24, 6))
+    with moving() as script:
+        trainer_for(PL, 1, split=True, max_epochs=2).fit(model := build(PL, Correlating), loader(24, 6))
+    assert {1, 2} <= set(script.sizes)
+    assert model.pearson.compute() == pytest.approx(expected.pearson.compute(), abs=1e-6)
+
+
 @pytest.mark.parametrize(
     ("mixin", "data", "options", "reason"),
     [
         (Locked, "shuffled", {}, "`model.lock` (lock) cannot be pickled"),
-        (Correlating, "shuffled", {}, "`model.pearson` has a state for each rank"),
         (Regression, "stream", {}, "could not take up its training loader"),
         (Regression, "stateful", {}, "could not take up its training loader"),
         (Regression, "shuffled", {"use_distributed_sampler": False}, "would add to the batch"),

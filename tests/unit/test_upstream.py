@@ -77,6 +77,7 @@ OF_TORCH = {
     "group": "_device_types _get_backend",
     "loader._iterator": "_shutdown_workers _workers",
     "optimizer.step": "_wrapped_by_lr_sched",
+    "rnn": "_flat_weight_refs _flat_weights",
     "scheduler": "_schedulers",
     "sharded": "_fsdp_use_orig_params _get_fsdp_state _is_fsdp_managed_module",
     "sharding": "_post_forward_hook_handle _pre_forward_hook_handle",
@@ -101,6 +102,7 @@ OF_THE_OTHERS = {
     "optuna.progress_bar": "_ProgressBar",
     "optuna.storages": "_heartbeat",
     "omegaconf.basecontainer.BaseContainer": "_resolvers",
+    "config": "_flags_cache",
     "hydra.core.singleton.Singleton": "_instances",
 }
 NO_ATTRIBUTES = {"_hooks", "_loops", "_registry", "_skip_once", "_upstream", "_restart_loaders"}
@@ -136,6 +138,7 @@ def test_torch_has_each_name_on_its_object():
         iter(data := loader(2, 2, num_workers=1, persistent_workers=True))
         missing = gone(
             OF_TORCH | (SINCE_TORCH_2_11 if torch.__version__ >= "2.11" else {}),
+            rnn=nn.GRU(1, 1),
             attention=nn.MultiheadAttention(2, 1),
             compiled=torch.compile(lambda: None, backend="eager"),
             disabled=torch.compiler.disable(lambda: None),
@@ -162,7 +165,8 @@ def test_torch_has_each_name_on_its_object():
 def test_the_other_libraries_have_each_name_on_its_object():
     trial = optuna.create_study(sampler=optuna.samplers.GridSampler({"x": [0]})).ask()
     modules = {"ray": ray, "sys": sys, "optuna": optuna, "omegaconf": omegaconf, "hydra": hydra}
-    assert gone(OF_THE_OTHERS, metric=torchmetrics.SumMetric(), trial=trial, **modules) == []
+    config = sys.modules["omegaconf"].OmegaConf.create()
+    assert gone(OF_THE_OTHERS, metric=torchmetrics.SumMetric(), trial=trial, config=config, **modules) == []
 
 
 def private_names(path):

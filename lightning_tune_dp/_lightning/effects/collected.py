@@ -7,7 +7,7 @@ changes are only found and named, since nobody can tell a sum from a maximum fro
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from lightning_tune_dp._lightning.effects import merging
@@ -18,6 +18,7 @@ from lightning_tune_dp._lightning.effects.record import Change, Record
 from lightning_tune_dp._lightning.effects.stand_ins import Write
 from lightning_tune_dp._lightning.effects.user_code import Reading
 from lightning_tune_dp._lightning.effects.walk import Address, Node
+from lightning_tune_dp._ranks.transport import unpicklable
 from lightning_tune_dp._ranks.transport.channel import Channel
 from lightning_tune_dp._ranks.transport.digests import digest
 
@@ -30,7 +31,8 @@ class Report:
     """A digest of the new value."""
     metrics: dict[Address, Share]
     details: Any
-    writes: dict[Address, bytes] = field(default_factory=dict)
+    writes: bytes = b""
+    """In one pickle, since an entry may be in several containers."""
 
 
 class Collected:
@@ -69,16 +71,14 @@ class Collected:
         writes, changes, details = self._own_work()
         places = {place.address: place.obj for place in _places_of(changes)}
         own = Report({address: digest(new) for address, new in places.items()}, self._metrics.own_shares(), details)
-        for address, entries in writes.items():
-            try:
-                own.writes[address] = self._channel.pack(entries)
-            except Exception:  # what cannot be pickled cannot be merged
-                own.changed[address] = digest(self._channel.rank)
+        try:
+            own.writes = self._channel.pack(writes)
+        except Exception:  # what cannot be pickled cannot be merged
+            for address in [address for address, entries in writes.items() if not unpicklable.pickles(entries)]:
+                own.changed[address] = digest((self._channel.rank, len(writes.pop(address))))
+            own.writes = self._channel.pack(writes)
         self._reports = self._channel.gather(own, "comparing what the steps have changed")
-        self._writes = [
-            writes if report is own else {key: self._channel.unpack(each) for key, each in report.writes.items()}
-            for report in self._reports
-        ]
+        self._writes = [writes if each is own else self._channel.unpack(each.writes) for each in self._reports]
         changed = {address for report in self._reports for address in report.changed}
         self._unmerged = self._conflicts(changed) | self._metrics.inexact([each.metrics for each in self._reports])
         self._leave_out(changed | self._unmerged)

@@ -3,6 +3,7 @@
 import array
 import enum
 import inspect
+import io
 import random
 import sys
 import weakref
@@ -17,7 +18,7 @@ import torch
 from torch import nn
 from torchmetrics import Metric
 
-from lightning_tune_dp._ranks.internals import torchmetrics_internals
+from lightning_tune_dp._ranks.internals import hydra_internals, torch_internals, torchmetrics_internals
 from lightning_tune_dp._ranks.process import randomness
 
 
@@ -66,7 +67,7 @@ _BY_BASE_CLASS: list[tuple[type | tuple[type, ...], Kind]] = [
     (tuple, Kind.TUPLE),
     ((torch.Tensor, np.ndarray), Kind.ARRAY),
     (randomness.GENERATORS, Kind.GENERATOR),
-    ((bytearray, array.array), Kind.SEALED),
+    ((bytearray, array.array, io.StringIO, io.BytesIO), Kind.SEALED),
     ((nn.Module, SimpleNamespace), Kind.OBJECT),
     (type, Kind.CLASS),
     (ModuleType, Kind.MODULE),
@@ -107,7 +108,7 @@ def kind_of(cls: type) -> Kind:
     if from_lightning := {base.__name__ for base in cls.__mro__ if home_of(base).startswith(_LIGHTNING)}:
         is_users_callback = "Callback" in from_lightning and not home.startswith((*_LIGHTNING, *_OUTSIDE))
         return Kind.OBJECT if is_users_callback or from_lightning & {"LightningDataModule", "Trainer"} else Kind.OUTSIDE
-    if any(each.startswith(_OUTSIDE) for each in homes):
+    if any(each.startswith(_OUTSIDE) for each in homes) and cls.__name__ != "Table":  # W&B's collects results
         return Kind.OUTSIDE
     if home.startswith(_CONSTANT):
         return Kind.CONSTANT
@@ -141,13 +142,18 @@ def slots_of(cls: type) -> list[str]:
 
 @_for_each_class
 def hidden_in(cls: type) -> frozenset[str]:
-    """The attributes that Lightning and torchmetrics keep for themselves on an object of the user's."""
+    """The attributes that libraries keep for themselves on an object of the user's."""
     bases = [base for base in cls.__mro__ if home_of(base).startswith(_LIGHTNING)]
     members = [getattr(member, "fget", member) for base in bases for member in vars(base).values()]
     codes = [inspect.unwrap(member).__code__ for member in members if isinstance(member, FunctionType)]
-    names = {name for code in codes for name in code.co_names if name.startswith("_")}
+    is_a_bar = any(base.__name__ == "ProgressBar" for base in bases)
+    names = {name for code in codes for name in code.co_names if is_a_bar or name.startswith("_")}
     if bases:
         names |= _OF_THE_TRAINER if bases[-1].__name__ == "Trainer" else {"trainer", "log", "log_dict"}
     if issubclass(cls, Metric):
         names |= torchmetrics_internals.NO_STATE
+    if issubclass(cls, nn.RNNBase):
+        names |= torch_internals.CACHES_OF_AN_RNN
+    if home_of(cls).startswith("omegaconf."):
+        names |= hydra_internals.CACHES_OF_A_CONFIG
     return frozenset(names - OF_EVERY_MODULE - {"_hparams"})

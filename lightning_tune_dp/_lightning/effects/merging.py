@@ -37,7 +37,7 @@ def replay(record: Record, everyone: list[Writes], *, keeps_copies: bool) -> dic
         node = tops[address]
         for key in write.keys:
             node = Node(node.obj[key], node, key)
-        if keeps_copies and not node.is_namespace and (keys := (*address.keys, *write.keys)) not in written:
+        if keeps_copies and not node.holds_attributes and (keys := (*address.keys, *write.keys)) not in written:
             written[keys] = node.obj, copy.copy(node.obj)
         _apply(node.obj, write)
     return written

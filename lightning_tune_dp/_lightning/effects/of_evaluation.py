@@ -5,10 +5,13 @@ Stand-ins and tripwires tell that of containers and attributes. Whatever else ha
 """
 
 import math
+import operator
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from itertools import permutations
 from typing import Any, NamedTuple
+
+from torch import nn
 
 from lightning_tune_dp._lightning.effects import copies, kinds, tripwires, walk
 from lightning_tune_dp._lightning.effects.collected import Collected
@@ -51,7 +54,10 @@ class _Attribute:
         def note_use() -> None:
             """A tripwire cannot tell a read from an assignment. But the value that the next use finds can."""
             nonlocal first_use, is_read
-            if is_read is None and (first_use := first_use or tripwires.place_of_use()) != tripwires.place_of_use():
+            if is_read is not None:
+                return
+            place = tripwires.place_of_use(nn.Module.__setattr__.__code__)
+            if (first_use := first_use or place) != place:
                 is_read = self._value() is before
 
         with tripwires.laid(self.namespace.obj, {self.key: note_use}):
@@ -85,7 +91,9 @@ class OfEvaluation(Collected):
             return copies.mark_of(node) if copies.is_a_large_weight(node) else copies.copy_of(node, on_the_host=True)
 
         def stands_in(node: Node) -> bool:
-            is_wanted = node.kind is kinds.Kind.ITERATOR or not node.obj or habits.grows(node)
+            """An empty container is likely to collect something, unless it is a setting of a layer."""
+            is_of_a_layer = isinstance(node.owner, nn.Module) and node.owner is not reach.roots["model"]
+            is_wanted = node.kind is kinds.Kind.ITERATOR or not (node.obj or is_of_a_layer) or habits.may_grow(node)
             return is_wanted and node.key not in is_risky
 
         super().__init__(reach, Record(reach, save, stands_in=stands_in, is_to_be_merged=True), hooks, metrics, channel)
@@ -93,6 +101,9 @@ class OfEvaluation(Collected):
             self._gathering = [code for code in self._later if code.is_written_for_ddp]
         self.can_stop, self._saved = can_stop, 0
         self._attributes: list[_Attribute] = []
+        self._values = {node: list(node.obj.values()) for node in self.record.nodes.values() if node.is_namespace}
+        self._passing: dict[tuple[Node, Any], Change] = {}
+        """A flag that one batch sets and a later one clears would not show at the end."""
         for address, key in habits.overwritten:
             with suppress(LookupError):
                 self._attributes.append(_Attribute(reach.find(address.keys), key))
@@ -115,26 +126,40 @@ class OfEvaluation(Collected):
             for attribute in self._attributes:
                 stack.enter_context(attribute.in_batch(position))
             yield
+        assigned = [node for node, old in self._values.items() if not all(map(operator.is_, node.obj.values(), old))]
+        self._values |= {node: list(node.obj.values()) for node in assigned}
+        self._passing |= {(each.node, each.key): each for each in (self.record.results(assigned) if assigned else ())}
         self.samples += samples
         self._metrics.end_batch(position)
 
     def _own_work(self) -> tuple[dict[Address, list[Write]], list[Change], _Details]:
         followed = {(id(each.namespace.obj), each.key) for each in self._attributes}
-        changes = [each for each in self.record.results() if (id(each.node.obj), each.key) not in followed]
+        found = self._passing | {(each.node, each.key): each for each in self.record.results()}
+        changes = [each for each in found.values() if (id(each.node.obj), each.key) not in followed]
         writes, last_reads = {}, {}
         for log in self.record.logs:
             if log.writes or log.last_read >= 0:
-                has_portable_keys = all(map(_has_portable_keys, log.writes))
+                is_portable = all(map(_has_portable_keys, log.writes)) and not self._holds_known(log.writes)
                 writes[log.node.address], last_reads[log.node.address] = log.writes, log.last_read
-                changes += [] if has_portable_keys else [Change(log.node, STATE, None, log.node.obj)]
+                changes += [] if is_portable else [Change(log.node, STATE, None, log.node.obj)]
         for each in self._attributes:
             address = Address(each.namespace.address.keys, Node(None, each.namespace, each.key).name)
             writes[address], last_reads[address] = each.writes, each.last_read
-        in_containers = [each for each in changes if each.node.kind in kinds.CONTAINERS and not each.node.is_namespace]
+        in_containers = [
+            each for each in changes if each.node.kind in kinds.CONTAINERS and not each.node.holds_attributes
+        ]
         grown = {each.name for each in {change.node for change in in_containers}}
-        overwritten = [(each.node.address, each.key) for each in changes if each.node.is_namespace]
+        overwritten = [(each.node.address, each.key) for each in changes if each.node.holds_attributes]
         details = _Details(last_reads, grown, overwritten, len(in_containers) < len(changes))
         return {address: each for address, each in writes.items() if each}, changes, details
+
+    def _holds_known(self, writes: list[Write]) -> bool:
+        """An object that the user holds elsewhere too would arrive as a copy."""
+        known, arguments = self.record.nodes, [write.args for write in writes]
+        found = walk.walk(
+            walk.roots({"": arguments}), {}, lambda node: walk.is_code(node) or node.kind is kinds.Kind.ARRAY
+        )
+        return any(id(node.obj) in known and node.kind is not kinds.Kind.TUPLE for node in found)
 
     def _conflicts(self, changed: set[Address]) -> set[Address]:
         if self._code.is_written_for_ddp:  # all ranks have run every step, and may have gathered what they keep

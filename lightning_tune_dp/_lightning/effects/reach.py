@@ -30,6 +30,8 @@ class Habits:
 
     grown: set[str] = field(default_factory=set)
     """The names of the containers that they add to."""
+    appended: Set[str] = frozenset()
+    """The attributes that they add to by the look of their code, which only spares a first try."""
     overwritten: dict[tuple[Address, str], None] = field(default_factory=dict)
     """The attributes that they assign to."""
     shares_the_first_batch: bool = False
@@ -38,6 +40,9 @@ class Habits:
 
     def grows(self, node: Node) -> bool:
         return bool(self.grown) and node.name in self.grown
+
+    def may_grow(self, node: Node) -> bool:
+        return (type(node.key) is str and node.key in self.appended) or self.grows(node)
 
 
 class Reach(Watch):
@@ -97,7 +102,10 @@ class Reach(Watch):
             return None if is_trained or self.is_a_shard(node) else self._save_if_it_changes(node)
 
         def stands_in(node: Node) -> bool:
-            return node.kind is Kind.ITERATOR or walk.is_long(node)
+            """Not for a setting or a list of names, which code may well pass to a library that checks its type."""
+            return node.kind is Kind.ITERATOR or (
+                walk.is_long(node) and (len(node.obj) > 1024 or self.habits.may_grow(node))
+            )
 
         return Record(self, save, stands_in=stands_in if can_be_redone and self.habits.takes_stand_ins else None)
 

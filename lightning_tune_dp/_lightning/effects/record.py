@@ -122,7 +122,7 @@ class Record:
         made: Any = None
         if id(obj) in self._stand_ins or id(obj) in self.nodes or self._stands_in is None:
             return self._stand_ins.get(id(obj))
-        if type(obj) is tuple:
+        if type(obj) is tuple and not walk.is_long(node):
             members = [Node(each, node, index) for index, each in enumerate(obj)]
             replaced = list(map(self._stand_in_for, members))
             if any(each is not None for each in replaced):
@@ -137,19 +137,19 @@ class Record:
             made = self._stand_ins[id(obj)] = stand_ins.make(node, log)
         return made
 
-    def changes(self) -> Iterator[Change]:
+    def changes(self, among: list[Node] | None = None) -> Iterator[Change]:
         """Other than those in the stand-ins' logs."""
-        for node in list(self.nodes.values()):
+        for node in list(self.nodes.values()) if among is None else among:
             if (before := node.content) is not None and not holds(now := node.read(), before):
                 yield from _changes_in(node, before, now)
-        for node, saved in list(self.saved.items()):
+        for node, saved in list(self.saved.items()) if among is None else ():
             if not saved.holds_for(node):
                 yield Change(node, STATE, saved, node.obj)
 
-    def results(self) -> list[Change]:
+    def results(self, among: list[Node] | None = None) -> list[Change]:
         """The changes that a result could depend on, other than those of metric objects."""
         found = [Change(log.node, WHOLE, None, log.node.obj) for log in self.logs if log.is_bypassed]
-        for change in self.changes():
+        for change in self.changes(among):
             is_array = kind_of(type(change.old)) is kind_of(type(change.new)) is Kind.ARRAY
             is_void = change.is_of_a_handle or (is_array and digest(change.old) == digest(change.new))
             if not (is_void or any(node.is_metric_state for node in change.place.lineage())):
@@ -224,13 +224,14 @@ def _changes_in(node: Node, before: Any, now: Any) -> Iterator[Change]:
         return
     for key in before | now:
         old, new = before.get(key, ABSENT), now.get(key, ABSENT)
-        if not (_is_same(old, new) or _is_not_the_users(old) or _is_not_the_users(new)):
+        if not (_is_same(old, new) or _is_not_the_users(node, old) or _is_not_the_users(node, new)):
             yield Change(node, key, old, new)
 
 
-def _is_not_the_users(value: Any) -> bool:
-    """We wrap hooks, and FSDP swaps its shards in and out."""
-    return is_seam(value) or isinstance(value, DTensor)
+def _is_not_the_users(holder: Node, value: Any) -> bool:
+    """We wrap hooks. FSDP adds its own as it goes, and swaps its shards in and out."""
+    is_a_hook = holder.is_of_every_module and holder.key not in torch_internals.TABLES
+    return is_seam(value) or isinstance(value, DTensor) or (is_a_hook and torch_internals.is_a_hook_of_fsdp(value))
 
 
 def holds(one: Any, other: Any) -> bool:

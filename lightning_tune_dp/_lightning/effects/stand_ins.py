@@ -4,7 +4,7 @@ A stand-in passes each call on to the real object. Its log notes the calls that 
 it was last read. So the cost goes with what the step changes, and not with the container's size.
 
 It is no subclass of the container, since C code would read such a one unseen. C code that insists on a real list
-raises a TypeError, at which the step is undone and run again without stand-ins.
+raises an error, at which the step is undone and run again without stand-ins.
 """
 
 import copy
@@ -110,51 +110,51 @@ def make(node: Node, log: Log) -> "StandIn":
 
 
 def is_closed(value: Any) -> bool:
-    return issubclass(type(value), StandIn | TupleStandIn) and not value._log.is_open
+    return issubclass(type(value), StandIn | TupleStandIn) and not value.log.is_open
 
 
 def real_of(value: Any) -> Any:
     while issubclass(type(value), StandIn | TupleStandIn):
-        value = value._real
+        value = value.real
     return value
 
 
 class StandIn:
-    __slots__ = ("_log", "_real")
+    __slots__ = ("log", "real")
 
     def __init__(self, real: Any, log: Log) -> None:
-        self._real, self._log = real, log
+        self.real, self.log = real, log
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
         """For `isinstance`."""
-        return type(self._real)
+        return type(self.real)
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self._real, name)
+        return getattr(self.real, name)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        self._log.note_read()
-        return copy.copy, (self._real,)
+        self.log.note_read()
+        return copy.copy, (self.real,)
 
     def successor(self) -> Any:
         """What takes its place in the end."""
-        return self._real
+        return self.real
 
 
 class TupleStandIn(tuple[Any, ...]):
     """A tuple with stand-ins among its members."""
 
-    _real: tuple[Any, ...]
-    _log: Log
+    real: tuple[Any, ...]
+    log: Log
 
     def successor(self) -> Any:
-        return self._real
+        return self.real
 
     @classmethod
     def of(cls, real: tuple[Any, ...], members: list[Any]) -> "TupleStandIn":
         made = cls(own if stand_in is None else stand_in for own, stand_in in zip(real, members, strict=True))
-        made._real, made._log = real, next(each._log for each in members if each is not None)
+        made.real, made.log = real, next(each.log for each in members if each is not None)
         return made
 
 
@@ -164,11 +164,11 @@ class MethodStandIn(StandIn):
     __slots__ = ("_of",)
 
     def __init__(self, real: Any, of: StandIn) -> None:
-        super().__init__(real, of._log)
+        super().__init__(real, of.log)
         self._of = of
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return getattr(self._of, self._real.__name__)(*args, **kwargs)
+        return getattr(self._of, self.real.__name__)(*args, **kwargs)
 
 
 class IteratorStandIn(StandIn):
@@ -181,21 +181,21 @@ class IteratorStandIn(StandIn):
         self._undone: deque[Any] = deque()
 
     def __getattr__(self, name: str) -> Any:
-        if self._log.is_open and callable(getattr(self._real, name)):
-            raise TypeError(f"`{self._log.node.name}.{name}` cannot be undone")
-        return getattr(self._real, name)
+        if self.log.is_open and callable(getattr(self.real, name)):
+            raise TypeError(f"`{self.log.node.name}.{name}` cannot be undone")
+        return getattr(self.real, name)
 
     def __iter__(self) -> "IteratorStandIn":
         return self
 
     def __next__(self) -> Any:
-        self._log.note_read()
-        item = self._undone.popleft() if self._undone else next(self._real)
-        self._log.note_write(partial(self._undone.appendleft, item), 0, (), "__next__", ())
+        self.log.note_read()
+        item = self._undone.popleft() if self._undone else next(self.real)
+        self.log.note_write(partial(self._undone.appendleft, item), 0, (), "__next__", ())
         return item
 
     def successor(self) -> Any:
-        return chain(self._undone, self._real) if self._undone else self._real
+        return chain(self._undone, self.real) if self._undone else self.real
 
 
 class ContainerStandIn(StandIn):
@@ -207,8 +207,8 @@ class ContainerStandIn(StandIn):
         self._node, self._keys = node, keys
 
     def __getattr__(self, name: str) -> Any:
-        is_method = callable(getattr(type(self._real), name, None))
-        return partial(self._call, name) if is_method else getattr(self._real, name)
+        is_method = callable(getattr(type(self.real), name, None))
+        return partial(self._call, name) if is_method else getattr(self.real, name)
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -217,11 +217,11 @@ class ContainerStandIn(StandIn):
 
     def let_escape(self) -> Any:
         """The real container, for a place in which no stand-in can be."""
-        if self._log.is_open and id(self._real) not in self._log.escaped:
-            self._log.escaped.add(id(self._real))
+        if self.log.is_open and id(self.real) not in self.log.escaped:
+            self.log.escaped.add(id(self.real))
             self._write("copy", ())
             self._call("copy")
-        return self._real
+        return self.real
 
     def __radd__(self, other: Any) -> Any:
         return other + self.copy()
@@ -231,11 +231,16 @@ class ContainerStandIn(StandIn):
         return self
 
     def __ior__(self, other: Any) -> Any:
-        self._call("update" if type(self._real) is not Counter else "__ior__", other)
+        self._call("update" if type(self.real) is not Counter else "__ior__", other)
         return self
 
     def _call(self, method: str, /, *args: Any, **kwargs: Any) -> Any:
-        real, log = self._real, self._log
+        real, log = self.real, self.log
+        if method == "__setitem__" and isinstance(real, dict) and type(args[1]) is ContainerStandIn:  # noqa: SIM102
+            if real.get(args[0]) is args[1].real:  # the end of `by_name[name] += [x]`
+                return None
+        if method == "__repr__" and log.is_open and not log.is_to_be_merged:  # a serializer may have given up on it
+            raise TypeError(f"`{log.node.name}` is a stand-in")
         args = tuple(map(_escaped, args))
         if not log.is_open:
             return getattr(real, method)(*args, **kwargs)
@@ -265,7 +270,7 @@ class ContainerStandIn(StandIn):
 
     def _look_up(self, method: str, key: Any, default: Any = None) -> Any:
         """Where that tells nothing of other batches, as in `by_name[name].append(x)`. Otherwise `ABSENT`."""
-        real, log, keys = self._real, self._log, (*self._keys, key)
+        real, log, keys = self.real, self.log, (*self._keys, key)
         if keys in log.assigned_at:
             return real.get(key, ABSENT) if log.assigned_at[keys] == log.steps.position else ABSENT
         if key not in real:
@@ -283,10 +288,10 @@ class ContainerStandIn(StandIn):
         return ContainerStandIn(node, log, keys) if is_wanted else ABSENT
 
     def _write(self, method: str, args: tuple[Any, ...], kwargs: Any = None, logged: Any = None) -> Any:
-        real, length = self._real, len(self._real)
+        real, length = self.real, len(self.real)
         way_back = _way_back(real, method, args)
         result = getattr(real, method)(*args, **kwargs or {})
-        self._log.note_write(
+        self.log.note_write(
             way_back, 0 if self._keys else len(real) - length, self._keys, method, logged or args, kwargs
         )
         return result
@@ -297,7 +302,7 @@ def _escaped(value: Any) -> Any:
 
 
 def _forwarding(method: str) -> Callable[..., Any]:
-    return lambda self, *args: self._call(method, *args) if hasattr(self._real, method) else NotImplemented
+    return lambda self, *args: self._call(method, *args) if hasattr(self.real, method) else NotImplemented
 
 
 for _name in {*_HAND_OUT_NOTHING, *_CHANGE_OTHERWISE, "__getitem__", *(f"__{each}__" for each in _OPERATORS)}:

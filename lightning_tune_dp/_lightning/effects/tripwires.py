@@ -6,8 +6,11 @@ So the key is swapped for one that is equal, and that calls its listeners when i
 
 import codecs
 import sys
+import traceback
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from itertools import islice
+from types import CodeType
 from typing import Any
 
 
@@ -53,9 +56,10 @@ def rearm(namespace: dict[str, Any]) -> None:
     del namespace["__rearmed__"]
 
 
-def place_of_use() -> tuple[int, int]:
-    """In a listener. Python may look a name up twice for one use, as it tries to speed that code up."""
-    frame = sys._getframe(3)
+def place_of_use(within: CodeType | None = None) -> tuple[int, int]:
+    """In a listener. One use may look a name up several times: Python does to speed code up, and so does `within`."""
+    frames = [frame for frame, _ in islice(traceback.walk_stack(sys._getframe(3)), 4)]
+    frame = next((each.f_back for each in frames if each.f_code is within), None) or frames[0]
     return id(frame), frame.f_lasti
 
 

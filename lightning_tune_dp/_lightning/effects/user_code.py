@@ -75,6 +75,8 @@ class Reading:
     names: set[str] = field(default_factory=set)
     measured: set[str] = field(default_factory=set)
     """Names of containers that the code reads: it looks at their length, loops over them, or passes them on."""
+    appended: set[str] = field(default_factory=set)
+    """Names of containers that it adds to."""
     variables: dict[str, Any] = field(default_factory=dict)
     """The globals and closure variables that it uses."""
     calls_torch_collective: bool = False
@@ -83,6 +85,7 @@ class Reading:
     def include(self, other: "Reading") -> None:
         self.names |= other.names
         self.measured |= other.measured
+        self.appended |= other.appended
         self.calls_torch_collective |= other.calls_torch_collective
         self.counts_ranks |= other.counts_ranks
 
@@ -211,6 +214,8 @@ def _scan(code: CodeType) -> Reading:
             continue
         if not step.opname.startswith("LOAD_FAST") and (in_len or _reads_it(after.opname, later.opname)):
             found.measured.add(name)
+        if after.argval in ("append", "extend", "add", "update", "setdefault"):
+            found.appended.add(name)
         is_on_a_local = before.opname.startswith("LOAD_FAST") and not imports_it
         if name in _ALSO_ELSEWHERE and not is_on_a_local:
             found.names.add(f"{before.argval}.")

@@ -8,6 +8,7 @@ from contextlib import suppress
 from itertools import islice
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import nn
 from torch.utils.data import DataLoader
@@ -15,7 +16,7 @@ from torchmetrics import Metric, MetricCollection
 
 from lightning_tune_dp._lightning.effects import kinds, tripwires
 from lightning_tune_dp._lightning.effects.kinds import Kind, kind_of
-from lightning_tune_dp._ranks.internals import torch_internals
+from lightning_tune_dp._ranks.internals import torch_internals, torchmetrics_internals
 from lightning_tune_dp._ranks.process.ownership import is_users
 
 ABSENT: Any = object()
@@ -50,6 +51,12 @@ class Node:
         return self.key is VARS or self.key is GLOBALS
 
     @property
+    def holds_attributes(self) -> bool:
+        return self.is_namespace or (
+            type(self.key) is str and self.key == torch_internals.BUFFERS and self.is_of_every_module
+        )
+
+    @property
     def owner(self) -> Any:
         """The object of which this is an attribute, or None."""
         return self.parent.parent.obj if self.parent and self.parent.parent and self.parent.key is VARS else None
@@ -62,7 +69,7 @@ class Node:
     @property
     def is_metric_state(self) -> bool:
         if issubclass(type(owner := self.owner), Metric | MetricCollection) and not self.is_of_every_module:
-            return bool(self.key.startswith("_") or self.key in getattr(owner, "metric_state", ()))
+            return torchmetrics_internals.is_state(owner, self.key)
         return False
 
     def lineage(self) -> Iterator["Node"]:
@@ -74,9 +81,9 @@ class Node:
 
     @property
     def address(self) -> Address:
-        return Address(tuple(node._portable_key() for node in self.lineage())[::-1], self.name)
+        return Address(tuple(node.portable_key() for node in self.lineage())[::-1], self.name)
 
-    def _portable_key(self) -> Any:
+    def portable_key(self) -> Any:
         """A key such as a layer is another object in each process."""
         if self.parent is None or self.parent.kind is not Kind.MAPPING or is_constant(self.key):
             return self.key
@@ -98,7 +105,7 @@ class Node:
         """A shallow copy of what can be assigned in it: a dict, a list or a set. None if there is no such thing."""
         obj, kind = self.obj, self.kind
         if kind is Kind.MAPPING:
-            return self._read_namespace() if self.is_namespace else dict(obj.items())
+            return self._read_namespace() if self.holds_attributes else dict(obj.items())
         if kind is Kind.SEQUENCE or kind is Kind.SET:
             return list(obj) if kind is Kind.SEQUENCE else set(obj)
         if kind is Kind.OBJECT:
@@ -135,6 +142,8 @@ class Node:
             return {VARS: object.__getattribute__(obj, "__dict__")} if type(obj).__dictoffset__ else {}
         if kind is Kind.TUPLE or kind is Kind.CLASS:
             return dict(enumerate(obj if kind is Kind.TUPLE else obj.__bases__))
+        if kind is Kind.ARRAY:
+            return dict(enumerate(obj.flat)) if isinstance(obj, np.ndarray) and obj.dtype == object else {}
         if kind is Kind.FUNCTION:
             found = dict(zip(obj.__code__.co_freevars, obj.__closure__ or (), strict=True))
             found |= {"__defaults__": obj.__defaults__, "__kwdefaults__": obj.__kwdefaults__, VARS: vars(obj)}
@@ -230,7 +239,11 @@ def is_code(node: Node) -> bool:
 
 
 def is_long(node: Node) -> bool:
-    return node.kind in kinds.CONTAINERS and len(node.obj) > 64 and not (node.is_namespace or node.is_of_every_module)
+    return (
+        (node.kind in kinds.CONTAINERS or node.kind is Kind.TUPLE)
+        and len(node.obj) > 64
+        and not (node.is_namespace or node.is_of_every_module)
+    )
 
 
 def is_costly(value: Any) -> bool:

@@ -56,6 +56,7 @@ class Watch:
         self.after_waking: Callable[[], None] = lambda: None
         self._leaves_out = leaves_out
         self._is_asleep: dict[tuple[int, str], bool] = {}
+        self._constants: dict[int, object] = {}
         self._variables: list[dict[str, Any]] = []
         self._wires, self._pid = ExitStack(), os.getpid()
 
@@ -83,7 +84,9 @@ class Watch:
                     drowsy[parent].append(node.key)
                 if self._is_asleep.get(slot):
                     return True
-            return self._leaves_out(node) or passes_over(node)
+            if is_first and node.kind is walk.Kind.TUPLE and walk.is_long(node) and walk.is_constant(node.obj):
+                self._constants[id(node.obj)] = node.obj
+            return id(node.obj) in self._constants or self._leaves_out(node) or passes_over(node)
 
         yield from walk.walk(start, seen, is_out_of_reach)
         for parent, keys in drowsy.items():

@@ -6,41 +6,49 @@ ever. As its first epoch starts, it takes back what they have done, and makes th
 
 import sys
 from collections.abc import Iterator
-from itertools import compress
 from typing import Any
 
 import torch
 from torch import nn
+from torch.optim import Optimizer
 from torch.utils.data import IterableDataset, Sampler
 from torch.utils.hooks import RemovableHandle
 
 from lightning_tune_dp._lightning.effects import copies, kinds, record, walk
-from lightning_tune_dp._lightning.effects.kinds import Kind, kind_of
-from lightning_tune_dp._lightning.effects.record import STATE, WHOLE, Change, Record
-from lightning_tune_dp._lightning.effects.walk import ABSENT, Node
+from lightning_tune_dp._lightning.effects.kinds import Kind
+from lightning_tune_dp._lightning.effects.record import STATE, Change, Record
+from lightning_tune_dp._lightning.effects.walk import Node
 from lightning_tune_dp._lightning.effects.watch import Watch, held_by, is_kept_by_lightning
 from lightning_tune_dp._lightning.internals import pruning
 from lightning_tune_dp._lightning.internals.namespaces import Trainer
 from lightning_tune_dp._lightning.resume.packing import NOT_FOUND, Packed, Packing, memory_of
-from lightning_tune_dp._ranks.transport.digests import digest
+from lightning_tune_dp._lightning.resume.start_values import StartValues
 
-_ANY_CONFIG, _ONLY_THIS_CONFIG = b"any", b"only"
-"""In the place of a mark."""
+_IN_LIGHTNINGS_FILE = ("state", "param_groups", "defaults", "step")
+"""Of an optimizer's attributes."""
 
 
 class FitChanges:
     def __init__(self, trainer: Trainer) -> None:
         self._trainer, self._in_the_file = trainer, _saved_by_lightning(trainer)
         in_the_file = set(map(id, self._in_the_file.values()))
+        # An optimizer or a schedule of the user's may keep more than its `state_dict` has.
+        self._optimizers = [each for each in trainer.optimizers if kinds.can_hold_state(type(each))]
+        schedules = [getattr(each.scheduler, "lr_lambdas", None) for each in trainer.lr_scheduler_configs]
+        more = {"tickets": pruning.lottery_tickets(trainer), "lr_lambdas": schedules, "optimizers": self._optimizers}
+        is_kept, own = is_kept_by_lightning(trainer), set(map(id, self._optimizers))
         self._watch = Watch(
-            held_by(trainer) | {"tickets": pruning.lottery_tickets(trainer)}, is_kept_by_lightning(trainer), position=0
+            held_by(trainer) | more,
+            lambda node: (is_kept(node) and id(node.obj) not in own) or self._is_in_lightnings_file(node),
+            position=0,
         )
         self._record = Record(self._watch, lambda node: None if id(node.obj) in in_the_file else copies.mark_of(node))
         self._packing = Packing(trainer, self._watch, self._record)
         self._memory = {
             node: memory_of(node.obj) for node in self._record.nodes.values() if type(node.obj) is nn.Parameter
         }
-        self._marks: dict[tuple[Node, Any], bytes] = {}
+        self._start = StartValues(self._record, trainer.lightning_module, self._in_the_file)
+        self._limits = trainer.max_epochs, trainer.max_steps
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A rank that joins in mid-fit has no record, and is resumed from rank 0's."""
@@ -56,31 +64,22 @@ class FitChanges:
         self._record.enter(walk.roots({name: loaders}))
 
     def note_first_epoch(self) -> None:
-        """What has been set by now follows from the config."""
-        for change in self._record.changes():
-            is_code = kind_of(type(change.new)) in (Kind.FUNCTION, Kind.WRAPPER)  # it may hold a value of the config
-            mark = _ONLY_THIS_CONFIG if is_code else self._mark(change.node, change.key, change.new)
-            self._marks[change.node, change.key] = mark
+        self._start.note()
+        self._limits = self._trainer.max_epochs, self._trainer.max_steps
 
-    def _mark_at_first_epoch(self, node: Node, key: Any) -> bytes:
-        if isinstance(node.obj, nn.Parameter) if key in (STATE, "data") else node.key in ("_parameters", "_buffers"):
-            return _ANY_CONFIG
-        if (node, key) not in self._marks:
-            if key is STATE:
-                return self._record.saved[node].digest() if node in self._record.saved else b""
-            old = node.content if key is WHOLE else node.content.get(key, ABSENT)
-            if kind_of(type(old)) in kinds.CONTAINERS and id(old) in self._record.nodes:
-                old = self._record.nodes[id(old)].content
-            self._marks[node, key] = self._mark(node, key, old)
-        return self._marks[node, key]
+    def _is_in_lightnings_file(self, node: Node) -> bool:
+        return any(node.owner is each for each in self._optimizers) and node.key in _IN_LIGHTNINGS_FILE
 
-    def _mark(self, node: Node, key: Any, value: Any) -> bytes:
-        """Of a layer only its settings count, since each trial has its own first weights."""
-        if key is STATE:
-            return copies.mark_of(node).digest()
-        if type(value) is dict:
-            return digest([(_plain(name), _plain(each)) for name, each in value.items()])
-        return digest(list(map(_plain, value)) if type(value) is list else _plain(value))
+    def _own_changes(self) -> list[Change]:
+        found = self._record.changes()
+        return [each for each in found if not (each.is_of_a_handle or self._is_in_lightnings_file(each.place))]
+
+    def _beyond_storing(self) -> Iterator[str]:
+        if self._limits != (self._trainer.max_epochs, self._trainer.max_steps):
+            yield "trainer.fit_loop"
+        for optimizer in (each for each in self._optimizers if type(each).load_state_dict is Optimizer.load_state_dict):
+            # Loading gives the outer one new groups, which the inner one then lacks.
+            yield from (f"optimizer.{name}" for name, each in vars(optimizer).items() if isinstance(each, Optimizer))
 
     def replaced_weights(self) -> list[str]:
         """The keys of the state dict that a new model would lack, or would have for another tensor."""
@@ -88,7 +87,7 @@ class FitChanges:
         return [key for key in before | now if before.get(key) is not now.get(key)]
 
     def _changes(self) -> Iterator[Change]:
-        yield from (each for each in self._record.changes() if not each.is_of_a_handle)
+        yield from self._own_changes()
         still_held = set(map(id, _saved_by_lightning(self._trainer).values()))
         for tensor in map(self._in_the_file.get, self.replaced_weights()):
             if id(tensor) in still_held and id(tensor) in self._record.nodes:  # under another key, as after pruning
@@ -106,7 +105,7 @@ class FitChanges:
             if value is None and change.key is STATE:
                 unstored.append(change)
             else:
-                mark = self._mark_at_first_epoch(change.node, change.key)
+                mark = self._start.digest_at(change.node, change.key)
                 entries.append((change, (change.node.address.keys, change.key, mark, value)))
         groups = [group for optimizer in self._trainer.optimizers for group in optimizer.param_groups]
         rest = (
@@ -116,38 +115,46 @@ class FitChanges:
         try:
             packed = self._packing.dumps(moment, ([entry for _, entry in entries], *rest))
         except Exception:
-            fits = [self._packing.can_dump(entry) for _, entry in entries]
-            unstored += [change for (change, _), fit in zip(entries, fits, strict=True) if not fit]
-            packed = self._packing.dumps(moment, ([entry for _, entry in compress(entries, fits)], *rest))
-        return packed, [each.place.name for each in unstored if not _is_read_again(each.place)]
+            stored = []
+            for change, entry in entries:
+                if self._packing.can_dump(entry):
+                    stored.append(entry)
+                elif self._start.is_as_hooks_made_it(change):  # such as a dict of writers, which they will make again
+                    stored.append((*entry[:3], NOT_FOUND))
+                else:
+                    unstored.append(change)
+            packed = self._packing.dumps(moment, (stored, *rest))
+        return packed, [
+            *(each.place.name for each in unstored if not _is_read_again(each.place)),
+            *self._beyond_storing(),
+        ]
 
     def restore(self, packed: Packed, *, is_own: bool) -> None:
         """From another trial's checkpoint, as under PBT, a value is taken only if both trials began with the same."""
         entries, next_hook, settings = self._packing.loads(packed)
+        found = [
+            (self._packing.find(keys), sys.intern(key) if type(key) is str else key, *rest)
+            for keys, key, *rest in entries
+        ]
         if is_own:
-            for change in list(self._record.changes()):
-                record.put_back(change)
+            left = [(node, key) for node, key, _, value in found if value is NOT_FOUND]
+            for change in self._own_changes():
+                if (change.node, change.key) not in left:
+                    record.put_back(change)
             groups = (group for optimizer in self._trainer.optimizers for group in optimizer.param_groups)
             for group, stored in zip(groups, settings, strict=False):  # a scheduler that a hook has made resets them
                 group.update(stored)
-        for keys, key, mark, value in entries:
-            key = sys.intern(key) if type(key) is str else key
-            if value is not NOT_FOUND and (node := self._packing.find(keys)) is not None:
-                is_alike = mark != _ONLY_THIS_CONFIG and self._mark_at_first_epoch(node, key) == mark
-                if is_own or is_alike:
-                    record.assign(node, key, value)
+        for node, key, mark, value in sorted(
+            found, key=lambda entry: entry[1] is not STATE
+        ):  # one may replace its object
+            if node and value is not NOT_FOUND and (is_own or self._start.lets_through(node, key, value, mark)):
+                record.assign(node, key, value)
         RemovableHandle.next_id = max(RemovableHandle.next_id, next_hook)  # or a new hook would replace a stored one
 
 
 def _saved_by_lightning(trainer: Trainer) -> dict[str, torch.Tensor]:
     state = trainer.lightning_module.state_dict(keep_vars=True)
     return {key: value for key, value in state.items() if isinstance(value, torch.Tensor)}
-
-
-def _plain(value: Any) -> Any:
-    if issubclass(type(value), nn.Module):
-        return repr(value)
-    return getattr(value, "__name__", "") if kind_of(type(value)) is Kind.WRAPPER else value
 
 
 def _is_read_again(place: Node) -> bool:

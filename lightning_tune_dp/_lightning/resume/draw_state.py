@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader, IterableDataset, Sampler
 
 from lightning_tune_dp._lightning.data import collating
 from lightning_tune_dp._lightning.internals import data as lightning_data
@@ -92,16 +92,18 @@ class _Loader:
         for owner, first, changed in zip(self._owners, self._at_first, changes, strict=False):
             for name, value in (first | changed).items():
                 own = vars(owner).get(name)
-                if not _is_same(value, own):
+                if isinstance(own, torch.Tensor) and own.shape == getattr(value, "shape", None):
+                    own.copy_(value)  # the user may hold it too
+                elif not _is_same(value, own):
                     vars(owner)[name] = np.array(value) if isinstance(own, np.ndarray) else _plain_copy(value)
 
 
 def _order_in(owner: object) -> dict[str, Any]:
-    """Its numbers, and its sequences of whole numbers."""
+    """Its numbers, its sequences of whole numbers, and a sampler's weights."""
 
     def counts(value: Any) -> bool:
         if isinstance(value, np.ndarray | torch.Tensor):
-            return value.ndim == 1 and "int" in str(value.dtype)
+            return value.ndim == 1 and ("int" in str(value.dtype) or isinstance(owner, Sampler))
         if type(value) is list:
             return all(isinstance(item, int | np.integer) for item in value)
         return isinstance(value, int | float | np.integer)

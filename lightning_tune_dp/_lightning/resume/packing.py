@@ -9,6 +9,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 import cloudpickle
+import numpy as np
 import torch
 from torch import nn
 
@@ -34,7 +35,11 @@ class Packing:
         self._trainer, self._watch, self._record = trainer, watch, record
 
     def _named(self) -> dict[str, object]:
-        return {"absent": ABSENT, **self._watch.roots, **kept_by_lightning(self._trainer)}
+        named = {"absent": ABSENT, "as it is": NOT_FOUND, **self._watch.roots, **kept_by_lightning(self._trainer)}
+        for number, optimizer in enumerate(self._trainer.optimizers):  # Lightning's checkpoint replaces these
+            parts = (optimizer.state, optimizer.param_groups, *optimizer.param_groups)
+            named |= {f"optimizers[{number}] {index}": part for index, part in enumerate(parts)}
+        return named
 
     def find(self, keys: tuple[Any, ...]) -> Node | None:
         """None for what another config, or a loader that has not been asked for yet, does not have."""
@@ -62,6 +67,8 @@ class Packing:
             def persistent_id(self, obj: Any) -> Any:
                 if id(obj) in named or id(obj) in nodes:
                     return ("named", named[id(obj)]) if id(obj) in named else ("held", nodes[id(obj)].address.keys)
+                if type(obj) is np.ndarray and id(obj.base) in nodes:
+                    raise pickle.PicklingError("it would no longer be a view")
                 if issubclass(type(obj), torch.Tensor):
                     return (
                         seen[id(obj)][1] if id(obj) in seen else seen.setdefault(id(obj), (obj, reference_to(obj)))[1]

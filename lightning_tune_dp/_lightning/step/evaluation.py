@@ -26,13 +26,14 @@ from lightning_tune_dp._lightning.notices import listed
 from lightning_tune_dp._lightning.step import piecewise_evaluation
 from lightning_tune_dp._lightning.step.outputs import Outputs
 from lightning_tune_dp._lightning.step.parts import Parts
+from lightning_tune_dp._ranks.failures import memory
 from lightning_tune_dp._ranks.process.randomness import RandomState
 from lightning_tune_dp._upstream import replaced
 
 RunBatch = Callable[[Any, int, int, Any], None]
 _TO_DIVIDE = " To divide them, let the steps only call `self.log`, update torchmetrics objects and append to lists."
-_OF_A_DIVIDED_PASS = (AttributeError, LookupError, NameError, TypeError)
-"""What a step raises if it counts on something that an earlier batch has set up, or cannot take a stand-in."""
+_MISSING_AN_EARLIER_BATCH = (AttributeError, LookupError, NameError, TypeError)
+"""What a step raises if it counts on something that an earlier batch has set up."""
 
 
 @dataclass
@@ -204,8 +205,11 @@ class Evaluation:
                 run.run_batch(batch, position, run.index, iterator)
         except OutOfSight as error:
             run.error = f"they use `{error}`, whose changes cannot be seen"
-        except _OF_A_DIVIDED_PASS as error:  # a real fault comes again when all ranks run all batches
-            if not collected.can_stop:
+        except Exception as error:  # a real fault comes again when all ranks run all batches
+            is_ours = isinstance(error, _MISSING_AN_EARLIER_BATCH) or (
+                collected.record.logs and not memory.ran_out(error)
+            )
+            if not (is_ours and collected.can_stop):
                 raise
             run.error = f"a batch fails when it runs apart from the others ({type(error).__name__}: {error})"
 

@@ -75,6 +75,7 @@ class Parts:
 
     def reach(self, stage: str) -> Reach:
         """Until it is closed, no metric object that the steps come to syncs by itself."""
+        self.habits[stage].appended = self.hooks.in_steps(stage).appended
         reach = Reach(self.trainer, stage, self.habits[stage])
 
         def take_in() -> None:

@@ -17,7 +17,7 @@ def smaller_size(error: Exception, parts: Parts, runs: PieceRuns, record: Record
     That is `WHOLE` if the pieces may stay as they are, and the step has only refused a stand-in. Under "auto" there is
     a `record` unless the step has collectives.
     """
-    if isinstance(error, TypeError | AttributeError) and record is not None and record.logs:
+    if record is not None and record.logs and not memory.ran_out(error):
         return WHOLE
     if not memory.ran_out(error) or parts.piece_size is None:
         raise error

@@ -8,6 +8,7 @@ from typing import Any
 
 import cloudpickle
 
+CACHES_OF_A_CONFIG = {"_flags_cache"}
 _REGISTRIES = {
     "omegaconf.basecontainer": ("BaseContainer", "_resolvers"),
     "hydra.core.singleton": ("Singleton", "_instances"),

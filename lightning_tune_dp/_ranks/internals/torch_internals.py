@@ -17,8 +17,10 @@ from torch.utils import _pytree
 from torch.utils.data import DataLoader
 
 _COMPILER_OPTIONS = ("compiler_config", "dynamic", "error_on_graph_break", "export", "fullgraph")
-TABLES = ("_parameters", "_buffers", "_modules")
+BUFFERS = "_buffers"
+TABLES = ("_parameters", BUFFERS, "_modules")
 """The dicts behind a layer's attributes."""
+CACHES_OF_AN_RNN = {"_flat_weights", "_flat_weight_refs"}
 tree_map = _pytree.tree_map
 _IGNORED = "_ddp_params_and_buffers_to_ignore"
 
@@ -220,6 +222,10 @@ def stop_workers(loader: Any) -> None:
         loader._iterator = None
 
 
+def is_a_hook_of_fsdp(hook: Any) -> bool:
+    return str(getattr(getattr(hook, "hook", hook), "__module__", "")).startswith("torch.distributed.fsdp")
+
+
 def strip_fsdp(module: torch.nn.Module) -> None:
     """Undo what `fully_shard` did to one module, apart from its parameters. torch offers no way back."""
     from torch.distributed import _composable_state, fsdp
@@ -228,7 +234,7 @@ def strip_fsdp(module: torch.nn.Module) -> None:
     for name, hooks in vars(module).items():
         if name.endswith("_hooks") and hooks:
             for key, hook in list(hooks.items()):
-                if getattr(getattr(hook, "hook", hook), "__module__", "").startswith("torch.distributed.fsdp"):
+                if is_a_hook_of_fsdp(hook):
                     del hooks[key]
     for key in ("_is_fsdp_managed_module", "_fsdp_use_orig_params"):
         vars(module).pop(key, None)
@@ -252,8 +258,8 @@ def inner_schedulers(scheduler: Any) -> list[Any]:
 
 
 def switches_of(parameter: torch.Tensor) -> dict[str, Any]:
-    """The attributes by which a parameter is frozen, or its gradient masked."""
-    return {"requires_grad": parameter.requires_grad, "_backward_hooks": parameter._backward_hooks}
+    """The attributes by which a parameter is frozen, or its gradient masked, and any that it has been given."""
+    return {"requires_grad": parameter.requires_grad, "_backward_hooks": parameter._backward_hooks, **vars(parameter)}
 
 
 def at_end_of_backward(action: Callable[[], None]) -> None:

@@ -18,6 +18,15 @@ _MEANS_IN_SQUARES = {
 _SUMS = ("n_total", "total", "target_squared")
 
 
+def is_state(metric: Any, name: str) -> bool:
+    """Of a metric or a collection: what it has counted, and its own notes on that."""
+    if name.startswith("_") and (
+        type(metric).__module__.startswith("torchmetrics.") or not hasattr(metric, "_defaults")
+    ):
+        return True
+    return name in (*getattr(metric, "_defaults", ()), "_computed", "_forward_cache", "_update_count")
+
+
 def has_only_moments(metric: Any, states: list[str]) -> bool:
     """As PearsonCorrCoef has. It would keep a row of them for each rank, and could not be updated any further."""
     are_known = all(name.startswith(("mean_", "min_", "max_", *_SUMS, *_MEANS_IN_SQUARES)) for name in states)
