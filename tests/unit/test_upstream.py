@@ -78,6 +78,7 @@ OF_TORCH = {
     "loader._iterator": "_shutdown_workers _workers",
     "optimizer.step": "_wrapped_by_lr_sched",
     "rnn": "_flat_weight_refs _flat_weights",
+    "scripted": "_concrete_type",
     "scheduler": "_schedulers",
     "sharded": "_fsdp_use_orig_params _get_fsdp_state _is_fsdp_managed_module",
     "sharding": "_post_forward_hook_handle _pre_forward_hook_handle",
@@ -138,6 +139,7 @@ def test_torch_has_each_name_on_its_object():
         iter(data := loader(2, 2, num_workers=1, persistent_workers=True))
         missing = gone(
             OF_TORCH | (SINCE_TORCH_2_11 if torch.__version__ >= "2.11" else {}),
+            scripted=torch.jit.script(nn.Linear(1, 1)),
             rnn=nn.GRU(1, 1),
             attention=nn.MultiheadAttention(2, 1),
             compiled=torch.compile(lambda: None, backend="eager"),

@@ -108,6 +108,8 @@ class Node:
             return self._read_namespace() if self.holds_attributes else dict(obj.items())
         if kind is Kind.SEQUENCE or kind is Kind.SET:
             return list(obj) if kind is Kind.SEQUENCE else set(obj)
+        if kind is Kind.OBJECT and isinstance(obj, torch.jit.ScriptModule):
+            return {name: each for name, each in torch_internals.scripted_attributes(obj).items() if is_constant(each)}
         if kind is Kind.OBJECT:
             content = {"__class__": type(obj)}
             for name in kinds.slots_of(type(obj)):
@@ -120,7 +122,9 @@ class Node:
             with suppress(ValueError):  # not assigned yet
                 return {"cell_contents": obj.cell_contents}
             return {}
-        return torch_internals.switches_of(obj) if isinstance(obj, nn.Parameter) else None
+        if isinstance(obj, nn.Parameter):
+            return torch_internals.switches_of(obj)
+        return dict(vars(obj)) if type(obj) is torch.Tensor else None
 
     def _read_namespace(self) -> dict[str, Any]:
         assert self.parent is not None
@@ -137,7 +141,9 @@ class Node:
         """What it refers to for good."""
         obj, kind = self.obj, self.kind
         if kind is Kind.OBJECT and isinstance(obj, torch.jit.ScriptModule):
-            return {**dict(obj.named_parameters()), **dict(obj.named_buffers())}
+            return dict(
+                [*obj.named_parameters(recurse=False), *obj.named_buffers(recurse=False), *obj.named_children()]
+            )
         if kind is Kind.OBJECT or (kind in kinds.CONTAINERS and kinds.can_hold_state(type(obj))):
             return {VARS: object.__getattribute__(obj, "__dict__")} if type(obj).__dictoffset__ else {}
         if kind is Kind.TUPLE or kind is Kind.CLASS:
@@ -169,6 +175,8 @@ class Node:
         obj = self.obj
         if self.kind in kinds.CONTAINERS:
             assign, delete = operator.setitem, operator.delitem
+        elif issubclass(type(obj), torch.jit.ScriptModule):
+            assign, delete = setattr, delattr  # type: ignore[assignment]
         else:
             base = type if self.kind is Kind.CLASS else object
             assign, delete = base.__setattr__, base.__delattr__  # type: ignore[assignment]

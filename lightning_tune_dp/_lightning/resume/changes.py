@@ -29,7 +29,7 @@ _IN_LIGHTNINGS_FILE = ("state", "param_groups", "defaults", "step")
 
 
 class FitChanges:
-    def __init__(self, trainer: Trainer) -> None:
+    def __init__(self, trainer: Trainer, *, is_resumed: bool) -> None:
         self._trainer, self._in_the_file = trainer, _saved_by_lightning(trainer)
         in_the_file = set(map(id, self._in_the_file.values()))
         # An optimizer or a schedule of the user's may keep more than its `state_dict` has.
@@ -49,6 +49,11 @@ class FitChanges:
         }
         self._start = StartValues(self._record, trainer.lightning_module, self._in_the_file)
         self._limits = trainer.max_epochs, trainer.max_steps
+        weights = (Node(each, None, "") for each in self._in_the_file.values() if is_resumed)
+        self._trained = [
+            (node, copies.copy_of(node, on_the_host=True).copy) for node in weights if copies.has_state(node)
+        ]
+        """The weights as they were restored. A hook at the start may load pretrained ones over them."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A rank that joins in mid-fit has no record, and is resumed from rank 0's."""
@@ -63,8 +68,12 @@ class FitChanges:
         self._watch.roots[name] = loaders
         self._record.enter(walk.roots({name: loaders}))
 
-    def note_first_epoch(self) -> None:
+    def note_first_epoch(self, *, is_own: bool) -> None:
         self._start.note()
+        while self._trained:
+            node, copy = self._trained.pop()
+            if is_own or isinstance(node.obj, nn.Parameter):  # a buffer may have been set from the new config
+                copies.put_back(node, copy)
         self._limits = self._trainer.max_epochs, self._trainer.max_steps
 
     def _is_in_lightnings_file(self, node: Node) -> bool:

@@ -74,7 +74,9 @@ class _Loader:
         source = original.dataset if isinstance(original, DataLoader) else original
         keeps_order = isinstance(source, IterableDataset) or source is original
         self._owners = [each for each in (*samplers, source if keeps_order else None) if hasattr(each, "__dict__")]
-        self._at_first = [{name: copy.copy(value) for name, value in _order_in(each).items()} for each in self._owners]
+        self._at_first = [
+            {name: _plain_copy(value) for name, value in _order_in(each).items()} for each in self._owners
+        ]
         named = (getattr(owner, "generator", None) for owner in (original, *samplers))
         self.generators = [
             *(each for each in named if isinstance(each, randomness.GENERATORS)),

@@ -77,8 +77,6 @@ class Progress:
                 checkpoint["state_dict"].pop(key, None)
             strict = False
         load(checkpoint, strict=strict)
-        if checkpoint is self._loaded and self._snapshots is not None:
-            self._snapshots.weights = checkpoint["state_dict"]
 
     def close(self) -> None:
         self.changes.close()

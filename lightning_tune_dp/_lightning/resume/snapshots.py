@@ -42,8 +42,6 @@ class Snapshots:
         """As the loaders were asked for, which may depend on them, and "now" until that has been restored."""
         self.stored_changes: dict[str, Any] | None = None
         """The last that were taken, on rank 0."""
-        self.weights: dict[str, Any] | None = None
-        """The checkpoint's, until the hooks at the start have run. Those may load pretrained ones."""
         self._is_training = self._has_begun = False
         self._given: Snapshot | None = None
         self._is_own = True
@@ -70,7 +68,7 @@ class Snapshots:
 
     def _set_up_strategy(self, set_up: Callable[[Trainer], None], trainer: Trainer) -> None:
         set_up(trainer)
-        self._changes = FitChanges(trainer)
+        self._changes = FitChanges(trainer, is_resumed="now" in self._changes_at)
 
     def close(self) -> None:
         if self._changes is not None:
@@ -176,12 +174,7 @@ class Snapshots:
         has_begun, self._has_begun = self._has_begun, True
         if has_begun or self._changes is None:
             return
-        self._changes.note_first_epoch()
-        if (weights := self.weights) is not None:
-            self.weights, module = None, self._trainer.lightning_module
-            for name, _ in () if self._is_own else module.named_buffers():  # a hook may have set them from the config
-                weights.pop(name, None)
-            self._trainer.strategy.load_model_state_dict({"state_dict": weights}, strict=False)
+        self._changes.note_first_epoch(is_own=self._is_own)
         if "now" in self._changes_at:
             self._changes.restore(self._changes_at.pop("now"), is_own=self._is_own)
         elif self._given is not None:

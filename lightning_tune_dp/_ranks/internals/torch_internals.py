@@ -257,6 +257,12 @@ def inner_schedulers(scheduler: Any) -> list[Any]:
     return list(getattr(scheduler, "_schedulers", ()))
 
 
+def scripted_attributes(module: Any) -> dict[str, Any]:
+    """TorchScript keeps them in C++."""
+    kind = getattr(module, "_concrete_type", None)
+    return {name: getattr(module, name, None) for name in (kind.get_attributes() if kind else ())}
+
+
 def switches_of(parameter: torch.Tensor) -> dict[str, Any]:
     """The attributes by which a parameter is frozen, or its gradient masked, and any that it has been given."""
     return {"requires_grad": parameter.requires_grad, "_backward_hooks": parameter._backward_hooks, **vars(parameter)}
