@@ -48,7 +48,7 @@ class Appends:
         ):
             self._seen[id(node.obj)] = node
             self._follow(node, is_new=False)
-        return node.is_metric_state or (not node.obj and node.is_of_every_module)
+        return node.is_metric_state
 
     def _follow(self, node: Node, *, is_new: bool) -> None:
         """The dicts in a list are records, of which there are too many to look at in each step."""

@@ -2,7 +2,7 @@
 
 import operator
 import sys
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from itertools import islice
@@ -229,12 +229,27 @@ def walk(start: Iterable[Node], seen: dict[int, Node], passes_over: Callable[[No
         seen[id(node.obj)] = node
         node.content = node.read()
         yield node
-        for parts in (node.content, node.links()):
+        for parts in (_without_unused_tables(node, seen) if node.key is VARS else node.content, node.links()):
             if parts and type(parts) is not set:
                 values = parts.values() if type(parts) is dict else parts
                 if not _PLAIN.issuperset(map(type, values)):
                     items = parts.items() if type(parts) is dict else enumerate(parts)
                     waiting += [Node(value, node, key) for key, value in items if can_change(value)]
+
+
+def _without_unused_tables(namespace: Node, seen: dict[int, Node]) -> Any:
+    """Each layer has a dozen empty dicts for hooks, which would be most of a walk. They are only noted as `seen`."""
+    assert namespace.parent is not None
+    if not issubclass(type(namespace.parent.obj), nn.Module):
+        return namespace.content
+    rest = {}
+    for key, value in namespace.content.items():
+        if key not in kinds.OF_EVERY_MODULE or type(value) not in (dict, OrderedDict) or value:
+            rest[key] = value
+        elif id(value) not in seen:
+            seen[id(value)] = table = Node(value, namespace, key)
+            table.content = {}
+    return rest
 
 
 def walk_data(objects: Mapping[str, object]) -> Iterator[Node]:

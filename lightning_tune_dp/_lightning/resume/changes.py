@@ -142,8 +142,8 @@ class FitChanges:
         """From another trial's checkpoint, as under PBT, a value is taken only if both trials began with the same."""
         entries, next_hook, settings = self._packing.loads(packed)
         found = [
-            (self._packing.find(keys), sys.intern(key) if type(key) is str else key, *rest)
-            for keys, key, *rest in entries
+            (self._packing.find(keys), sys.intern(key) if type(key) is str else key, mark, value)
+            for keys, key, mark, value in entries
         ]
         if is_own:
             left = [(node, key) for node, key, _, value in found if value is NOT_FOUND]
@@ -153,9 +153,8 @@ class FitChanges:
             groups = (group for optimizer in self._trainer.optimizers for group in optimizer.param_groups)
             for group, stored in zip(groups, settings, strict=False):  # a scheduler that a hook has made resets them
                 group.update(stored)
-        for node, key, mark, value in sorted(
-            found, key=lambda entry: entry[1] is not STATE
-        ):  # one may replace its object
+        found.sort(key=lambda entry: entry[1] is not STATE)  # an assignment may replace the object that has the state
+        for node, key, mark, value in found:
             if node and value is not NOT_FOUND and (is_own or self._start.lets_through(node, key, value, mark)):
                 record.assign(node, key, value)
         RemovableHandle.next_id = max(RemovableHandle.next_id, next_hook)  # or a new hook would replace a stored one
