@@ -2,6 +2,7 @@
 
 import collections
 import importlib
+import io
 import os
 import sys
 from pathlib import Path
@@ -145,6 +146,41 @@ class ActsOnceLater(ActsOnce):
             super().keep(loss, batch_idx)
 
 
+class RaisesAFlagForAWhile(Keeping):
+    """At the end it is as it was, on the rank that has both batches too."""
+
+    def prepare(self):
+        self.is_raised = False
+
+    def keep(self, loss, batch_idx):
+        if batch_idx in (8, 12):
+            self.is_raised = batch_idx == 8
+        self.outputs.append(loss + self.is_raised)
+
+
+class WritesText(Keeping):
+    def prepare(self):
+        self.text = io.StringIO()
+
+    def keep(self, loss, batch_idx):
+        print(batch_idx, file=self.text)
+
+    def kept(self):
+        return map(int, self.text.getvalue().split())
+
+
+class CountsOnATensor(Keeping):
+    def prepare(self):
+        self.statistics = torch.zeros(1)
+        self.statistics.batches = 0
+
+    def keep(self, loss, batch_idx):
+        self.statistics.batches += 1
+
+    def kept(self):
+        return [self.statistics.batches]
+
+
 @pytest.mark.parametrize(
     "mixin",
     [
@@ -157,6 +193,9 @@ class ActsOnceLater(ActsOnce):
         UpdatesAParameter,
         ActsOnce,
         ActsOnceLater,
+        RaisesAFlagForAWhile,
+        WritesText,
+        CountsOnATensor,
     ],
 )
 def test_the_state_is_one_devices(mixin):

@@ -213,6 +213,38 @@ def test_a_copy_of_the_first_weights_is_not_taken_anew(mixin):
     assert_resumes(partial(fit, mixin, max_epochs=2))
 
 
+class Pretrained(Regression):
+    def on_fit_start(self):
+        self.net[0].load_state_dict({"weight": torch.ones(8, 4) / 4, "bias": torch.zeros(8)})
+
+
+class KeepsTheGroups(Regression):
+    def on_train_start(self):
+        self.groups = self.trainer.optimizers[0].param_groups
+
+    def on_train_batch_end(self, *args):
+        self.groups[0]["lr"] *= 0.8
+
+
+class WarmingUp(torch.optim.SGD):
+    steps = 0
+
+    def step(self, closure=None):
+        self.steps += 1
+        self.param_groups[0]["lr"] = 0.01 * self.steps
+        return super().step(closure)
+
+
+class CountsInItsOptimizer(Regression):
+    def configure_optimizers(self):
+        return WarmingUp(self.parameters())
+
+
+@pytest.mark.parametrize("mixin", [Pretrained, KeepsTheGroups, CountsInItsOptimizer])
+def test_what_is_done_to_the_weights_and_the_optimizer_beside_lightning(mixin):
+    assert_resumes(partial(fit, mixin, max_epochs=2))
+
+
 def halve(layer, inputs, output):
     return output / 2
 
@@ -258,6 +290,23 @@ def test_from_another_trial_only_what_the_new_config_sets_alike_goes_on():
     expected = {"temperature": 16.0, "margin": 2.0}
     for rank in range(2):
         assert notes(f"values of rank {rank}")[1:] == [[1, expected | {"constant": 5}, expected]]
+
+
+class MakesItAtFirstUse(Regression):
+    def __init__(self, temperature):
+        super().__init__()
+        self.temperature, self.scale = temperature, None
+
+    def training_step(self, batch, batch_idx):
+        self.scale = self.scale or 1 / self.temperature
+        return self.loss(batch) * self.scale
+
+
+def test_from_another_trial_what_is_made_at_its_first_use_is_made_from_the_new_config():
+    program = partial(fit, MakesItAtFirstUse, 2, max_epochs=2)
+    _, _, checkpoint = attempt(lambda: program(arguments=(2.0,)), None, pauses=True)
+    _, model, _ = attempt(lambda: program(arguments=(16.0,)), checkpoint, pauses=False, trial_id="another")
+    assert model.scale == 1 / 16
 
 
 class Unstorable(Regression):

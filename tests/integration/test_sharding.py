@@ -12,7 +12,7 @@ from torch.distributed.fsdp import FSDPModule, fully_shard
 
 from lightning_tune_dp import TuneFSDPStrategy, run_on_ranks
 from tests.models import Regression, Witness, assert_same_weights, build, from_every_rank, loader, trainer_for
-from tests.one_device import needs_sharding
+from tests.one_device import assert_one_answer, needs_sharding
 from tests.searches import threads_of_process_groups, wait_until
 
 pytestmark = [pytest.mark.usefixtures("cluster"), needs_sharding]
@@ -147,6 +147,21 @@ def test_inside_run_on_ranks_every_rank_starts_from_rank_0s_weights():
     trainer_for(PL, None).fit(alone := build(PL), loader(9, 4))
     for state in run_on_ranks(train, devices=2):
         assert_same_weights(state, alone)
+
+
+def test_validating_a_recurrent_layer_which_caches_its_weights():
+    class Recurrent(Regression):
+        def __init__(self):
+            super().__init__()
+            self.rnn = nn.LSTM(4, 4).double()
+
+        def forward(self, x):
+            return self.net(self.rnn(x[None])[0][0])
+
+    def program(make_trainer):
+        return make_trainer().validate(build(PL, Recurrent), loader(24, 3), verbose=False)
+
+    assert_one_answer(program, strategy=TuneFSDPStrategy, tolerance=1e-6)
 
 
 def test_validation_uses_the_running_statistics_of_the_checkpoint():

@@ -3,6 +3,7 @@
 Every change is a sum over samples, so that pieces give a plain Trainer's value.
 """
 
+import io
 import itertools
 from functools import cache
 
@@ -54,6 +55,7 @@ class OnTheModel(Counting):
         self.lists = {key: [] for key in range(300)}
         self.history, self.ids = list(torch.ones(500)), set(range(-5000, 0))
         self.slotted, self.array = Slotted(), np.zeros((3000, 3000))  # 72 MB
+        self.text, self.weights = io.StringIO(), [0.5] * 2000
         self.frame = pd.DataFrame({"samples": [0, 0], "constant": [0.5, 1.5]})
 
     def count(self, rows):
@@ -66,6 +68,8 @@ class OnTheModel(Counting):
         assert torch.stack(self.history).shape == (len(self.history),)
         for _ in rows:
             self.ids.add(len(self.ids))
+        self.text.write("x" * len(rows))
+        assert torch.Tensor(self.weights).sum() == 1000  # C code, which reads a list past its methods
         self.slotted.samples += len(rows)
         self.array[217, 131] += len(rows)
         self.frame.loc[1, "samples"] += len(rows)
@@ -79,6 +83,7 @@ class OnTheModel(Counting):
             "a dict of 300 lists": sum(map(len, self.lists.values())),
             "a history that is stacked": len(self.history) - 500,
             "a large set": len(self.ids) - 5000,
+            "a text buffer": len(self.text.getvalue()),
             "slots": self.slotted.samples,
             "a large array": self.array.sum(),
             "a DataFrame": self.frame["samples"].sum(),
@@ -138,7 +143,7 @@ MIXINS = {
 KINDS = {
     **dict.fromkeys(["a large buffer", "a frozen parameter", "a large array", "a DataFrame", "slots"], "model"),
     **dict.fromkeys(["a list of tensors", "a list of dicts", "a dict of 300 lists"], "model"),
-    **dict.fromkeys(["a history that is stacked", "a large set"], "model"),
+    **dict.fromkeys(["a history that is stacked", "a large set", "a text buffer"], "model"),
     **dict.fromkeys(["an iterator over a list", "a count"], "iterators"),
     "a generator": "generator",
     **dict.fromkeys(["a global", "a closure", "a class attribute"], "outside"),
