@@ -343,7 +343,7 @@ def test_a_metric_of_running_moments_moves_with_the_fit():
     with moving() as script:
         trainer_for(PL, 1, split=True, max_epochs=2).fit(model := build(PL, Correlating), loader(24, 6))
     assert {1, 2} <= set(script.sizes)
-    assert model.pearson.compute() == pytest.approx(expected.pearson.compute(), abs=1e-6)
+    assert model.pearson.compute().item() == pytest.approx(expected.pearson.compute().item(), abs=1e-6)
 
 
 @pytest.mark.parametrize(

@@ -33,7 +33,7 @@ class Cramped(Regression):
 
 def undo(make_trainer):
     strategy = TuneDDPStrategy(micro_batch_size="auto")
-    make_trainer(strategy=strategy, devices=1, max_epochs=1).fit(model := build(pl, Cramped), loader(48, 12))
+    make_trainer(strategy=strategy, max_epochs=1).fit(model := build(pl, Cramped), loader(48, 12))
     return {"codebook": model.codebook, "count": model.counts[1]}
 
 
@@ -91,7 +91,8 @@ def on_cards():
         torch.save({name: value.cpu() for name, value in found.items()}, f"{folder}/{config['program']}.pt")
 
     space = {"program": tune.grid_search(list(PROGRAMS))}
-    results = search(with_devices(train, 2), space, scheduler=Pause(), max_concurrent_trials=1)
+    trainable = with_devices(train, lambda config: 1 if config["program"] == "undo" else 2)
+    results = search(trainable, space, scheduler=Pause(), max_concurrent_trials=1)
     return dict(zip(PROGRAMS, results, strict=True)), folder
 
 
