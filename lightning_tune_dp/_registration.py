@@ -12,7 +12,7 @@ from typing import Any
 PACKAGE = "lightning_tune_dp"
 _NAMES: dict[str, tuple[str, dict[str, Any], str]] = {
     "tune_ddp": ("TuneDDPStrategy", {}, "DDP on the devices of a Ray Tune trial"),
-    "tune_ddp_split_batches": ("TuneDDPStrategy", {"split_batches": True}, "tune_ddp, with each batch divided"),
+    "tune_ddp_split_batches": ("TuneDDPStrategy", {"split_batches": True}, "The same as tune_ddp"),
     "tune_fsdp": ("TuneFSDPStrategy", {}, "Sharded training on the devices of a Ray Tune trial"),
 }
 

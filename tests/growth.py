@@ -33,19 +33,16 @@ class Sleepy(Regression):
 
 
 class Log(pl.Callback):
-    """Notes the ranks' processes whenever their number changes. Stops after an epoch once "<path>.stop" exists."""
+    """Notes the ranks' processes whenever they change. Stops after an epoch once "<path>.stop" exists."""
 
     def __init__(self, path):
-        self.path, self.size = Path(path), None
+        self.path, self.pids = Path(path), None
 
     def on_train_batch_end(self, trainer, *_):
-        if trainer.world_size != self.size:
-            self.size, pids = (
-                trainer.world_size,
-                [trainer.strategy.broadcast(os.getpid(), rank) for rank in range(trainer.world_size)],
-            )
-            if trainer.is_global_zero:
-                note(self.path, pids)
+        pids = [trainer.strategy.broadcast(os.getpid(), rank) for rank in range(trainer.world_size)]
+        if pids != self.pids and trainer.is_global_zero:
+            note(self.path, pids)
+        self.pids = pids
 
     def on_train_epoch_end(self, trainer, module):
         trainer.should_stop = self.path.with_suffix(".stop").exists()

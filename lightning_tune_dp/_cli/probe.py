@@ -42,7 +42,7 @@ def trial(config: dict[str, Any], desk: Any, trials: int, seconds: float) -> Non
     observation: Observation | str
     try:
         ranks = run_on_ranks(_observe_ranks)
-        alone, together = _fit("auto", "cpu", len(ranks)), _fit(TuneDDPStrategy(split_batches=True), "auto", len(ranks))
+        alone, together = _fit("auto", "cpu", len(ranks)), _fit(TuneDDPStrategy(), "auto", len(ranks))
         observation = Observation(met, ranks, (alone - together).abs().max().item())
     except Exception as error:
         observation = "".join(traceback.format_exception_only(error))

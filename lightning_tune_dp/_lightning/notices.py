@@ -1,7 +1,5 @@
 """Warnings that an answer differs from one device's, or costs more. Any rank can have one; rank 0 says each once."""
 
-from collections import Counter
-
 from lightning_tune_dp._log import log
 from lightning_tune_dp._tune import trial
 
@@ -10,7 +8,6 @@ class Notices:
     def __init__(self, rank: int) -> None:
         self._rank = rank
         self._subjects: set[str] = set()
-        self._chances: Counter[str] = Counter()
         self._unsaid: list[tuple[list[str], str]] = []
 
     def warn(self, subject: str, text: str) -> None:
@@ -27,13 +24,16 @@ class Notices:
             this_trial = trial.current()
             (log.warning if this_trial is None else this_trial.warn_once)(text.replace("{}", listed(new)))
 
+    def say(self, subject: str, text: str) -> None:
+        """Once, at INFO. Every rank has the same to say."""
+        if self.is_new(subject):
+            self._subjects.add(subject)
+            this_trial = trial.current()
+            if self._rank == 0 and (this_trial is None or this_trial.is_new(text)):
+                log.info(text)
+
     def is_new(self, subject: str) -> bool:
         return subject not in self._subjects
-
-    def is_time_to_look(self, subject: str) -> bool:
-        """For a costly check: the first time, the second, the fourth and so on."""
-        self._chances[subject] += 1
-        return self._chances[subject].bit_count() == 1
 
     def take_unsaid(self) -> list[tuple[list[str], str]]:
         """The arguments for rank 0's `warn_of`."""

@@ -55,7 +55,7 @@ def _check_memory(request: Request, largest_gb: float) -> None:
     if needed > largest_gb:
         raise ValueError(
             f"Each rank asks for `gpu_memory_gb={needed:g}`, but the largest card has {largest_gb:.3g} GB. Ask for "
-            "less, and spread the work over more devices with `split_batches=True` or `TuneFSDPStrategy`."
+            "less, and spread the work over more devices, with `TuneFSDPStrategy` if it is the model."
         )
     if needed > allowed:
         raise ValueError(

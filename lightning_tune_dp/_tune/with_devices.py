@@ -44,8 +44,7 @@ def with_devices(
         gpu_memory_gb: The memory that each rank needs. Trials go to the cards with the most room, and wait if too
             few have this much free.
         max_devices: While devices of its node stand idle and nobody waits for them, a running `fit` borrows them, up
-            to this many in all and only if that makes it faster. Its strategy needs `split_batches` or
-            `micro_batch_size`.
+            to this many in all and only if that makes it faster.
     """
     if inspect.isclass(trainable) or not callable(trainable):
         raise TypeError(

@@ -45,7 +45,7 @@ def own_or_stand_in(pieces: list[list[range]], rank: int) -> list[range]:
 
 @dataclass(frozen=True)
 class Dealer:
-    """PieceRuns the batches that one device would see into steps, each a list of the ranks' parts."""
+    """Turns the batches that one device would see into steps, each a list of the ranks' parts."""
 
     ranks: int
     split_batches: bool

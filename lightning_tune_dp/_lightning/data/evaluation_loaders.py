@@ -12,7 +12,6 @@ import torch
 from torch.utils.data import DataLoader
 
 from lightning_tune_dp._lightning.data import collating, loaders
-from lightning_tune_dp._lightning.data.dealing import Dealer
 from lightning_tune_dp._lightning.data.noise import Noise
 from lightning_tune_dp._lightning.data.piece_loading import PieceLoading
 from lightning_tune_dp._lightning.data.pieces import Samples
@@ -24,7 +23,6 @@ from lightning_tune_dp._ranks.process.randomness import RandomState
 
 ELSEWHERE = object()
 """Stands for a batch that this rank has not loaded."""
-_ALL_PIECES_HERE = Dealer(1, split_batches=True)
 
 
 def for_evaluation(
@@ -35,22 +33,19 @@ def for_evaluation(
     *,
     deal: bool,
     zipped: bool,
-    watches: bool,
 ) -> "Loader":
     """The positions of loaders that Lightning zips together are not those of the steps, so all ranks read them all."""
     deal = not loaders.shards_itself(loader, call) and deal
     if deal and not zipped and loaders.has_indices(loader) and loaders.length_of(loader) is not None:
-        return _IndexedLoader(loader, call, noise, piece_loading, watches=watches)
+        return _IndexedLoader(loader, call, noise, piece_loading)
     return _StreamedLoader(loader, call, noise, piece_loading, deal=deal)
 
 
 class _IndexedLoader(loaders.IndexedLoader):
     repeated = False
 
-    def __init__(
-        self, loader: DataLoader[Any], call: Call, noise: Noise, piece_loading: PieceLoading | None, *, watches: bool
-    ) -> None:
-        super().__init__(loader, call, noise, piece_loading, watches=watches)
+    def __init__(self, loader: DataLoader[Any], call: Call, noise: Noise, piece_loading: PieceLoading | None) -> None:
+        super().__init__(loader, call, noise, piece_loading)
         self.limit = math.inf
         self.wants_shared = self.shared = 0.0
         """How many of the first batches every rank is to load from the next pass on, and does in this one."""
@@ -81,9 +76,8 @@ class _IndexedLoader(loaders.IndexedLoader):
 
     def _load_own(self, **attributes: Any) -> Iterator[Any]:
         if self.piece_loading is not None:
-            return self.load_pieces(self._start_sampler, _ALL_PIECES_HERE, **attributes)
-        rank, watched = (0, None) if self.shared == math.inf else (self.call.rank, self.watched)
-        collator = collating.Collator(self, slices=False, counts=False, watched=watched, noise_of=rank)  # type: ignore[arg-type]
+            return self.load_pieces(self._start_sampler, **attributes)
+        collator = collating.Collator(self, counts=False, noise_of=0 if self.shared == math.inf else self.call.rank)  # type: ignore[arg-type]
         return (each.batch for each in self.load(self._start_sampler, collator, **attributes))
 
     def _start_sampler(self) -> Iterator[Any]:
@@ -152,7 +146,7 @@ class _StreamedLoader(Stream):
             with self.noise.shared():
                 self._at_start = RandomState.capture(generators=self._generators)
         self._is_read = False
-        return self._positions(self.read_uncut(_ALL_PIECES_HERE), self._passes)
+        return self._positions(self.read_uncut(), self._passes)
 
     def _positions(self, batches: Iterator[Any], this_pass: int) -> Iterator[Any]:
         with self.noise.shared():

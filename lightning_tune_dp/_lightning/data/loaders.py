@@ -8,8 +8,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
-from lightning_tune_dp._lightning.data.collating import Collated, Collator, generators_in
-from lightning_tune_dp._lightning.data.dealing import Dealer
+from lightning_tune_dp._lightning.data.collating import Collated, Collator
 from lightning_tune_dp._lightning.data.noise import Noise
 from lightning_tune_dp._lightning.data.piece_loading import PieceLoading
 from lightning_tune_dp._lightning.data.pieces import Order, Uncut
@@ -109,11 +108,8 @@ class RankLoader:
 class IndexedLoader(RankLoader):
     """Reads a copy of the user's DataLoader that is given this rank's indices."""
 
-    def __init__(
-        self, original: DataLoader[Any], call: Call, noise: Noise, piece_loading: PieceLoading | None, *, watches: bool
-    ) -> None:
+    def __init__(self, original: DataLoader[Any], call: Call, noise: Noise, piece_loading: PieceLoading | None) -> None:
         super().__init__(original, call, noise, piece_loading)
-        self.watched = generators_in(original) if watches and call.rank == 1 else None
         self.depth = original.num_workers * (original.prefetch_factor or 0)
         """How many batches of indices the loader takes ahead of those that it has yielded."""
         self.deepest = max(call.channel.gather(self.depth, "comparing loaders"))
@@ -124,21 +120,17 @@ class IndexedLoader(RankLoader):
             attributes |= {"collate_fn": collator, "worker_init_fn": collator.init_worker, "in_order": True}
             self._source = with_indices(self.original, Indices(indices), **attributes)
         with self.noise.shared():  # it draws a seed for its workers
-            return map(self._note_noise, iter(self._source))
+            return drain(iter(self._source))
 
     def load_pieces(
-        self, orders: Callable[[], Iterator[Order]], dealer: Dealer, key: object = None, **attributes: Any
+        self, orders: Callable[[], Iterator[Order]], key: object = None, **attributes: Any
     ) -> Iterator[Uncut]:
         assert self.piece_loading is not None
-        attributes |= self.piece_loading.start_pass(self.as_lightning_left_it(), dealer, key)
+        attributes |= self.piece_loading.start_pass(self.as_lightning_left_it(), key)
         if self._source is None or not torch_internals.has_live_workers(self._source):
             attributes |= {"batch_sampler": Indices(orders), "in_order": True}
             self._source = torch_internals.copy_of_loader(self.original, **attributes)
         return map(self.piece_loading.next_ordered, iter(self._source))
-
-    def _note_noise(self, collated: Collated) -> Collated:
-        self.noise.drawn_by_data |= collated.has_drawn
-        return collated
 
     def close(self) -> None:
         super().close()

@@ -38,10 +38,8 @@ class Rest:
 class PassLoader(loaders.IndexedLoader):
     """Keeps track of the batches of indices that have been read and not yet trained on."""
 
-    def __init__(
-        self, original: DataLoader[Any], call: Call, noise: Noise, piece_loading: PieceLoading | None, *, watches: bool
-    ) -> None:
-        super().__init__(original, call, noise, piece_loading, watches=watches)
+    def __init__(self, original: DataLoader[Any], call: Call, noise: Noise, piece_loading: PieceLoading | None) -> None:
+        super().__init__(original, call, noise, piece_loading)
         self.lists_samples = original.batch_sampler is not None or isinstance(original.sampler, BatchSampler)
         self.largest_batch = 1
         self.name = f"loader {call.channel.new_topic()}"

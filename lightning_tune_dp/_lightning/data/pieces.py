@@ -2,20 +2,21 @@
 
 import copy
 from collections.abc import Callable, Sequence
+from contextlib import closing, nullcontext, suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
-from torch.utils.data import DataLoader, Dataset, get_worker_info
+from torch.utils.data import DataLoader, Dataset, default_collate, get_worker_info
 
-from lightning_tune_dp._lightning.data import dealing
 from lightning_tune_dp._lightning.data.batches import size_of
-from lightning_tune_dp._lightning.data.collating import Collated, Collator, generators_in
+from lightning_tune_dp._lightning.data.collating import Collated, generators_in
 from lightning_tune_dp._lightning.data.parcels import Parcel
-from lightning_tune_dp._lightning.data.piece_size import WHOLE
+from lightning_tune_dp._lightning.effects.record import Record
+from lightning_tune_dp._lightning.effects.watch import Watch
 from lightning_tune_dp._ranks.internals import torch_internals
 from lightning_tune_dp._ranks.process import randomness
-from lightning_tune_dp._ranks.transport.channel import Channel
+from lightning_tune_dp._ranks.process.randomness import RandomState
 
 _MOST_SENT_APART = 16
 """More pieces than that leave a worker as one parcel, which `pin_memory` still looks into."""
@@ -29,14 +30,15 @@ class Piece(NamedTuple):
     """The place of its first sample in the batch, which names it on any number of ranks."""
 
 
-class Pieces(NamedTuple):
-    """One rank's part of a batch."""
+@dataclass(frozen=True)
+class Finished:
+    """A training batch that every rank has whole, and of which nothing says where its samples are."""
 
-    own: list[Piece]
-    """Empty on all ranks if `collate_fn` has dropped the batch, and otherwise on none."""
-    sizes: list[list[int]]
-    """The samples in each rank's pieces."""
-    can_be_cut: bool
+    batch: Any
+
+    @property
+    def samples(self) -> int:
+        return size_of(self.batch) or 1
 
 
 class Samples(Parcel):
@@ -56,37 +58,58 @@ class Order(NamedTuple):
     key: tuple[Any, ...]
     """Names the batch's random numbers."""
     watches: bool = False
+    is_for_a_rehearsal: bool = False
 
 
 class PieceMaker(Dataset[Any]):
     """Stands in for a loader's dataset. The loader gives it an `Order` in place of a batch's indices."""
 
-    def __init__(self, loader: DataLoader[Any]) -> None:
-        self.is_certain = not Collator(loader, slices=False, counts=False, watched=None, noise_of=0).is_custom
-        """Whether each piece has as many samples as indices."""
+    def __init__(self, loader: DataLoader[Any], *, pins_noise: bool) -> None:
+        """Unless it `pins_noise`, a whole batch that is loaded without a worker draws what it would on one device."""
+        self.is_certain = loader.collate_fn is default_collate
+        """Whether each piece is just its samples, stacked."""
         self._loader = torch_internals.copy_of_loader(loader, sampler=None, batch_sampler=None, generator=None)
-        self._is_batched = loader.batch_sampler is not None
+        self._is_batched, self._pins_noise = loader.batch_sampler is not None, pins_noise
         self.lists_samples = self._is_batched or isinstance(loader.sampler, torch.utils.data.BatchSampler)
-        self._collate_part, self._collate_whole = (
-            Collator(loader, slices=slices, counts=True, watched=None, noise_of=0) for slices in (True, False)
-        )
         self._generators: dict[int, Any] | None = None
 
     def init_worker(self, worker_id: int) -> None:
         torch_internals.show_to_worker(self._loader.dataset)
-        self._collate_whole.init_worker(worker_id)
+        if self._loader.worker_init_fn is not None:
+            self._loader.worker_init_fn(worker_id)
         self._generators = None  # the user's function may have made some
 
-    def __getitems__(self, order: Order) -> list[Collated]:
+    @property
+    def generators(self) -> dict[int, Any]:
         if self._generators is None:
             self._generators = generators_in(self._loader)
-        made = []
-        for span in order.spans:
-            collate = self._collate_whole if len(span) == len(order.items) else self._collate_part
-            with randomness.seeded((order.key, span.start), generators=self._generators) as seeding:
-                collated = collate(self._samples(order.items, span))
-                made.append(collated._replace(has_drawn=order.watches and seeding.has_drawn()))
+        return self._generators
+
+    def __getitems__(self, order: Order) -> list[Collated] | str:
+        if order.is_for_a_rehearsal:
+            return self._for_a_rehearsal(order)
+        made = [self._load(order, span) for span in order.spans]
         return Parcel(made) if len(made) > _MOST_SENT_APART and get_worker_info() else made
+
+    def _seeded(self, order: Order, span: range) -> Any:
+        return randomness.seeded((order.key, span.start), generators=self.generators)
+
+    def _load(self, order: Order, span: range) -> Collated:
+        is_whole = len(span) == len(order.items)
+        if is_whole and not get_worker_info():
+            with self._seeded(order, span) if self._pins_noise else nullcontext():
+                samples = self._samples(order.items, span)
+            return Collated(self._loader.collate_fn(samples))
+        with self._seeded(order, span) as seeding:
+            samples = self._samples(order.items, span)
+            batch = self._loader.collate_fn(samples) if is_whole else self._collate_a_part(samples)
+            return Collated(batch, has_drawn=order.watches and seeding.has_drawn())
+
+    def _collate_a_part(self, samples: Any) -> Any:
+        """What fails on a part is tried on the whole batch, and raises there if it is a real fault."""
+        with suppress(Exception):
+            return self._loader.collate_fn(samples)
+        return None
 
     def _samples(self, items: Sequence[Any], span: range) -> Any:
         own, dataset = items[span.start : span.stop], self._loader.dataset
@@ -96,6 +119,37 @@ class PieceMaker(Dataset[Any]):
             return dataset[own if self.lists_samples else own[0]]
         return fetch(own) if (fetch := getattr(dataset, "__getitems__", None)) else [dataset[index] for index in own]
 
+    def _for_a_rehearsal(self, order: Order) -> list[Collated] | str:
+        """The first span is the others together. Its samples must have the same augmentation as theirs."""
+
+        def fetch(span: range) -> tuple[Any, bool]:
+            with self._seeded(order, span) as seeding:
+                return self._samples(order.items, span), seeding.has_drawn()
+
+        samples, have_drawn = map(list, zip(*map(fetch, order.spans), strict=True))
+        if any(have_drawn) and self._is_batched and isinstance(samples[0], list):
+            samples[0] = [sample for span in order.spans[1:] for sample in fetch(span)[0]]
+        if self.is_certain:
+            return [Collated(self._collate_a_part(each)) for each in samples]
+        with self._seeded(order, order.spans[0]) as seeding:
+            made, changed = self._collate_and_undo(samples)
+            if seeding.has_drawn():
+                return "`collate_fn` draws random numbers"
+        return f"`collate_fn` changes `{changed}`" if changed else made
+
+    def _collate_and_undo(self, samples: list[Any]) -> tuple[list[Collated], str]:
+        """What only the first call changes, as a tokenizer's settings, does not count."""
+        with closing(Watch({"collate_fn": self._loader.collate_fn}, lambda node: False, position=0)) as watch:
+            at_first = Record(watch, lambda node: None)
+            made = [self._collate_a_part(samples[0])]
+            later = Record(watch, lambda node: None)
+            made += map(self._collate_a_part, samples[1:])
+            changes = [
+                each for each in later.results() if not (each.has_only_grown and isinstance(each.node.obj, dict))
+            ]
+            later.undo(), at_first.undo()
+        return list(map(Collated, made)), changes[0].place.name if changes else ""
+
 
 def as_made(pieces: list[Collated]) -> list[Collated]:
     return pieces
@@ -103,64 +157,47 @@ def as_made(pieces: list[Collated]) -> list[Collated]:
 
 @dataclass
 class Uncut:
-    """What our loaders give Lightning in place of a batch. The size of the pieces may change until its step begins."""
+    """What our loaders give Lightning in place of a batch. How it is cut may change until its step is over."""
 
     order: Order
-    load: Callable[[Order], list[Collated]]
-    dealer: dealing.Dealer
-    """Of one rank, if the batch is this rank's alone."""
-    is_certain: bool
-    can_be_cut: bool = True
+    load: Callable[[Order], Any]
+    maker: PieceMaker
     loaded: list[Collated] | None = None
-    """The pieces of `order`."""
+    """The pieces of `order`, from a worker."""
     has_drawn: bool = False
-    is_this_ranks_alone: bool = False
-    """In training, where the loader shards itself."""
+    _before_the_whole: RandomState | None = None
+
+    @property
+    def can_be_cut(self) -> bool:
+        return self.maker.lists_samples
+
+    @property
+    def is_certain(self) -> bool:
+        return self.maker.is_certain
 
     @property
     def samples(self) -> int:
         return len(self.order.items) if self.can_be_cut or not self.loaded else size_of(self.loaded[0].batch) or 1
 
-    def cut(self, size: int | None, channel: Channel) -> Pieces:
-        """Every rank that has a part in the batch calls this."""
-        rank = channel.rank if self.dealer.ranks > 1 else 0
-        plan = self.dealer.pieces(len(self.order.items), size)
-        own = self._pieces(dealing.own_or_stand_in(plan, rank))
-        sizes = [list(map(len, spans)) for spans in plan]
-        if not (self.is_certain and self.can_be_cut):
-            counted = [piece.samples for piece in own if plan[rank]]
-            sizes = channel.gather(counted, "loading a batch in pieces") if self.dealer.ranks > 1 else [counted]
-        if any(0 in theirs for theirs in sizes):
-            return self._without_the_empty(own, plan, sizes, rank)
-        return Pieces(own if plan[rank] else [own[0]._replace(samples=0)], sizes, self.can_be_cut)
+    def whole(self) -> Any:
+        """A second time it draws the same numbers, and leaves no trace of that."""
+        generators = self.maker.generators
+        before, now = self._before_the_whole, RandomState.capture(generators=generators)
+        self._before_the_whole = before or now
+        if before is not None:
+            before.restore(generators=generators)
+        (batch,) = self.pieces([range(len(self.order.items))])
+        if before is not None:
+            now.restore(generators=generators)
+        return batch
 
-    def _without_the_empty(
-        self, own: list[Piece], plan: list[list[range]], sizes: list[list[int]], rank: int
-    ) -> Pieces:
-        """A piece has come to nothing. The whole batch tells whether `collate_fn` has only filtered its samples out."""
-        (whole,) = self._pieces(self.dealer.pieces(len(self.order.items), WHOLE)[0])
-        if not whole.samples:
-            return Pieces([], [[] for _ in sizes], False)
-        if whole.samples != sum(map(sum, sizes)):
-            sizes = [[whole.samples], *([] for _ in sizes[1:])]
-            return Pieces([whole._replace(samples=0) if rank else whole], sizes, False)
-        if not any(sizes[rank]):
-            spans = (span for pair in zip(plan, sizes, strict=True) for span, size in zip(*pair, strict=True) if size)
-            own = [self._pieces([next(spans)])[0]._replace(samples=0)]
-        own = [piece for piece in own if piece.batch is not None]
-        return Pieces(own, [list(filter(None, theirs)) for theirs in sizes], True)
-
-    def _pieces(self, spans: list[range]) -> list[Piece]:
-        """Each time anew, since a step may change its batch in place."""
+    def pieces(self, spans: list[range]) -> list[Any]:
         loaded, self.loaded = self.loaded, None
         if loaded is None or spans != self.order.spans:
             loaded = self.load(self.order._replace(spans=spans))
         self.has_drawn |= any(each.has_drawn for each in loaded)
-        return [
-            Piece(each.batch, self._count(each, span), span.start) for each, span in zip(loaded, spans, strict=True)
-        ]
+        return [each.batch for each in loaded]
 
-    def _count(self, collated: Collated, span: range) -> int:
-        if collated.batch is None:
-            return 0
-        return len(span) - collated.left_out if self.can_be_cut else size_of(collated.batch) or 1
+    def to_try(self, spans: list[range]) -> list[Any] | str:
+        made = self.load(self.order._replace(spans=spans, is_for_a_rehearsal=True))
+        return made if isinstance(made, str) else [each.batch for each in made]

@@ -10,9 +10,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-from lightning_tune_dp._lightning.data import loaders
-from lightning_tune_dp._lightning.data.collating import WholeAndSlice
-from lightning_tune_dp._lightning.data.dealing import Dealer
+from lightning_tune_dp._lightning.data import loaders, sharding_streams
 from lightning_tune_dp._lightning.data.noise import Noise
 from lightning_tune_dp._lightning.data.piece_loading import PieceLoading
 from lightning_tune_dp._lightning.data.pieces import Samples
@@ -33,7 +31,7 @@ class Stream(loaders.RankLoader):
         lengths = call.channel.gather(loaders.length_of(original), "comparing loaders")
         self.length = None if None in lengths else max(length or 0 for length in lengths)
         self.dealt = None if deal and len(set(lengths)) == 1 else False
-        self.left_alone = not deal
+        self.left_alone, self._follows_rank_0 = not deal, False
         self.source = torch_internals.copy_of_loader(original) if loaders.is_plain(original) else original
         batches_samples = isinstance(original, DataLoader) and original.batch_sampler is not None
         self.collates = batches_samples and type(original).__iter__.__module__.startswith(("torch.", "torchdata."))
@@ -60,11 +58,11 @@ class Stream(loaders.RankLoader):
             batches = loaders.drain(iter(self.source))
         return self._with_noise(batches)
 
-    def read_uncut(self, dealer: Dealer) -> Iterator[Any]:
+    def read_uncut(self) -> Iterator[Any]:
         """`Samples`, if there are to be pieces and it can give them."""
         if self.piece_loading is None or not self.collates:
             return self.read()
-        self.piece_loading.start_pass(self.original, dealer)
+        self.piece_loading.start_pass(self.original)
         return self.read(Samples)
 
     def _with_noise(self, batches: Iterator[Any]) -> Iterator[Any]:
@@ -79,25 +77,28 @@ class Stream(loaders.RankLoader):
     def look_at(self, batches: Iterator[Any]) -> Iterator[Any]:
         """Settles whether the batches are to be dealt out, and returns them all."""
         if self.dealt is not None:
-            return batches
+            return self._of_rank_0(batches) if self._follows_rank_0 else batches
         self.dealt, batches = self.starts_alike(batches)
         name = type(getattr(self.original, "dataset", self.original)).__name__
-        if self.call.rank == 0 and not self.dealt:
-            log.warning(
-                "%s starts with a different batch on each rank, so it is taken to shard itself and is left alone. "
-                "If it only shuffles with a generator that is not seeded, each sample is seen %d times an epoch. "
-                "If it does shard itself, say so with `Trainer(use_distributed_sampler=False)`.",
-                name,
-                self.call.world_size,
-            )
-        elif self.call.rank == 0 and self.call.world_size > 1 and isinstance(self.original, DataLoader):
-            log.info("%s is the same on every rank, so each rank reads all of it and keeps its own part.", name)
+        if self.dealt:
+            how = "is the same on every rank, so each rank reads all of it and keeps its own part"
+        elif sharding_streams.shards_itself(self.original, self.call):
+            how = "asks for its rank, so it is taken to shard itself and is left alone"
+        else:
+            how = "draws random numbers that no seed reaches, so all ranks take what rank 0 reads"
+            self.dealt = self._follows_rank_0 = True
+            batches = self._of_rank_0(batches)
+        if self.call.rank == 0 and self.call.world_size > 1 and isinstance(self.original, DataLoader):
+            log.info("%s %s.", name, how)
         return batches
+
+    def _of_rank_0(self, batches: Iterator[Any]) -> Iterator[Any]:
+        while taken := self.call.channel.broadcast(list(islice(batches, 1)), "sending a stream's batch"):
+            yield taken[0]
 
     def starts_alike(self, batches: Iterator[Any]) -> tuple[bool, Iterator[Any]]:
         first = list(islice(batches, 1))
-        wholes = (each.whole if isinstance(each, WholeAndSlice) else each for each in first)
-        own = digest([list(each) if isinstance(each, Samples) else each for each in wholes])
+        own = digest([list(each) if isinstance(each, Samples) else each for each in first])
         return len(set(self.call.channel.gather(own, "comparing first batches"))) == 1, chain(first, batches)
 
     def close(self) -> None:

@@ -1,4 +1,4 @@
-"""Loaders that give every rank a slice for each training step, and the same number of steps."""
+"""Loaders that give every rank the same number of training steps, each with a shared batch or one of its own."""
 
 from collections import deque
 from collections.abc import Iterator, Sequence
@@ -7,18 +7,16 @@ from dataclasses import replace
 from itertools import chain, count, islice, repeat
 from typing import Any, NamedTuple
 
-import torch
 from torch.utils.data import BatchSampler, DataLoader
 
 from lightning_tune_dp._lightning.data import dealing, loaders
 from lightning_tune_dp._lightning.data.batches import Slice, size_of
-from lightning_tune_dp._lightning.data.collating import Collated, Collator, Slicer, WholeAndSlice
+from lightning_tune_dp._lightning.data.collating import Collated, Collator
 from lightning_tune_dp._lightning.data.noise import Noise
 from lightning_tune_dp._lightning.data.passes import PassLoader
 from lightning_tune_dp._lightning.data.piece_loading import PieceLoading
-from lightning_tune_dp._lightning.data.pieces import Samples
+from lightning_tune_dp._lightning.data.pieces import Finished, Samples
 from lightning_tune_dp._lightning.data.streams import Stream
-from lightning_tune_dp._lightning.notices import Notices
 from lightning_tune_dp._ranks.call import Call
 from lightning_tune_dp._ranks.transport.channel import Channel
 
@@ -27,7 +25,6 @@ def for_training(
     loader: Any,
     call: Call,
     noise: Noise,
-    notices: Notices,
     dealer: dealing.Dealer,
     piece_loading: PieceLoading | None,
     *,
@@ -37,33 +34,14 @@ def for_training(
     sampler = loaders.index_source(loader) if isinstance(loader, DataLoader) else None
     size = getattr(sampler, "batch_size", None)
     if isinstance(size, int):
-        # Code that is used to slices of several samples, as with `squeeze()`, must not meet a single one at the end.
-        usual_slice = size // dealer.ranks if dealer.split_batches else size
-        dealer = replace(dealer, smallest=2 if usual_slice >= 2 else min(dealer.smallest, size))
-        if deal and dealer.split_batches and size < dealer.ranks:
-            notices.warn(
-                "small batch",
-                f"`split_batches=True` divides each batch among {dealer.ranks} ranks, but the training loader has "
-                f"`batch_size={size}`, so some stay idle. Pass `batch_size={dealer.ranks}` or more, or use fewer "
-                "devices.",
-            )
+        # Code that is used to several samples, as with `squeeze()`, must not meet a single one at the end.
+        dealer = replace(dealer, smallest=min(size, 2))
     if not (deal and loaders.has_indices(loader)):
-        return _StreamedLoader(loader, call, noise, notices, dealer, piece_loading, deal=deal)
+        return _StreamedLoader(loader, call, noise, dealer, piece_loading if deal else None, deal=deal)
     if loader.batch_sampler is not None or isinstance(sampler, BatchSampler):
         drop_last = bool(getattr(sampler, "drop_last", False))
         dealer = replace(dealer, may_regroup=type(sampler) is BatchSampler, drop_last=drop_last)
-    elif dealer.split_batches:
-        _warn_of_whole_batches(loader, notices)
     return _IndexedLoader(loader, call, noise, dealer, piece_loading)
-
-
-def _warn_of_whole_batches(loader: Any, notices: Notices) -> None:
-    notices.warn(
-        "whole batches",
-        f"The training loader, a {type(loader).__name__}, yields finished batches, and nothing says which of their "
-        "axes holds the samples. So they cannot be divided: the result is right, but no faster and "
-        "no smaller than on one device. Let a DataLoader with a `batch_size` put the samples together.",
-    )
 
 
 class _Loaded(NamedTuple):
@@ -71,8 +49,6 @@ class _Loaded(NamedTuple):
 
     samples: int
     has_batch: bool
-    is_whole: bool = False
-    """Its slice came to nothing, so it has collated the whole batch, which decides."""
     has_ended: bool = False
 
 
@@ -82,8 +58,6 @@ def _agree(batch: Any, own: _Loaded, channel: Channel) -> Slice | None:
     if all(each.has_ended for each in everyone):
         return None
     samples = [each.samples for each in everyone]
-    if (whole := next((rank for rank, each in enumerate(everyone) if each.is_whole), None)) is not None:
-        samples = [size if rank == whole else 0 for rank, size in enumerate(samples)]
     if not any(samples):
         return Slice(None, 0, 0)
     if not all(each.has_batch for each in everyone):
@@ -94,7 +68,7 @@ def _agree(batch: Any, own: _Loaded, channel: Channel) -> Slice | None:
 
 
 def _size(batch: Any) -> int:
-    return 0 if batch is None else len(batch) if isinstance(batch, Samples) else size_of(batch) or 1
+    return 0 if batch is None else size_of(batch) or 1
 
 
 class _IndexedLoader(PassLoader):
@@ -108,7 +82,7 @@ class _IndexedLoader(PassLoader):
         dealer: dealing.Dealer,
         piece_loading: PieceLoading | None,
     ) -> None:
-        super().__init__(loader, call, noise, piece_loading, watches=dealer.split_batches)
+        super().__init__(loader, call, noise, piece_loading)
         self._dealer = dealer
         self._topic = f"the indices of {self.name}"
         self._passes = self._read = 0
@@ -122,20 +96,18 @@ class _IndexedLoader(PassLoader):
     def __len__(self) -> int:
         return self._dealer.count_steps(len(self.original))
 
-    def __iter__(self) -> Iterator[Slice]:
+    def __iter__(self) -> Iterator[Any]:
         self._passes += 1
+        self.noise.has_streams |= self.piece_loading is not None
         self._read, self._everyone_reads = 0, self.noise.has_streams
         self._ahead.clear()
         self._loading.clear()
         attributes = self.begin_pass()
         if self.piece_loading is not None:
-            uncut = self.load_pieces(
-                self._start_sampler, self._dealer, self.this_pass and self.this_pass.key, **attributes
-            )
+            uncut = self.load_pieces(self._start_sampler, self.this_pass and self.this_pass.key, **attributes)
             self._read_up_to(self.deepest)
-            return self.counted(Slice(each, each.samples, each.samples) for each in uncut)
-        split, rank = self._dealer.split_batches, self.call.rank
-        collator = Collator(self, slices=split, counts=True, watched=self.watched, noise_of=rank)  # type: ignore[arg-type]
+            return self.counted(uncut)
+        collator = Collator(self, counts=True, noise_of=self.call.rank)  # type: ignore[arg-type]
         batches = self.load(self._start_sampler, collator, **attributes)
         self._read_up_to(self.deepest)
         is_certain = self.lists_samples and (not collator.is_custom or self.original.batch_sampler is None)
@@ -175,21 +147,11 @@ class _IndexedLoader(PassLoader):
         batch, samples = collated.batch, dealing.share_of(parts, self.call.rank).samples
         if is_certain:
             return Slice(batch, samples, sum(map(len, parts)))
-        is_whole = batch is None and self._dealer.split_batches and self.lists_samples
-        if is_whole:
-            samples = len(indices := [index for part in parts for index in part])
-            collated = self._load_here(indices)
-            batch = collated.batch
         if samples:
             samples = samples - collated.left_out if self.lists_samples and batch is not None else _size(batch)
-        own_slice = _agree(batch, _Loaded(samples, batch is not None, is_whole), self.call.channel)
+        own_slice = _agree(batch, _Loaded(samples, batch is not None), self.call.channel)
         assert own_slice is not None
         return own_slice
-
-    def _load_here(self, indices: list[Any]) -> Collated:
-        collator = Collator(self.original, slices=False, counts=True, watched=None, noise_of=0)
-        options = {"num_workers": 0, "timeout": 0, "generator": torch.Generator(), "collate_fn": collator}
-        return next(iter(loaders.with_indices(self.original, [indices], **options)))  # type: ignore[no-any-return]
 
 
 class _StreamedLoader(Stream):
@@ -200,14 +162,13 @@ class _StreamedLoader(Stream):
         loader: Any,
         call: Call,
         noise: Noise,
-        notices: Notices,
         dealer: dealing.Dealer,
         piece_loading: PieceLoading | None,
         *,
         deal: bool,
     ) -> None:
         super().__init__(loader, call, noise, piece_loading, deal=deal)
-        self._dealer, self._notices = dealer, notices
+        self._dealer = dealer
         self._started: Iterator[Any] | None = None
 
     def load_state(self, state: Any) -> None:
@@ -220,43 +181,28 @@ class _StreamedLoader(Stream):
             self._started = self.look_at(self.read())
         return self._dealer.count_steps(batches) if self.dealt else batches
 
-    def __iter__(self) -> Iterator[Slice]:
-        if self.piece_loading is not None:
-            return map(self._uncut, self._slices(self.read_uncut(self._dealer)))
-        slices = self._dealer.split_batches and self.collates and self.dealt is not False
+    def __iter__(self) -> Iterator[Any]:
         started, self._started = self._started, None
-        return self._slices(
-            started or self.read(Slicer(self.original, self._dealer, self.call.rank) if slices else None)
-        )
+        return self._batches(started or self.read_uncut())
 
-    def _uncut(self, own: Slice) -> Slice:
-        if self.piece_loading is None or not isinstance(own.batch, Samples):
-            return own
-        return replace(own, batch=self.piece_loading.of_samples(own.batch, alone=not self.dealt))
-
-    def _slices(self, batches: Iterator[Any]) -> Iterator[Slice]:
+    def _batches(self, batches: Iterator[Any]) -> Iterator[Any]:
+        batches, loading = self.look_at(batches), self.piece_loading
+        if loading is not None and self.dealt:
+            yield from (loading.of_samples(each) if isinstance(each, Samples) else Finished(each) for each in batches)
+            return
+        if loading is not None:
+            batches = (
+                loading.of_samples(each, self.call.rank).whole() if isinstance(each, Samples) else each
+                for each in batches
+            )
         ended = repeat((None, _Loaded(0, has_batch=False, has_ended=True)))
-        for batch, own in chain(self._own_batches(self.look_at(batches)), ended):
+        for batch, own in chain(self._own_batches(batches), ended):
             if (own_slice := _agree(batch, own, self.call.channel)) is None:
                 return
             yield own_slice
 
     def _own_batches(self, batches: Iterator[Any]) -> Iterator[tuple[Any, _Loaded]]:
         rank = self.call.rank
-        if self.dealt and not self._dealer.split_batches:
-            while turn := list(islice(batches, self.call.world_size)):
-                batch = turn[min(rank, len(turn) - 1)]
-                yield batch, _Loaded(_size(batch) if rank < len(turn) else 0, batch is not None)
-            return
-        for item in batches:
-            is_sliced = isinstance(item, WholeAndSlice)
-            whole = item.whole if is_sliced else item
-            if not self.dealt:
-                yield whole, _Loaded(_size(whole), whole is not None)
-            elif is_sliced and whole is not None and item.own.batch is not None:
-                self.noise.drawn_by_data |= item.own.has_drawn
-                yield item.own.batch, _Loaded(item.samples and item.samples - item.own.left_out, has_batch=True)
-            else:
-                if not self.collates:
-                    _warn_of_whole_batches(self.original, self._notices)
-                yield whole, _Loaded(_size(whole), whole is not None, is_whole=True)
+        while turn := list(islice(batches, self.call.world_size if self.dealt else 1)):
+            batch = turn[min(rank, len(turn) - 1)]
+            yield batch, _Loaded(_size(batch) if rank < len(turn) or not self.dealt else 0, batch is not None)

@@ -1,4 +1,4 @@
-"""What each step or piece adds at the end of lists and dicts, told from their lengths.
+"""What each step adds at the end of lists and dicts, told from their lengths.
 
 This is for steps that cannot be run again, and so cannot be given stand-ins.
 """
@@ -10,7 +10,6 @@ from typing import Any
 
 from lightning_tune_dp._lightning.effects import kinds, walk
 from lightning_tune_dp._lightning.effects.kinds import Kind
-from lightning_tune_dp._lightning.effects.stand_ins import real_of
 from lightning_tune_dp._lightning.effects.walk import Node
 from lightning_tune_dp._lightning.effects.watch import Watch
 
@@ -21,19 +20,12 @@ class Appends:
         self.nodes: list[Node] = []
         self._containers: list[Any] = []
         self._lengths: list[int] = []
-        self._last_entries: dict[Node, Any] = {}
         self._watch, self._is_append_only = watch, is_append_only
         self._seen: dict[int, Node] = {}
         watch.followers.append(self._enter)
         self._enter(walk.roots(watch.roots))
 
-    def close(self) -> None:
-        self._watch.followers.remove(self._enter)
-
     def _enter(self, start: list[Node]) -> None:
-        start = [
-            Node(real_of(each.obj), each.parent, each.key) for each in (*start, *(log.node for log in self._watch.logs))
-        ]
         for node in self._watch.walk(start, self._seen, self._passes_over):
             self._follow(node, is_new=False)
 
@@ -57,8 +49,6 @@ class Appends:
             self.nodes.append(node)
             self._containers.append(node.obj)
             self._lengths.append(0 if is_new else len(node.obj))
-            if getattr(node.obj, "maxlen", None):
-                self._last_entries[node] = node.obj[-1] if node.obj else None
 
     def node_of(self, container: Any) -> Node | None:
         node = self._seen.get(id(container))
@@ -76,11 +66,6 @@ class Appends:
                 if inner.kind in kinds.CONTAINERS and self._seen.setdefault(id(inner.obj), inner) is inner:
                     self._follow(inner, is_new=True)
             yield node, entries
-
-    def overflowed(self) -> list[str]:
-        """The deques that are full and have new entries, which their lengths do not show."""
-        last = self._last_entries
-        return [node.name for node in last if len(node.obj) == node.obj.maxlen and node.obj[-1] is not last[node]]
 
     def skip(self) -> None:
         """The lengths count anew from here."""

@@ -1,7 +1,11 @@
 """Which of Lightning's hooks the model and the callbacks of one call have, and what kind of code is in them."""
 
+from collections.abc import Iterator
 from functools import cached_property
 from types import FunctionType
+from typing import Any
+
+import torch
 
 from lightning_tune_dp._lightning.effects import user_code
 from lightning_tune_dp._lightning.effects.user_code import Reading
@@ -14,6 +18,7 @@ _AFTER_THE_FORWARD_PASS = (
     *("on_before_zero_grad", "optimizer_zero_grad", "on_before_backward", "backward", "on_after_backward"),
     *("on_before_optimizer_step", "configure_gradient_clipping", "optimizer_step", "on_train_batch_end"),
 )
+_WRITER = "write_on_batch_end"
 _IN_STEPS = {
     "train": ("on_train_batch_start", "training_step", *_AFTER_THE_FORWARD_PASS),
     "validation": ("on_validation_batch_start", "validation_step", "on_validation_batch_end"),
@@ -36,8 +41,7 @@ class Hooks:
         self._readings: dict[str, Reading] = {}
         self.can_end_the_epoch = user_code.own_hook(self._module, "on_train_batch_start") is not None
         self.follow_the_forward_pass = bool(self._find(_AFTER_THE_FORWARD_PASS))
-        owners = (self._module, self._datamodule)
-        self.change_the_batch = any(user_code.own_hook(owner, name) for owner in owners for name in _TRANSFER)
+        self._causes: dict[str, str] = {}
         self.read_each_gradient = bool(self._find(("on_after_backward",)))
 
     def _find(self, names: tuple[str, ...]) -> list[tuple[object, str, FunctionType]]:
@@ -57,11 +61,50 @@ class Hooks:
         hooks = self._find(_BETWEEN_STEPS)
         return [(owner, name, user_code.read([hook], [owner, self._module])) for owner, name, hook in hooks]
 
+    def need_the_whole(self, stage: str) -> str:
+        """Why the hooks around a step must have its whole batch, if they must. They cannot be rehearsed."""
+        if stage not in self._causes:
+            start, end = f"on_{stage}_batch_start", f"on_{stage}_batch_end"
+            causes = [f"`{name}` reads the batch" for name in self._reading({start: 0, end: 1, _WRITER: 2}, stage)]
+            between = self._find(("on_before_zero_grad", "on_before_backward", "backward")) if stage == "train" else []
+            causes += [f"`{name}` runs between the forward and the backward pass" for _, name, _ in between]
+            owners = (self._module, self._datamodule)
+            if self._find((start,)) and any(user_code.own_hook(each, name) for each in owners for name in _TRANSFER):
+                causes.append(f"`{start}` must come after the hooks that move the batch")
+            self._causes[stage] = next(iter(causes), "")
+        return self._causes[stage]
+
+    def read_the_outputs(self, stage: str) -> bool:
+        return any(self._reading({f"on_{stage}_batch_end": 0}, stage))
+
+    def _reading(self, positions: dict[str, int], stage: str) -> Iterator[str]:
+        """The hooks that use the argument at that position, not counting a callback's Trainer and module."""
+        for owner in (self._module, *self._callbacks):
+            for name, position in positions.items():
+                hook = getattr(owner, name, None) if name != _WRITER or stage == "predict" else None
+                if hook is not None and not _only_passes_on(hook, name):
+                    is_read = user_code.reads_argument(hook, position + 2 * (owner is not self._module))
+                    yield from [f"{type(owner).__name__}.{name}"] * is_read
+
     @cached_property
-    def clear_gradients_in_the_step(self) -> bool:
-        step = [hook for _, _, hook in self._find(("training_step",))]
-        return "zero_grad" in user_code.read(step, [self._module]).names
+    def train_as_under_ddp(self) -> bool:
+        """Whether the training steps, or a hook that gathers what they keep, count on each rank having a part."""
+        steps = self.in_steps("train")
+        if steps.is_written_for_ddp or (steps.gathers and steps.names & {"global_rank", "get_rank"}):
+            return True
+        attributes = (each for owner in (self._module, *self._callbacks) for each in list(vars(owner).items()))
+        kept = {str(name) for name, value in attributes if _may_collect(value)} | steps.appended
+        return any(code.is_written_for_ddp and code.names & steps.names & kept for *_, code in self.between_steps)
 
     @property
     def gather_by_hand(self) -> bool:
         return any(code.is_written_for_ddp for _, _, code in self.between_steps)
+
+
+def _only_passes_on(hook: Any, name: str) -> bool:
+    """As Lightning's prediction writer does, to `write_on_batch_end`."""
+    return name == "on_predict_batch_end" and user_code.is_frameworks(hook)
+
+
+def _may_collect(value: Any) -> bool:
+    return isinstance(value, list | dict | set | torch.Tensor) or (type(value) in (int, float) and value == 0)

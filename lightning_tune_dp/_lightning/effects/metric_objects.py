@@ -50,19 +50,14 @@ class MetricObjects:
     def __init__(self, call: Call) -> None:
         self.share = 1.0
         """This rank's share of the samples of the current training step."""
-        self.piece_shares: tuple[float, float] | None = None
-        """In a piece: its share of the batch's samples, and of the batch's loss."""
-        self.on_compute: Callable[[], None] | None = None
-        """Set where the ranks may have unequal numbers of pieces, and so cannot compute together."""
         self._call = call
-        self._of_losses: set[int] = set()
         self._numbers: dict[int, Any] = {}
         """The last single number that each sum, extreme or list of numbers was given in this run of training steps."""
         self._given_the_loss: set[int] = set()
         self._adopted: dict[int, ExitStack] = {}
         self._metrics: dict[Any, Metric] = {}
         self._everything: dict[int, Metric] = {}
-        self._collections: Sequence[MetricCollection] = ()
+        self._collections: Mapping[str, MetricCollection] = {}
         self._found: Mapping[Any, Metric] = {}
         self._had_counted: set[Any] = set()
         self._ends: dict[Any, dict[int, dict[str, int]]] = {}
@@ -72,9 +67,7 @@ class MetricObjects:
 
     def adopt(self, metrics: Mapping[Any, Metric]) -> None:
         """A metric's `compute` is an attribute that torchmetrics leaves out of pickles, so none of this is stored."""
-        for address, metric in metrics.items():
-            if "loss" in address.name.rpartition(".")[2].lower():
-                self._of_losses.add(id(metric))
+        for metric in metrics.values():
             if id(metric) not in self._adopted and metric.process_group is None:
                 if (leftover := self._call.leftovers.pop(id(metric), None)) is not None:
                     leftover.close()
@@ -88,10 +81,9 @@ class MetricObjects:
     def _aggregate(self, metric: Metric, update: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         """One device gives a `MeanMetric` one number for a batch, so a slice's number weighs the slice's share."""
         given = [*args, *kwargs.values()]
-        if (self._stage == "training" or self.piece_shares) and len(given) == 1 and getattr(given[0], "ndim", 0) == 0:
+        if self._stage == "training" and len(given) == 1 and getattr(given[0], "ndim", 0) == 0:
             if isinstance(metric, MeanMetric):
-                of_samples, of_the_loss = self.piece_shares or (self.share, self.share)
-                kwargs["weight"] = (of_the_loss if id(metric) in self._of_losses else of_samples) if of_samples else 1.0
+                kwargs["weight"] = self.share or 1.0
             else:
                 self._numbers[id(metric)] = given[0].detach() if isinstance(given[0], torch.Tensor) else given[0]
         update(*args, **kwargs)
@@ -118,7 +110,9 @@ class MetricObjects:
 
     # A run of steps
 
-    def divide(self, metrics: Mapping[Any, Metric], groups: Sequence[MetricCollection], *, in_training: bool) -> None:
+    def divide(
+        self, metrics: Mapping[Any, Metric], groups: Mapping[str, MetricCollection], *, in_training: bool
+    ) -> None:
         """Both may grow as the steps run."""
         self._found, self._collections, self._stage = metrics, groups, "training" if in_training else "evaluation"
         self._metrics, self._ends, self._had_counted = {}, {}, set()
@@ -155,7 +149,7 @@ class MetricObjects:
         self._before_stand_in = {}
 
     def own_shares(self) -> dict[Any, Share]:
-        for collection in self._collections:
+        for collection in self._collections.values():
             collection.values(copy_state=False)  # only now do the members of a compute group get its state
         return {
             key: replace(
@@ -184,9 +178,7 @@ class MetricObjects:
         wants_everything = internals.wants_to_sync(metric) and bool(metric.metric_state)
         if wants_everything and self._stage == "evaluation" and not internals.is_in_forward(metric):
             self._read_in_a_step.add(id(metric))
-        if self.on_compute is not None and not internals.is_in_forward(metric):
-            self.on_compute()
-        if not (wants_everything and self._stage == "training") or self.on_compute is not None:
+        if not (wants_everything and self._stage == "training"):
             with internals.not_syncing(metric):
                 return compute()
         own = Share.of(metric)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from lightning_tune_dp._lightning.effects import copies, joining, walk
+from lightning_tune_dp._lightning.effects import copies, slices, walk
 from lightning_tune_dp._lightning.effects.appends import Appends
 from lightning_tune_dp._lightning.effects.collected import Collected, names_in
 from lightning_tune_dp._lightning.effects.hooks import Hooks
@@ -25,7 +25,7 @@ from lightning_tune_dp._ranks.transport.digests import digest
 
 
 class _Details(NamedTuple):
-    slices: dict[int, joining.Origin]
+    slices: dict[int, slices.Origin]
     counting_samples: set[str]
 
 
@@ -41,7 +41,7 @@ class OfTraining(Collected):
         """After `merge`: the lists that have an entry for each slice, where one device has one for all."""
         self._appends, self._batches = Appends(reach, reach.habits.grows), 0
         self._added: defaultdict[Node, dict[int, list[Any]]] = defaultdict(dict)
-        self._slices: dict[int, joining.Origin] = {}
+        self._slices: dict[int, slices.Origin] = {}
         self._understood: dict[Address, Node] = {}
 
     def end_batch(self, position: int, samples: int, loss: torch.Tensor | None, coefficient: float) -> None:
@@ -52,7 +52,7 @@ class OfTraining(Collected):
         grown = list(self._appends.take())
         for node, entries in grown:
             self._added[node][position] = entries
-        self._slices[position] = joining.Origin(samples, loss if grown else None, coefficient)
+        self._slices[position] = slices.Origin(samples, loss if grown else None, coefficient)
 
     @contextmanager
     def standing_in(self) -> Iterator[None]:
@@ -142,7 +142,7 @@ class OfTraining(Collected):
                     else:
                         writes.append(write)
             for keys, by_step in lists.items():
-                items, is_exact = joining.fuse(dict(sorted(by_step.items())), origins)
+                items, is_exact = slices.fuse(dict(sorted(by_step.items())), origins)
                 writes.append(Write(max(by_step), keys, "extend", (items,)))
                 self.by_slice += [] if is_exact or self._is_gathered_by_hand(address) else [address.name]
         return [whole]

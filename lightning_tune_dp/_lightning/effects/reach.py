@@ -53,7 +53,7 @@ class Reach(Watch):
         super().__init__(held_by(trainer) | loaders, is_kept_by_lightning(trainer))
         self.stage, self.habits = stage, habits
         self.metrics: dict[Address, Metric] = {}
-        self.collections: list[MetricCollection] = []
+        self.collections: dict[str, MetricCollection] = {}
         self.layers: dict[str, nn.Module] = {}
         self.parameters: dict[str, nn.Parameter] = {}
         self.generators: dict[str, Any] = {}
@@ -80,7 +80,7 @@ class Reach(Watch):
             elif issubclass(kind, nn.Module):
                 self.layers[node.name] = obj
                 self.metrics |= {node.address: obj} if isinstance(obj, Metric) else {}
-                self.collections += [obj] if isinstance(obj, MetricCollection) else []
+                self.collections |= {node.name: obj} if isinstance(obj, MetricCollection) else {}
 
     def _holds_only_results(self, node: Node) -> bool:
         return walk.is_long(node) and (node.is_metric_state or self.habits.grows(node))

@@ -43,6 +43,10 @@ class Change(NamedTuple):
         return any(torch_internals.is_batch_norm(node.obj) for node in self.node.lineage())
 
     @property
+    def is_of_a_metric(self) -> bool:
+        return any(node.is_metric_state for node in self.place.lineage())
+
+    @property
     def has_only_grown(self) -> bool:
         if self.key is not WHOLE:
             return self.old is ABSENT and self.node.kind is Kind.MAPPING and not self.node.is_namespace
@@ -62,6 +66,7 @@ class Record:
         stands_in: Callable[[Node], bool] | None = None,
         is_append_only: Callable[[Node], bool] = lambda node: False,
         is_to_be_merged: bool = False,
+        only_what_wakes: bool = False,
     ) -> None:
         """
         Args:
@@ -70,6 +75,7 @@ class Record:
             stands_in: Which containers and iterators to replace with stand-ins, until `close`.
             is_append_only: The long containers whose entries need not be walked.
             is_to_be_merged: Whether the stand-ins' logs are meant for other ranks.
+            only_what_wakes: Whether to leave out all that is awake now.
         """
         self.nodes: dict[int, Node] = {}
         self.saved: dict[Node, Saved] = {}
@@ -79,7 +85,8 @@ class Record:
         self._stand_ins: dict[int, Any] = {}
         self._earlier_writes = {log: len(log.writes) for log in watch.logs}
         watch.followers.append(self.enter)
-        self.enter(walk.roots(watch.roots))
+        if not only_what_wakes:
+            self.enter(walk.roots(watch.roots))
 
     def enter(self, start: list[Node]) -> None:
         for node in self._watch.walk(start, self.nodes, self._passes_over, is_first=self._is_first):
@@ -141,7 +148,7 @@ class Record:
         """Other than those in the stand-ins' logs."""
         for node in list(self.nodes.values()) if among is None else among:
             if (before := node.content) is not None and not holds(now := node.read(), before):
-                yield from _changes_in(node, before, now)
+                yield from changes_in(node, before, now)
         for node, saved in list(self.saved.items()) if among is None else ():
             if not saved.holds_for(node):
                 yield Change(node, STATE, saved, node.obj)
@@ -152,7 +159,7 @@ class Record:
         for change in self.changes(among):
             is_array = kind_of(type(change.old)) is kind_of(type(change.new)) is Kind.ARRAY
             is_void = change.is_of_a_handle or (is_array and digest(change.old) == digest(change.new))
-            if not (is_void or any(node.is_metric_state for node in change.place.lineage())):
+            if not (is_void or change.is_of_a_metric):
                 found.append(change)
         return found
 
@@ -215,7 +222,7 @@ def assign(node: Node, key: Any, value: Any) -> None:
         node.put(key, value)
 
 
-def _changes_in(node: Node, before: Any, now: Any) -> Iterator[Change]:
+def changes_in(node: Node, before: Any, now: Any) -> Iterator[Change]:
     """An entry that was deleted from a dict, or moved, could not be put back in its place by itself."""
     if type(now) is not dict or (
         node.kind is Kind.MAPPING and not node.is_namespace and list(now)[: len(before)] != [*before]

@@ -11,8 +11,8 @@ import copy
 import math
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable
-from functools import partial, reduce
-from itertools import chain, takewhile
+from functools import partial
+from itertools import chain
 from typing import Any, NamedTuple, Protocol
 
 from lightning_tune_dp._lightning.effects import walk
@@ -88,16 +88,6 @@ class Log:
             self.writes.pop()
             self._ways_back.pop()()
         self._length = self._length_now()
-
-    def restate(self, container: Any, items: list[Any]) -> None:
-        """What the running batch has appended to that list has been replaced with `items`."""
-        for index in takewhile(
-            lambda at: self.writes[at].position == self.steps.position, range(len(self.writes))[::-1]
-        ):
-            write = self.writes[index]
-            if write.method in ("append", "extend") and reduce(dict.get, write.keys, self.node.obj) is container:
-                self.writes[index], items = write._replace(method="extend", args=(items,)), []
-                self._length = self._length_now()
 
 
 def can_stand_in_for(node: Node) -> bool:

@@ -41,3 +41,12 @@ def epoch_value(entry: Entry) -> Any:
 
 def set_epoch_value(entry: Entry, value: torch.Tensor | None) -> None:
     assign(entry, "_computed", value)
+
+
+def set_batch(trainer: Trainer, batch: Any) -> None:
+    """The one by whose size logged values are weighted."""
+    assign(active(trainer), "batch", batch)
+
+
+def set_batch_size(trainer: Trainer, size: int) -> None:
+    assign(active(trainer), "batch_size", size)

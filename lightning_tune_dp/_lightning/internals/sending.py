@@ -8,6 +8,8 @@ from lightning_tune_dp._lightning.internals import data
 from lightning_tune_dp._lightning.internals.namespaces import Trainer, namespace_of
 from lightning_tune_dp._upstream import replaced
 
+LOGGERS = "_loggers"
+"""The Trainer's attribute behind `logger` and `loggers`."""
 _STEPS = ("forward", "training_step", "validation_step", "test_step", "predict_step")
 
 

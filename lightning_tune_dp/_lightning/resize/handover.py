@@ -7,7 +7,6 @@ from typing import Any
 import torch
 
 from lightning_tune_dp._lightning.callbacks.report import TuneReportCallback
-from lightning_tune_dp._lightning.data.noise import PieceNoise
 from lightning_tune_dp._lightning.internals.position import Position
 from lightning_tune_dp._lightning.internals.reentry import LoopState
 from lightning_tune_dp._lightning.internals.sending import callbacks_of
@@ -43,7 +42,7 @@ class Handover:
         self.loops = LoopState(trainer)
         self._logged = _OnRankZero(parts.logged.hand_over())
         self._rests = run.loading.rests()
-        self._seed = parts.noise.seed if isinstance(parts.noise, PieceNoise) else None
+        self._seed, self._plan = parts.noise.seed, parts.plans["train"]
         self._has_drawn = parts.boundary.any_has_drawn
 
     def pack(self) -> None:
@@ -76,8 +75,7 @@ class Handover:
         """Every rank calls this, in the new call."""
         parts, trainer = run.parts, self._trainer
         self.is_taken = True
-        if isinstance(parts.noise, PieceNoise):
-            parts.noise.seed, parts.noise.drawn_by_data = self._seed, self._has_drawn
+        parts.noise.seed, parts.noise.has_drawn, parts.plans["train"] = self._seed, self._has_drawn, self._plan
         if self._logged.value is not None:
             parts.logged.take_over(self._logged.value)
         for callback, progress in self._reports:

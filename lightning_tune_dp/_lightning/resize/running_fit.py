@@ -94,8 +94,6 @@ class RunningFit:
                 f"`{outdated[0]}` has changed since the loader's workers started. They do not see that, and those of "
                 "new ranks would. Change it before the loader is made, or use `num_workers=0`."
             )
-        if strategy.syncs_batch_norm and parts.piece_size and not parts.piece_size.is_automatic:  # type: ignore[attr-defined]
-            return "`sync_batchnorm` cannot go with a number as `micro_batch_size` on several devices."
         if strategy.has_communication_hook:  # type: ignore[attr-defined]
             return "a `ddp_comm_hook` would make the result depend on when it grew."
         own = next((card for card in cards.survey() if card.uuid == parts.call.process.uuid), None)

@@ -60,6 +60,8 @@ class Progress:
         self._lead: Progress = leader or self
         self._note = note if resumes and leads else {}
         self._reports_of_all = self._reports_to_skip = 0
+        was_begun_so = note is not None and note.get("has_whole_batches", note["format"] < 3)
+        self._has_whole_batches = was_begun_so and getattr(trainer.strategy, "go_on_with_whole_batches", bool)()
         if self._note.get("unstored"):
             self._reports_to_skip = note["reports"]
         elif self._note:
@@ -184,6 +186,7 @@ class Progress:
                 note = {"format": FORMAT, "call": self._number, "fit": fit, "filename": filename}
                 note |= {"trial_id": self._trial_id, "is_inherited": self._has_another_trials_past}
                 note |= {"reports": self._lead._reports_of_all, "unstored": changes["unstored"] if changes else []}
+                note["has_whole_batches"] = self._has_whole_batches
                 if changes:
                     with fsspec.open(f"{url}/{packing.FILENAME}", "wb") as file:
                         torch.save(changes, file)

@@ -45,32 +45,19 @@ class Boundary:
         if any(requests.sigterm for requests in everyone):
             self._loop.note_sigterm()
 
-    @property
-    def pieces_depend_on_the_ranks(self) -> bool:
-        """Whether the number of ranks decides which samples of a batch are run together."""
-        is_pinned = self._piece_size is not None and self._piece_size.size(training=True) is not None
-        return self._call.world_size > 1 and self._trainer.strategy.split_batches and not is_pinned  # type: ignore[attr-defined]
-
     def meet(self) -> None:
         """Afterwards all have rank 0's random numbers, the same requests and sizes, and their warnings are out."""
         call, piece_size = self._call, self._piece_size
-        is_warned = self.pieces_depend_on_the_ranks and (piece_size is None or self._trainer.state.fn == "fit")
-        if is_warned and self._notices.is_new("noise") and self._noise.is_drawn:
-            self._notices.warn(
-                "noise",
-                "The steps or the dataset draw random numbers, as dropout, augmentation and sampling do. Each rank "
-                "draws its own, so the result differs from one device's about as much as with another seed. With a "
-                "number as `micro_batch_size` it is the same on any number of devices.",
-            )
         own = (
             self.requests(),
             self._notices.take_unsaid(),
             None if call.rank else RandomState.capture(call.device),
-            piece_size and (piece_size.found, self._noise.drawn_by_data),
+            (piece_size.found if piece_size else {}, self._noise.has_drawn),
         )
         requests, unsaid, states, pieces = zip(*call.channel.gather(own, "a meeting between the steps"), strict=True)
-        for found, has_drawn in pieces if piece_size else ():
-            piece_size.learn(dict(found))  # type: ignore[union-attr]
+        for found, has_drawn in pieces:
+            if piece_size is not None:
+                piece_size.learn(dict(found))
             self.any_has_drawn |= has_drawn
         self.grant(list(requests))
         self._noise.rejoin(states[0])

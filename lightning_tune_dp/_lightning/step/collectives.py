@@ -1,12 +1,12 @@
 """What `self.all_gather`, `strategy.reduce` and their like do, so that each sample counts once.
 
-In a training step they combine the ranks' slices. An evaluation batch is whole on one rank, and so are the outputs
-after the steps: there is nothing to combine then, and they give what they give on one rank.
+Where each rank has samples of its own, they combine those. Everywhere else the code is to see what one device would,
+so there is nothing to combine, and they give what they give on one rank.
 """
 
 import math
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
@@ -15,6 +15,7 @@ from torch import Tensor
 
 from lightning_tune_dp._ranks.call import Call
 from lightning_tune_dp._ranks.transport.digests import digest
+from lightning_tune_dp._upstream import replaced
 
 _LARGEST_FOR_THE_CHANNEL = 4096
 _REDUCTIONS: dict[str, Callable[..., Tensor]] = {
@@ -32,9 +33,6 @@ class Collectives:
         """Whether this rank's data are only a stand-in, which must not show in a result."""
         self.ranks_are_alike = False
         """Whether each rank holds the outputs of all, so that equal values are one value."""
-        self.pieces = 0
-        """In a training step that runs in pieces: how many the busiest rank has."""
-        self.has_combined_slices = False
         self._call = call
         self._in_evaluation_batch = False
         self._alone = call.world_size == 1
@@ -49,21 +47,15 @@ class Collectives:
         finally:
             self._in_evaluation_batch, self._alone, self.ranks_are_alike = before
 
+    def alone(self) -> AbstractContextManager[None]:
+        return replaced(self, "_alone", True)
+
     def exchange(self, value: Any, name: str) -> dict[int, Any]:
         if self._in_evaluation_batch:
             return self._call.channel.gather_present(value, name)
         return dict(enumerate(self._call.channel.gather(value, name)))
 
-    def refusal(self, what: str) -> RuntimeError:
-        return RuntimeError(
-            f"The training step uses {what}, but `micro_batch_size` runs it for one piece after another, so it would "
-            "never see the whole batch. Use `split_batches=True` in its place, or move that to `on_train_batch_end`."
-        )
-
     def _is_whole(self, tensor: Tensor, name: str) -> bool:
-        if self.pieces > 1:
-            raise self.refusal(f"`{name}`")
-        self.has_combined_slices |= self.pieces == 1
         return self._alone or (self.ranks_are_alike and len(set(self.exchange(digest(tensor), name).values())) == 1)
 
     def broadcast(self, value: Any, source: int) -> Any:

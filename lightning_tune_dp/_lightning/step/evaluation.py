@@ -9,23 +9,22 @@ import math
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field
-from functools import partial
 from itertools import count
 from typing import Any
 
 from torch.nn.parameter import is_lazy
 
 from lightning_tune_dp._lightning.data import loaders
-from lightning_tune_dp._lightning.data.batch_pieces import samples_in
+from lightning_tune_dp._lightning.data.batch import Batch
 from lightning_tune_dp._lightning.data.evaluation_loaders import ELSEWHERE, Loader
 from lightning_tune_dp._lightning.effects.of_evaluation import OfEvaluation, OutOfSight
 from lightning_tune_dp._lightning.effects.reach import Reach
 from lightning_tune_dp._lightning.internals import data as lightning_data
 from lightning_tune_dp._lightning.internals.evaluation import EvaluationLoop
 from lightning_tune_dp._lightning.notices import listed
-from lightning_tune_dp._lightning.step import piecewise_evaluation
 from lightning_tune_dp._lightning.step.outputs import Outputs
 from lightning_tune_dp._lightning.step.parts import Parts
+from lightning_tune_dp._lightning.step.piecewise_evaluation import InPieces
 from lightning_tune_dp._ranks.failures import memory
 from lightning_tune_dp._ranks.process.randomness import RandomState
 from lightning_tune_dp._upstream import replaced
@@ -146,7 +145,7 @@ class Evaluation:
         ours: list[Any] = [each for each in found if isinstance(each, loaders.RankLoader)]
         reach = parts.reach(self._stage)
         if parts.piece_size is not None:
-            run_batch = partial(piecewise_evaluation.run_batch, parts, reach, run_batch)
+            run_batch = InPieces(parts, reach, run_batch)
         are_alike = bool(ours) and all(each.dealt or each.repeated for each in ours)
         run = self._run = _Run(index, ours, run_batch, reach, are_alike)
         run.watching.callback(reach.close)
@@ -200,7 +199,7 @@ class Evaluation:
             with (
                 self._parts.collectives.in_evaluation_batch(alone=not self._is_written_for_ddp),
                 self._outputs.of_batch(position),
-                collected.of_batch(position, samples_in(batch)),
+                collected.of_batch(position, Batch(batch).samples),
             ):
                 run.run_batch(batch, position, run.index, iterator)
         except OutOfSight as error:
@@ -215,7 +214,7 @@ class Evaluation:
 
     def _run_whole(self, run: _Run, batch: Any, position: int) -> None:
         parts, run.done = self._parts, position + 1
-        self._samples += samples_in(batch)
+        self._samples += Batch(batch).samples
         with (
             parts.collectives.in_evaluation_batch(alone=not self._is_written_for_ddp),
             replaced(parts.logged, "muted", parts.call.rank > 0),

@@ -38,6 +38,30 @@ class _NoGradient(torch.autograd.Function):
         return (None,) * ctx.count
 
 
+class Aside:
+    """Keeps the gradients of earlier batches apart from those of pieces whose weight is not yet known."""
+
+    def __init__(self, parameters: list[torch.Tensor]) -> None:
+        self._kept = {each: each.grad for each in parameters}
+        for each in parameters:
+            each.grad = None
+
+    def put_back(self) -> None:
+        for each, gradient in self._kept.items():
+            each.grad = gradient
+
+    @torch.no_grad()
+    def add_back(self, factor: float | torch.Tensor) -> None:
+        """The factor is for the pieces' gradients."""
+        is_one = not isinstance(factor, torch.Tensor) and abs(factor - 1) < 1e-14
+        for each, gradient in self._kept.items():
+            if each.grad is not None and not is_one:
+                each.grad.mul_(factor.to(each.grad.device) if isinstance(factor, torch.Tensor) else factor)
+            if gradient is not None:
+                each.grad = gradient if each.grad is None else gradient.add_(each.grad)
+        self._kept = {}
+
+
 class Gradients:
     def __init__(self, trainer: Trainer, channel: Channel, *, sharded: bool, is_alone: bool) -> None:
         self.accumulating = False
@@ -139,6 +163,8 @@ class Gradients:
                 run(loss)
             elif has_collectives and not self._wrapper.static_graph:
                 run(loss)
+                agree()
+                agree = lambda: None  # noqa: E731
                 self._backward_through(self._wrapper, lambda _: None, loss)
             else:
                 self._backward_through(self._wrapper, run, loss)
@@ -191,27 +217,29 @@ class Gradients:
         is_pending = self._is_pending
 
         def go_back() -> None:
+            self.clear()
             self._is_pending = is_pending
-            for each in (*self._trainer.lightning_module.parameters(), *self._optimized()):
-                each.grad = None
             for each, gradient in saved.items():
                 each.grad = gradient.clone()
 
         return go_back
 
-    @contextmanager
-    def set_aside(self, on_leftovers: Callable[[], None]) -> Iterator[None]:
-        """For a forward pass that one device follows with `zero_grad`: it can neither clear gradients nor leave any."""
-        kept = {each: each.grad for each in self._optimized()}
-        for each in kept:
+    def clear(self) -> None:
+        self._is_pending = False
+        for each in self._all():
             each.grad = None
-        try:
-            yield
-            if any(each.grad is not None for each in kept):
-                on_leftovers()
-        finally:
-            for each, gradient in kept.items():
-                each.grad = gradient
+
+    def set_aside(self) -> "Aside":
+        return Aside(self._all())
+
+    def has_hooks(self) -> bool:
+        """Of the user's. They would see one rank's part of a gradient."""
+        tables = (table for each in self._all() for table in torch_internals.gradient_hooks_of(each).values())
+        owners = (getattr(hook, "__self__", None) for table in tables for hook in table.values())
+        return any(owner is not self and owner is not self._reached for owner in owners)
+
+    def _all(self) -> list[torch.Tensor]:
+        return list(dict.fromkeys((*self._trainer.lightning_module.parameters(), *self._optimized())))
 
     def _optimized(self) -> list[torch.Tensor]:
         groups = (group for optimizer in self._trainer.optimizers for group in optimizer.param_groups)

@@ -6,9 +6,10 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
+from torch.utils.data import DataLoader
+
 from lightning_tune_dp._lightning.data import dealing, evaluation_loaders, loaders, passes, training_loaders
 from lightning_tune_dp._lightning.data.loaders import RankLoader
-from lightning_tune_dp._lightning.data.noise import PieceNoise
 from lightning_tune_dp._lightning.data.piece_loading import PieceLoading
 from lightning_tune_dp._lightning.data.worker_copies import WorkerCopies
 from lightning_tune_dp._lightning.internals import data as lightning_data
@@ -71,12 +72,12 @@ class Loading:
                 return current
         wrapped: RankLoader
         if not parts.divides:
-            wrapped = passes.UndividedLoader(loader, parts.call, parts.noise, None, watches=False)
+            wrapped = passes.UndividedLoader(loader, parts.call, parts.noise, None)
         elif self._loop is self._trainer.fit_loop:
-            smallest = parts.smallest_piece()
-            dealer = dealing.Dealer(parts.call.world_size, parts.split_batches, smallest, smallest_piece=smallest)
+            self._note_batch_size(loader)
+            dealer = dealing.Dealer(parts.call.world_size, parts.split_batches, parts.smallest_piece())
             wrapped = training_loaders.for_training(
-                loader, parts.call, parts.noise, parts.notices, dealer, self._piece_loading(), deal=self._deal
+                loader, parts.call, parts.noise, dealer, self._piece_loading(), deal=self._deal
             )
         else:
             wrapped = evaluation_loaders.for_evaluation(
@@ -86,7 +87,6 @@ class Loading:
                 self._piece_loading(),
                 deal=self._deal,
                 zipped=self._zipped,
-                watches=parts.split_batches,
             )
         if parts.may_grow and isinstance(wrapped, passes.PassLoader):
             wrapped.next_pass, wrapped.workers = self._rests.pop(0) if self._rests else None, self.workers
@@ -104,10 +104,40 @@ class Loading:
 
     def _piece_loading(self) -> PieceLoading | None:
         parts, training = self._parts, self._loop is self._trainer.fit_loop
-        if parts.piece_size is None or not isinstance(parts.noise, PieceNoise):
+        if not (parts.split_batches if training else parts.piece_size):
             return None
+        loop, trainer = self._loop, self._trainer
+        stages = {trainer.fit_loop: "train", trainer.test_loop: "test", trainer.predict_loop: "predict"}
+        plan, (rank, ranks) = parts.plans[stages.get(loop, "validation")], (parts.call.rank, parts.call.world_size)
+
+        def foresee(samples: int) -> list[range]:
+            number = trainer.fit_loop.epoch_loop.total_batch_idx + 1 if training else plan.next_try
+            spans = parts.spans(samples, ranks if training else 1, training=training)
+            return dealing.own_or_stand_in(spans, rank * training) if plan.tries_the_step(number) else [range(samples)]
+
         name = "training data" if training else "evaluation data", self._number
-        return PieceLoading(parts.piece_size, parts.noise, name, parts.call.rank, training=training)
+        pins_noise = parts.piece_size is not None and not (parts.piece_size.is_automatic and training)
+        return PieceLoading(parts.noise, name, foresee, pins_noise=pins_noise)
+
+    def _note_batch_size(self, loader: Any) -> None:
+        parts, ranks = self._parts, self._parts.call.world_size
+        size = getattr(loaders.index_source(loader), "batch_size", None) if isinstance(loader, DataLoader) else None
+        if not (isinstance(size, int) and parts.split_batches and self._deal):
+            return
+        parts.usual_batch, sampler = size, loaders.distributed_sampler_of(loader)
+        idle = parts.spans(size, ranks, training=True).count([])
+        if idle and (sampler is None or sampler.num_replicas == 1):
+            piece = parts.piece_size and parts.piece_size.size(training=True)
+            cure = (
+                f"`micro_batch_size={size // ranks}` or less"
+                if piece and size >= ranks
+                else f"`batch_size={ranks}` or more"
+            )
+            parts.notices.warn(
+                "small batch",
+                f"A batch of {size}{f' in pieces of {piece}' if piece else ''} cannot occupy {ranks} ranks, "
+                f"so some stay idle. Pass {cure}, or use fewer devices.",
+            )
 
     def _takes_iterator(self) -> bool:
         trainer = self._trainer
@@ -119,7 +149,7 @@ class Loading:
         step = steps.get(self._loop, "validation_step")
         if not self._reads_by_itself(step):
             return False
-        if self._parts.runs_pieces:
+        if self._parts.piece_size is not None or self._parts.loss_weight is not None:
             raise ValueError(
                 f"`{step}` takes `dataloader_iter` and reads its own batches, so they cannot be cut or weighed. Let it "
                 "take a batch, or leave out `micro_batch_size` and `loss_weight`."

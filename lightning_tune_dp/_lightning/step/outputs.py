@@ -8,7 +8,6 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
-from lightning_tune_dp._lightning.data.pieces import Piece
 from lightning_tune_dp._lightning.effects import user_code
 from lightning_tune_dp._lightning.internals.evaluation import EvaluationLoop
 from lightning_tune_dp._lightning.internals.namespaces import namespace_of
@@ -16,10 +15,6 @@ from lightning_tune_dp._lightning.step.parts import Parts
 from lightning_tune_dp._upstream import Seam, replaced
 
 _OWN_RANK = {"global_rank", "local_rank", "get_rank"}
-
-
-class Apart(list[Piece]):
-    """The predictions for a batch's pieces, where they cannot be joined."""
 
 
 class Outputs:
@@ -76,10 +71,8 @@ class Outputs:
         if any(code.names & _OWN_RANK or code.gathers for _, code in writers):
             predictions = call_hooks()
             self._collect_predictions()
-            self._list_pieces_apart()
             return predictions
         self._collect_predictions()
-        self._list_pieces_apart()
         with ExitStack() as stack:
             for writer, _ in writers if self._parts.call.rank else ():
                 stack.enter_context(replaced(writer, "write_on_epoch_end", lambda *args: None))
@@ -95,12 +88,3 @@ class Outputs:
             for which, own in enumerate(lists):
                 entries = [entry for places, theirs in everyone for entry in zip(places, theirs[which], strict=False)]
                 own[shared:] = [value for _, value in sorted(entries, key=lambda entry: entry[0])]
-
-    def _list_pieces_apart(self) -> None:
-        for predictions, indices in zip(self._loop.predictions, self._loop.prediction_indices, strict=True):
-            for position, pieces in reversed(list(enumerate(predictions))):
-                if isinstance(pieces, Apart):
-                    predictions[position : position + 1] = [each.batch for each in pieces]
-                    if position < len(indices):
-                        whole = indices[position]
-                        indices[position : position + 1] = [whole[at : at + size] for _, size, at in pieces]

@@ -1,15 +1,16 @@
 """What the training and the evaluation of one call have in common, on one rank."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from contextlib import closing
+from dataclasses import replace
 from functools import cached_property
-from typing import Any
 
+import torch
 from torch.nn import BatchNorm1d, LazyBatchNorm1d
 
-from lightning_tune_dp._lightning.data.noise import Noise, PieceNoise
+from lightning_tune_dp._lightning.data.dealing import Dealer
+from lightning_tune_dp._lightning.data.noise import Noise
 from lightning_tune_dp._lightning.data.piece_size import PieceSize
-from lightning_tune_dp._lightning.data.weights import LossWeight
 from lightning_tune_dp._lightning.effects.hooks import Hooks
 from lightning_tune_dp._lightning.effects.metric_objects import MetricObjects
 from lightning_tune_dp._lightning.effects.reach import Habits, Reach
@@ -21,7 +22,9 @@ from lightning_tune_dp._lightning.step.collectives import Collectives
 from lightning_tune_dp._lightning.step.drift import Drift
 from lightning_tune_dp._lightning.step.gathering import Gathering
 from lightning_tune_dp._lightning.step.logged.logged_values import LoggedValues
-from lightning_tune_dp._lightning.step.piece_hooks import PieceHooks
+from lightning_tune_dp._lightning.step.loss_weight import LossWeight
+from lightning_tune_dp._lightning.step.plan import Plan
+from lightning_tune_dp._lightning.step.sameness import Sameness
 from lightning_tune_dp._ranks.call import Call
 
 
@@ -42,23 +45,24 @@ class Parts:
         self.piece_size, self.loss_weight = piece_size, loss_weight
         self.divides = call.world_size > 1 or piece_size is not None
         """Otherwise Lightning runs as it does on one device."""
-        self.runs_pieces = self.divides and (piece_size is not None or loss_weight is not None)
-        self.witnesses: dict[tuple[str, str], Any] = {}
-        """For each stage, what the pieces of its first batch have returned or appended to each list."""
+        self.plans: defaultdict[str, Plan] = defaultdict(Plan)
+        self.steps_so_far: Counter[str] = Counter()
         self.habits: defaultdict[str, Habits] = defaultdict(Habits)
+        self.usual_batch = 2 * call.world_size
+        """The training loader's `batch_size`, if it has one."""
         self.piece_that_failed: int | None = None
         self.no_way_out = ""
         """Why an out-of-memory error has not led to smaller pieces."""
         self.loop = TrainingLoop(trainer)
         self.notices = Notices(call.rank)
-        self.noise = Noise(call) if piece_size is None else PieceNoise(call, self._clock)
+        self.noise = Noise(call, self._clock, by_piece=piece_size is not None)
         self.boundary = Boundary(trainer, self.loop, call, self.noise, self.notices, piece_size)
         self.logged = LoggedValues(trainer, call.channel)
         self.metrics = MetricObjects(call)
         self.collectives = Collectives(call)
         self.gathering = Gathering(call.channel, self.collectives, self.notices)
         self.drift = Drift(trainer, call.channel, self.notices)
-        self.piece_hooks = PieceHooks(trainer, self.notices)
+        self.sameness = Sameness(call)
 
     def _clock(self) -> tuple[int, int]:
         return self.trainer.current_epoch, self.trainer.fit_loop.epoch_loop.total_batch_idx
@@ -67,6 +71,30 @@ class Parts:
         """BatchNorm1d cannot train on one sample of plain features."""
         layers = self.trainer.lightning_module.modules()
         return 2 if any(isinstance(layer, BatchNorm1d | LazyBatchNorm1d) and layer.training for layer in layers) else 1
+
+    @cached_property
+    def _smallest_piece(self) -> int:
+        return self.smallest_piece()
+
+    def dealer(self, ranks: int, *, training: bool = True) -> Dealer:
+        """Code that is used to several samples, as with `squeeze()`, must not meet a slice of one."""
+        return Dealer(ranks, split_batches=True, smallest=2, smallest_piece=self._smallest_piece if training else 1)
+
+    def spans(self, samples: int, ranks: int, *, training: bool) -> list[list[range]]:
+        """The pieces of a batch, for each rank."""
+        size = self.piece_size.size(training=training) if self.piece_size else None
+        dealer = self.dealer(ranks, training=training)
+        if self.usual_batch // ranks < 2 and training:
+            dealer = replace(dealer, smallest=1)
+        return dealer.pieces(samples, size)
+
+    def optimized(self) -> list[torch.Tensor]:
+        return [
+            each
+            for optimizer in self.trainer.optimizers
+            for group in optimizer.param_groups
+            for each in group["params"]
+        ]
 
     @cached_property
     def hooks(self) -> Hooks:

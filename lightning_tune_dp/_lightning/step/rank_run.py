@@ -4,10 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from torch import nn
-
-from lightning_tune_dp._lightning.data.noise import PieceNoise
-from lightning_tune_dp._lightning.internals import checkpoints, pruning, sending
+from lightning_tune_dp._lightning.internals import checkpoints, pruning
 from lightning_tune_dp._lightning.internals import data as lightning_data
 from lightning_tune_dp._lightning.internals.evaluation import EvaluationLoop
 from lightning_tune_dp._lightning.step import preparing, shortage
@@ -16,9 +13,7 @@ from lightning_tune_dp._lightning.step.loading import Loading
 from lightning_tune_dp._lightning.step.parts import Parts
 from lightning_tune_dp._lightning.step.training import Training
 from lightning_tune_dp._ranks.failures import errors
-from lightning_tune_dp._ranks.internals import torch_internals
 from lightning_tune_dp._ranks.process import randomness
-from lightning_tune_dp._upstream import Seam
 
 _STAGES = {"fit": "train", "validate": "validation", "test": "test", "predict": "predict"}
 
@@ -69,7 +64,7 @@ class RankRun:
                 if self._unsent:
                     errors.append(error, self._unsent)
                 raise
-        if isinstance(parts.noise, PieceNoise) and parts.boundary.any_has_drawn and not self.is_left_unfinished:
+        if parts.boundary.any_has_drawn and not self.is_left_unfinished:
             parts.noise.move_on()
         if self.call.rank and self.call.builds_its_own_model:  # the function goes on as it began
             randomness.diverge(self.call.rank)
@@ -91,40 +86,5 @@ class RankRun:
         parts.look_over(_STAGES[self._function], quietly=True)
         if self.call.world_size > 1:
             parts.gathering.attach(parts.hooks, self._changes, sharded=parts.sharded)
-        if parts.runs_pieces:
-            self._prepare_for_pieces()
-        if self._function != "fit":
-            return
-        self.training.attach_to_hooks(self._changes)
-        layers = filter(torch_internals.is_batch_norm, self._trainer.lightning_module.modules())
-        sees_a_slice = any(layer.training and not isinstance(layer, nn.SyncBatchNorm) for layer in layers)
-        if (
-            parts.boundary.pieces_depend_on_the_ranks
-            and sees_a_slice
-            and not sending.only_finds_learning_rate(self._trainer)
-        ):
-            parts.notices.warn(
-                "BatchNorm",
-                "The model has BatchNorm, which sees only one rank's slice of each batch, so the results differ from "
-                "one device's. Pass a number as `micro_batch_size`, or on GPUs `Trainer(sync_batchnorm=True)`.",
-            )
-
-    def _prepare_for_pieces(self) -> None:
-        parts, module = self.parts, self._trainer.lightning_module
-        if self._function == "fit" and not module.automatic_optimization:
-            raise ValueError(
-                "`micro_batch_size` and `loss_weight` need automatic optimization. This model makes its own backward "
-                "passes and optimizer steps, which would happen for each piece and with no weight. Use "
-                "`split_batches=True` in their place."
-            )
-        is_synced = any(isinstance(layer, nn.SyncBatchNorm) for layer in module.modules())
-        if self._function == "fit" and is_synced and parts.piece_size and not parts.piece_size.is_automatic:
-            raise ValueError(
-                "SyncBatchNorm would pool the pieces that happen to run side by side, which depends on the number of "
-                "devices. With a number as `micro_batch_size`, leave `sync_batchnorm` off: BatchNorm sees one piece."
-            )
-        parts.piece_hooks.attach(self._changes)
-        for layer in module.modules() if isinstance(parts.noise, PieceNoise) else ():
-            if isinstance(layer, nn.modules.lazy.LazyModuleMixin):
-                seam = Seam(layer, "initialize_parameters")
-                self._changes.enter_context(seam.wrapped(parts.noise.outside_the_piece))  # type: ignore[attr-defined]
+        if self._function == "fit":
+            self.training.attach_to_hooks(self._changes)

@@ -7,19 +7,15 @@ have consecutive pieces, so their results can be chained. It takes one collectiv
 from typing import Any
 
 import torch
-import torch.distributed as dist
-from torch import nn
 
-from lightning_tune_dp._ranks.internals import torch_internals
+from lightning_tune_dp._lightning.step.team import Team
 
 
 class RunningStatistics:
-    def __init__(self, module: nn.Module) -> None:
-        layers: list[Any] = list(filter(torch_internals.is_batch_norm, module.modules()))
-        self._layers = [each for each in layers if not isinstance(each, nn.SyncBatchNorm) and each.track_running_stats]
-        self._updated: list[Any] = []
-        self._before = torch.empty(0)
-        self._layout: object = None
+    def __init__(self, layers: list[Any]) -> None:
+        """Made before the pieces."""
+        self._updated = [each for each in layers if each.training and each.track_running_stats]
+        self._before = self._current() if self._updated else torch.empty(0)
 
     def _current(self) -> torch.Tensor:
         """All statistics, and then the counts."""
@@ -27,24 +23,16 @@ class RunningStatistics:
         counts = torch.stack([layer.num_batches_tracked for layer in self._updated])
         return torch.cat([torch.cat(statistics).double(), counts.double()])
 
-    def note(self) -> None:
-        """Before the pieces. A lazy layer has no statistics yet, and so starts from their defaults."""
-        self._updated = [layer for layer in self._layers if layer.training]
-        is_lazy = any(nn.parameter.is_lazy(layer.running_mean) for layer in self._updated)
-        self._before = self._current() if self._updated and not is_lazy else torch.empty(0)
-
     @torch.no_grad()
-    def merge(self, *, counts: bool) -> None:
-        """Every rank calls this after the pieces. A stand-in does not count."""
-        self._updated = [layer for layer in self._updated if not nn.parameter.is_lazy(layer.running_mean)]
+    def merge(self, team: Team) -> None:
+        """Every rank calls this after the pieces."""
         if not (layers := self._updated):
             return
-        own = self._current()
+        own, before = self._current(), self._before
         self._lay_out(own.device)
-        before = self._before if len(self._before) else self._defaults
-        table = own.new_zeros(dist.get_world_size(), len(own))
-        table[dist.get_rank()] = own if counts else before
-        dist.all_reduce(table)
+        table = own.new_zeros(team.size, len(own))
+        table[team.rank] = own
+        (table,) = team.add_up([table])
         start, start_counts = before[: -len(layers)], before[-len(layers) :]
         earlier = start_counts[self._owners]
         chained, total, seen = start, earlier * start, earlier
@@ -62,14 +50,14 @@ class RunningStatistics:
     def _lay_out(self, device: torch.device) -> None:
         """For each number in the statistics: its layer, and that one's settings."""
         layout = [(len(layer.running_mean), layer.momentum) for layer in self._updated]
-        if layout == self._layout:
-            return
-        self._layout, self._sizes = layout, [size for size, _ in layout for _ in range(2)]
+        self._sizes = [size for size, _ in layout for _ in range(2)]
         self._owners = (
-            torch.arange(len(layout)).repeat_interleave(torch.tensor([2 * size for size, _ in layout])).to(device)
+            torch.arange(len(layout))
+            .repeat_interleave(torch.tensor([2 * size for size, _ in layout]))
+            .to(device, non_blocking=True)
         )
-        kept = torch.tensor([1 - (momentum or 0) for _, momentum in layout], dtype=torch.float64, device=device)
-        self._kept = kept[self._owners]
-        self._is_cumulative = torch.tensor([momentum is None for _, momentum in layout], device=device)[self._owners]
-        defaults = [torch.full((size,), float(index % 2)) for index, size in enumerate(self._sizes)]
-        self._defaults = torch.cat([*defaults, torch.zeros(len(layout))]).to(device, torch.float64)
+        kept = torch.tensor([1 - (momentum or 0) for _, momentum in layout], dtype=torch.float64)
+        self._kept = kept.to(device, non_blocking=True)[self._owners]
+        self._is_cumulative = torch.tensor([momentum is None for _, momentum in layout]).to(device, non_blocking=True)[
+            self._owners
+        ]

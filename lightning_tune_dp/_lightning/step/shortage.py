@@ -5,60 +5,56 @@ import gc
 import torch
 
 from lightning_tune_dp._lightning.data.piece_size import WHOLE
-from lightning_tune_dp._lightning.effects.record import Record
+from lightning_tune_dp._lightning.effects.reach import Reach
 from lightning_tune_dp._lightning.step.parts import Parts
-from lightning_tune_dp._lightning.step.piece_runs import PieceRuns
 from lightning_tune_dp._ranks.failures import memory
 
+SHARDED = "the other ranks are waiting for this one's shards"
+TOO_LATE = "an optimizer has already stepped"
+OWN_DATA = "each rank has data of its own, and the others are waiting"
 
-def smaller_size(error: Exception, parts: Parts, runs: PieceRuns, record: Record | None, *, training: bool) -> int:
-    """Raises the error again, unless the step can be taken back and run in pieces of the size that it returns.
 
-    That is `WHOLE` if the pieces may stay as they are, and the step has only refused a stand-in. Under "auto" there is
-    a `record` unless the step has collectives.
+def smaller_size(error: Exception, parts: Parts, samples: int, obstacle: str, *, training: bool) -> int:
+    """Raises the error again, unless the step can be run in pieces of the size that it returns.
+
+    `obstacle` says why the step cannot be taken back, if it cannot.
     """
-    if record is not None and record.logs and not memory.ran_out(error):
-        return WHOLE
-    if not memory.ran_out(error) or parts.piece_size is None:
+    if parts.piece_size is None:
         raise error
-    samples = runs.running.samples or runs.cut.largest
     smallest = parts.smallest_piece() if training else 1
     size = parts.piece_size.smaller_than(samples, smallest, training=training)
     parts.piece_that_failed = samples
-    if not runs.cut.can_be_cut:
-        parts.no_way_out = (
-            "The loader yields finished batches, which cannot be cut. Let a DataLoader put them together."
-        )
-    elif samples <= smallest or (size is None and parts.piece_size.is_automatic):
+    if samples <= smallest or (size is None and parts.piece_size.is_automatic):
         least = "one sample does" if samples == 1 else f"{samples} samples, the fewest that BatchNorm can take, do"
-        cure = "more devices" if parts.sharded else "`TuneFSDPStrategy`, which divides the model among the devices"
-        parts.no_way_out = f"Even {least} not fit, so no `micro_batch_size` helps. Use {cure}."
+        parts.no_way_out = not_even(parts, least)
     elif not parts.piece_size.is_automatic or size is None:
         parts.no_way_out = f'Pass a smaller `micro_batch_size`, such as {size or smallest}, or "auto".'
-    elif record is None:
-        parts.no_way_out = (
-            "The step cannot be run again in smaller pieces, because it has collectives, as sharding, SyncBatchNorm "
-            f"and `all_gather` do, in which the other ranks are waiting. Pass `micro_batch_size={size}` or less."
-        )
+    elif obstacle:
+        parts.no_way_out = f"The step cannot be run again, because {obstacle}. Pass `micro_batch_size={size}` or less."
     else:
         return size
     raise error
 
 
-def take_back(parts: Parts, runs: PieceRuns, record: Record, size: int, *, training: bool) -> None:
-    """Before the next try, on every rank that has a part in the step."""
+def not_even(parts: Parts, least: str) -> str:
+    cure = "more devices" if parts.sharded else "`TuneFSDPStrategy`, which divides the model among the devices"
+    return f"Even {least} not fit, so no `micro_batch_size` helps. Use {cure}."
+
+
+def shrink(parts: Parts, reach: Reach, size: int, lost: list[str], *, training: bool) -> None:
+    """Before the next try, on every rank that has a part in the step. `WHOLE` is for a refused stand-in."""
     assert parts.piece_size is not None
-    if lost := record.undo():
+    if lost:
         cure = "a number as `micro_batch_size`" if size == WHOLE else f"`micro_batch_size={size}` or less"
         parts.no_way_out = (
             f"The step cannot be run again, because what it has done to `{lost[0]}` cannot be taken back. Pass {cure}."
         )
         raise RuntimeError(parts.no_way_out) if size == WHOLE else torch.OutOfMemoryError("A step ran out of memory.")
     if size == WHOLE:
-        runs.reach.habits.takes_stand_ins = False
+        reach.habits.takes_stand_ins = False
     else:
         parts.piece_size.shrink(size, training=training)
-    runs.cut_anew()
+    parts.piece_that_failed = None
     free_memory(parts)
 
 

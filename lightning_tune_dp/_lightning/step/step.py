@@ -1,287 +1,303 @@
-"""One training step, from its batch to the hooks after it. Lightning's loop drives it, in this order:
+"""One step on a batch that a team shares. `Step.run` tells it from top to bottom.
 
-1. `_open`: each rank takes its slice of the batch, and its weight. A rank without samples runs the step on a stand-in.
-2. `training_step`, then `forward`: the ranks meet. They learn who has a loss, what was logged, and who wants to stop.
-   On cards, the loss and the logged values set out there, to be pooled while the backward pass runs.
-3. `backward`: the loss is weighted, so that the mean of the ranks' gradients is the gradient of the whole batch.
-4. The optimizer steps, alike on all ranks.
-5. `after_hooks`: the ranks meet again only if the user has hooks that could have logged or stopped since.
-
-So an ordinary step has one round trip, and never reads a tensor on a card, which would make the host wait for it.
-`PiecewiseStep` runs the slice in several pieces within the second point.
+Whatever a try meets, an `Objection` or a lack of memory, the ranks learn of it where they meet next. They all take
+the try back, and begin again with what they have learned. Nothing that a piece logs or appends takes effect before.
 """
 
-from collections.abc import Callable, Mapping
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager
 from typing import Any, NamedTuple
 
-import torch
-from lightning_utilities.core.apply_func import apply_to_collection
+from torch.nn.parameter import is_lazy
 
-from lightning_tune_dp._lightning.data.batches import Slice
-from lightning_tune_dp._lightning.effects.of_training import OfTraining
-from lightning_tune_dp._lightning.internals.training import ClosureResult, Fetcher, FilteredFetcher
-from lightning_tune_dp._lightning.step import sync_batchnorm
-from lightning_tune_dp._lightning.step.boundary import Requests
-from lightning_tune_dp._lightning.step.buffers import Buffers
-from lightning_tune_dp._lightning.step.gradients import Gradients
-from lightning_tune_dp._lightning.step.logged import pooling
-from lightning_tune_dp._lightning.step.logged.logged_values import Keys
-from lightning_tune_dp._lightning.step.logged.pooling import DevicePool, HostPool
+from lightning_tune_dp._lightning.data import dealing
+from lightning_tune_dp._lightning.data.batch import Batch
+from lightning_tune_dp._lightning.data.piece_size import WHOLE
+from lightning_tune_dp._lightning.data.pieces import Piece
+from lightning_tune_dp._lightning.effects import copies, walk
+from lightning_tune_dp._lightning.effects.record import Record
+from lightning_tune_dp._lightning.internals import results, transfer
+from lightning_tune_dp._lightning.step import batch_norm, shortage
+from lightning_tune_dp._lightning.step.calls.calls import Calls
+from lightning_tune_dp._lightning.step.candidate import Candidate, Outcome, Task
+from lightning_tune_dp._lightning.step.joining import SOMETHING_NEW, Joining
 from lightning_tune_dp._lightning.step.parts import Parts
+from lightning_tune_dp._lightning.step.rehearsal import verdicts
+from lightning_tune_dp._lightning.step.rehearsal.leaving_no_trace import Objection
+from lightning_tune_dp._lightning.step.team import Abandoned
+from lightning_tune_dp._ranks.failures import memory
+from lightning_tune_dp._ranks.process.randomness import RandomState
 from lightning_tune_dp._upstream import replaced
 
-_START, FORWARD, _BACKWARD, _END = "the start", "the end of the forward pass", "a backward pass", "the end"
-_LOSS = ""
-"""Its key among the logged values."""
+_NOT_YET: Any = object()
+"""What Lightning takes for a batch that the step will load by itself."""
 
 
-class StepReport(NamedTuple):
-    """What each rank tells the others when they meet."""
+class Trouble(NamedTuple):
+    cause: str = ""
+    smaller_size: int | None = None
 
-    point: str
-    answer: bool
-    """At the start, whether it ends the epoch. After the forward pass, whether it has a loss."""
-    weight: float
-    logged: Keys
-    numbers: dict[str, float] | None
-    """The loss and the logged values, on CPU ranks. Reading them costs nothing there, and another collective would."""
-    requests: Requests
-    is_stale: bool
-    buffer_sizes: list[int]
-    stopped_at: dict[str, Any] | None
-    """Lightning's count of batches, on a rank that has raised StopIteration."""
-    smaller_size: int | None
-    """The size of pieces that it asks for, having run out of memory."""
+
+class _TakenBack(BaseException):
+    """Raised on all ranks at the same meeting, with their troubles."""
 
 
 class Step:
-    def __init__(
-        self, parts: Parts, gradients: Gradients, buffers: Buffers, collected: OfTraining, *, needs_every_rank: bool
-    ) -> None:
-        """`needs_every_rank` is for a model with collectives in its passes, which no rank can then leave out."""
-        self.samples = 1
-        self.weight = 1.0
-        """The factor for this rank's mean loss. Its mean over the ranks is 1, and it is 0 for a stand-in."""
-        self.loss_factor = 1.0
-        """Beside the weight, for a loss that is no mean over samples."""
-        self.smaller_size: int | None = None
-        self.has_outgrown_ddp = False
-        self._parts, self._gradients, self._buffers, self._collected = parts, gradients, buffers, collected
-        self._needs_every_rank = needs_every_rank
-        self._is_automatic = parts.trainer.lightning_module.automatic_optimization
-        self._own_loss: torch.Tensor | None = None
-        self._reports: list[StepReport] = []
-        self._pooling: Callable[[], None] | None = None
-        self._changes, self._standing_in = ExitStack(), ExitStack()
-        self._is_open = self._has_loss = False
+    """As it is, it serves an evaluation in pieces. `TrainingStep` adds the backward pass."""
 
-    def run(self, advance: Callable[[Fetcher], None], fetcher: Fetcher, on_open: Callable[[], None] | None) -> None:
-        """Without `on_open` the user's step reads the loader itself, and all ranks weigh the same."""
-        position = self._parts.trainer.fit_loop.epoch_loop.total_batch_idx + 1
+    def __init__(self, parts: Parts, candidate: Candidate, calls: Calls, batch: Batch, number: int) -> None:
+        """`number` counts the stage's steps from 1."""
+        self._parts, self._candidate, self._calls, self._batch, self._number = parts, candidate, calls, batch, number
+        self._reach, self._team, self._plan = candidate.reach, calls.team, parts.plans[candidate.reach.stage]
+        self._is_auto = parts.piece_size is not None and parts.piece_size.is_automatic
+        self._is_due = candidate.is_new or self._plan.is_due(number)
+        self._is_rehearsed = self._can_go_back = self._lightning_has_it = False
+        self._record: Record | None = None
+        self._pieces: list[Piece] | None = None
+        self._ways_back: list[Callable[[], Any]] = []
+        self._rehearsal = verdicts.Rehearsal(parts, candidate, self._team, batch, number)
 
-        def open_batch(fetched: Any) -> Any:
-            batch = self._open(fetched)
-            self._changes.enter_context(self._collected.reach.of_batch(position))
-            on_open()  # type: ignore[misc]
-            return batch
+    def run(self) -> Any:
+        first_size = self._size
+        while True:
+            if self._is_due and not self._is_rehearsed and self._may_be_divided():
+                self._rehearsal.run(self._task, self._size)
+                self._is_rehearsed = True
+            is_divided = self._may_be_divided()
+            with ExitStack() as self._try:
+                result, troubles = self._attempt(self._in_pieces if is_divided else self._whole)
+                if not troubles:
+                    break
+                lost = [name for go_back in reversed(self._ways_back) for name in go_back() or ()]
+            self._learn_from(troubles, lost, was_divided=is_divided)
+        if self._size != first_size:
+            shortage.tell(self._parts, self._reach.stage.replace("train", "training"), self._size or 1)
+        self._candidate.is_new, self._is_due, self._ways_back = False, False, []
+        return result
 
-        if on_open is None:
-            self._open(Slice((), 1, self._parts.call.world_size))
-            self._changes.enter_context(self._collected.reach.of_batch(position))
+    # Before the step
+
+    @property
+    def _size(self) -> int | None:
+        return size.size(training=self._candidate.is_training) if (size := self._parts.piece_size) else None
+
+    def _spans(self) -> list[list[range]]:
+        """For each rank."""
+        return self._parts.spans(self._batch.samples, self._team.size, training=self._candidate.is_training)
+
+    def _may_be_divided(self) -> bool:
+        return not self._lightning_has_it and self._plan.tries_the_step(self._number) and self._has_parts()
+
+    def _has_parts(self) -> bool:
+        """Under "auto" even one piece is worth a rehearsal, since a step that changes nothing is cheap to take back."""
+        is_cheaper = self._is_auto and self._candidate.is_training and self._team.size == 1 and self._batch.samples > 1
+        return is_cheaper or sum(map(len, self._spans())) > 1
+
+    def open(self, stack: ExitStack) -> Any:
+        """What Lightning is to take for the batch. It gets the whole one if the step is sure not to be divided."""
+        plan, batch = self._plan, self._batch
+        if not plan.is_settled and (cause := self._obstacle()):
+            plan.give_up(cause)
+        is_open = plan.tries_the_step(self._number) and (self._has_parts() or (self._is_auto and self._team.size == 1))
+        if is_open and not batch.why_it_cannot_be_cut and self._collates_in_parts():
+            stack.enter_context(transfer.skipped(self._parts.trainer))
+            return _NOT_YET
+        self._lightning_has_it = True
+        return batch.whole()
+
+    def _obstacle(self) -> str:
+        return self._parts.hooks.need_the_whole(self._reach.stage)
+
+    def _collates_in_parts(self) -> bool:
+        """A batch that `collate_fn` drops must be known before any hook runs."""
+        if self._is_due and any(map(is_lazy, self._reach.parameters.values())):
+            self._plan.wait("its lazy layers get their shapes", self._number)
+            return False
+        if self._batch.is_collated_by_torch:
+            return True
+        if self._is_due and self._has_parts() and not self._rehearsal.collate():
+            return False
+        self._pieces = self._load()
+        return all(self._team.gather(self._pieces is not None, "loading a batch in pieces"))
+
+    def _load(self) -> list[Piece] | None:
+        spans = self._spans()
+        if sum(map(len, spans)) == 1:
+            whole = self._batch.whole()
+            return None if whole is None else [Piece(whole, self._batch.samples, 0)]
+        pieces = self._batch.pieces(dealing.own_or_stand_in(spans, self._team.rank))
+        return pieces if pieces is None or spans[self._team.rank] else [pieces[0]._replace(samples=0)]
+
+    def take(self, run: Callable[[Any], Any], batch: Any, loader: int, position: int) -> None:
+        """`run` is the user's step, and `batch` is what Lightning has made of the answer of `open`."""
+        self._on_the_device = batch
+        self._task = Task(run, loader, position, not (self._lightning_has_it or self._batch.is_collated_by_torch))
+
+    # The first way: the step is divided
+
+    def _in_pieces(self) -> Any:
+        pieces, self._pieces = self._pieces or self._load(), None
+        if pieces is None:
+            raise Objection("`collate_fn` fails on a part of the batch")
+        joining = Joining(self._plan.findings, self._team)
+        for piece in self._guard(pieces)[:-1]:
+            self._after_piece(joining, self._run_piece(joining, piece))
+        outcome = self._run_piece(joining, pieces[-1])
+        del pieces
+        everyone = self._meet(joining.message())
         try:
-            advance(fetcher if on_open is None else FilteredFetcher(fetcher, open_batch))
-        except StopIteration:
-            if not any(report.stopped_at for report in self._reports):
-                self._meet(_END, stopped_at=self._parts.loop.batch_progress)
-            raise
-        finally:
-            self._changes.close()
-            self._standing_in.close()
-            if self._is_open and self.weight:
-                coefficient = self.weight * self.loss_factor / self._parts.call.world_size
-                self._collected.end_batch(position, self.samples, self._own_loss, coefficient)
+            signature = joining.check(everyone)
+            if signature not in self._plan.signatures and not self._is_rehearsed:
+                raise Objection(SOMETHING_NEW)
+        except Objection as objection:
+            raise _TakenBack(Trouble(str(objection))) from None
+        self._plan.signatures += [signature] * (signature not in self._plan.signatures)
+        return self._finish(joining, outcome, *joining.join(everyone))
 
-    def _open(self, fetched: Any) -> Any:
-        """The batch for the user's step. With several loaders, `fetched` is a collection of slices."""
-        found = []
+    def _guard(self, pieces: list[Piece]) -> list[Piece]:
+        """Sets up the watch and the ways back, and returns the pieces."""
+        glance, reach = self._candidate.glance, self._reach
+        self._layers = batch_norm.layers_among(reach.layers.values())
+        self._try.enter_context(batch_norm.taking(self._layers, self._statistics(pieces)))
+        glance.take()
+        self._awake = len(reach.woken)
+        woken = self._try.enter_context(closing(Record(reach, copies.copy_of, only_what_wakes=True)))
+        self._ways_back += [glance.undo, woken.undo, batch_norm.bookmark(self._layers)]
+        return pieces
 
-        def batch_of(own: Slice) -> Any:
-            found.append(own)
-            return own.batch
+    def _statistics(self, pieces: list[Piece]) -> batch_norm.Statistics | None:
+        return None
 
-        batch = batch_of(fetched) if isinstance(fetched, Slice) else apply_to_collection(fetched, Slice, batch_of)
-        self._weigh(found)
-        return batch
+    def _run_piece(self, joining: Joining, piece: Piece) -> Outcome:
+        parts, reach, task = self._parts, self._reach, self._task
+        self._running = piece.samples or self._batch.samples
+        place = reach.stage, task.loader, task.position, piece.start
+        with parts.noise.only_dropout(*place, expected=self._plan.has_dropout) as drawn, reach.of_batch(task.position):
+            outcome = self._candidate.run(task, piece)
+        if drawn:
+            raise Objection("it draws random numbers")
+        if len(reach.woken) > self._awake:
+            raise Objection(SOMETHING_NEW)
+        if changes := self._candidate.glance.changes():
+            raise Objection(f"it changes `{changes[0].place.name}`")
+        joining.add(outcome)
+        return outcome
 
-    def _weigh(self, found: list[Slice]) -> None:
+    def _after_piece(self, joining: Joining, outcome: Outcome) -> None:
+        """For each but the rank's last."""
+
+    def _finish(self, joining: Joining, last: Outcome, joined: dict[str, Any], divisor: Any) -> Any:
+        self._can_go_back = False
+        self._candidate.take_effect(joined)
+        return joined["output"]
+
+    # The second way: the step runs as written, and only the calls of its layers are divided
+
+    def _whole(self) -> Any:
+        parts, reach = self._parts, self._reach
+        self._running = max(len(span) for spans in self._spans() for span in spans)
+        loaded, self._pieces = self._pieces, None
+        if (batch := self._on_the_device) is _NOT_YET:
+            is_loaded = loaded is not None and loaded[0].samples == self._batch.samples
+            batch = loaded[0].batch if loaded and is_loaded else self._batch.whole()
+        if self._is_auto and not (parts.sharded and parts.call.world_size > 1):
+            self._keep_a_way_back(batch)
+        if self._on_the_device is _NOT_YET:
+            batch = transfer.run(parts.trainer, batch, self._task.loader)
+        if reach.stage != "predict":
+            results.set_batch(parts.trainer, batch)
+        self._try.enter_context(self._calls.divided(self._batch.samples, self._size, self._number))
+        return self._run_whole(batch)
+
+    def _keep_a_way_back(self, batch: Any) -> None:
+        parts, device = self._parts, self._parts.call.device
+        record = self._record = self._try.enter_context(closing(self._reach.record_step(self._trained())))
+        if self._lightning_has_it:
+            record.enter(walk.roots({"batch": batch}))
+        self._try.enter_context(self._reach.of_batch(self._task.position))
+        drawn = RandomState.capture(device)
+        self._ways_back += [record.undo, lambda: drawn.restore(device)]
+        self._ways_back += [] if self._reach.stage == "predict" else [parts.logged.bookmark()]
+
+    def _trained(self) -> set[int] | None:
+        return None
+
+    def _run_whole(self, batch: Any) -> Any:
+        return self._task.run(batch)
+
+    # Going back
+
+    def _attempt(self, work: Callable[[], Any]) -> tuple[Any, list[Trouble]]:
+        self._can_go_back, self._ways_back, self._running = True, [], self._batch.samples
+        self._record = None
+        try:
+            return work(), []
+        except _TakenBack as taken_back:
+            return None, list(taken_back.args)
+        except Abandoned:
+            trouble = Trouble("the ranks reach different layers")
+        except Objection as objection:
+            trouble = Trouble(str(objection))
+        except Exception as error:
+            trouble = self._trouble_for(error, is_divided=work == self._in_pieces)
+        if trouble.smaller_size:
+            shortage.free_memory(self._parts)
+        try:
+            self._report(trouble)
+        except _TakenBack as taken_back:
+            return None, list(taken_back.args)
+        raise AssertionError("this rank has reported a trouble")
+
+    def _trouble_for(self, error: Exception, *, is_divided: bool) -> Trouble:
+        """Raises the error again, unless another try could go better. A real fault comes again on the whole batch."""
         parts = self._parts
-        shares = [own.share for own in found if own.total] or [1 / parts.call.world_size]
-        if max(shares) - min(shares) > 1e-12:
-            parts.notices.warn(
-                "several loaders",
-                "The training loaders' batches do not divide among the ranks in the same proportions, but a step has "
-                "only one loss to weigh, so the result differs from one device's. Use batch sizes that are multiples "
-                f"of {parts.call.world_size}, with `drop_last=True`.",
+        is_awaited = parts.sharded and parts.call.world_size > 1
+        if memory.ran_out(error):
+            obstacle = shortage.SHARDED if is_awaited else "" if self._can_go_back else shortage.TOO_LATE
+            training = self._candidate.is_training
+            return Trouble(smaller_size=shortage.smaller_size(error, parts, self._running, obstacle, training=training))
+        if self._can_go_back and self._record is not None and self._record.logs:
+            return Trouble(smaller_size=WHOLE)  # it may only have refused a stand-in
+        if self._can_go_back and is_divided and not is_awaited and not self._has_begun_backward():
+            return Trouble(f"it fails on a part of its batch ({type(error).__name__}: {error})")
+        raise error
+
+    def _has_begun_backward(self) -> bool:
+        return False
+
+    def _report(self, trouble: Trouble) -> None:
+        self._meet(trouble=trouble)
+
+    def _meet(self, value: Any = None, trouble: Trouble | None = None) -> list[Any]:
+        with replaced(self, "_can_go_back", False):
+            everyone = self._gather((trouble, value))
+        if troubles := [theirs for theirs, _ in everyone if theirs]:
+            raise _TakenBack(*troubles)
+        return [theirs for _, theirs in everyone]
+
+    def _gather(self, own: Any) -> list[Any]:
+        return [own]
+
+    def _learn_from(self, troubles: list[Trouble], lost: list[str], *, was_divided: bool) -> None:
+        parts, self._pieces = self._parts, None
+        if sizes := [trouble.smaller_size for trouble in troubles if trouble.smaller_size]:
+            shortage.shrink(parts, self._reach, min(sizes), lost, training=self._candidate.is_training)
+        elif lost or not was_divided:
+            what = (
+                f"changes `{lost[0]}` in a way that cannot be taken back" if lost else "takes another way on each rank"
             )
-        share = sum(shares) / len(shares)
-        self._is_open, self.weight = True, share * parts.call.world_size
-        self.samples = next((own.samples for own in found if own.samples), int(share > 0))
-        parts.metrics.share = share
-        self._changes.enter_context(replaced(parts.logged, "slice", (self.samples, share)))
-        if not self.weight:
-            self._standing_in.enter_context(replaced(parts.logged, "muted", True))
-            self._standing_in.enter_context(replaced(parts.collectives, "standing_in", True))
-            self._standing_in.enter_context(self._collected.standing_in())
-            self._standing_in.enter_context(sync_batchnorm.standing_in(parts.trainer.lightning_module))
-
-    def start(self, hook: Callable[..., int | None], *args: Any) -> int | None:
-        """Around the model's `on_train_batch_start`, where -1 ends the epoch."""
-        self._meet(_START, answer=hook(*args) == -1)
-        self._finish_pooling()
-        return -1 if any(report.answer and report.weight for report in self._reports) else None
-
-    def training_step(self, run: Callable[[], Any]) -> Any:
-        with self._gradients.in_forward(), self._gradients.averaging_plain_passes(self.weight):
-            output = run()
-        loss = output.get("loss") if isinstance(output, Mapping) else output
-        self._own_loss = loss.detach() if isinstance(loss, torch.Tensor) and loss.numel() == 1 else None
-        self._has_loss = output is not None
-        if output is None and self._is_automatic:  # other ranks may have a loss, and wait in the backward pass
-            return self._nothing()
-        return output
-
-    def _nothing(self) -> torch.Tensor:
-        return torch.zeros((), device=self._parts.call.device, requires_grad=True)
-
-    def forward(self, run: Callable[..., ClosureResult], *args: Any) -> ClosureResult:
-        """Under automatic optimization. An optimizer such as LBFGS comes here several times."""
-        self._has_loss = True
-        result = run(*args)
-        self._meet(FORWARD, answer=self._has_loss, result=result)
-        self._after_meeting()
-        answers = {report.answer for report in self._reports if report.weight or self._needs_every_rank}
-        if len(answers) > 1 and self._parts.split_batches:
-            self._warn_of_missing_losses()
-        if all(answers) if self._needs_every_rank else any(answers):
-            return result
-        self._finish_pooling()
-        self._gradients.finish_accumulating()
-        return self._parts.loop.result_of(None)
-
-    def _warn_of_missing_losses(self) -> None:
-        self._parts.notices.warn(
-            "no loss",
-            "`training_step` has returned None for some slices or pieces of a batch only. "
-            + (
-                "All that ran beside them are skipped"
-                if self._needs_every_rank
-                else "They add nothing, and the others count"
-            )
-            + ", which may not be what one device does. Decide by `batch_idx`, or without pieces by "
-            "`self.all_gather` of what each slice has found.",
-        )
-
-    def _after_meeting(self) -> None:
-        """For `PiecewiseStep`."""
-
-    def _agree(self) -> None:
-        """For `PiecewiseStep`."""
-
-    def backward(self, run: Callable[[torch.Tensor], None], loss: torch.Tensor) -> None:
-        if not self._is_automatic:
-            self._meet(_BACKWARD)
-        factor = self.weight * self.loss_factor
-        self._gradients.backward(
-            run, loss if factor == 1 else loss * factor, self._agree, has_collectives=self._needs_every_rank
-        )
-        self._finish_pooling()
-
-    def pooled(self, closure: Callable[[], Any]) -> Any:
-        """Under manual optimization. An optimizer that looks at the loss must see the same one on every rank."""
-        loss = closure()
-        if not (isinstance(loss, torch.Tensor) and loss.numel() == 1):
-            return loss
-        pool = DevicePool([loss if self.weight else None], self.weight, self._parts.call.device)
-        return pool.results(["mean"])[0].to(loss).reshape(loss.shape)
-
-    def after_hooks(self, close_books: Callable[[], None]) -> None:
-        has_met = bool(self._reports) and self._reports[0].point == FORWARD
-        if self._parts.hooks.follow_the_forward_pass or not has_met:
-            self._meet(_END)
-        self._finish_pooling()
-        if self._reports[0].buffer_sizes and all(
-            report.buffer_sizes == self._reports[0].buffer_sizes for report in self._reports
-        ):
-            self._buffers.follow_rank_0()
-        close_books()
-
-    def _meet(
-        self,
-        point: str,
-        *,
-        answer: bool = False,
-        result: ClosureResult = None,
-        stopped_at: dict[str, Any] | None = None,
-    ) -> None:
-        parts = self._parts
-        self._finish_pooling()
-        keys, values = parts.logged.take_step_values()
-        if result is not None and answer and self.weight and result.loss.numel() == 1:
-            values[_LOSS] = result.loss if self.loss_factor == 1 else result.loss * self.loss_factor
-        own = StepReport(
-            point,
-            answer,
-            self.weight,
-            keys,
-            pooling.as_numbers(values) if parts.call.device.type == "cpu" else None,
-            parts.boundary.requests(),
-            not self.has_outgrown_ddp and self._gradients.is_stale(),
-            self._buffers.sizes(),
-            stopped_at,
-            self.smaller_size,
-        )
-        reports = self._reports = parts.channel.gather(own, "a training step")
-        parts.boundary.grant([report.requests for report in reports])
-        reductions = parts.logged.agree_on([report.logged for report in reports])
-        if (progress := next((report.stopped_at for report in reports if report.stopped_at), None)) is not None:
-            parts.loop.batch_progress = progress
-            if stopped_at is None:
-                raise StopIteration
-            return
-        if len({report.point for report in reports}) > 1:
-            where = ", ".join(f"rank {rank} at {report.point}" for rank, report in enumerate(reports))
             raise RuntimeError(
-                f"The ranks have taken different ways through a training step: {where}. Under manual optimization "
-                "every rank must make the same backward passes. Decide by `batch_idx`, or by `self.all_gather`."
+                f"The {self._reach.stage} step {what}, so it cannot be run again undivided. Move that to a hook "
+                f"such as `on_{self._reach.stage}_batch_end`, or use one device."
             )
-        if any(report.is_stale for report in reports):
-            self.has_outgrown_ddp = True
-            self._gradients.unwrap()
-        if result is not None and any(report.answer and report.weight for report in reports):
-            reductions[_LOSS] = "mean"
-        if reductions and parts.call.world_size > 1 and not any(report.smaller_size for report in reports):
-            self._start_pooling(reductions, values, result)
-
-    def _start_pooling(
-        self, reductions: dict[str, str], values: dict[str, torch.Tensor], result: ClosureResult
-    ) -> None:
-        pool: DevicePool | HostPool
-        if self._reports[0].numbers is None:
-            pool = DevicePool(list(map(values.get, reductions)), self.weight, self._parts.call.device)
+        elif self._is_rehearsed:
+            self._plan.wait(troubles[0].cause, self._number)
         else:
-            pool = HostPool(list(reductions), [(report.numbers or {}, report.weight) for report in self._reports])
+            self._is_due = True
 
-        def finish() -> None:
-            for key, value in zip(reductions, pool.results(list(reductions.values())), strict=True):
-                if key != _LOSS:
-                    self._parts.logged.set_step_value(key, value)
-                elif result.loss.numel() == 1:
-                    result.loss = value.to(result.loss).reshape(result.loss.shape)
 
-        self._pooling = finish
-
-    def _finish_pooling(self) -> None:
-        if (finish := self._pooling) is not None:
-            self._pooling = None
-            finish()
+@contextmanager
+def as_one_device(parts: Parts) -> Iterator[None]:
+    """Inside, Lightning's collectives have nothing to combine, and all ranks log the same."""
+    with parts.collectives.alone(), replaced(parts.logged, "is_alike", True):
+        yield

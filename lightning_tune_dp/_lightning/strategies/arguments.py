@@ -17,7 +17,7 @@ OF_BOTH = ("split_batches", "micro_batch_size", "loss_weight")
 
 def check_ddp(arguments: Mapping[str, Any]) -> None:
     _check_names("TuneDDPStrategy", arguments, {*OF_BOTH, *_names(DDPStrategy), *_names(DistributedDataParallel)})
-    if not isinstance(split_batches := arguments["split_batches"], bool):
+    if not isinstance(split_batches := arguments.get("split_batches"), bool | None):
         raise TypeError(f"`split_batches` must be True or False, but got {split_batches!r}.")
     size = arguments.get("micro_batch_size")
     is_a_count = isinstance(size, Integral) and not isinstance(size, bool) and int(size) >= 1

@@ -13,14 +13,14 @@ from lightning.pytorch.strategies import DDPStrategy
 from typing_extensions import override
 
 from lightning_tune_dp._lightning.data.batches import size_of
-from lightning_tune_dp._lightning.data.noise import PieceNoise
 from lightning_tune_dp._lightning.data.piece_size import PieceSize
-from lightning_tune_dp._lightning.data.weights import LossWeight
 from lightning_tune_dp._lightning.internals.construction import BINDING_METHOD, Construction, StrategyHooks
 from lightning_tune_dp._lightning.internals.namespaces import Trainer, namespace_of
+from lightning_tune_dp._lightning.step.loss_weight import LossWeight
+from lightning_tune_dp._lightning.step.own_data.step import OwnStep
 from lightning_tune_dp._lightning.step.parts import Parts
 from lightning_tune_dp._lightning.step.rank_run import RankRun
-from lightning_tune_dp._lightning.step.step import Step
+from lightning_tune_dp._lightning.step.training_step import TrainingStep
 from lightning_tune_dp._lightning.strategies import arguments, binding
 from lightning_tune_dp._lightning.strategies.launcher import Launcher
 from lightning_tune_dp._ranks import call
@@ -40,13 +40,13 @@ class TuneDDPStrategy(StrategyHooks, DDPStrategy):
     any number of Trainers, from `lightning.pytorch` or `pytorch_lightning`: each works on a copy, `trainer.strategy`.
 
     Args:
-        split_batches: Divide each of the loader's batches among the ranks, so that a batch size and a learning rate
-            mean the same on any number of devices. By default each rank takes a whole batch, as in Lightning's DDP.
+        split_batches: By default the loader's batch is the step's, so that a batch size and a learning rate mean the
+            same on any number of devices. With False each rank takes a whole batch, as in Lightning's DDP.
         micro_batch_size: Cut each batch into pieces of this many samples, which the ranks run in turn, so that dropout,
             BatchNorm and augmentation give one answer on any number of devices. With "auto" the pieces are as large as
-            fit, and a step that runs out of memory is run again in smaller ones. Either turns on `split_batches`.
+            fit, and a step that runs out of memory is run again in smaller ones. Either implies `split_batches`.
         loss_weight: A function of a batch, as `collate_fn` has made it, that returns what its loss is divided by, such
-            as its number of tokens. By default that is its number of samples.
+            as its number of tokens. It can only make a step faster, where the package does not find that by itself.
         ddp_arguments: Those of Lightning's `DDPStrategy`, such as `timeout` and `process_group_backend`.
     """
 
@@ -60,7 +60,7 @@ class TuneDDPStrategy(StrategyHooks, DDPStrategy):
     def __init__(
         self,
         *,
-        split_batches: bool = False,
+        split_batches: bool | None = None,
         micro_batch_size: int | Literal["auto"] | None = None,
         loss_weight: LossWeight | None = None,
         **ddp_arguments: Any,
@@ -69,7 +69,8 @@ class TuneDDPStrategy(StrategyHooks, DDPStrategy):
         arguments.check_ddp(self._arguments)
         ddp_arguments.pop("find_unused_parameters", None)  # they are always found
         super().__init__(**ddp_arguments)
-        self.split_batches, self.micro_batch_size, self.loss_weight = split_batches, micro_batch_size, loss_weight
+        self.split_batches: Any = split_batches
+        self.micro_batch_size, self.loss_weight = micro_batch_size, loss_weight
         self.cluster_environment = binding.RankEnvironment()
         self._bound_to: tuple[type, str] | None = None
         """In a Trainer's copy: the class of the user's instance, and the Trainer's package."""
@@ -90,7 +91,7 @@ class TuneDDPStrategy(StrategyHooks, DDPStrategy):
             arguments.check_ddp(given := self._arguments | {name: value})
             self._arguments = {key: each for key, each in given.items() if key != name or each is not None}
             vars(self)[name] = value
-            vars(self)["split_batches"] = given["split_batches"] or self.micro_batch_size is not None
+            vars(self)["split_batches"] = given.get("split_batches") is not False or self.micro_batch_size is not None
             return
         if name != "_bound_to" and "_own_attributes" in vars(self) and self._bound_to is None:
             vars(self)["_own_attributes"] = self._own_attributes - {name}  # so that each Trainer's copy gets it too
@@ -134,8 +135,8 @@ class TuneDDPStrategy(StrategyHooks, DDPStrategy):
     def kind(self) -> str:
         name, size = "FSDP" if self.shards else "DDP", self.micro_batch_size
         if size is not None:
-            return f"{name} with split batches in pieces " + ("as large as fit" if size == "auto" else f"of {size}")
-        return f"{name} with split batches" if self.split_batches else name
+            return f"{name} in pieces " + ("as large as fit" if size == "auto" else f"of {size}")
+        return name if (self._run.parts if self._run else self).split_batches else f"{name} with a batch for each rank"
 
     @override
     def make_launcher(self) -> Launcher:
@@ -168,7 +169,7 @@ class TuneDDPStrategy(StrategyHooks, DDPStrategy):
         return self._run if self._run and self._run.parts.divides else None
 
     @property
-    def _step(self) -> Step | None:
+    def _step(self) -> TrainingStep | OwnStep | None:
         return self._run.training.step if self._run else None
 
     @contextmanager
@@ -267,10 +268,13 @@ class TuneDDPStrategy(StrategyHooks, DDPStrategy):
     @override
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
         """Past DDP, which is told of the step only when its backward pass begins."""
-        assert self.lightning_module is not None
-        run = partial(self.lightning_module.training_step, *args, **kwargs)
-        with self.precision_plugin.train_step_context():
-            return self._step.training_step(run) if self._step else run()
+
+        def run(*arguments: Any) -> Any:
+            assert self.lightning_module is not None
+            with self.precision_plugin.train_step_context():
+                return self.lightning_module.training_step(*arguments, **kwargs)
+
+        return self._step.training_step(run, *args) if self._step else run(*args)
 
     @contextmanager
     @override
@@ -317,14 +321,27 @@ class TuneDDPStrategy(StrategyHooks, DDPStrategy):
         return self._run.parts.piece_size.size_to_report if self._run and self._run.parts.piece_size else None
 
     def state_of_pieces(self) -> dict[str, Any]:
-        noise = self._run.parts.noise if self._run else None
-        return {"sizes": dict(self._found_sizes), "seed": noise.seed if isinstance(noise, PieceNoise) else None}
+        if self._run is None:
+            return {}
+        parts = self._run.parts
+        return {"sizes": dict(self._found_sizes), "seed": parts.noise.seed, "plan": parts.plans["train"].state()}
 
     def resume_pieces(self, state: dict[str, Any], *, is_own: bool) -> None:
-        """A trial that starts from another's checkpoint, as under PBT, keeps its own random numbers."""
-        if self._run and self._run.parts.piece_size and isinstance(noise := self._run.parts.noise, PieceNoise):
-            self._run.parts.piece_size.learn(state["sizes"])
-            noise.seed = state["seed"] if is_own else None
+        """A trial that starts from another's checkpoint, as under PBT, has its own random numbers and rehearsals."""
+        if self._run is None:
+            return
+        parts = self._run.parts
+        parts.noise.seed = state["seed"] if is_own else None
+        vars(parts.plans["train"]).update(state.get("plan", {}) if is_own else {})
+        if parts.piece_size:
+            parts.piece_size.learn(state["sizes"])
+
+    def go_on_with_whole_batches(self) -> bool:
+        """For a trial that was begun when that was the default. Returns whether the default decides here."""
+        if is_default := self._arguments.get("split_batches") is None and self.micro_batch_size is None:
+            assert self._run is not None
+            self._run.parts.split_batches = False
+        return is_default
 
     def break_off_steps(self) -> dict[str, Any]:
         """Every rank calls this for a snapshot in mid-epoch. Returns what it has logged so far."""

@@ -16,9 +16,9 @@ from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, register_fsdp_f
 from torch.distributed.tensor import DTensor
 from typing_extensions import override
 
-from lightning_tune_dp._lightning.data.weights import LossWeight
 from lightning_tune_dp._lightning.internals.evaluation import in_hook
 from lightning_tune_dp._lightning.internals.namespaces import Trainer
+from lightning_tune_dp._lightning.step.loss_weight import LossWeight
 from lightning_tune_dp._lightning.step.rank_run import RankRun
 from lightning_tune_dp._lightning.strategies import arguments, sharding
 from lightning_tune_dp._lightning.strategies.ddp import TuneDDPStrategy
@@ -54,7 +54,7 @@ class TuneFSDPStrategy(TuneDDPStrategy):
     def __init__(
         self,
         *,
-        split_batches: bool = False,
+        split_batches: bool | None = None,
         micro_batch_size: int | Literal["auto"] | None = None,
         loss_weight: LossWeight | None = None,
         auto_wrap_policy: sharding.Policy = None,

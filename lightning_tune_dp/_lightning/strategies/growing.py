@@ -25,8 +25,8 @@ def borrower_for(trainer: Trainer, layout: Layout) -> Borrower | None:
         )
     if not strategy.split_batches:  # type: ignore[attr-defined]
         raise ValueError(
-            "With `max_devices` the number of ranks changes during the fit, and without `split_batches` the batch "
-            "would change with it. Pass `TuneDDPStrategy(micro_batch_size=...)` or `split_batches=True`."
+            "With `max_devices` the number of ranks changes during the fit, and with `split_batches=False` the batch "
+            "would change with it. Leave one of them out."
         )
     return Borrower(this_trial, layout)
 

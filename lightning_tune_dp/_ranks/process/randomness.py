@@ -62,6 +62,12 @@ def seed_from_torch() -> int:
     return _digest(torch.get_rng_state().numpy().tobytes())
 
 
+def seed_torch(key: object, device: torch.device) -> None:
+    torch.default_generator.manual_seed(seed := _digest(key))  # `torch.manual_seed` takes as long as a small step
+    if device.type == "cuda":
+        torch.cuda.manual_seed(seed)
+
+
 class Seeding:
     def __init__(self, key: object, device: torch.device, generators: Generators) -> None:
         self.before = RandomState.capture(device, generators)
@@ -70,9 +76,7 @@ class Seeding:
     def seed(self) -> None:
         random.seed(self._seed)
         np.random.seed(_digest(self._seed) % 2**32)
-        torch.default_generator.manual_seed(self._seed)  # `torch.manual_seed` takes as long as a small step
-        if self._device.type == "cuda":
-            torch.cuda.manual_seed(self._seed)
+        seed_torch(self._seed, self._device)
         generators, self._generators = self._generators, {}
         self.take_in(generators)
 

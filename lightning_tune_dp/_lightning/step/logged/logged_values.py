@@ -7,7 +7,7 @@ time. Here `self.log` stays local, whatever `sync_dist` says, and the values are
 import copy
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -24,7 +24,6 @@ from lightning_tune_dp._lightning.step.logged.epoch_sums import (
     set_as_on_one_device,
     sums_of,
 )
-from lightning_tune_dp._lightning.step.logged.piece_values import Held
 from lightning_tune_dp._lightning.step.logged.pooling import Part, pool
 from lightning_tune_dp._ranks.transport.channel import Channel
 from lightning_tune_dp._upstream import Seam, replaced
@@ -41,6 +40,7 @@ class Recipe(NamedTuple):
     options: dict[str, Any]
     dtype: torch.dtype
     asks_for_sync: bool
+    is_alike: bool
 
     @property
     def reduction(self) -> str:
@@ -64,10 +64,9 @@ class LoggedValues:
         self.muted = False
         """For a batch that counts on another rank."""
         self.slice: tuple[int, float] | None = None
-        """In a batch that is divided or cut: this rank's samples, and their share of the batch's."""
-        self.piece_sizes: Callable[[], Sequence[tuple[int, int]]] = tuple
-        """In a batch that is cut: what Lightning would take for each piece's `batch_size`, and its samples."""
-        self._held: list[Held] | None = None
+        """Where each rank has samples of its own: how many, and their share of all."""
+        self.is_alike = False
+        """In a step whose values are those of the whole batch on every rank."""
         self._trainer, self._channel = trainer, channel
         self._recipes: dict[str, Recipe] = {}
         self._told: set[str] = set()
@@ -84,10 +83,6 @@ class LoggedValues:
                 stack.callback(results.clear)  # Lightning would compare later calls with how we logged these
                 stack.enter_context(Seam(results, "log").wrapped(partial(self._log, results)))
             yield
-
-    def holding(self, calls: list[Held]) -> AbstractContextManager[None]:
-        """For a piece. Its calls are put in that list, and Lightning learns nothing of them."""
-        return replaced(self, "_held", calls)
 
     def bookmark(self) -> Callable[[], None]:
         """Returns a function that takes back whatever is logged from now on."""
@@ -112,26 +107,6 @@ class LoggedValues:
     ) -> None:
         if self.muted:
             return
-        record = partial(self._record, results, log, hook, name)
-        if self._held is None:  # Lightning holds only the first piece, and would weigh the value by that
-            sizes = self.piece_sizes() if options["on_epoch"] and options["batch_size"] is None else ()
-            record(value, options | {"batch_size": sum(rows for rows, _ in sizes)} if sizes else options, None, sizes)
-            return
-        number = value if isinstance(value, torch.Tensor) else lightning_results.step_value(value)
-        number = number.detach() if isinstance(number, torch.Tensor) else None
-        self._held.append(Held(record, hook, name, value, options, _reduction_in(options), number))
-
-    def _record(
-        self,
-        results: Results,
-        log: Callable[..., None],
-        hook: str,
-        name: str,
-        value: Any,
-        options: dict[str, Any],
-        step_value: torch.Tensor | None = None,
-        piece_sizes: Sequence[tuple[int, int]] = (),
-    ) -> None:
         asks_for_sync = options["sync_dist"]
         options |= {"sync_dist": True, "sync_dist_fn": _unchanged, "sync_dist_group": None}
         key = lightning_results.key_of(results, hook, name, options["add_dataloader_idx"])
@@ -146,21 +121,16 @@ class LoggedValues:
         with replaced(results[key], "to", _unchanged) if stays else nullcontext():
             log(hook, name, value, **options)
         self._devices[key] = value.device
-        self._recipes[key] = Recipe(hook, name, options, value.dtype, asks_for_sync)
+        self._recipes[key] = Recipe(hook, name, options, value.dtype, asks_for_sync, self.is_alike)
         if key in self._carried:
             self._add_carried(key, results[key])
-        if self.slice is None:
-            return
-        if options["on_step"] and step_value is not None and step_value is not value:
-            lightning_results.set_step_value(results[key], step_value)
-        if options["on_step"] and results.training:
+        if options["on_step"] and results.training and (self.slice is not None or self.is_alike):
             self._new_step_keys[key] = None
-        if _is_a_mean(results[key], options):
+        if self.slice is not None and _is_a_mean(results[key], options):
             mean = self._equal_steps.setdefault(key, EqualSteps())
             samples, share = self.slice
             mean.total, mean.shares = mean.total + value.detach().double() * share, mean.shares + share
-            sizes = piece_sizes or [(options["batch_size"] or results.batch_size or 1, samples)]
-            mean.sizes.update((logged, real, round(samples / share)) for logged, real in sizes)
+            mean.sizes.add((options["batch_size"] or results.batch_size or 1, samples, round(samples / share)))
 
     # The values of a training step
 
@@ -173,6 +143,17 @@ class LoggedValues:
                 values[key] = value
         self._new_step_keys.clear()
         return self._tell(values), values
+
+    def share_step_values(self, gather: Callable[[Any], list[Any]]) -> None:
+        """Every rank calls this. A hook may have logged a value on rank 0 alone, which callbacks then act on."""
+        results, keys = lightning_results.active(self._trainer), list(self._new_step_keys)
+        self._new_step_keys.clear()
+        everyone = gather(self._tell(dict.fromkeys(keys)))
+        self.agree_on(everyone)
+        if rare := [key for key in everyone[0] if any(key not in theirs for theirs in everyone)]:
+            own = [lightning_results.step_value(results[key]) for key in rare]
+            for key, value in zip(rare, self._channel.broadcast(own, "sending logged values"), strict=True):
+                lightning_results.set_step_value(results[key], value)
 
     def agree_on(self, everyone: Sequence[Keys]) -> dict[str, str]:
         """The keys of all ranks, with their reductions. A rank that lacks one logs a neutral value, to have the key."""
@@ -272,7 +253,8 @@ class LoggedValues:
         return part
 
     def _counts(self, key: str) -> bool:
-        return self._channel.rank == 0 or not self._recipes[key].options["rank_zero_only"]
+        recipe = self._recipes[key]
+        return self._channel.rank == 0 or not (recipe.is_alike or recipe.options["rank_zero_only"])
 
     def _tell(self, own: Mapping[str, Any]) -> Keys:
         keys = {key: None if key in self._told else self._recipes[key] for key in own}

@@ -1,10 +1,8 @@
-"""Turning what was made for each slice or piece of a batch into what one device makes for the batch."""
+"""Turning what was made for each rank's own samples into what one device makes for all of them."""
 
 import copy
 import math
-from collections import defaultdict
-from collections.abc import Mapping, MutableMapping, Sequence, Set
-from contextlib import suppress
+from collections.abc import Mapping, MutableMapping, Sequence
 from dataclasses import fields, is_dataclass
 from numbers import Real
 from typing import Any, NamedTuple
@@ -18,18 +16,12 @@ _ARRAYS = (torch.Tensor, np.ndarray)
 
 
 class Origin(NamedTuple):
-    """A slice or a piece."""
+    """A slice."""
 
     samples: int
     loss: Any
-    coefficient: float | None = None
-    """Of its loss in the whole, if that is not its share of the samples."""
-    means: Sequence[Any] = ()
-    """What it has logged as means."""
-    counters: Set[int] | None = None
-    """For a piece: the batch's number and its like. Any other whole number may be equal in all pieces by chance."""
-    has_samples_first: bool = False
-    """Whether that is known of every array, as after torch's own `collate_fn`."""
+    coefficient: float
+    """Of its loss in the whole."""
 
 
 Cell = list[tuple[Any, Origin]]
@@ -38,35 +30,6 @@ Cell = list[tuple[Any, Origin]]
 
 class _UnknownError(Exception):
     """The values may be sums, means or anything else."""
-
-
-class Appended(NamedTuple):
-    """What the pieces of one batch have added to one list."""
-
-    by_piece: list[list[Any]]
-    origins: list[Origin]
-
-
-def fuse_pieces(batch: Appended, first: Appended) -> tuple[list[Any], bool]:
-    """`fuse` for one batch. The first one is the witness against coincidences."""
-    by_step, origins = {}, defaultdict[int, dict[int, Origin]](dict)
-    for step, each in enumerate((first, batch)):
-        by_step[step] = {index: items for index, items in enumerate(each.by_piece) if items}
-        for index, origin in enumerate(each.origins):
-            origins[index][step] = origin
-    items, is_exact = fuse(by_step, origins)
-    apart = [item for items in batch.by_piece for item in items]
-    if not is_exact or len(items) == len(apart) + sum(map(len, first.by_piece)):
-        return apart, is_exact
-    return items[max(map(len, first.by_piece)) :], True
-
-
-def join(parts: Cell, first: Cell, otherwise: Any) -> Any:
-    """The batch from its pieces, or its outputs from theirs. `first` is a witness, or empty."""
-    for cells in ([parts, first], [parts]) if first else ([parts],):
-        with suppress(_UnknownError):
-            return _fuse(cells)[0]
-    return otherwise
 
 
 def in_order(by_step: dict[int, dict[int, list[Any]]]) -> list[Any]:
@@ -89,7 +52,7 @@ def fuse(
     )
     for_each_sample = all(count % samples == 0 for count, samples in counts)
     for_each_sample &= not all(
-        any(_is_the_loss(item, slices[rank][step]) or _is_a_mean(item, slices[rank][step]) for item in items)
+        any(_is_the_loss(item, slices[rank][step]) for item in items)
         for step, part in by_step.items()
         for rank, items in part.items()
     )
@@ -111,39 +74,23 @@ def _fuse(cells: Sequence[Cell]) -> list[Any]:
     """A rule counts only if it holds in every step, so that no coincidence decides."""
     pairs = [pair for cell in cells for pair in cell]
     values = [[value for value, _ in cell] for cell in cells]
-    first, of_pieces = pairs[0][0], pairs[0][1].counters is not None
+    first = pairs[0][0]
     if all(len(cell) == 1 for cell in cells):
         return [each[0] for each in values]
     if all(_is_number(value) and value == part.samples for value, part in pairs):
-        if all(float(value) in (part.counters or ()) for value, part in pairs):
-            raise _UnknownError
         return [sum(each[1:], each[0]) for each in values]
     if all(_is_the_loss(value, part) for value, part in pairs):
-        return [_mean(cell, as_a_loss=True) for cell in cells]
-    if all(_is_a_mean(value, part) for value, part in pairs):
-        return [_mean(cell, as_a_loss=False) for cell in cells]
+        return list(map(_mean, cells))
     alike = all(len(set(map(digest, each))) == 1 for each in values)
-    if of_pieces and not pairs[0][1].has_samples_first and _fits_in_two_ways(pairs):
-        raise _UnknownError
-    if all(_has_rows(value, part.samples) for value, part in pairs) and not (
-        alike and not of_pieces and _has_fractions(first)
-    ):
+    if all(_has_rows(value, part.samples) for value, part in pairs) and not (alike and _has_fractions(first)):
         return list(map(_concatenate, values))
     if _keys(first) and all(_keys(value) == _keys(first) and type(value) is type(first) for value, _ in pairs):
         columns = [[[(_field(value, key), part) for value, part in cell] for cell in cells] for key in _keys(first)]
         fused = [_fuse(column) for column in columns]
         return [_like(each[0], parts) for each, parts in zip(values, zip(*fused, strict=True), strict=True)]
-    if of_pieces and (axis := _axis_of_samples(pairs)) is not None:
-        return [_concatenate(each, axis) for each in values]
-    if alike and not any(_may_be_a_count(value, part) for value, part in pairs):
+    if alike:
         return [each[0] for each in values]
     raise _UnknownError
-
-
-def _may_be_a_count(value: Any, part: Origin) -> bool:
-    if part.counters is None or not _is_number(value) or isinstance(value, bool):
-        return False
-    return float(value) % 1 == 0 and float(value) not in part.counters
 
 
 def _is_number(value: Any) -> bool:
@@ -154,22 +101,13 @@ def _is_the_loss(value: Any, part: Origin) -> bool:
     return part.loss is not None and _is_number(value) and _are_close(value, part.loss)
 
 
-def _is_a_mean(value: Any, part: Origin) -> bool:
-    return _is_number(value) and any(mean.numel() == 1 and _are_close(value, mean) for mean in part.means)
-
-
 def _are_close(*pair: Any) -> bool:
-    """A slice's loss may have been added up from its pieces' in another precision."""
     one, other = (each.item() if isinstance(each, torch.Tensor) else float(each) for each in pair)
     return math.isclose(one, other, rel_tol=1e-6) or (one != one and other != other)
 
 
-def _mean(cell: Cell, *, as_a_loss: bool) -> Any:
-    total = sum(part.samples for _, part in cell)
-    factors = [
-        part.coefficient if as_a_loss and part.coefficient is not None else part.samples / total for _, part in cell
-    ]
-    terms = [value * factor for (value, _), factor in zip(cell, factors, strict=True) if factor] or [cell[0][0]]
+def _mean(cell: Cell) -> Any:
+    terms = [value * part.coefficient for value, part in cell if part.coefficient] or [cell[0][0]]
     return sum(terms[1:], terms[0])
 
 
@@ -197,36 +135,12 @@ def _has_fractions(value: Any) -> bool:
     return is_float and bool((value % 1 != 0).any())
 
 
-def _axes_like_the_samples(pairs: Cell) -> list[int]:
-    if not all(isinstance(value, _ARRAYS) and value.ndim == pairs[0][0].ndim for value, _ in pairs):
-        return []
-    return [axis for axis in range(pairs[0][0].ndim) if all(value.shape[axis] == part.samples for value, part in pairs)]
-
-
-def _fits_in_two_ways(pairs: Cell) -> bool:
-    """As 4 samples at 4 points in time do. A list of like arrays counts as one array."""
-    if all(isinstance(value, list) and len(value) == part.samples for value, part in pairs):
-        items = [(item, part) for value, part in pairs for item in value]
-        return bool(_axes_like_the_samples(items)) and len({(item.shape, item.dtype) for item, _ in items}) == 1
-    return len(_axes_like_the_samples(pairs)) > 1
-
-
-def _axis_of_samples(pairs: Cell) -> int | None:
-    """Where time comes first, or each sample has several rows."""
-    if not all(isinstance(value, _ARRAYS) and value.ndim == pairs[0][0].ndim > 0 for value, _ in pairs):
-        return None
-    if len(axes := _axes_like_the_samples(pairs)) == 1:
-        return axes[0]
-    ratios = {len(value) / part.samples for value, part in pairs}
-    return 0 if len(ratios) == 1 and ratios.pop() % 1 == 0 and len({digest(value) for value, _ in pairs}) > 1 else None
-
-
-def _concatenate(parts: list[Any], axis: int = 0) -> Any:
+def _concatenate(parts: list[Any]) -> Any:
     if isinstance(parts[0], list | tuple):
         return type(parts[0])(item for part in parts for item in part)
-    if len({(*part.shape[:axis], *part.shape[axis + 1 :]) for part in parts}) > 1:
+    if len({part.shape[1:] for part in parts}) > 1:
         raise _UnknownError
-    return torch.cat(parts, axis) if isinstance(parts[0], torch.Tensor) else np.concatenate(parts, axis)
+    return torch.cat(parts) if isinstance(parts[0], torch.Tensor) else np.concatenate(parts)
 
 
 def _keys(value: Any) -> list[Any]:

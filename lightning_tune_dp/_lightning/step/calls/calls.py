@@ -1,0 +1,267 @@
+"""Divides the outermost calls that pass a rehearsal. A call that fails runs as written, and its layers are tried."""
+
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from itertools import takewhile
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.parameter import is_lazy
+from torchmetrics import Metric
+
+from lightning_tune_dp._lightning.effects.reach import Reach
+from lightning_tune_dp._lightning.step import batch_norm
+from lightning_tune_dp._lightning.step.calls import crossings, cuts, in_pieces
+from lightning_tune_dp._lightning.step.calls.crossings import Crossing, Rows
+from lightning_tune_dp._lightning.step.calls.cuts import Cut, LayerCall
+from lightning_tune_dp._lightning.step.parts import Parts
+from lightning_tune_dp._lightning.step.rehearsal import rules, trees
+from lightning_tune_dp._lightning.step.rehearsal.leaving_no_trace import Inconclusive, Objection
+from lightning_tune_dp._lightning.step.running_statistics import RunningStatistics
+from lightning_tune_dp._lightning.step.team import Abandoned, Team
+from lightning_tune_dp._ranks.failures import memory
+from lightning_tune_dp._ranks.internals import autograd_internals, torch_internals
+from lightning_tune_dp._upstream import Seam, replaced
+
+
+@dataclass
+class _Verdict:
+    number: int
+    """Of the step in which it was reached."""
+    cut: Cut | None
+    is_settled: bool = False
+
+
+class Calls:
+    """For the steps of one epoch, or of one evaluation loader."""
+
+    def __init__(self, parts: Parts, reach: Reach, team: Team) -> None:
+        self.team, self.cause = team, ""
+        self.divided_now: dict[str, nn.Module] = {}
+        self.is_due = self.has_dropout = self.has_had_too_few_rows = False
+        self._parts, self._reach, self._model = parts, reach, parts.trainer.lightning_module
+        self._verdicts: dict[tuple[Any, ...], _Verdict] = {}
+        self._is_inside = self._are_apart = False
+        self._first: int | None = None
+
+    @contextmanager
+    def divided(self, samples: int, piece_size: int | None, number: int) -> Iterator[None]:
+        """For a step with its backward pass, in which a checkpoint may call layers again."""
+        self._samples, self._piece_size, self._number = samples, piece_size, number
+        self._first = self._first or number
+        self.is_due = number == self._first or number.bit_count() == 1
+        self.divided_now, self._are_apart, self.has_had_too_few_rows = {}, False, False
+        is_sharded = self._parts.sharded and self._parts.call.world_size > 1
+        with ExitStack() as stack:
+            stack.enter_context(batch_norm.taking(batch_norm.layers_among(self._model.modules()), None))
+            if not is_sharded and (self.team.size > 1 or (piece_size or samples) < samples):
+                stack.enter_context(torch.compiler.set_stance("force_eager"))  # each seam would break a graph
+                stack.enter_context(Seam(self._model, "log").wrapped(self._log))
+                for name, layer in self._worth_dividing("model", self._model, set()):
+                    stack.enter_context(Seam(layer, "forward").wrapped(partial(self._call, name, layer)))
+            yield
+
+    def _worth_dividing(self, name: str, layer: nn.Module, seen: set[int]) -> list[tuple[str, nn.Module]]:
+        """Those that multiply by a matrix, or hold one that does. Other work costs less than gathering its result."""
+        if id(layer) in seen or isinstance(layer, Metric | torch.jit.ScriptModule):
+            return []
+        seen.add(id(layer))
+        found = [
+            each for key, child in layer.named_children() for each in self._worth_dividing(f"{name}.{key}", child, seen)
+        ]
+        is_a_table = isinstance(layer, nn.Embedding | nn.EmbeddingBag)
+        has_a_matrix = not is_a_table and any(
+            is_lazy(each) or each.ndim > 1 for each in layer.parameters(recurse=False)
+        )
+        sees_a_piece = self._piece_size is not None and torch_internals.is_batch_norm(layer)
+        return [*found, (name, layer)] if found or has_a_matrix or sees_a_piece else []
+
+    def share_of_the_weights(self) -> float:
+        divided = {each for layer in self.divided_now.values() for each in layer.parameters()}
+        return sum(each.numel() for each in divided) / max(1, sum(each.numel() for each in self._model.parameters()))
+
+    def _log(self, log: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        if self._is_inside:
+            raise Objection("logs a value")
+        log(*args, **kwargs)
+
+    def _call(self, name: str, layer: nn.Module, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if self._is_inside or self._are_apart or autograd_internals.is_in_a_transform():
+            return forward(*args, **kwargs)
+        leaves = trees.leaves((args, kwargs))
+        tensors = {path: each for path, each in leaves.items() if isinstance(each, torch.Tensor)}
+        parameters = autograd_internals.trained_slots(layer) if torch.is_grad_enabled() else {}
+        if not tensors or any(map(is_lazy, (*layer.parameters(), *layer.buffers()))):
+            return forward(*args, **kwargs)
+        call = LayerCall(name, layer, partial(self._inside, forward), (args, kwargs), tensors, parameters)
+        key = (
+            name,
+            id(layer),
+            layer.training,
+            len(parameters),
+            *((path, _kind_of(each)) for path, each in leaves.items()),
+        )
+        place = name, _lines_of_the_callers()
+        if (cut := self._cut_for(call, key, place)) is not None and (result := self._divide(call, cut, key, place)):
+            self.divided_now[name] = layer
+            return result[0]
+        return forward(*args, **kwargs)
+
+    def _inside(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        with replaced(self, "_is_inside", True):
+            return forward(*args, **kwargs)
+
+    def _meet(self, place: object, own: Any) -> list[Any] | None:
+        """Once a rank has made a call that another has not, their later calls cannot be matched either."""
+        everyone = None if self._are_apart else self.team.meet_at(place, own)
+        self._are_apart = everyone is None
+        return everyone
+
+    def _cut_for(self, call: LayerCall, key: tuple[Any, ...], place: object) -> Cut | None:
+        verdict = self._verdicts.get(key)
+        if verdict and (verdict.is_settled or verdict.number == self._number or not self.is_due):
+            return verdict.cut
+        cut, objection = None, None
+        try:
+            cut = cuts.rehearse(self._parts, self._reach, call, self._piece_size)
+        except Objection as raised:
+            objection = raised.with_traceback(None)
+        sums = [float(each.detach().double().abs().nansum()) for each in call.tensors.values() if not each.is_complex()]
+        if (
+            everyone := self._meet((place, "a rehearsal"), (objection, cut and (cut.inputs, cut.outputs), sums))
+        ) is None:
+            return None
+        objections = [theirs for theirs, *_ in everyone if theirs is not None]
+        if not (objections or all(rules.are_close(list(each[1:]), list(everyone[0][1:]), 1e-4) for each in everyone)):
+            objections = [Objection("is given other values on each rank")]
+        if objections:
+            self.cause = self.cause or f"`{call.name}` {objections[0]}"
+        is_settled = any(not isinstance(each, Inconclusive) for each in objections)
+        verdict = self._verdicts[key] = _Verdict(self._number, None if objections else cut, is_settled)
+        return verdict.cut
+
+    def _divide(self, call: LayerCall, cut: Cut, key: tuple[Any, ...], place: object) -> tuple[Any] | None:
+        """None if the call has to run as written after all. It has then left no trace."""
+        rows, team = call.rows(cut.inputs) or 1, self.team
+        size = self._piece_size and max(1, self._piece_size * max(rows, self._samples) // self._samples)
+        spans = self._parts.dealer(team.size).pieces(rows, size)
+        if sum(map(len, spans)) == 1 or not (size or all(spans)):
+            self.has_had_too_few_rows = True
+            return None
+        if not all(spans):  # the pieces must not depend on the number of ranks
+            team, spans = Team(self._parts.call, alone=True), [[span for theirs in spans for span in theirs]]
+        layers = batch_norm.layers_among(call.layer.modules())
+        go_back, merging = batch_norm.bookmark(layers), RunningStatistics(layers) if layers and size else None
+        crossing, own, report = Crossing(team, place), None, None
+        cut.glance.take()
+        try:
+            with batch_norm.taking(layers, None if size else batch_norm.of_all_ranks(team)):
+                own = _OwnPart(self._parts, call, cut, crossing, spans[team.rank])
+            if not (cut.glance.changes() or own.has_drawn):
+                report = crossings.forms_of(own.outputs), own.numbers, [each.requires_grad for each in own.outputs]
+        except Abandoned:
+            self._are_apart = True
+        except Objection:
+            pass
+        except Exception as error:
+            if memory.ran_out(error) or autograd_internals.ends_a_checkpoint(error):
+                raise
+        everyone = self._meet(place, report)
+        if own is None or everyone is None or not _can_be_gathered(everyone, cut):
+            go_back(), cut.glance.undo()
+            if everyone is not None:
+                self._verdicts[key] = _Verdict(self._number, None)
+            return None
+        if merging is not None and team.size > 1:
+            merging.merge(team)
+        self.has_dropout |= cut.has_dropout
+        return (own.gathered(everyone if team is self.team else [report]),)
+
+
+class _OwnPart:
+    """This rank's rows of one call."""
+
+    def __init__(self, parts: Parts, call: LayerCall, cut: Cut, crossing: Crossing, spans: list[range]) -> None:
+        self._parts, self._call, self._cut, self._crossing, self.has_drawn = parts, call, cut, crossing, False
+        self._seed = int(torch.randint(2**62, ())) if cut.has_dropout else None  # a checkpoint draws the same again
+        self._axes = {id(call.tensors[path]): axis for path, axis in cut.inputs.items()}
+        given = {id(each): each for each in (*call.tensors.values(), *call.parameters.values())}
+        trained = {key: each for key, each in given.items() if each.requires_grad and torch.is_grad_enabled()}
+        self._fixed = {key: each for key, each in given.items() if key in self._axes and key not in trained}
+        start, length = spans[0].start, spans[-1].stop - spans[0].start
+        rows = [Rows(self._axes[key], start, length) if key in self._axes else None for key in trained]
+        # It ties the way out to the way in, so that every rank comes to both in the backward pass.
+        self._tie = torch.zeros((), device=crossing.team.device, requires_grad=True) if trained else None
+        self._tie, *taken = crossings.In.apply(crossing, [None, *rows], self._tie, *trained.values())
+        self._keys, self.numbers = list(trained), list[Any]()
+        if len(spans) == 1:
+            self.outputs = list(self._run(spans[0], taken))
+            return
+        as_it_was, made = in_pieces.circumstances(call.layer, crossing.team.device), []
+        is_trained = [path in cut.with_gradients for path in cut.outputs]
+        for span in spans:
+            pairs = zip(taken, rows, strict=True)
+            inputs = [
+                each if own is None else each.narrow(own.axis, span.start - start, len(span)).contiguous()
+                for each, own in pairs
+            ]
+            run = partial(self._run, span)
+            made.append(in_pieces.Again.apply(run, as_it_was, is_trained, *inputs) if trained else run(inputs))
+        self.outputs = [
+            torch.cat(each, axis) for each, axis in zip(zip(*made, strict=True), cut.outputs.values(), strict=True)
+        ]
+
+    def _run(self, span: range, trained: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        tensors = dict(zip(self._keys, trained, strict=True))
+        for key, each in self._fixed.items():
+            tensors[key] = crossings.own_rows(each, Rows(self._axes[key], span.start, len(span)))
+        noise = self._parts.noise.only_dropout(self._seed, span.start, expected=self._cut.has_dropout)
+        with noise as drawn:
+            result = self._call.run(tensors)
+        found, numbers = trees.tensors(result), cuts.numbers_in(result)
+        self.has_drawn |= bool(drawn)
+        if [path for path, each in found.items() if each.numel() or path in self._cut.outputs] != list(
+            self._cut.outputs
+        ):
+            raise Objection("returns something new")
+        self.numbers += [numbers] * (numbers not in self.numbers)
+        self._example = trees.with_leaves(
+            result, {path: each.new_empty(0) for path, each in found.items() if each.numel()}
+        )
+        return [found[path] for path in self._cut.outputs]
+
+    def gathered(self, everyone: list[Any]) -> Any:
+        forms = [[None, *theirs] for theirs, *_ in everyone]
+        axes = [None, *self._cut.outputs.values()]
+        _, *whole = crossings.Out.apply(self._crossing, axes, forms, self._tie, *self.outputs)
+        are_trained = map(any, zip(*(theirs for *_, theirs in everyone), strict=True))
+        whole = [each if is_trained else each.detach() for each, is_trained in zip(whole, are_trained, strict=True)]
+        self.outputs, self._tie = [], None  # the pieces' graph refers to this object
+        return trees.with_leaves(self._example, dict(zip(self._cut.outputs, whole, strict=True)))
+
+
+def _can_be_gathered(everyone: list[Any], cut: Cut) -> bool:
+    if None in everyone or any(numbers != everyone[0][1] or len(numbers) > 1 for _, numbers, _ in everyone):
+        return False
+    columns = zip(*(forms for forms, *_ in everyone), strict=True)
+    return all(
+        rules.can_join((rules.ROWS, axis), forms) for axis, forms in zip(cut.outputs.values(), columns, strict=True)
+    )
+
+
+def _kind_of(leaf: Any) -> object:
+    if isinstance(leaf, torch.Tensor):
+        return leaf.ndim, leaf.requires_grad and torch.is_grad_enabled()
+    return leaf if isinstance(leaf, bool | str | None) else type(leaf)
+
+
+def _lines_of_the_callers() -> int:
+    """Up to Lightning's loop, above which rank 0 is in other code than the rest."""
+    frames = takewhile(lambda each: ".loops." not in each[0].f_globals.get("__name__", ""), traceback.walk_stack(None))
+    return hash(
+        tuple(line for frame, line in frames if not frame.f_globals.get("__name__", "").startswith("lightning"))
+    )

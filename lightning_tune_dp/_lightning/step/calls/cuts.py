@@ -1,0 +1,237 @@
+"""The rehearsal of a layer's call, with the arguments that the step has just given it."""
+
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+from numbers import Real
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from lightning_tune_dp._lightning.effects.glance import Glance
+from lightning_tune_dp._lightning.effects.reach import Reach
+from lightning_tune_dp._lightning.effects.watch import Watch, is_kept_by_lightning
+from lightning_tune_dp._lightning.step import batch_norm, shortage
+from lightning_tune_dp._lightning.step.calls.crossings import Rows, own_rows
+from lightning_tune_dp._lightning.step.parts import Parts
+from lightning_tune_dp._lightning.step.rehearsal import calm, graph, rules, trees
+from lightning_tune_dp._lightning.step.rehearsal.leaving_no_trace import (
+    Inconclusive,
+    Objection,
+    spans_to_try,
+    tries,
+    undone,
+)
+from lightning_tune_dp._lightning.step.rehearsal.trees import Path
+from lightning_tune_dp._ranks.failures import memory
+from lightning_tune_dp._ranks.internals import autograd_internals as internals
+from lightning_tune_dp._ranks.process.randomness import RandomState
+from lightning_tune_dp._upstream import Seam
+
+Axes = dict[Path, int]
+
+
+class LayerCall(NamedTuple):
+    name: str
+    layer: nn.Module
+    forward: Callable[..., Any]
+    arguments: tuple[tuple[Any, ...], dict[str, Any]]
+    tensors: dict[Path, torch.Tensor]
+    """Those among the arguments."""
+    parameters: dict[internals.Slot, torch.Tensor]
+    """Those that get a gradient."""
+
+    def run(self, tensors: dict[int, torch.Tensor]) -> Any:
+        """With other tensors in the place of its own, by their ids. One that it was given twice stays one."""
+        new = {path: tensors[id(each)] for path, each in self.tensors.items() if id(each) in tensors}
+        args, kwargs = arguments = trees.with_leaves(self.arguments, new)
+        before = _state_of(arguments)
+        with internals.with_parameters({slot: tensors.get(id(each), each) for slot, each in self.parameters.items()}):
+            result = self.forward(*args, **kwargs)
+        if _state_of(arguments) != before:
+            raise Objection("changes its arguments")
+        return result
+
+    def rows(self, axes: Axes) -> int | None:
+        counts = {self.tensors[path].shape[axis] for path, axis in axes.items()}
+        return counts.pop() if len(counts) == 1 else None
+
+
+def _state_of(arguments: Any) -> list[Any]:
+    leaves = trees.leaves(arguments).items()
+    return [(at, id(each), isinstance(each, torch.Tensor) and internals.version_of(each)) for at, each in leaves]
+
+
+def numbers_in(result: Any) -> list[Any]:
+    return [each for each in trees.leaves(result).values() if isinstance(each, Real | str)]
+
+
+@dataclass
+class Cut:
+    """How a call has been shown to divide."""
+
+    inputs: Axes
+    outputs: Axes
+    with_gradients: set[Path]
+    """Among the outputs."""
+    has_dropout: bool
+    glance: Glance
+
+
+class _Run(NamedTuple):
+    result: Any
+    with_gradients: set[Path]
+    dropped: int
+    gradients: torch.Tensor | None
+
+
+def rehearse(parts: Parts, reach: Reach, call: LayerCall, piece_size: int | None) -> Cut:
+    """Raises an `Objection` unless the call's outputs are rows that follow from rows of its inputs."""
+    with closing(Watch({call.name: call.layer}, is_kept_by_lightning(parts.trainer))) as watch:
+        watch.logs = reach.logs
+        first: Objection | None = None
+        for axes in _guesses(call):
+            try:
+                return _where_it_fits(parts, watch, call, axes, piece_size)
+            except Objection as objection:
+                first = first or objection.with_traceback(None)
+        raise first or Inconclusive("has too few rows")
+
+
+def _guesses(call: LayerCall) -> Iterator[Axes]:
+    """The rows are on the first or the second axis of the first array, and perhaps in others of that length."""
+    arrays = {path: each for path, each in call.tensors.items() if each.ndim and each.layout == torch.strided}
+    first, tried = next(iter(arrays.values()), None), []
+    for axis in range(min(first.ndim, 2)) if first is not None else ():
+        assert first is not None
+        rows = first.shape[axis]
+        alone = {path: axis for path, each in arrays.items() if each is first}
+        alike = {path: axis for path, each in arrays.items() if each.shape[axis : axis + 1] == (rows,)}
+        anywhere = {path: each.shape.index(rows) for path, each in arrays.items() if rows in each.shape} | alike
+        for axes in (anywhere, alike, alone) if rows > 1 else ():
+            if axes not in tried:
+                tried.append(axes)
+                yield axes
+
+
+def _where_it_fits(parts: Parts, watch: Watch, call: LayerCall, axes: Axes, piece_size: int | None) -> Cut:
+    *earlier, last = tries(call.rows(axes) or 2, piece_size)
+    for rows, with_gradients in earlier:
+        try:
+            return _judge(watch, call, axes, _run_all(parts, watch, call, axes, rows, with_gradients))
+        except Exception as error:
+            if not memory.ran_out(error):
+                raise
+        shortage.free_memory(parts)
+    return _judge(watch, call, axes, _run_all(parts, watch, call, axes, *last))
+
+
+def _run_all(parts: Parts, watch: Watch, call: LayerCall, axes: Axes, rows: int, with_gradients: bool) -> list[_Run]:
+    device, statistics, runs = parts.call.device, batch_norm.OfTheFirstRun(), []
+    is_autocast, writes = torch.is_autocast_enabled(device.type), [len(log.writes) for log in watch.logs]
+    with ExitStack() as stack:
+        stack.enter_context(batch_norm.taking(batch_norm.layers_among(call.layer.modules()), statistics))
+        stack.enter_context(calm.precise(device))
+        stack.enter_context(calm.with_activations() if with_gradients else calm.without_activations())
+        for layer in list(call.layer.modules())[1:]:
+            stack.enter_context(Seam(layer, "forward").wrapped(_outside_a_checkpoint))
+        record, drawn = stack.enter_context(undone(watch)), RandomState.capture(device)
+        stack.callback(drawn.restore, device)
+        for span in spans_to_try(rows):
+            statistics.start_run()
+            runs.append(_run_one(call, _copies(call, axes, span, widens=is_autocast), with_gradients))
+            if RandomState.capture(device) != drawn:
+                raise Objection("draws random numbers")
+            if len(runs) == 2:
+                continue
+            changes = [each for each in record.changes() if not (each.is_of_batch_norm or each.is_of_a_handle)]
+            written = [log.node.name for log, count in zip(watch.logs, writes, strict=False) if len(log.writes) > count]
+            if changed := [each.place.name for each in changes] + written:
+                raise Inconclusive(f"changes `{changed[0]}`")
+    return runs
+
+
+def _outside_a_checkpoint(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """That would call the layer again after the divided call has ended."""
+    for frame, _ in traceback.walk_stack(None):
+        if frame.f_code is _run_one.__code__:
+            break
+        if frame.f_globals.get("__name__") == "torch.utils.checkpoint":
+            raise Objection("runs layers again in its backward pass")
+    return forward(*args, **kwargs)
+
+
+def _copies(call: LayerCall, axes: Axes, span: range, *, widens: bool) -> dict[int, torch.Tensor]:
+    """They have a graph of their own, and none of the hooks on the originals."""
+    made = {id(each): each.detach().requires_grad_() for each in call.parameters.values()}
+    for path, each in call.tensors.items():
+        own = (
+            own_rows(each.detach(), Rows(axes[path], span.start, len(span))) if path in axes else each.detach().clone()
+        )
+        own = own.float() if widens and own.dtype in (torch.float16, torch.bfloat16) else own
+        made.setdefault(id(each), own.requires_grad_(each.requires_grad and torch.is_grad_enabled()))
+    return made
+
+
+def _run_one(call: LayerCall, copies: dict[int, torch.Tensor], with_gradients: bool) -> _Run:
+    noise, trained = calm.Calm(), [each for each in copies.values() if each.requires_grad]
+    try:
+        with noise.kept():
+            result = call.run(copies)
+            if noise.has_combined_ranks:
+                raise calm.CombinesRanksError
+            outputs = {path: each for path, each in trees.tensors(result).items() if each.requires_grad}
+            _check_graph(list(outputs.values()), trained)
+            sketch = _gradients(call, list(outputs.values()), trained) if with_gradients and outputs else None
+    except Exception as error:
+        if calm.is_passed_on(error):
+            raise
+        raise Inconclusive(f"fails on a part of its rows ({type(error).__name__}: {error})") from None
+    result = trees.with_leaves(result, {path: each.detach() for path, each in outputs.items()})
+    return _Run(result, set(outputs), noise.dropped, sketch)
+
+
+def _check_graph(outputs: Sequence[torch.Tensor], trained: Sequence[torch.Tensor]) -> None:
+    """A gradient that leaves the call by any other way would be only this rank's."""
+    known = set(map(id, trained))
+    for node in graph.nodes_of(outputs):
+        if "Checkpoint" in type(node).__name__:
+            raise Objection("runs layers again in its backward pass")
+        if hasattr(node, "variable") and id(node.variable) not in known:
+            raise Objection("uses a tensor that is neither an argument nor a parameter of its own")
+
+
+def _gradients(call: LayerCall, outputs: Sequence[torch.Tensor], trained: Sequence[torch.Tensor]) -> torch.Tensor:
+    weights = [each.detach().cos() for each in outputs]  # they differ by row, and a row's are the same in each run
+    gradients = torch.autograd.grad(outputs, trained, weights, allow_unused=True)
+    if any(each is not None and each.is_sparse for each in gradients):
+        raise Objection("has sparse gradients")
+    of_parameters = len(set(map(id, call.parameters.values())))
+    sums = [
+        None if each is None else each.square().sum() if at >= of_parameters else each
+        for at, each in enumerate(gradients)
+    ]
+    return graph.sketch(sums, outputs[0].device)
+
+
+def _judge(watch: Watch, call: LayerCall, axes: Axes, runs: list[_Run]) -> Cut:
+    whole, *rest = runs
+    tensors = trees.tensors(whole.result)
+    tolerance = rules.tolerance_for([*call.layer.parameters(), *tensors.values()])
+    found, outputs = rules.fitting(whole.result, [run.result for run in rest], {}, tolerance), {}
+    for path, fits in found.items():
+        if path in tensors and fits and fits[0][0] == rules.ROWS:
+            outputs[path] = fits[0][1]
+        elif rules.SAME not in fits or (path in tensors and tensors[path].numel()):
+            raise Objection("relates its rows to each other")
+    if not outputs or whole.dropped != sum(run.dropped for run in rest):
+        raise Objection("relates its rows to each other")
+    cut = [call.tensors[path].narrow(axis, 0, min(7, call.rows(axes) or 2)) for path, axis in axes.items()]
+    if all(bool((each == each.narrow(axis, 0, 1)).all()) for each, axis in zip(cut, axes.values(), strict=True)):
+        raise Inconclusive("is given rows that are all alike")
+    sketches = [run.gradients for run in runs if run.gradients is not None]
+    if len(sketches) == len(runs) and not graph.adds_up(sketches[0], sketches[1:], tolerance):
+        raise Objection("has gradients that relate its rows")
+    return Cut(axes, outputs, whole.with_gradients, whole.dropped > 0, Glance(watch))

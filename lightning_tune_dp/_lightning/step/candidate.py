@@ -1,0 +1,89 @@
+"""Runs a step on a part of its batch, and gathers all that it gives, logs and appends. None of that takes effect."""
+
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import Any, NamedTuple
+
+import torch
+
+from lightning_tune_dp._lightning.data.batches import size_of
+from lightning_tune_dp._lightning.data.pieces import Piece
+from lightning_tune_dp._lightning.effects.glance import Glance
+from lightning_tune_dp._lightning.effects.reach import Reach
+from lightning_tune_dp._lightning.effects.walk import Node
+from lightning_tune_dp._lightning.internals import results, transfer
+from lightning_tune_dp._lightning.step import loss_weight
+from lightning_tune_dp._lightning.step.held import Held
+from lightning_tune_dp._lightning.step.parts import Parts
+from lightning_tune_dp._lightning.step.rehearsal import calm, graph, trees
+from lightning_tune_dp._lightning.step.rehearsal.leaving_no_trace import Inconclusive
+
+LOSS, SAMPLES, WEIGHT = ("loss",), ("samples",), ("weight",)
+
+
+class Outcome(NamedTuple):
+    values: dict[str, Any]
+    """No graph hangs on them."""
+    loss: torch.Tensor | None = None
+    head: graph.Head = graph.Head("", [], [], False)
+
+
+class Task(NamedTuple):
+    """The user's step for one batch."""
+
+    run: Callable[[Any], Any]
+    """It takes a batch that is on the device."""
+    loader: int
+    position: int
+    shows_shapes: bool
+    """For a `collate_fn` that may pad each part to another length."""
+
+
+class Candidate:
+    """For the steps of one epoch, or of one evaluation loader."""
+
+    def __init__(self, parts: Parts, reach: Reach) -> None:
+        self.reach, self.is_training, self.is_new = reach, reach.stage == "train", True
+        self._parts, self._held = parts, Held(reach)
+        self._wants_outputs = reach.stage == "predict" or parts.hooks.read_the_outputs(reach.stage)
+        trainer = parts.trainer
+        groups = [group for each in trainer.optimizers for group in each.param_groups]
+        settings = [Node(group, None, "optimizer.param_groups") for group in groups]
+        settings += [Node(vars(each.scheduler), None, "scheduler") for each in trainer.lr_scheduler_configs]
+        self.glance = Glance(reach, settings if self.is_training else [])
+
+    def run(self, task: Task, piece: Piece, *, passes_on: bool = False) -> Outcome:
+        values: dict[str, Any] = {"samples": piece.samples}
+        if self._parts.loss_weight is not None and self.reach.stage != "predict":
+            values["weight"] = loss_weight.of(self._parts.loss_weight, piece.batch)
+        if task.shows_shapes:
+            values["shapes"] = [list(each.shape) for each in list(trees.tensors(piece.batch).values())[:1]]
+        divisors: list[Any] = []
+        with self._held.holding(divisors, passes_on=passes_on) as calls:
+            batch = transfer.run(self._parts.trainer, piece.batch, task.loader)
+            values["size"] = size_of(batch) or 1
+            with nullcontext() if self.is_training else calm.Divisors(divisors):
+                output = task.run(batch)
+        values |= {"calls": calls, "appended": _detached(self.glance.take_appended())}
+        if not self.is_training:
+            return Outcome(values | {"divisors": divisors, "output": output if self._wants_outputs else None})
+        result = self._parts.loop.result_of(output, is_normalized=True)
+        if (loss := result.closure_loss) is None or loss.numel() != 1 or not loss.requires_grad:
+            raise Inconclusive("it returns no loss to train on")
+        head, extra = graph.head_of(loss), _detached(result.extra) if self._wants_outputs else {}
+        values |= {"divisors": head.divisors, "fixed": head.fixed, "loss": result.loss.reshape(()), "output": extra}
+        return Outcome(values, loss, head)
+
+    def take_effect(self, joined: dict[str, Any]) -> None:
+        if self.reach.stage != "predict":
+            results.set_batch_size(self._parts.trainer, joined["size"])
+        self.glance.append(joined["appended"])
+        self._held.make(joined["calls"])
+
+
+def _detached(value: Any) -> Any:
+    if not value:
+        return value
+    return trees.with_leaves(
+        value, {at: each.detach() for at, each in trees.tensors(value).items() if each.requires_grad}
+    )

@@ -1,0 +1,52 @@
+"""What rehearsals have shown about the steps of one stage, and when the next one is due."""
+
+import copy
+from dataclasses import dataclass, field
+from typing import Any, TypedDict
+
+from lightning_tune_dp._lightning.step.rehearsal.rules import Rule
+from lightning_tune_dp._lightning.step.rehearsal.trees import Path
+
+
+class Findings(TypedDict):
+    rules: dict[Path, list[Rule]]
+    """All that have fitted so far. The first is used, and a step in which the others disagree shows nothing."""
+    divisor_for_a_sample: float
+    """About how much of the loss's divisor a sample brings."""
+    must_read: bool
+    """Whether values on a card have to be checked on the host."""
+    graph_has_one_size: bool
+
+
+@dataclass
+class Plan:
+    """It is the same on all ranks of a team, and is made of plain values, since checkpoints hold it."""
+
+    cause: str = ""
+    """Why the step is not divided, or was not last time."""
+    is_settled: bool = False
+    """A rehearsal has shown that it cannot be."""
+    findings: dict[str, Findings] = field(default_factory=dict)
+    """By the shape of the loss."""
+    signatures: list[int] = field(default_factory=list)
+    """Of the steps that have followed a rehearsal."""
+    has_dropout: bool = False
+    next_try: int = 0
+    pause: int = 1
+
+    def tries_the_step(self, number: int) -> bool:
+        return not self.is_settled and number >= self.next_try
+
+    def is_due(self, number: int) -> bool:
+        """For the steps 1, 2, 4, 8 and so on."""
+        return number.bit_count() == 1 or not self.findings or number == self.next_try
+
+    def give_up(self, cause: str) -> None:
+        self.cause, self.is_settled = cause, True
+
+    def wait(self, cause: str, number: int) -> None:
+        """Each time for twice as long."""
+        self.cause, self.next_try, self.pause = cause, number + self.pause, 2 * self.pause
+
+    def state(self) -> dict[str, Any]:
+        return copy.deepcopy(vars(self))

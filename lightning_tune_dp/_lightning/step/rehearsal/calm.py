@@ -1,0 +1,122 @@
+"""The conditions of a rehearsal: no dropout, no rounding that could hide a wrong rule, and nothing compiled."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any, ClassVar
+
+import torch
+
+from lightning_tune_dp._ranks.failures import memory
+from lightning_tune_dp._ranks.internals import autograd_internals as internals
+
+_COMBINING = (
+    "c10d::allgather",
+    "c10d::_allgather",
+    "c10d::allreduce",
+    "c10d::reduce",
+    "c10d::gather",
+    "c10d::alltoall",
+)
+
+
+class CombinesRanksError(RuntimeError):
+    def __init__(self, *_: object) -> None:
+        super().__init__(
+            "The step combines the ranks' values with `torch.distributed`, but each rank runs it for the whole batch, "
+            "so samples would count several times. Use `self.all_gather`, or pass the strategy `split_batches=False`."
+        )
+
+
+def is_passed_on(error: Exception) -> bool:
+    """Any other error of a rehearsal only shows that the code cannot take a part of its batch."""
+    return memory.ran_out(error) or isinstance(error, CombinesRanksError)
+
+
+class Calm(internals.TorchDispatchMode):
+    """Dropout keeps every element, and draws nothing. Any other random number is left to show."""
+
+    entered: ClassVar[list["Calm"]] = []
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.dropped = 0
+        """How many elements dropout was given. Masks that all samples share do not add up from parts."""
+        self.has_combined_ranks = False
+
+    @contextmanager
+    def kept(self) -> Iterator[None]:
+        self.entered.append(self)
+        try:
+            with self:
+                yield
+        finally:
+            self.entered.remove(self)
+
+    def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = internals.name_of(operation), kwargs or {}
+        self.has_combined_ranks |= name.startswith(_COMBINING)
+        if name in ("aten::bernoulli_", "aten::native_dropout") and args[1:3] != (0, False):
+            self._note(args[0])
+            if name == "aten::bernoulli_":
+                return args[0].fill_(1)
+            return args[0] * (1 if args[2] is False or args[1] == 1 else 1 / (1 - args[1])), torch.ones_like(
+                args[0]
+            ).bool()
+        if "attention" in name or "rnn" in name:  # their kernels on cards have dropout built in
+            rates = [
+                at for at, each in enumerate(internals.arguments_of(operation)) if each in ("dropout", "dropout_p")
+            ]
+            for at in (at for at in rates if at < len(args) and args[at]):
+                self._note(args[0])
+                args = (*args[:at], 0.0, *args[at + 1 :])
+        return operation(*args, **kwargs)
+
+    def _note(self, tensor: torch.Tensor) -> None:
+        """Within `compare_devices` the steps have no dropout either."""
+        self.dropped += tensor.numel() * (len(self.entered) == 1)
+
+
+@contextmanager
+def precise(device: torch.device) -> Iterator[None]:
+    with ExitStack() as stack:
+        stack.enter_context(torch.compiler.set_stance("force_eager"))
+        stack.enter_context(torch.autocast(device.type, enabled=False))
+        cudnn: Any = torch.backends.cudnn
+        matmul = torch.backends.cuda.matmul
+        is_new = hasattr(cudnn, "conv")  # since torch 2.9, which refuses a mix of the old switches and the new
+        name, off = ("fp32_precision", "ieee") if is_new else ("allow_tf32", False)
+        for owner in ((matmul, cudnn.conv, cudnn.rnn) if is_new else (matmul, cudnn)) if device.type == "cuda" else ():
+            stack.callback(setattr, owner, name, getattr(owner, name))
+            setattr(owner, name, off)
+        yield
+
+
+def with_activations() -> Any:
+    """A context whose graph is none of the business of a checkpoint around it."""
+    return torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda each: each)
+
+
+def without_activations() -> Any:
+    """A context whose graph can be read, and takes no memory."""
+    return torch.autograd.graph.saved_tensors_hooks(
+        lambda each: each.detach() if each.numel() == 1 else None, lambda each: each
+    )
+
+
+class Divisors(internals.TorchDispatchMode):
+    """For evaluation, which has no graph: notes what each single number was divided by."""
+
+    def __init__(self, found: list[Any]) -> None:
+        super().__init__()
+        self._found = found
+
+    def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result, name = operation(*args, **kwargs or {}), internals.name_of(operation)
+        if name.startswith("aten::nll_loss") and args[3] == 1:
+            self._found.append(result[1])
+        elif getattr(result, "ndim", None) == 0:
+            if name == "aten::div":
+                self._found.append(args[1])
+            elif name == "aten::mean" or "reduction" in internals.arguments_of(operation):
+                self._found.append(args[0].numel())
+        return result

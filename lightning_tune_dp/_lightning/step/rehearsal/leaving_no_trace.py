@@ -1,0 +1,56 @@
+"""Runs the user's code, tells what it has changed, and puts that back."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from torch import nn
+from torch.distributed.tensor import DTensor
+
+from lightning_tune_dp._lightning.effects import copies
+from lightning_tune_dp._lightning.effects.kinds import Kind
+from lightning_tune_dp._lightning.effects.record import Record
+from lightning_tune_dp._lightning.effects.walk import Node
+from lightning_tune_dp._lightning.effects.watch import Watch
+
+
+class Objection(BaseException):
+    """Why work cannot be divided. The user's `except Exception` does not stop it."""
+
+
+class Inconclusive(Objection):
+    """These samples show nothing either way."""
+
+
+@contextmanager
+def undone(watch: Watch, *, with_weights: bool = True) -> Iterator[Record]:
+    """The code is stopped before it touches an object whose changes could not be put back."""
+    is_running = False
+
+    def save(node: Node) -> copies.Saved | None:
+        if isinstance(node.obj, DTensor) or (isinstance(node.obj, nn.Parameter) and not with_weights):
+            return None
+        saved = copies.Saved() if node.kind is Kind.ITERATOR else copies.copy_of(node, on_the_host=True)
+        if saved.is_blind and is_running:
+            raise Objection(f"it uses `{node.name}`, whose changes cannot be seen")
+        return None if saved.is_blind else saved
+
+    record = Record(watch, save)
+    is_running = True
+    try:
+        with watch.of_batch(watch.position or 0):
+            yield record
+    finally:
+        record.undo()
+
+
+def spans_to_try(rows: int) -> list[range]:
+    """All of a few rows, and two parts of unequal size. Code such as `squeeze()` is spared a single row."""
+    first = 2 if rows > 3 else 1
+    return [range(rows), range(first), range(first, rows)]
+
+
+def tries(rows: int, piece_size: int | None) -> list[tuple[int, bool]]:
+    """How many rows to take, and whether to compare gradients. Each next one is for when the memory has run out."""
+    most = min(rows, 7)
+    with_gradients = [(most, True)] if most <= 2 * (piece_size or most) else []
+    return [*with_gradients, *((count, False) for count in sorted({most, min(most, 3), 2}, reverse=True))]

@@ -1,0 +1,233 @@
+"""The rehearsal of a step: a few samples of its batch together, and in two parts. All three runs are undone."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any, NamedTuple
+
+import torch
+
+from lightning_tune_dp._lightning.data.pieces import Piece
+from lightning_tune_dp._lightning.effects import tripwires
+from lightning_tune_dp._lightning.effects.metric_objects import Share
+from lightning_tune_dp._lightning.internals import sending
+from lightning_tune_dp._lightning.step import batch_norm
+from lightning_tune_dp._lightning.step.candidate import LOSS, SAMPLES, WEIGHT, Candidate, Outcome, Task
+from lightning_tune_dp._lightning.step.parts import Parts
+from lightning_tune_dp._lightning.step.plan import Findings
+from lightning_tune_dp._lightning.step.rehearsal import calm, graph, rules, trees
+from lightning_tune_dp._lightning.step.rehearsal.leaving_no_trace import Inconclusive, Objection, undone
+from lightning_tune_dp._lightning.step.rehearsal.rules import MAX, MEAN, MIN, SAME, SUM, Rule
+from lightning_tune_dp._lightning.step.rehearsal.trees import Path
+from lightning_tune_dp._ranks.process.randomness import RandomState
+from lightning_tune_dp._upstream import Seam
+
+NO_MEAN = "the loss is no mean over samples"
+
+
+class Passed(NamedTuple):
+    shape: str
+    findings: Findings
+    has_dropout: bool
+
+
+class _Run(NamedTuple):
+    outcome: Outcome
+    dropped: int
+    nodes: int
+    gradients: torch.Tensor | None
+
+
+def rehearse(parts: Parts, candidate: Candidate, task: Task, pieces: list[Piece], *, with_gradients: bool) -> Passed:
+    """Raises an `Objection` unless the first piece's result follows from the others'."""
+    whole, *rest = runs = _run_all(parts, candidate, task, pieces, with_gradients)
+    if len({run.outcome.head.shape for run in runs}) > 1:
+        raise Inconclusive("its loss has other terms for some samples")
+    losses = [float(run.outcome.values["loss"]) for run in runs] if candidate.is_training else [1, 2]
+    if not all(map(math.isfinite, losses)) or len(set(losses)) == 1:
+        raise Inconclusive("its loss is the same for all samples, or is not finite")
+    if whole.dropped != sum(run.dropped for run in rest):
+        raise Objection("its samples share a dropout mask")
+    tolerance = rules.tolerance_for([*candidate.reach.parameters.values(), whole.outcome.loss])
+    found, divisors = _rules_for([run.outcome for run in runs], tolerance)
+    factors = [1.0] * len(rest)
+    if candidate.is_training and (rule := found[LOSS][0]) != SUM:
+        factors = [each / sum(divisors[rule[1]]) for each in divisors[rule[1]]]
+    if whole.gradients is not None:
+        weighted: list[Any] = [run.gradients * factor for run, factor in zip(rest, factors, strict=True)]  # type: ignore[operator]
+        if not graph.adds_up(whole.gradients, weighted, tolerance):
+            raise Objection("the gradients are no mean over samples")
+    divisor = sum(divisors.get(found[LOSS][0][1], [1])) if candidate.is_training else 1
+    findings: Findings = {
+        "rules": found,
+        "divisor_for_a_sample": divisor / pieces[0].samples,
+        "must_read": _must_be_read(whole.outcome, found),
+        "graph_has_one_size": len({run.nodes for run in runs}) == 1,
+    }
+    return Passed(whole.outcome.head.shape, findings, whole.dropped > 0)
+
+
+# Running
+
+
+def _run_all(parts: Parts, candidate: Candidate, task: Task, pieces: list[Piece], with_gradients: bool) -> list[_Run]:
+    reach, glance, statistics = candidate.reach, candidate.glance, batch_norm.OfTheFirstRun()
+    runs: list[_Run] = []
+    layers = batch_norm.layers_among(reach.layers.values())
+    with ExitStack() as stack:
+        stack.enter_context(batch_norm.taking(layers, statistics))
+        stack.enter_context(_in_private(parts, reach.stage))
+        if not with_gradients:
+            stack.enter_context(calm.without_activations())
+        if not candidate.is_new:  # arrays that hooks have made since are not in its sight
+            glance.renew()
+        glance.take()
+        stack.callback(glance.undo)
+        record = stack.enter_context(undone(reach, with_weights=not parts.sharded))
+        drawn = RandomState.capture(parts.call.device)
+        stack.callback(drawn.restore, parts.call.device)
+        counted = [(metric, Share.of(metric)) for metric in reach.metrics.values()]
+        for piece in pieces:
+            statistics.start_run()
+            runs.append(_run_one(parts, candidate, task, piece, with_gradients, is_whole=not runs))
+            if RandomState.capture(parts.call.device) != drawn:
+                raise Objection("it draws random numbers")
+            if len(runs) == 1:
+                for metric, share in counted:
+                    share.install(metric)
+            changes = [] if len(runs) == 2 else [*record.results(), *glance.changes()]
+            if changed := [each.place.name for each in changes if not (each.is_of_batch_norm or each.is_of_a_metric)]:
+                raise Inconclusive(f"it changes `{changed[0]}`")
+    return runs
+
+
+def _run_one(
+    parts: Parts, candidate: Candidate, task: Task, piece: Piece, with_gradients: bool, *, is_whole: bool
+) -> _Run:
+    noise, module = calm.Calm(), parts.trainer.lightning_module
+    trained = [each for each in (*parts.optimized(), *module.parameters()) if each.requires_grad]
+    with _without_gradients(trained := list(dict.fromkeys(trained))), noise.kept():
+        try:
+            outcome = candidate.run(task, piece, passes_on=is_whole)
+            if any(each.grad is not None for each in trained):
+                raise Objection("it makes a backward pass of its own")
+            if noise.has_combined_ranks and not parts.sharded:
+                raise calm.CombinesRanksError
+            if outcome.loss is None:
+                return _Run(outcome, noise.dropped, 0, None)
+            nodes = graph.operations_of(outcome.loss).total()
+            if with_gradients:
+                with calm.precise(parts.call.device):
+                    outcome.loss.backward()
+        except Exception as error:
+            if calm.is_passed_on(error):
+                raise
+            raise Inconclusive(f"it fails on a part of its batch ({type(error).__name__}: {error})") from None
+        sketch = graph.sketch((each.grad for each in trained), parts.call.device) if with_gradients else None
+    return _Run(outcome._replace(loss=outcome.loss.detach()), noise.dropped, nodes, sketch)
+
+
+@contextmanager
+def _without_gradients(parameters: Sequence[torch.Tensor]) -> Iterator[None]:
+    kept = [each.grad for each in parameters]
+    try:
+        for each in parameters:
+            each.grad = None
+        yield
+    finally:
+        for each, gradient in zip(parameters, kept, strict=True):
+            each.grad = gradient
+
+
+@contextmanager
+def _in_private(parts: Parts, stage: str) -> Iterator[None]:
+    """Exact arithmetic within the precision plugin's own context, and nothing that reaches a logger."""
+
+    def precisely(step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        with calm.precise(parts.call.device):
+            return step(*args, **kwargs)
+
+    def refuse() -> None:
+        raise Objection("it writes to a logger directly")
+
+    name = "training_step" if stage == "train" else f"{stage}_step"
+    with (
+        Seam(parts.trainer.lightning_module, name).wrapped(precisely),
+        tripwires.laid(vars(parts.trainer), {sending.LOGGERS: refuse} if parts.trainer.loggers else {}),
+    ):
+        yield
+
+
+# Judging
+
+
+def _rules_for(outcomes: list[Outcome], tolerance: float) -> tuple[dict[Path, list[Rule]], dict[Path, list[float]]]:
+    whole, *rest = (outcome.values for outcome in outcomes)
+    flat = [trees.leaves(each) for each in (whole, *rest)]
+    divisors: dict[Path, list[float]] = {}
+    for path in sorted(filter(_may_divide, flat[0]), key=lambda path: (path != SAMPLES, path != WEIGHT)):
+        if all(rules.is_a_number(each.get(path)) for each in flat):
+            total, *counts = (float(each[path]) for each in flat)
+            divisors |= {path: counts} if total > 0 and math.isclose(total, sum(counts), rel_tol=1e-5) else {}
+    found = {}
+    for path, fits in rules.fitting(whole, rest, divisors, tolerance).items():
+        found[path] = [rule for rule in fits if _is_believed(rule, path, whole)]
+    if LOSS in found:
+        found[LOSS] = _for_the_loss(found[LOSS], outcomes[0].head)
+        for path in found:
+            if path[0] not in ("divisors", "fixed") and all(_is_the_loss(each.get(path), each[LOSS]) for each in flat):
+                found[path] = found[LOSS]
+    for path in sorted(found, key=lambda path: path != LOSS):
+        if not found[path] and path[0] not in ("shapes", "weight"):
+            raise Objection(complaint_about(path))
+    return found, divisors
+
+
+def complaint_about(path: Path) -> str:
+    if path[0] in ("loss", "divisors", "fixed"):
+        return NO_MEAN
+    what = {"calls": "{}", "appended": "what it appends to `{}`", "output": "what it returns"}.get(path[0], "its batch")
+    return f"{what.format(*path[1:2], '')} does not follow from the parts of the batch"
+
+
+def _may_divide(path: Path) -> bool:
+    return path[0] in ("samples", "weight", "size", "divisors") or path[-1] == "batch_size"
+
+
+def _is_believed(rule: Rule, path: Path, values: dict[str, Any]) -> bool:
+    """A median is the larger of two parts' medians too often. So an extreme needs a second witness."""
+    if path[0] == "fixed":
+        return rule == SAME
+    if path[0] == "calls" and path[2:3] == ("adds",):
+        return rule == SUM
+    if path[0] == "shapes" or _may_divide(path):
+        return rule in (SAME, SUM) or (rule == MAX and path[0] != "divisors")
+    if rule in (MAX, MIN):
+        told = values["calls"][path[1]].get("options", {}).get("reduce_fx") if path[0] == "calls" else None
+        return bool(getattr(told, "__name__", told) == rule[0])
+    return True
+
+
+def _for_the_loss(fits: list[Rule], head: graph.Head) -> list[Rule]:
+    """A divisor that the user or a cross-entropy states holds also where it stops going with the samples."""
+    for stated in (WEIGHT, ("divisors", len(head.divisors) - 1) if head.counts_targets else None):
+        if (MEAN, stated) in fits:
+            return [(MEAN, stated)]
+    if head.is_opaque and SUM not in fits:
+        raise Objection("the loss comes from a function whose divisor cannot be read, and no `loss_weight` names it")
+    return [rule for rule in fits if rule[0] == MEAN or rule == SUM]
+
+
+def _is_the_loss(value: Any, loss: torch.Tensor) -> bool:
+    return rules.is_a_number(value) and float(value) == float(loss)
+
+
+def _must_be_read(outcome: Outcome, found: dict[Path, list[Rule]]) -> bool:
+    """A whole number may be the same in all parts by chance, and divisors may part ways."""
+    for path, leaf in trees.leaves(outcome.values, found).items():
+        if isinstance(leaf, torch.Tensor) and leaf.is_cuda:
+            if path[0] == "divisors" and not (outcome.head.counts_targets and len(found[LOSS]) == 1):
+                return True
+            if SAME in found[path] and bool((leaf.double() % 1 == 0).all()):
+                return True
+    return False

@@ -1,0 +1,100 @@
+"""Holds a step's rehearsal in as much memory as there is, and gives all ranks the same plan from it."""
+
+from lightning_tune_dp._lightning.data.batch import Batch
+from lightning_tune_dp._lightning.data.pieces import Piece
+from lightning_tune_dp._lightning.step import shortage
+from lightning_tune_dp._lightning.step.candidate import Candidate, Task
+from lightning_tune_dp._lightning.step.parts import Parts
+from lightning_tune_dp._lightning.step.rehearsal import of_a_step
+from lightning_tune_dp._lightning.step.rehearsal.leaving_no_trace import Inconclusive, Objection, spans_to_try, tries
+from lightning_tune_dp._lightning.step.rehearsal.of_a_step import Passed
+from lightning_tune_dp._lightning.step.team import Team
+from lightning_tune_dp._ranks.failures import memory
+
+
+class Rehearsal:
+    def __init__(self, parts: Parts, candidate: Candidate, team: Team, batch: Batch, number: int) -> None:
+        self._parts, self._candidate, self._team, self._batch, self._number = parts, candidate, team, batch, number
+        self._plan = parts.plans[candidate.reach.stage]
+        self._collated: list[Piece] | None = None
+
+    def collate(self) -> bool:
+        """Every rank calls this. The part of the rehearsal that must come before any piece is collated."""
+        found = None
+        try:
+            self._collated = self._pieces(tries(self._batch.samples, None)[0][0])
+        except Objection as objection:
+            found = objection
+        return self._agree(found)
+
+    def run(self, task: Task, piece_size: int | None) -> None:
+        """Every rank calls this."""
+        found: Passed | Objection
+        try:
+            found = self._where_it_fits(task, piece_size)
+        except Objection as objection:
+            found = objection.with_traceback(None)
+        self._agree(found)
+
+    def _pieces(self, rows: int) -> list[Piece]:
+        made, self._collated = self._collated or self._batch.to_try(spans_to_try(rows)), None
+        if made is None:
+            raise Inconclusive("`collate_fn` fails on a part of the batch")
+        if isinstance(made, str):
+            raise Objection(made)
+        return made
+
+    def _where_it_fits(self, task: Task, piece_size: int | None) -> Passed:
+        *earlier, last = tries(self._batch.samples, piece_size)
+        for rows, with_gradients in () if self._parts.sharded and self._parts.call.world_size > 1 else earlier:
+            try:
+                return self._once_awake(task, rows, with_gradients)
+            except Exception as error:
+                if not memory.ran_out(error):
+                    raise
+            shortage.free_memory(self._parts)
+        if self._parts.sharded and self._parts.call.world_size > 1:  # the others wait, so there is only one try
+            return self._once_awake(task, *[*earlier, last][0])
+        self._parts.no_way_out = shortage.not_even(self._parts, "two samples do")
+        passed, self._parts.no_way_out = self._once_awake(task, *last), ""
+        return passed
+
+    def _once_awake(self, task: Task, rows: int, with_gradients: bool) -> Passed:
+        """A long list comes into sight only when a step touches it, and that step is not seen to append to it."""
+        candidate = self._candidate
+        while True:
+            awake = len(candidate.reach.woken)
+            try:
+                return of_a_step.rehearse(
+                    self._parts, candidate, task, self._pieces(rows), with_gradients=with_gradients
+                )
+            except Inconclusive:
+                if len(candidate.reach.woken) == awake:
+                    raise
+            finally:
+                if len(candidate.reach.woken) > awake:
+                    candidate.glance.renew()
+
+    def _agree(self, own: Passed | Objection | None) -> bool:
+        plan, everyone = self._plan, self._team.gather(own, "a rehearsal")
+        self._parts.no_way_out = ""
+        if objections := [each for each in everyone if isinstance(each, Objection)]:
+            if certain := [each for each in objections if not isinstance(each, Inconclusive)]:
+                plan.give_up(str(certain[0]))
+            else:
+                plan.wait(str(objections[0]), self._number)
+        elif own is not None:
+            self._take_in(everyone[0])
+        return not objections
+
+    def _take_in(self, passed: Passed) -> None:
+        """A rule counts only if it has fitted every time."""
+        plan, findings = self._plan, passed.findings
+        if (earlier := plan.findings.get(passed.shape)) is not None:
+            for path, fits in earlier["rules"].items():
+                kept = findings["rules"][path] = [rule for rule in findings["rules"].get(path, fits) if rule in fits]
+                if fits and not kept and path[0] not in ("shapes", "weight"):
+                    plan.give_up(of_a_step.complaint_about(path))
+            findings["graph_has_one_size"] &= earlier["graph_has_one_size"]
+        plan.findings[passed.shape] = findings
+        plan.has_dropout |= passed.has_dropout

@@ -1,0 +1,45 @@
+"""The line that says which way a fit takes, and why."""
+
+from lightning_tune_dp._lightning.data.batch import Batch
+from lightning_tune_dp._lightning.notices import listed
+from lightning_tune_dp._lightning.step.calls.calls import Calls
+from lightning_tune_dp._lightning.step.parts import Parts
+from lightning_tune_dp._lightning.step.plan import Plan
+
+_AS_WITH_ANOTHER_SEED = (
+    "Dropout and augmentation draw other numbers than a plain Trainer's, as another seed would. With a number as "
+    "`micro_batch_size` they draw the same on any number of devices."
+)
+
+
+def of_the_step(parts: Parts, plan: Plan, batch: Batch, spans: list[list[range]]) -> None:
+    parts.noise.has_drawn |= plan.has_dropout or batch.has_drawn
+    if sum(map(len, spans)) > 1:
+        parts.notices.say("the step", "Dividing the whole step, since a rehearsal gave the same result in parts.")
+        _of_noise(parts, has_some=parts.noise.has_drawn)
+
+
+def of_the_calls(parts: Parts, calls: Calls, cause: str, spans: list[list[range]]) -> None:
+    """A single piece, as of a short last batch, is not worth a word."""
+    if not cause or sum(map(len, spans)) == 1 or not (parts.notices.is_new("calls") or parts.notices.is_new("nothing")):
+        return
+    if calls.divided_now:
+        names, share = listed(list(calls.divided_now)), calls.share_of_the_weights()
+        parts.notices.say(
+            "calls", f"Dividing the calls of {names} ({share:.0%} of the weights), not the step, since {cause}."
+        )
+        _of_noise(parts, has_some=calls.has_dropout)
+    elif calls.is_due and parts.notices.is_new("calls") and (calls.cause or not calls.has_had_too_few_rows):
+        reason = (
+            "the calls of a sharded model cannot be divided" if parts.sharded else calls.cause or "it calls no layer"
+        )
+        parts.notices.warn(
+            "nothing",
+            f"Every rank runs the whole training step, since {cause}, and {reason}. The result is right, but no faster "
+            "and no smaller than on one device.",
+        )
+
+
+def _of_noise(parts: Parts, *, has_some: bool) -> None:
+    if has_some:
+        parts.notices.say("another seed", _AS_WITH_ANOTHER_SEED)

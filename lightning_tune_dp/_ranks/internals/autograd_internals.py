@@ -1,0 +1,94 @@
+"""The private names of torch's autograd graph and dispatcher that rehearsals use."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch.utils.checkpoint
+from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+
+__all__ = ["TorchDispatchMode"]
+
+Slot = tuple[nn.Module, str]
+
+
+def input_sizes(node: Any) -> list[int | None]:
+    """The elements of each operand of the node's operation. None for one that needs no gradient."""
+    return [inner and math.prod(inner._input_metadata[index].shape) for inner, index in node.next_functions]
+
+
+def is_a_loss(node: Any) -> bool:
+    return hasattr(type(node), "_saved_reduction")
+
+
+def is_custom(node: Any) -> bool:
+    return hasattr(node, "_forward_cls")
+
+
+def is_a_mean(node: Any) -> bool:
+    """Of one of torch's losses."""
+    return is_a_loss(node) and node._saved_reduction == 1
+
+
+def saved(node: Any, name: str) -> Any:
+    return getattr(node, f"_saved_{name}")
+
+
+def name_of(operation: Any) -> str:
+    """Such as "aten::mean"."""
+    return str(operation._schema.name) if hasattr(operation, "_schema") else ""
+
+
+def arguments_of(operation: Any) -> list[str]:
+    return [each.name for each in operation._schema.arguments] if hasattr(operation, "_schema") else []
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    """It counts the changes in place, apart from those through `data`."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def trained_slots(module: nn.Module) -> dict[Slot, torch.Tensor]:
+    tables = ((layer, layer._parameters) for layer in module.modules())
+    return {
+        (layer, name): each
+        for layer, table in tables
+        for name, each in table.items()
+        if each is not None and each.requires_grad
+    }
+
+
+@contextmanager
+def with_parameters(slots: Mapping[Slot, torch.Tensor]) -> Iterator[None]:
+    """As `functional_call` does, which would run the module's own hooks a second time."""
+    before = {(layer, name): layer._parameters[name] for layer, name in slots}
+    try:
+        for (layer, name), each in slots.items():
+            layer._parameters[name] = each  # type: ignore[assignment]
+        yield
+    finally:
+        for (layer, name), own in before.items():
+            layer._parameters[name] = own
+
+
+def settings_of(layers: Sequence[nn.Module]) -> list[dict[str, Any]]:
+    """The dicts that hold their attributes and buffers."""
+    return [table for layer in layers for table in (vars(layer), layer._buffers)]
+
+
+def plain_batch_norm(layer: Any, batch: torch.Tensor) -> torch.Tensor:
+    """For a SyncBatchNorm, without its collectives."""
+    return nn.modules.batchnorm._BatchNorm.forward(layer, batch)
+
+
+def is_in_a_transform() -> bool:
+    """Such as `vmap`, whose tensors cannot be sent."""
+    return bool(torch._C._are_functorch_transforms_active())
+
+
+def ends_a_checkpoint(error: Exception) -> bool:
+    """As soon as that has all the activations that it needs."""
+    return isinstance(error, torch.utils.checkpoint._StopRecomputationError)

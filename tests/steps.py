@@ -1,0 +1,350 @@
+"""Training steps that are no plain mean over samples, each with the way that it should take."""
+
+import random
+
+import numpy as np
+import torch
+import torchmetrics
+from torch import nn
+from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
+
+from tests.models import Regression
+from tests.ways import CALLS, STEP
+
+STEPS = {}
+
+
+def takes(way, because=""):
+    def register(mixin):
+        STEPS[mixin.__name__] = mixin, way, because
+        return mixin
+
+    return register
+
+
+def dense(inputs, outputs, *middle):
+    return nn.Sequential(nn.Linear(inputs, 8), *middle, nn.Tanh(), nn.Linear(8, outputs)).double()
+
+
+class Classifier(Regression):
+    def __init__(self):
+        super().__init__()
+        self.net, self.kept = dense(4, 3), []
+
+    def labels(self, batch):
+        return batch[0][:, :3].argmax(1)
+
+    def loss(self, batch):
+        return self.criterion(self(batch[0]), self.labels(batch), batch)
+
+    def criterion(self, logits, labels, batch):
+        return functional.cross_entropy(logits, labels)
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=0.05, momentum=0.5, weight_decay=0.01)
+
+
+def with_loss(name, way, criterion):
+    return takes(way)(type(name, (Classifier,), {"criterion": lambda self, *args: criterion(*args)}))
+
+
+def each_loss(logits, labels):
+    return functional.cross_entropy(logits, labels, reduction="none")
+
+
+def masked(logits, labels, batch):
+    counts = (batch[2] % 3 + 1).double()
+    return (each_loss(logits, labels) * counts).sum() / counts.sum()
+
+
+def rarely_ignored(logits, labels, batch):
+    """No rehearsal has one of those rows."""
+    return functional.cross_entropy(logits, labels.masked_fill(batch[2] % 16 > 12, -100))
+
+
+def rarely_masked(logits, labels, batch):
+    return each_loss(logits, labels)[batch[2] % 16 < 13].mean()
+
+
+def two_divisors(logits, labels, batch):
+    return rarely_ignored(logits, labels, batch) + logits.square().mean()
+
+
+def dice(logits, labels, batch):
+    chances, wanted = logits.softmax(1), functional.one_hot(labels, 3)
+    return 1 - (2 * (chances * wanted).sum(0) / (chances + wanted).sum(0)).mean()
+
+
+with_loss("Summed", STEP, lambda logits, labels, _: each_loss(logits, labels).sum() / 20)
+with_loss(
+    "ByClass", STEP, lambda logits, labels, _: functional.cross_entropy(logits, labels, logits.new_tensor([0.1, 1, 5]))
+)
+with_loss("Masked", STEP, masked)
+with_loss("RarelyIgnored", STEP, rarely_ignored)
+with_loss("RarelyMasked", CALLS, rarely_masked)
+with_loss("TwoDivisors", CALLS, two_divisors)
+with_loss("Root", CALLS, lambda logits, labels, _: each_loss(logits, labels).mean().sqrt())
+with_loss("Dice", CALLS, dice)
+with_loss("Floored", CALLS, lambda logits, labels, _: each_loss(logits, labels).mean().clamp(min=0.95))
+with_loss(
+    "Hardest", CALLS, lambda logits, labels, _: each_loss(logits, labels).topk(min(10, len(labels))).values.mean()
+)
+with_loss("Ranking", CALLS, lambda logits, labels, _: (logits[:, :1] - logits[:, 1]).sigmoid().mean())
+
+
+@takes(STEP)
+class Penalized(Classifier):
+    def loss(self, batch):
+        return super().loss(batch) + 0.01 * sum(each.norm() for each in self.parameters())
+
+
+@takes(CALLS)
+class TwoTowers(Classifier):
+    def __init__(self):
+        super().__init__()
+        self.other, self.temperature = dense(4, 3), nn.Parameter(torch.ones(1, dtype=torch.float64))
+
+    def loss(self, batch):
+        similarities = functional.normalize(self.net(batch[0])) @ functional.normalize(self.other(batch[0].cos())).T
+        return functional.cross_entropy(
+            similarities / self.temperature, torch.arange(len(similarities), device=self.device)
+        )
+
+
+@takes(CALLS, "random numbers")
+class Mixup(Classifier):
+    def loss(self, batch):
+        share, order, labels = np.random.beta(1, 1), torch.randperm(len(batch[0])), self.labels(batch)
+        logits = self(share * batch[0] + (1 - share) * batch[0][order])
+        return (share * each_loss(logits, labels) + (1 - share) * each_loss(logits, labels[order])).mean()
+
+
+@takes(CALLS, "random numbers")
+class LateCoin(Classifier):
+    def forward(self, x):
+        return self.net(x.flip(0) if self.global_step > 4 and random.random() < 0.5 else x)
+
+
+@takes(CALLS)
+class Variational(Classifier):
+    def __init__(self):
+        super().__init__()
+        self.decoder = dense(3, 3)
+
+    def forward(self, x):
+        mean = self.net(x)
+        return self.decoder(mean + torch.randn_like(mean))
+
+
+@takes(CALLS)
+class LateTerm(Classifier):
+    def criterion(self, logits, labels, batch):
+        return super().criterion(logits, labels, batch) - (logits.var(0).mean() if self.global_step > 4 else 0)
+
+
+@takes(CALLS, "`model.centre`")
+class LateCentre(Classifier):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("centre", torch.zeros(3, dtype=torch.float64))
+
+    def criterion(self, logits, labels, batch):
+        if self.global_step > 4:
+            self.centre.lerp_(logits.detach().mean(0), 0.1)
+        return super().criterion(logits - self.centre, labels, batch)
+
+
+@takes(CALLS, "`model.kept`")
+class Window(Classifier):
+    def criterion(self, logits, labels, batch):
+        self.kept.append((loss := super().criterion(logits, labels, batch)).detach())
+        if len(self.kept) > 5:
+            self.kept.pop(0)
+        return loss
+
+
+@takes(CALLS, "`model.queue`")
+class Queue(Classifier):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("queue", torch.zeros(20, 3, dtype=torch.float64))
+
+    def criterion(self, logits, labels, batch):
+        loss = super().criterion(logits, labels, batch) + (logits @ self.queue.T).tanh().mean()
+        self.queue = torch.cat([logits.detach(), self.queue])[:20]
+        return loss
+
+
+@takes(CALLS, "optimizer.param_groups")
+class OwnSchedule(Classifier):
+    def loss(self, batch):
+        self.trainer.optimizers[0].param_groups[0]["lr"] *= 0.99
+        return super().loss(batch)
+
+
+@takes(STEP)
+class Bookkeeping(Classifier):
+    def __init__(self):
+        super().__init__()
+        self.score = torchmetrics.F1Score("multiclass", num_classes=3, average="macro")
+        self.group = torchmetrics.MetricCollection(
+            [kind("multiclass", num_classes=3) for kind in (torchmetrics.Recall, torchmetrics.AUROC)]
+        )
+        self.worst = torchmetrics.MaxMetric()
+
+    def criterion(self, logits, labels, batch):
+        loss = super().criterion(logits, labels, batch)
+        self.log("score", self.score(logits, labels), on_epoch=True)
+        self.log("score object", self.score, on_step=True, on_epoch=True)
+        self.group.update(logits, labels)
+        self.worst(loss)
+        self.log_dict({"worst": self.worst, **self.group}, on_step=False, on_epoch=True)
+        self.log("total", logits.square().sum())
+        self.log("rate", self.optimizers().param_groups[0]["lr"])
+        if self.global_step % 3 == 2:
+            self.log("now and then", logits.mean(), on_epoch=True)
+        self.kept.append({"loss": loss.item(), "rows": batch[2].tolist(), "time first": logits.detach().T})
+        return loss
+
+
+@takes(CALLS, "the logged `median`")
+class Median(Classifier):
+    def criterion(self, logits, labels, batch):
+        self.log("median", logits[:, 0].median(), on_epoch=True)
+        return super().criterion(logits, labels, batch)
+
+
+@takes(CALLS, "reads the batch")
+class HookWithTheBatch(Classifier):
+    def on_train_batch_end(self, outputs, batch, batch_idx):
+        self.kept.append(batch[0].std())
+
+
+@takes(STEP)
+class HookWithTheOutputs(Classifier):
+    def training_step(self, batch, batch_idx):
+        return {"loss": self.loss(batch), "logits": self(batch[0]).detach()}
+
+    def on_train_batch_end(self, outputs, batch, batch_idx):
+        self.kept.append((outputs["loss"], outputs["logits"].std()))
+
+    def on_before_optimizer_step(self, optimizer):
+        self.log("norm", self.net[0].weight.grad.norm(), reduce_fx="sum", on_step=False, on_epoch=True)
+
+
+@takes(CALLS, "gradient hook")
+class Clamped(Classifier):
+    def on_train_start(self):
+        self.net[0].weight.register_hook(lambda gradient: gradient.clamp(-0.02, 0.02))
+
+
+@takes(CALLS)
+class Checkpointed(TwoTowers):
+    is_reentrant = True
+
+    def loss(self, batch):
+        x = batch[0].clone().requires_grad_()
+        return checkpoint(lambda x: self.net(x).tanh(), x, use_reentrant=self.is_reentrant).var(0).sum()
+
+
+takes(CALLS)(type("CheckpointedTheNewWay", (Checkpointed,), {"is_reentrant": False}))
+
+
+@takes(CALLS)
+class CheckpointInside(Classifier):
+    def forward(self, x):
+        return checkpoint(self.net, x, use_reentrant=False)
+
+    def criterion(self, logits, labels, batch):
+        return dice(logits, labels, batch)
+
+
+@takes(CALLS)
+class FixedBatchSize(Classifier):
+    def __init__(self):
+        super().__init__()
+        self.cell = nn.GRU(4, 4).double()
+
+    def loss(self, batch):
+        if self.training:
+            batch = self.cell(batch[0][None], batch[0].new_zeros(1, 16, 4))[0][0], *batch[1:]
+        return super().loss(batch)
+
+
+@takes(CALLS, "manual")
+class Adversarial(Classifier):
+    """With a gradient penalty, which needs second derivatives."""
+
+    automatic_optimization = False
+
+    def __init__(self):
+        super().__init__()
+        self.maker, self.critic = dense(2, 4), dense(4, 1)
+
+    def training_step(self, batch, batch_idx):
+        for_maker, for_critic = self.optimizers()
+        made = self.maker(torch.randn(len(batch[0]), 2, dtype=torch.float64).to(self.device))
+        between = ((made.detach() + batch[0]) / 2).requires_grad_()
+        (slope,) = torch.autograd.grad(self.critic(between).sum(), between, create_graph=True)
+        for_critic.zero_grad()
+        penalty = (slope.norm(dim=1) - 1).square().mean()
+        self.manual_backward(self.critic(made.detach()).mean() - self.critic(batch[0]).mean() + penalty)
+        for_critic.step()
+        with for_maker.toggle_model():
+            for_maker.zero_grad()
+            self.critic(made).mean().neg().backward()
+            for_maker.step()
+
+    def configure_optimizers(self):
+        return [torch.optim.SGD(each.parameters(), lr=0.05) for each in (self.maker, self.critic)]
+
+
+@takes(CALLS, "manual")
+class GradientsByHand(Classifier):
+    automatic_optimization = False
+
+    def training_step(self, batch, batch_idx):
+        for parameter, gradient in zip(
+            self.parameters(), torch.autograd.grad(self.loss(batch), [*self.parameters()]), strict=True
+        ):
+            parameter.grad = gradient.sign() / 10
+        self.optimizers().step()
+
+
+@takes(CALLS)
+class TwiceThroughTheClosure(TwoTowers):
+    def on_after_batch_transfer(self, batch, dataloader_idx):
+        batch[0].mul_(2)
+        return batch
+
+    def configure_optimizers(self):
+        return torch.optim.LBFGS(self.parameters(), lr=0.05, max_iter=2, history_size=2)
+
+
+@takes(CALLS)
+class SwitchesItsMode(Classifier):
+    def __init__(self):
+        super().__init__()
+        self.net = dense(4, 3, nn.Dropout(0.5))
+
+    def loss(self, batch):
+        self.net.eval()
+        logits = self.net(batch[0])
+        self.net.train(self.training)
+        return dice(logits, self.labels(batch), batch)
+
+
+@takes(CALLS)
+class OnlyRankZeroLooks(TwoTowers):
+    def training_step(self, batch, batch_idx):
+        if self.trainer.is_global_zero and batch_idx == 1:
+            self.kept.append(self.net(batch[0].sin()).detach())
+        return self.loss(batch)
+
+    def on_train_batch_end(self, *_):
+        if self.trainer.is_global_zero:
+            torch.rand(())
+
+    def loss(self, batch):
+        return super().loss([batch[0] + torch.rand(()).item()])
