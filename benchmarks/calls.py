@@ -26,7 +26,7 @@ def fit(accelerator, strategy="tune_ddp", *, ranks=job.RANKS, hidden=(128,), cop
             trainer = pl.Trainer(
                 accelerator=accelerator, devices=ranks, strategy=strategy, default_root_dir=directory, **settings
             )
-            trainer.fit(job.Classifier(hidden), *job.loaders(copies=copies))
+            trainer.fit(job.Classifier(hidden), *job.loaders(job.BATCH * (1 if strategy == "ddp" else ranks), copies))
 
         return _timed(whole)
 

@@ -14,7 +14,6 @@ import numpy as np
 import optuna
 import ray
 import torch
-from scipy.stats import bootstrap
 
 from benchmarks import calls, faults, job, late_imports, memory, searches, sleeping, state, steps, tails
 from lightning_tune_dp import optimize
@@ -82,8 +81,13 @@ def cold(accelerator, repeats):
 
 
 def step(accelerator, repeats):
-    models = {"the MLP": ((128,), 10), "10 million parameters": (job.TEN_MILLION, 1)}
-    in_turns("A step", accelerator, repeats, models, turns=24)
+    in_turns("A step", accelerator, repeats, {"the MLP": ((128,), 10)}, turns=30)
+    in_turns("A step", accelerator, repeats, {"10 million parameters": (job.TEN_MILLION, 5)}, turns=60, fits=1)
+
+
+def other_losses(accelerator, repeats):
+    in_turns("A step", accelerator, repeats, {"two towers": ((512, 512), 10)}, model="two towers", turns=30, fits=2)
+    in_turns("A step", accelerator, repeats, {"GPT-2": ((64, 64), 5)}, model="GPT-2", turns=60, fits=1)
 
 
 def validation(accelerator, repeats):
@@ -92,36 +96,45 @@ def validation(accelerator, repeats):
 
 def auto(accelerator, repeats):
     models = {"10 million parameters": (job.TEN_MILLION, 1)}
-    in_turns("A step", accelerator, repeats, models, {'"auto"': {"micro_batch_size": "auto"}}, turns=12)
+    in_turns("A step", accelerator, repeats, models, {'"auto"': {"micro_batch_size": "auto"}}, turns=64, fits=1)
 
 
 def pieces(accelerator, repeats):
     models = {"10 million parameters": (job.TEN_MILLION, 1)}
-    in_turns("A step", accelerator, repeats, models, {"4 pieces": {"micro_batch_size": job.BATCH}}, passes=4, turns=6)
+    in_turns(
+        "A step",
+        accelerator,
+        repeats,
+        models,
+        {"4 pieces": {"micro_batch_size": job.BATCH}},
+        passes=4,
+        turns=32,
+        fits=1,
+    )
     peaks = (memory.peak_activations(accelerator, count) for count in (8, 1))
     show("Peak activation memory with 8 pieces, against 1", *peaks, "GB")
 
 
-def in_turns(what, accelerator, repeats, models, rivals=None, passes=1, **options):
-    rivals = (rivals or {"default options": {}, "`split_batches`": {"split_batches": True}}) | {
-        "stock DDP (the control)": None
-    }
-    fits, chance = {name: [] for name in models}, np.random.default_rng(0)
+def in_turns(what, accelerator, repeats, models, rivals=None, passes=1, model=None, fits=8, **options):
+    """A fit's ratio is that of all its steps together, rehearsals included."""
+    rivals = (rivals or {"default options": {}}) | {"stock DDP (the control)": None}
+    timed, chance = {name: [] for name in models}, np.random.default_rng(0)
     for _ in range(repeats):  # new processes each time, or the luck of one would pass for its strategy's
-        arms = [steps.Arm.remote(accelerator, steps.Setting(ours, passes)) for ours in (None, *rivals.values())]
+        arms = [steps.Arm.remote(accelerator, steps.Setting(ours, passes, model)) for ours in (None, *rivals.values())]
         for name, (hidden, stretch) in models.items():
-            fits[name] += [
-                steps.seconds_for_a_step(arms, hidden, chance, steps_in_a_turn=stretch, **options) for _ in range(8)
-            ]
+            time_a_fit = partial(steps.seconds_for_a_step, arms, hidden, chance, steps_in_a_turn=stretch)
+            time_a_fit(**options | {"turns": 1})  # for what a process imports at its first step
+            timed[name] += [time_a_fit(**options) for _ in range(fits)]
         for arm in arms:
             ray.kill(arm)
-    for name, times in fits.items():
+    for name, times in timed.items():
         stock, *others = 1000 * np.moveaxis(times, -1, 0)
         for rival, own in zip(rivals, others, strict=True):
-            ratios = np.median(own / stock, axis=1)
-            low, high = bootstrap([ratios], np.median, method="percentile", rng=0).confidence_interval
-            ratio = f"{np.median(ratios):.3f} ({low:.3f} to {high:.3f})"
-            show(f"{what} of {name} with {rival}, against stock DDP", np.median(own), np.median(stock), "ms", ratio)
+            ratios = own.sum(1) / stock.sum(1)
+            ratio = (
+                f"{np.median(ratios):.3f} ({min(ratios):.3f} to {max(ratios):.3f}; a turn {np.median(own / stock):.3f})"
+            )
+            show(f"{what} of {name} with {rival}, against stock DDP", own.mean(), stock.mean(), "ms", ratio)
 
 
 def predict(accelerator, repeats):
@@ -251,6 +264,7 @@ PARTS = {
         studies,
         cold,
         step,
+        other_losses,
         validation,
         auto,
         pieces,

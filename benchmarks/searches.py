@@ -70,7 +70,7 @@ def ours(accelerator):
         trainer = pl.Trainer(
             max_epochs=job.EPOCHS, strategy=TuneDDPStrategy(), callbacks=[TuneReportCallback()], **job.QUIET
         )
-        trainer.fit(job.Classifier(), *job.loaders())
+        trainer.fit(job.Classifier(), *job.loaders(job.BATCH * job.RANKS))
 
     return with_devices(train, job.RANKS, accelerator=accelerator)
 
@@ -128,7 +128,7 @@ def study(accelerator, trials):
         job.hush()
         callbacks = [OptunaPruningCallback(trial, "val_loss")]
         trainer = pl.Trainer(max_epochs=job.EPOCHS, strategy=TuneDDPStrategy(), callbacks=callbacks, **job.QUIET)
-        trainer.fit(job.Classifier(), *job.loaders())
+        trainer.fit(job.Classifier(), *job.loaders(job.BATCH * job.RANKS))
         return trainer.callback_metrics["val_loss"].item()
 
     ends, unpruned = [], optuna.create_study(pruner=optuna.pruners.NopPruner())

@@ -55,7 +55,7 @@ class Model(job.Classifier):
 def train(config):
     job.hush()
     pl.seed_everything(config["number"] % SEEDS, verbose=False)
-    strategy, (data, validation) = TuneDDPStrategy(split_batches=True, timeout=TIMEOUT), job.loaders()
+    strategy, (data, validation) = TuneDDPStrategy(timeout=TIMEOUT), job.loaders()
     data = DataLoader(Subset(data.dataset, range(256)), job.BATCH, shuffle=True, num_workers=1, persistent_workers=True)
     options = {"max_epochs": job.EPOCHS, "limit_val_batches": 2, "num_sanity_val_steps": 0} | job.QUIET
     pl.Trainer(strategy=strategy, callbacks=[TuneReportCallback()], **options).fit(Model(), data, validation)

@@ -15,7 +15,7 @@ VALIDATION_BATCHES, IDS = 150, 512
 STEPS, STEPS_BETWEEN_VALIDATIONS = 100, 10
 SCALES = (1, 10)
 OURS = {
-    "2 ranks": (job.RANKS, {"split_batches": True}),
+    "2 ranks": (job.RANKS, {}),
     '1 rank with "auto"': (1, {"micro_batch_size": "auto"}),
 }
 

@@ -16,10 +16,9 @@ import ray
 import torch
 from torch.utils.data import DataLoader, TensorDataset
 
-from benchmarks import job
+from benchmarks import job, ways
 from lightning_tune_dp import TuneDDPStrategy, run_on_ranks
 
-_WARM_UP = 3
 _DEADLINE = 300
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
@@ -30,6 +29,8 @@ class Setting(NamedTuple):
     ours: dict | None = None
     """The arguments of our strategy. None for stock DDP, which accumulates the passes."""
     passes: int = 1
+    model: str | None = None
+    """One of `ways.MODELS`, in the place of the classifier."""
 
     @property
     def batches_in_a_step(self):
@@ -51,7 +52,7 @@ class _TakesTurns(pl.Callback):
 
     def on_train_batch_start(self, trainer, module, batch, batch_idx):
         step, rest = divmod(batch_idx, trainer.accumulate_grad_batches)
-        if not rest and step >= _WARM_UP and (step - _WARM_UP) % self.steps_in_a_turn == 0:
+        if not rest and step % self.steps_in_a_turn == 0:
             if module.device.type == "cuda":
                 torch.cuda.synchronize()
             _let_go([self.connection])
@@ -95,7 +96,10 @@ def _fit(accelerator, setting, hidden, callback, steps, validates):
         **job.QUIET,
     )
     data = job.loaders(batch, copies=steps * setting.passes // 10 + 1)[0]
-    if validates:
+    if setting.model:
+        model = ways.MODELS[setting.model][setting.ours is not None](hidden)
+        trainer.fit(model, model.data(batch, batch * steps * job.RANKS) if hasattr(model, "data") else data)
+    elif validates:
         x, y = (each[:1024].repeat(4, *[1] * (each.ndim - 1)) for each in job.digits())
         trainer.fit(_Collecting(hidden), data, DataLoader(TensorDataset(x, y), job.BATCH))
     else:
@@ -123,7 +127,7 @@ def seconds_for_a_step(arms, hidden, chance, *, turns, steps_in_a_turn, validate
     """
     with ExitStack() as stack:
         listeners = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in arms]
-        steps = _WARM_UP + turns * steps_in_a_turn + 1
+        steps = turns * steps_in_a_turn + 1
         fits = [
             arm.fit.remote(hidden, _TakesTurns(listener.getsockname(), steps_in_a_turn), steps, validates)
             for arm, listener in zip(arms, listeners, strict=True)

@@ -168,7 +168,7 @@ def same_on_any_slice(accelerator, most):
     """As on a card that the batch does not fill. Unlike the tiny model's step, sleep does not drift."""
 
     def fit(config, callbacks):
-        strategy = TuneDDPStrategy(split_batches=True)
+        strategy = TuneDDPStrategy()
         trainer = pl.Trainer(max_epochs=config["epochs"], strategy=strategy, callbacks=callbacks, **job.QUIET)
         trainer.fit(_Sleeping(per_step=0.05), job.loaders()[0])
 
@@ -176,9 +176,7 @@ def same_on_any_slice(accelerator, most):
 
 
 def _compute(config, callbacks):
-    trainer = pl.Trainer(
-        max_epochs=config["epochs"], strategy=TuneDDPStrategy(split_batches=True), callbacks=callbacks, **job.QUIET
-    )
+    trainer = pl.Trainer(max_epochs=config["epochs"], strategy=TuneDDPStrategy(), callbacks=callbacks, **job.QUIET)
     trainer.fit(job.Classifier(config["hidden"]), *job.loaders(config["batch"], copies=config["copies"]))
 
 

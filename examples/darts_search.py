@@ -43,7 +43,7 @@ def make_model(config: dict, lr: float = 1e-3, **trainer_arguments) -> RNNModel:
 
 
 def train(config: dict, train_series: TimeSeries, val_series: TimeSeries) -> None:
-    strategy = TuneDDPStrategy(split_batches=True)
+    strategy = TuneDDPStrategy()
     finder = make_model(config, strategy=strategy).lr_find(train_series, min_lr=1e-4, max_lr=0.1, num_training=30)
     lr = finder.suggestion() or 1e-3
     model = make_model(config, lr, strategy=strategy, callbacks=[TuneReportCallback()])

@@ -41,7 +41,7 @@ if __name__ == "__main__":
     options = parser.parse_args()
 
     model, x = Wide(options.width, options.depth), torch.randn(256, options.width)
-    strategy = TuneFSDPStrategy(split_batches=True)  # in a trial, `with_devices` would set the number of devices
+    strategy = TuneFSDPStrategy()  # in a trial, `with_devices` would set the number of devices
     trainer = pl.Trainer(
         strategy=strategy, devices=options.devices, max_epochs=1, logger=False, enable_checkpointing=False
     )

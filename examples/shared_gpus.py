@@ -33,7 +33,7 @@ def train(config: dict) -> None:
     pl.seed_everything(0)
     x = torch.randn(1024, 16)
     # NCCL promises nothing about groups that share cards. If trials hang, add process_group_backend="gloo".
-    strategy = TuneDDPStrategy(split_batches=True)
+    strategy = TuneDDPStrategy()
     trainer = pl.Trainer(
         max_epochs=3, strategy=strategy, callbacks=[TuneReportCallback(on="train_epoch_end")], enable_progress_bar=False
     )

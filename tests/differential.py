@@ -1,7 +1,7 @@
 """Random programs, each run by a plain Trainer and on several ranks. A seed says all about one."""
 
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import lightning.pytorch as pl
 import torch
@@ -18,7 +18,7 @@ from torch.utils.data import (
 )
 
 from lightning_tune_dp import TuneDDPStrategy, TuneFSDPStrategy
-from tests import one_device
+from tests import one_device, ways
 from tests.models import CAN_SHARD, Regression, build, rows
 
 
@@ -84,32 +84,59 @@ LOADERS = {
     "dropping": lambda n, b, **o: DataLoader(rows(n), b, shuffle=True, collate_fn=dropping, **o),
 }
 UNSIZED = {"stream", "shuffled stream", "no DataLoader"}
-HARMLESS = (
-    "some stay idle",
-    "yields finished batches",
-    "Every rank runs every batch",
-    "runs in one piece",
-    "`model.count`",
-)
+HARMLESS = ("some stay idle", "Every rank runs every batch")
+LOSSES = {
+    "mean": lambda errors, rows: errors.square().mean(),
+    "sum": lambda errors, rows: errors.square().sum() / 10,
+    "root": lambda errors, rows: (errors.square().mean() + 0.1).sqrt(),
+    "by tokens": lambda errors, rows: (errors.square() * (rows % 3 + 1)).sum() / (rows % 3 + 1).sum(),
+    "masked": lambda errors, rows: errors[rows != 9].square().sum() / (rows != 9).sum().clamp(min=1),
+    "pairs": lambda errors, rows: (errors[:, None] - errors).square().mean() + errors.mean().square(),
+    "mixed up": lambda errors, rows: (errors + errors[torch.randperm(len(rows))]).square().mean() / 4,
+}
+LOGGED = {
+    "mean": lambda errors: errors.mean(),
+    "sum": lambda errors: errors.sum(),
+    "median": lambda errors: errors.median(),
+    "root": lambda errors: errors.square().mean().sqrt(),
+    "count": lambda errors: (errors > 1).sum().double(),
+    "share": lambda errors: (errors > 1).double().mean(),
+}
+HABITS = ("ends epochs", "skips", "counts", "draws", "steps its schedule", "centres", "changes late", "is manual")
 
 
 class Model(Regression):
-    def __init__(self, habits):
+    def __init__(self, habits, loss, logged):
         super().__init__()
+        self.kinds, self.automatic_optimization = (loss, logged), "is manual" not in habits
+        self.register_buffer("centre", torch.zeros((), dtype=torch.float64))
         self.habits, self.trained_on, self.outputs, self.drawn, self.count = habits, [], [], [], 0
         self.error, self.train_error = torchmetrics.MeanAbsoluteError(), torchmetrics.MeanAbsoluteError()
 
-    def on_train_batch_start(self, batch, batch_idx):
-        return -1 if "ends epochs" in self.habits and 5 in batch[2] else None
+    def loss(self, batch):
+        errors = (self(batch[0]) - batch[1])[:, 0] - self.centre
+        if not self.training:
+            return errors.square().mean()
+        self.log("drawn", LOGGED[self.kinds[1]](errors.detach()), on_epoch=True)
+        if "centres" in self.habits:
+            self.centre = 0.9 * self.centre + 0.1 * errors.detach().mean()
+        late = errors.abs().max() if "changes late" in self.habits and self.global_step > 2 else 0
+        return LOSSES[self.kinds[0]](errors, batch[2]) + late
 
     def training_step(self, batch, batch_idx):
+        batch, others = (batch[0], batch[1:]) if isinstance(batch[0], list | tuple) else (batch, ())
         if "skips" in self.habits and batch_idx % 3 == 1:
             return None
         self.trained_on.append(batch[2])
         self.train_error.update(self(batch[0]), batch[1])
         self.log_dict({"train_error": self.train_error}, on_step=False, on_epoch=True)
         self.log("largest", batch[1].max(), reduce_fx="max", on_epoch=True)
-        return super().training_step(batch, batch_idx)
+        loss = sum((self(each[0]).square().mean() for each in others), super().training_step(batch, batch_idx))
+        if self.automatic_optimization:
+            return loss
+        self.optimizers().zero_grad()
+        self.manual_backward(loss)
+        return self.optimizers().step()
 
     def validation_step(self, batch, batch_idx, dataloader_idx=0):
         for name, part in batch.items() if isinstance(batch, dict) else [("", batch)]:
@@ -134,6 +161,11 @@ class Model(Regression):
         return [optimizer], [{"scheduler": torch.optim.lr_scheduler.StepLR(optimizer, 2, 0.9), "interval": interval}]
 
 
+class EndsEpochs(Model):
+    def on_train_batch_start(self, batch, batch_idx):
+        return -1 if 5 in (batch[0] if isinstance(batch[0], list | tuple) else batch)[2] else None
+
+
 @dataclass(frozen=True)
 class Data:
     kind: str
@@ -144,7 +176,7 @@ class Data:
     @classmethod
     def draw(cls, chance, kinds):
         workers = {"num_workers": 1, "persistent_workers": chance.random() < 0.5} if chance.random() < 0.08 else {}
-        return cls(chance.choice(kinds), chance.randint(6, 26), chance.randint(1, 8), workers)
+        return cls(chance.choice(kinds), chance.randint(6, 40), chance.randint(1, 12), workers)
 
     def make(self):
         return LOADERS[self.kind](self.size, self.batch, **self.options)
@@ -160,6 +192,9 @@ class Program:
     habits: list
     settings: dict
     pieces: int | str | None
+    loss: str
+    logged: str
+    beside: Data | None
 
     @classmethod
     def draw(cls, seed):
@@ -167,9 +202,7 @@ class Program:
         training = Data.draw(chance, list(LOADERS))
         validation = [Data.draw(chance, list(LOADERS)[:-1]) for _ in range(chance.choice([0, 1, 1, 1, 2]))]
         zipped = chance.choice([None, "min_size", "max_size_cycle"]) if len(validation) == 2 else None
-        habits = [
-            each for each in ("ends epochs", "skips", "counts", "draws", "steps its schedule") if chance.random() < 0.25
-        ]
+        habits = [each for each in HABITS if chance.random() < 0.15]
         choices = {
             "accumulate_grad_batches": [2, 3],
             "gradient_clip_val": [0.1],
@@ -184,15 +217,38 @@ class Program:
         settings = {name: chance.choice(values) for name, values in choices.items() if chance.random() < 0.25}
         sharded = chance.random() < 0.1 and CAN_SHARD
         ranks = chance.randint(2, 4)
-        pieces = None if "ends epochs" in habits else chance.choice([None, None, None, 2, 3, "auto"])
-        return cls(ranks, sharded, training, validation, zipped, habits, settings, pieces)
+        pieces = chance.choice([None, None, None, 2, 3, "auto"])
+        loss, logged = (chance.choice(["mean"] * 2 + list(each)) for each in (LOSSES, LOGGED))
+        beside = None
+        if training.kind != "dropping" and chance.random() < 0.2:
+            beside = Data.draw(chance, list(LOADERS)[:-1])
+            beside = replace(beside, batch=training.batch) if chance.random() < 0.5 else beside
+            settings.pop("val_check_interval", None)
+        for name in ("accumulate_grad_batches", "gradient_clip_val") if "is manual" in habits else ():
+            settings.pop(name, None)
+        return cls(ranks, sharded, training, validation, zipped, habits, settings, pieces, loss, logged, beside)
+
+    @property
+    def can_be_divided(self):
+        """Whether its first batch has a slice or a piece for each rank."""
+        rows = min(
+            each.batch if each.size >= each.batch else 0 for each in (self.training, self.beside or self.training)
+        )
+        is_trained_on = "ends epochs" not in self.habits and self.training.kind not in (
+            "dropping",
+            "no DataLoader",
+            "batch sampler",
+        )
+        return is_trained_on and rows >= self.ranks * (3 if self.pieces == 3 else 2)
 
     def __call__(self, make_trainer):
-        model, trainer = build(pl, Model, self.habits), make_trainer(max_epochs=2, **self.settings)
+        model = build(pl, EndsEpochs if "ends epochs" in self.habits else Model, self.habits, self.loss, self.logged)
+        trainer, training = make_trainer(max_epochs=2, **self.settings), self.training.make()
+        training = CombinedLoader([training, self.beside.make()], "max_size_cycle") if self.beside else training
         validation = [each.make() for each in self.validation]
         if self.zipped:
             validation = CombinedLoader(dict(zip("ab", validation, strict=True)), self.zipped)
-        trainer.fit(model, self.training.make(), validation if self.validation else None)
+        trainer.fit(model, training, validation if self.validation else None)
         exact = {
             "steps": (trainer.global_step, trainer.current_epoch),
             "weights": model.state_dict(),
@@ -206,7 +262,10 @@ def check(seed):
     program = Program.draw(seed)
     expected, _ = one_device.run(program, None)
     strategy = one_device.in_pieces(program.pieces, TuneFSDPStrategy if program.sharded else TuneDDPStrategy)
-    actual, said = one_device.run(program, program.ranks, strategy)
+    with ways.ways_taken() as lines:
+        actual, said = one_device.run(program, program.ranks, strategy)
+    said = [text for text in said if not (program.sharded and text.startswith(ways.NOTHING))]
+    assert lines or not program.can_be_divided, program
     for ours, theirs, tolerance in zip(actual, expected, (1e-9, 1e-5), strict=True):  # metrics count in float32
         torch.testing.assert_close(
             ours, theirs, rtol=0, atol=tolerance, equal_nan=True, msg=lambda text: f"{program}\n{text}"

@@ -37,7 +37,7 @@ def run(program, ranks, strategy=TuneDDPStrategy, **settings):
     """`program` is given a function that makes its Trainers. Returns its result and our warnings."""
 
     def make_trainer(**options):
-        ours = ranks and strategy(split_batches=True, timeout=timedelta(seconds=60))
+        ours = ranks and strategy(timeout=timedelta(seconds=60))
         return trainer_for(pl, ranks, strategy=ours, **settings | options)
 
     for seed in (random.seed, np.random.seed, torch.manual_seed):

@@ -216,6 +216,12 @@ class Median(Classifier):
 
 
 @takes(CALLS, "reads the batch")
+class HookBeforeTheStep(Classifier):
+    def on_train_batch_start(self, batch, batch_idx):
+        self.kept.append(batch[0].std())
+
+
+@takes(STEP)
 class HookWithTheBatch(Classifier):
     def on_train_batch_end(self, outputs, batch, batch_idx):
         self.kept.append(batch[0].std())
@@ -249,6 +255,30 @@ class Checkpointed(TwoTowers):
 
 
 takes(CALLS)(type("CheckpointedTheNewWay", (Checkpointed,), {"is_reentrant": False}))
+
+
+@takes(STEP)
+class CheckpointedTwice(Classifier):
+    def forward(self, x):
+        return sum(checkpoint(self.net, each.requires_grad_(), use_reentrant=True) for each in (x + 0, x.cos()))
+
+
+class Fused(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, losses, counts):
+        ctx.slope = counts / counts.sum()
+        return (losses * ctx.slope).sum()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * ctx.slope, None
+
+
+with_loss(
+    "FusedMean",
+    CALLS,
+    lambda logits, labels, batch: Fused.apply(each_loss(logits, labels), (batch[2] % 16 < 13).double()),
+)
 
 
 @takes(CALLS)

@@ -143,7 +143,7 @@ def test_a_compiled_network(mixin, way):
 def test_collectives_that_only_running_shows_are_refused():
     class Model(Classifier):
         def loss(self, batch):
-            getattr(torch.distributed, "_".join(["all", "reduce"]))(torch.ones(1))  # noqa: FLY002
+            getattr(torch.distributed, "_".join(["all", "reduce"]))(torch.ones(1))
             return super().loss(batch)
 
     with pytest.raises(RuntimeError, match="would count several times"):

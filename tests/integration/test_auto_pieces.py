@@ -10,7 +10,7 @@ from ray import tune
 
 from lightning_tune_dp import TuneDDPStrategy, TuneFSDPStrategy, TuneReportCallback, with_devices
 from tests.integration.test_piece_noise import Noisy
-from tests.integration.test_pieces import KEPT, Busy, Gathering, held_out, shuffled
+from tests.integration.test_pieces import KEPT, Busy, held_out, shuffled
 from tests.models import QUIET, Regression, build, loader, trainer_for
 from tests.one_device import assert_one_answer, evaluating, fitting, in_pieces, needs_sharding, run
 from tests.searches import assert_no_errors, search
@@ -20,6 +20,11 @@ pytestmark = pytest.mark.usefixtures("cluster")
 
 def run_out(*_):
     raise torch.OutOfMemoryError("CUDA out of memory.")
+
+
+class Root(Regression):
+    def loss(self, batch):
+        return super().loss(batch).sqrt()
 
 
 def cramped(base, where, fits, *, rank=None, from_step=0):
@@ -35,8 +40,9 @@ def cramped(base, where, fits, *, rank=None, from_step=0):
             return run_out() if self.is_too_large(batch, "transfer") else batch
 
         def training_step(self, batch, batch_idx):
+            batch[0].requires_grad_()
             if self.is_too_large(batch, "the end of backward"):
-                batch[0].requires_grad_().register_hook(run_out)
+                batch[0].register_hook(run_out)
             with self.net[0].register_forward_hook(
                 lambda layer, inputs, output: (
                     (self.is_too_large(batch, "backward") and output.register_hook(run_out) and None) or None
@@ -92,8 +98,8 @@ def test_predictions():
 @pytest.mark.parametrize(
     ("mixin", "strategy", "message"),
     [
-        (cramped(Regression, "forward", 0, rank=1), in_pieces("auto"), "piece of 1.*one sample.*`TuneFSDPStrategy`"),
-        (cramped(Gathering, "transfer", 4, rank=1), in_pieces("auto"), "has collectives.*`micro_batch_size=4`"),
+        (cramped(Regression, "forward", 0, rank=1), in_pieces("auto"), "two samples do not fit.*`TuneFSDPStrategy`"),
+        (cramped(Root, "forward", 4), in_pieces("auto"), "needs its whole batch, since the loss is no mean"),
         (cramped(Regression, "forward", 4), in_pieces(8), "in training, with a piece of 8.*such as 4"),
         (
             cramped(Regression, "forward", 4),
@@ -106,7 +112,7 @@ def test_predictions():
             'in validation.*however many.*`micro_batch_size="auto"`',
         ),
     ],
-    ids=["one sample", "collectives", "a number", "without the option", "validation without it"],
+    ids=["two samples", "no mean", "a number", "without the option", "validation without it"],
 )
 def test_the_error_says_what_would_help(mixin, strategy, message):
     with pytest.raises(torch.OutOfMemoryError, match=re.compile(message, re.DOTALL)):
@@ -117,7 +123,7 @@ def test_the_error_says_what_would_help(mixin, strategy, message):
 def test_under_sharding_the_error_does_not_wait_for_the_timeout():
     """Rank 0 is inside a collective of the backward pass."""
     strategy = TuneFSDPStrategy(micro_batch_size="auto", timeout=timedelta(days=1))
-    with pytest.raises(torch.OutOfMemoryError, match="has collectives"):
+    with pytest.raises(torch.OutOfMemoryError, match="sharded step cannot be run again"):
         trainer_for(pl, 2, strategy=strategy).fit(build(pl, cramped(Regression, "backward", 4, rank=1)), shuffled())
 
 

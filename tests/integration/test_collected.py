@@ -2,6 +2,7 @@
 
 import collections
 import csv
+from functools import partial
 
 import lightning.pytorch as pl
 import numpy as np
@@ -17,6 +18,7 @@ from tests.models import Regression, build, from_every_rank, loader, rows, train
 from tests.one_device import assert_one_answer, assert_warns, evaluating, fitting, needs_sharding, run
 
 pytestmark = pytest.mark.usefixtures("cluster")
+OWN_BATCHES = partial(TuneDDPStrategy, split_batches=False)
 STRATEGIES = pytest.mark.parametrize(
     "strategy", [TuneDDPStrategy, pytest.param(TuneFSDPStrategy, marks=needs_sharding)]
 )
@@ -360,7 +362,7 @@ def test_lists_filled_in_training_are_one_devices(interval, strategy):
     assert_one_answer(fitting(Remembering, *data, keep=keep, val_check_interval=interval), 3, strategy=strategy)
 
 
-def test_other_state_of_training_is_exact_or_named():
+def test_other_state_of_training_is_exact_or_with_own_batches_named():
     class Exact(Regression):
         def __init__(self):
             super().__init__()
@@ -386,11 +388,12 @@ def test_other_state_of_training_is_exact_or_named():
             return self.loss(batch)
 
     assert_one_answer(fitting(Exact, lambda: loader(25, 6), keep=["steps"]), 3)
-    _, said = run(fitting(Counting, lambda: loader(24, 6)), 2)
+    assert_one_answer(fitting(Counting, lambda: loader(24, 6), keep=["samples", "correct"]))
+    _, said = run(fitting(Counting, lambda: loader(24, 3)), 2, OWN_BATCHES)
     assert_warns(said, "`model.codes.usage`, `model.samples`", "`model.correct` holds an entry for each rank's slice")
 
 
-def test_a_mean_of_the_loss_is_exact_and_its_maximum_is_named():
+def test_a_mean_of_the_loss_and_its_maximum():
     class Averaging(Regression):
         kind = torchmetrics.MeanMetric
 
@@ -405,7 +408,8 @@ def test_a_mean_of_the_loss_is_exact_and_its_maximum_is_named():
 
     assert_one_answer(fitting(Averaging, lambda: loader(21, 8)), 3, tolerance=1e-6)
     largest = type("Largest", (Averaging,), {"kind": torchmetrics.MaxMetric})
-    assert_warns(run(fitting(largest, lambda: loader(21, 8)), 2)[1], "`model.kept`")
+    assert_one_answer(fitting(largest, lambda: loader(21, 8)), 3, tolerance=1e-6)
+    assert_warns(run(fitting(largest, lambda: loader(21, 4)), 2, OWN_BATCHES)[1], "`model.kept`")
 
 
 def test_state_that_is_reached_in_other_ways():

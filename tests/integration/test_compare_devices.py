@@ -43,9 +43,15 @@ class Classifier(pl.LightningModule):
         return torch.optim.Adam(self.parameters(), lr=0.01)
 
 
+class Augmented(TensorDataset):
+    def __getitem__(self, index):
+        x, y = super().__getitem__(index)
+        return x + torch.randn(8), y
+
+
 def train(config):
     x = torch.randn(1000, 8) + (np.random.default_rng().normal() if config.get("unseeded") else 0)
-    data = TensorDataset(x, x[:, :3].argmax(1))
+    data = (Augmented if config.get("augmented") else TensorDataset)(x, x[:, :3].argmax(1))
     trainer = pl.Trainer(
         strategy=TuneDDPStrategy(**config["strategy"]),
         callbacks=[TuneReportCallback()],
@@ -65,14 +71,14 @@ def class_weights(batch):
 @pytest.mark.parametrize(
     ("config", "cure"),
     [
-        ({"strategy": {}}, "`split_batches=True`"),
-        ({"strategy": {"split_batches": True}}, None),
-        ({"strategy": {"split_batches": True}, "noisy": True}, "`micro_batch_size`"),
-        ({"strategy": {"micro_batch_size": 8}, "noisy": True}, None),
-        ({"strategy": {"split_batches": True}, "weighted": True}, "`loss_weight`"),
-        ({"strategy": {"split_batches": True, "loss_weight": class_weights}, "weighted": True}, None),
-        ({"strategy": {"split_batches": True}, "root": True}, "torchmetrics"),
-        ({"strategy": {"split_batches": True}, "unseeded": True}, "a seed"),
+        ({"strategy": {"split_batches": False}}, "`split_batches=False`"),
+        ({"strategy": {}, "noisy": True}, None),
+        ({"strategy": {"micro_batch_size": 8}, "noisy": True}, "Leave `micro_batch_size` out"),
+        ({"strategy": {"micro_batch_size": 8}, "weighted": True}, None),
+        ({"strategy": {"loss_weight": class_weights}, "weighted": True}, None),
+        ({"strategy": {}, "root": True}, None),
+        ({"strategy": {}, "augmented": True}, "augmentation off"),
+        ({"strategy": {}, "unseeded": True}, "a seed"),
     ],
 )
 def test_the_cure(config, cure, capsys):
@@ -86,7 +92,9 @@ def test_the_cure(config, cure, capsys):
 
 
 def test_the_table_shows_the_first_difference_of_each_kind():
-    lines = str(compare_devices(with_devices(train, 4), {"strategy": {}}, max_steps=2)).splitlines()
+    lines = str(
+        compare_devices(with_devices(train, 4), {"strategy": {"split_batches": False}}, max_steps=2)
+    ).splitlines()
     assert lines[0] == "Not the same on 1 and on 2 CPU ranks."
     assert [line.split("  ")[0].strip() for line in lines[3:6]] == [
         "loss",

@@ -17,7 +17,6 @@ from tests.models import Regression, Witness, build, from_every_rank, loader, ro
 from tests.one_device import assert_one_answer, assert_warns, evaluating, fitting, run
 
 pytestmark = pytest.mark.usefixtures("cluster")
-FINISHED_BATCHES = "yields finished batches"
 
 
 def draw():
@@ -100,10 +99,10 @@ class Stream(IterableDataset):
 
 
 LOADERS = {
-    "its own iterator": (OwnIterator, [FINISHED_BATCHES]),
-    "a list of batches": (lambda: Replay(), [FINISHED_BATCHES]),
-    "its own __iter__": (lambda: Doubling(rows(23), 5, shuffle=True), [FINISHED_BATCHES]),
-    "indexed by slices": (lambda: DataLoader(rows(23), None, sampler=[slice(9), slice(9, 23)]), [FINISHED_BATCHES]),
+    "its own iterator": (OwnIterator, []),
+    "a list of batches": (lambda: Replay(), []),
+    "its own __iter__": (lambda: Doubling(rows(23), 5, shuffle=True), []),
+    "indexed by slices": (lambda: DataLoader(rows(23), None, sampler=[slice(9), slice(9, 23)]), []),
     "indexed by batches": (
         lambda: DataLoader(rows(23), None, sampler=BatchSampler(RandomSampler(range(23)), 5, False)),
         [],
@@ -148,7 +147,7 @@ def test_several_loaders_side_by_side():
         return CombinedLoader({name: loader(13, 3, shuffle=True) for name in "ab"}, "min_size")
 
     assert_one_answer(fitting(Model, training, validation, limit_train_batches=7))
-    assert_warns(run(fitting(Model, lambda: training(3), limit_train_batches=7), 2)[1], "same proportions")
+    assert_one_answer(fitting(Model, lambda: training(3), limit_train_batches=7))
 
 
 class Kind(enum.Enum):
@@ -239,23 +238,18 @@ class WithDropout(Regression):
         self.net.insert(1, nn.Dropout())
 
 
-class Sampling(Regression):
-    def validation_step(self, batch, batch_idx):
-        self.log("sampled", self.loss(batch) + np.random.rand())
-
-
 @pytest.mark.parametrize(
     ("mixin", "data"),
     [
         (WithDropout, lambda: loader(12, 4)),
-        (Sampling, lambda: loader(12, 4)),
         (Regression, lambda: DataLoader(Augmented("global"), 4)),
         (Regression, lambda: DataLoader(Augmented("global"), 4, num_workers=1)),
         (Regression, lambda: DataLoader(Augmented("own"), 4)),
     ],
 )
-def test_noise_gets_one_warning(mixin, data):
-    assert_warns(run(fitting(mixin, data, lambda: loader(8, 2)), 2)[1], "draw random numbers")
+def test_noise_gets_one_line_and_no_warning(mixin, data, caplog):
+    assert_warns(run(fitting(mixin, data, lambda: loader(8, 2)), 2)[1])
+    assert caplog.text.count("as another seed would") == 1
 
 
 def test_workers_of_different_ranks_draw_different_noise():
@@ -264,7 +258,7 @@ def test_workers_of_different_ranks_draw_different_noise():
             self.noise = from_every_rank((batch[0] - rows(12)[batch[2]][0])[0, 0].item())
 
     data = DataLoader(Augmented("global"), 4, num_workers=1, generator=torch.Generator().manual_seed(0))
-    trainer_for(pl, 2, max_steps=1).fit(model := build(pl, Model), data)
+    trainer_for(pl, 2, split=False, max_steps=1).fit(model := build(pl, Model), data)
     assert abs(model.noise[0] - model.noise[1]) > 1e-6
 
 

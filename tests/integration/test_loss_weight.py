@@ -1,4 +1,4 @@
-"""`loss_weight` makes a loss that is no mean over samples exact, across ranks and pieces."""
+"""`loss_weight` names what a loss is divided by, across ranks and pieces."""
 
 import pytest
 import torch
@@ -6,8 +6,10 @@ from torch.nn.functional import cross_entropy
 
 from lightning_tune_dp import TuneFSDPStrategy
 from tests.integration.test_pieces import held_out, shuffled
-from tests.models import Regression
+from tests.models import Regression, loader
 from tests.one_device import assert_one_answer, fitting, in_pieces, needs_sharding, run
+from tests.steps import STEPS
+from tests.ways import STEP, assert_exact
 
 pytestmark = pytest.mark.usefixtures("cluster")
 
@@ -60,8 +62,19 @@ def class_weights(batch):
 def test_class_weights():
     program = fitting(ByClass, shuffled, held_out)
     assert_one_answer(program, 2, strategy=in_pieces(3, loss_weight=class_weights))
-    with pytest.raises(AssertionError, match="not close"):
-        assert_one_answer(program, 1, strategy=in_pieces(3))
+    assert_one_answer(program, 2, strategy=in_pieces(3, loss_weight=lambda batch: batch[2].sum()))  # a wrong one
+
+
+def test_it_lets_a_step_with_a_fused_loss_be_divided():
+    strategy = in_pieces(None, loss_weight=lambda batch: (batch[2] % 16 < 13).sum())
+    assert_exact(fitting(STEPS["FusedMean"][0], lambda: loader(64, 16)), STEP, 2, strategy)
+
+
+@pytest.mark.parametrize(("mixin", "weight"), [(ByClass, class_weights), (Summed, lambda batch: 1)])
+def test_it_weighs_ranks_that_have_batches_of_their_own(mixin, weight):
+    expected, _ = run(fitting(mixin, lambda: loader(32, 16)), None)
+    actual, _ = run(fitting(mixin, lambda: loader(32, 8)), 2, in_pieces(None, split_batches=False, loss_weight=weight))
+    torch.testing.assert_close(actual, expected, rtol=0, atol=1e-9)
 
 
 @needs_sharding

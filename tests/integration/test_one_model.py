@@ -10,6 +10,7 @@ import torch
 from torch import nn
 from torch.nn.utils import prune
 
+from tests.integration.test_collected import OWN_BATCHES
 from tests.models import Regression, build, from_every_rank, loader, rows
 from tests.one_device import assert_one_answer, assert_warns, fitting, run
 
@@ -132,7 +133,8 @@ def test_weights_that_have_drifted_are_named_and_mended():
         (trainer := make_trainer()).fit(model := build(pl, Model), loader(24, 6), loader(12, 3))
         return trainer.callback_metrics["val_loss"].item(), model.loss(rows(12).tensors).item()
 
-    (score, of_the_model), said = run(program, 2)
+    assert_one_answer(program, tolerance=1e-6)
+    (score, of_the_model), said = run(program, 2, OWN_BATCHES)
     assert score == pytest.approx(of_the_model, abs=1e-6)
     assert_warns(said, "`model.net.0.bias` had drifted apart")
 
@@ -151,7 +153,7 @@ def test_parameters_that_a_callback_trains_are_named():
         def on_train_end(self, trainer, module):
             assert torch.equal(*from_every_rank(self.head.weight.data))
 
-    _, said = run(fitting(Regression, lambda: loader(24, 6), callbacks=lambda: [Probe()]), 2)
+    _, said = run(fitting(Regression, lambda: loader(24, 6), callbacks=lambda: [Probe()]), 2, OWN_BATCHES)
     assert_warns(said, "`Probe.head.weight` had drifted apart")
 
 

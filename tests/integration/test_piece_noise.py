@@ -46,9 +46,6 @@ class Noisy(Regression):
         self.net = nn.Sequential(*layers, nn.Linear(8, 1)).double()
         self.ids = []
 
-    def forward(self, x):
-        return super().forward(x) + 0.1 * noise()
-
     def training_step(self, batch, batch_idx):
         self.ids.append(batch[2])
         return super().training_step(batch, batch_idx)
@@ -57,9 +54,14 @@ class Noisy(Regression):
         return torch.optim.SGD(self.parameters(), lr=0.02, momentum=0.9)
 
 
-def noisy(workers=0):
+class Sampling(Noisy):
+    def forward(self, x):
+        return super().forward(x) + 0.1 * noise()
+
+
+def noisy(workers=0, mixin=Noisy):
     return fitting(
-        Noisy,
+        mixin,
         lambda: DataLoader(Augmented(37), batch_size=16, shuffle=True, num_workers=workers),
         lambda: DataLoader(Augmented(23), batch_size=10, num_workers=workers),
         keep=["ids"],
@@ -77,6 +79,11 @@ def assert_as_on_one_rank(program, ranks, strategy, on_one=None):
 @pytest.mark.parametrize(("ranks", "workers"), [(1, 2), (2, 0), (2, 1), (3, 0), (4, 0)])
 def test_one_answer(ranks, workers):
     assert_as_on_one_rank(noisy(workers), ranks, in_pieces(3), on_one=noisy())
+
+
+@pytest.mark.parametrize(("ranks", "workers"), [(2, 1), (3, 0)])
+def test_one_answer_by_the_calls(ranks, workers):
+    assert_as_on_one_rank(noisy(workers, Sampling), ranks, in_pieces(3), on_one=noisy(mixin=Sampling))
 
 
 def test_one_answer_from_a_stream():
@@ -153,7 +160,3 @@ def test_no_number_comes_twice():
 
     numbers, _ = run(program, 2, in_pieces(2))
     assert len(numbers.unique()) == len(numbers) == 2 * 7 * 16 * 3
-
-
-def test_auto_says_that_the_ranks_decide_the_noise():
-    assert_warns(run(noisy(), 2, in_pieces("auto"))[1], "BatchNorm", "random numbers")

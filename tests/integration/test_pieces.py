@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, de
 
 from lightning_tune_dp import TuneDDPStrategy, TuneFSDPStrategy
 from tests.models import Regression, build, loader, rows
-from tests.one_device import assert_one_answer, assert_warns, evaluating, fitting, in_pieces, needs_sharding, run
+from tests.one_device import assert_one_answer, evaluating, fitting, in_pieces, needs_sharding, run
 
 pytestmark = pytest.mark.usefixtures("cluster")
 
@@ -73,7 +73,7 @@ class Busy(Regression):
 KEPT = ("losses", "ids", "validated", "at_the_end", "numbers", "steps")
 
 
-@pytest.mark.parametrize(("ranks", "size"), [(1, 2), (2, 3), (3, 4), (3, 100), (2, "auto"), (1, "auto")])
+@pytest.mark.parametrize(("ranks", "size"), [(1, 2), (2, 3), (3, 4), (1, 100), (2, "auto"), (1, "auto")])
 def test_the_user_sees_one_step(ranks, size):
     program = fitting(Busy, shuffled, held_out, keep=KEPT, accumulate_grad_batches=2, gradient_clip_val=0.5)
     assert_one_answer(program, ranks, strategy=in_pieces(size), tolerance=1e-7)
@@ -109,10 +109,14 @@ class Once(pl.Callback):
         module.note("once")
 
 
-def test_which_hooks_run_for_each_piece():
+def test_hooks_that_read_the_batch_get_all_of_it_once():
     program = fitting(Sizes, lambda: loader(7, 7), keep=["hooks"], max_epochs=1, callbacks=lambda: [Once()])
     (*_, (hooks,)), _ = run(program, 1, in_pieces(4))
-    assert hooks == ["once", "transfer 4", "start 4", "step 4", "transfer 3", "start 3", "step 3", "backward", "end 7"]
+    assert hooks == ["transfer 7", "once", "start 7", "step 7", "backward", "end 7"]
+
+
+def test_a_device_that_would_idle_gets_a_warning():
+    assert_one_answer(fitting(Regression, shuffled), 2, strategy=in_pieces(16), warns=["`micro_batch_size=8` or less"])
 
 
 class Streamed(IterableDataset):
@@ -137,7 +141,7 @@ class Pairs(Regression):
         (lambda: DataLoader(Streamed(), batch_size=16, num_workers=1), ()),
         (lambda: loader(74, 72, num_workers=1, persistent_workers=True, shuffle=True), ()),
         (lambda: loader(37, 8, collate_fn=without_multiples_of_three), ()),
-        (lambda: DataLoader(list(loader(37, 16)), batch_size=None), ["finished batches"]),
+        (lambda: DataLoader(list(loader(37, 16)), batch_size=None), ()),
     ],
     ids=["stream", "stream with a worker", "many pieces from a worker", "filtering", "finished batches"],
 )
@@ -145,10 +149,10 @@ def test_loaders(data, warns):
     assert_one_answer(fitting(Regression, data, data), 2, strategy=in_pieces(2), warns=warns)
 
 
-@pytest.mark.parametrize(("sizes", "warns"), [((16, 8), ()), ((16, 3), ["same proportions"])])
-def test_several_loaders_are_cut_in_proportion(sizes, warns):
+@pytest.mark.parametrize("sizes", [(16, 16), (16, 3)])
+def test_several_loaders(sizes):
     program = fitting(Pairs, lambda: {"a": loader(48, sizes[0]), "b": loader(48, sizes[1])})
-    assert_one_answer(program, 2, strategy=in_pieces(4), warns=warns)
+    assert_one_answer(program, 2, strategy=in_pieces(4))
 
 
 def test_a_loader_that_shards_itself_is_cut_on_each_rank():
@@ -167,20 +171,18 @@ def test_a_loader_that_shards_itself_is_cut_on_each_rank():
 def test_evaluation_is_cut_too(method, ranks):
     class Small(Regression):
         def forward(self, x):
-            assert len(x) <= 4 or not isinstance(self.trainer.strategy, TuneDDPStrategy)
-            return super().forward(x)
+            assert len(x) in (2, 3, 4, 5, 7) or not isinstance(self.trainer.strategy, TuneDDPStrategy)
+            return super().forward(x)  # 5 and 7 are a rehearsal's
 
     assert_one_answer(evaluating(method, Small, lambda: [held_out(), shuffled()]), ranks, strategy=in_pieces(4))
 
 
-def test_predictions_that_cannot_be_joined_are_listed_apart():
+def test_predictions_that_are_sums():
     class Totals(Regression):
         def predict_step(self, batch, batch_idx):
             return batch[2].sum()
 
-    (totals, _), said = run(evaluating("predict", Totals, lambda: loader(8, 4)), 2, in_pieces(2))
-    assert list(map(int, totals)) == [1, 5, 9, 13]
-    assert_warns(said, "an entry for each piece")
+    assert_one_answer(evaluating("predict", Totals, lambda: loader(8, 4)), 2, strategy=in_pieces(2))
 
 
 class Searching(Regression):
@@ -248,7 +250,7 @@ def test_sharding_with_unequal_numbers_of_pieces():
     assert_one_answer(program, 2, strategy=in_pieces(6, TuneFSDPStrategy), tolerance=1e-7)
 
 
-def test_what_each_piece_changes_is_named():
+def test_steps_are_counted_once():
     class Counting(Regression):
         steps = 0
 
@@ -256,10 +258,10 @@ def test_what_each_piece_changes_is_named():
             self.steps += 1
             return self.loss(batch)
 
-    assert_warns(run(fitting(Counting, shuffled), 1, in_pieces(4))[1], "`model.steps`")
+    assert_one_answer(fitting(Counting, shuffled, keep=["steps"]), 1, strategy=in_pieces(4))
 
 
-def test_a_moving_average_and_a_learning_rate_are_named():
+def test_a_moving_average_and_a_learning_rate_move_once():
     class Teaching(Regression):
         def __init__(self):
             super().__init__()
@@ -270,11 +272,11 @@ def test_a_moving_average_and_a_learning_rate_are_named():
             self.trainer.optimizers[0].param_groups[0]["lr"] *= 0.99
             return self.loss(batch)
 
-    assert_warns(run(fitting(Teaching, shuffled), 1, in_pieces(4))[1], "`optimizer.param_groups`", "`model.teacher`")
+    assert_one_answer(fitting(Teaching, shuffled), 1, strategy=in_pieces(4))
 
 
-@pytest.mark.parametrize(("length", "warns"), [(None, []), (5, ["`model.recent` holds an entry for each piece"])])
-def test_a_deque(length, warns):
+@pytest.mark.parametrize("length", [None, 5])
+def test_a_deque(length):
     class Recent(Regression):
         def __init__(self):
             super().__init__()
@@ -284,20 +286,16 @@ def test_a_deque(length, warns):
             self.recent.append((loss := self.loss(batch)).item())
             return loss
 
-    program = fitting(Recent, shuffled, keep=[] if warns else ["recent"])
-    assert_one_answer(program, 1, strategy=in_pieces(4), warns=warns)
+    assert_one_answer(fitting(Recent, shuffled, keep=["recent"]), 1, strategy=in_pieces(4))
 
 
-@pytest.mark.parametrize(("steps", "shapes", "warns"), [(3, [(3, 8)], []), (4, [(4, 4)] * 2, ["a second axis"])])
-def test_predictions_whose_first_axis_is_time(steps, shapes, warns):
+@pytest.mark.parametrize("steps", [3, 4])
+def test_predictions_whose_first_axis_is_time(steps):
     class TimeFirst(Regression):
         def predict_step(self, batch, batch_idx):
             return batch[0].T[:steps]
 
-    (predictions, _), said = run(evaluating("predict", TimeFirst, lambda: loader(8, 8)), 1, in_pieces(4))
-    assert [each.shape for each in predictions] == shapes
-    assert torch.equal(torch.cat(predictions, 1), rows(8).tensors[0].T[:steps])
-    assert_warns(said, *warns)
+    assert_one_answer(evaluating("predict", TimeFirst, lambda: loader(8, 8)), 1, strategy=in_pieces(4))
 
 
 def test_a_metric_that_keeps_its_inputs_is_left_to_itself():
@@ -313,12 +311,6 @@ def test_a_metric_that_keeps_its_inputs_is_left_to_itself():
     assert_one_answer(evaluating("validate", Ranking, lambda: loader(24, 8)), 2, strategy=in_pieces(4))
 
 
-class Manual(Regression):
-    def __init__(self):
-        super().__init__()
-        self.automatic_optimization = False
-
-
 class Gathering(Regression):
     def loss(self, batch):
         return self.all_gather(self(batch[0]), sync_grads=True).square().mean()
@@ -326,7 +318,8 @@ class Gathering(Regression):
 
 class GatheringWithTorch(Regression):
     def loss(self, batch):
-        torch.distributed.all_reduce(torch.zeros(1))
+        if torch.distributed.is_initialized():
+            torch.distributed.all_reduce(torch.zeros(1))
         return super().loss(batch)
 
 
@@ -335,18 +328,14 @@ class Iterating(Regression):
         return self.loss(next(dataloader_iter)[0])
 
 
-@pytest.mark.parametrize(
-    ("mixin", "ranks", "reason"),
-    [
-        (Manual, 1, "need automatic optimization"),
-        (Gathering, 1, "`all_gather`.*never see the whole batch"),
-        (GatheringWithTorch, 2, "`torch.distributed`.*never see the whole batch"),
-        (Iterating, 1, "reads its own batches"),
-    ],
-)
-def test_what_cannot_work_is_refused(mixin, ranks, reason):
-    with pytest.raises((ValueError, RuntimeError), match=reason):
-        run(fitting(mixin, shuffled), ranks, in_pieces(6))
+@pytest.mark.parametrize("mixin", [Gathering, GatheringWithTorch])
+def test_steps_with_collectives(mixin):
+    assert_one_answer(fitting(mixin, shuffled), 2, strategy=in_pieces(3))
+
+
+def test_a_step_that_reads_its_own_batches_is_refused():
+    with pytest.raises(ValueError, match="reads its own batches"):
+        run(fitting(Iterating, shuffled), 1, in_pieces(6))
 
 
 class LogsInHooks(Regression):

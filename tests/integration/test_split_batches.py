@@ -1,4 +1,4 @@
-"""With `split_batches=True`, N ranks take the steps of one device."""
+"""By default, N ranks take the steps of one device."""
 
 import lightning.pytorch
 import pytest
@@ -77,11 +77,11 @@ def test_a_rank_loads_only_its_own_slice():
             self.loaded = []
 
         def __len__(self):
-            return 12
+            return 18
 
         def __getitem__(self, row):
             self.loaded.append(row)
-            return rows(12)[row]
+            return rows(18)[row]
 
     class Model(Regression):
         def on_train_end(self):
@@ -89,7 +89,7 @@ def test_a_rank_loads_only_its_own_slice():
 
     model = build(lightning.pytorch, Model)
     trainer_for(lightning.pytorch, 2, split=True, max_epochs=1).fit(model, DataLoader(Noting(), batch_size=6))
-    assert model.loaded == [[0, 1, 2, 6, 7, 8], [3, 4, 5, 9, 10, 11]]
+    assert [[row for row in own if row >= 12] for own in model.loaded] == [[12, 13, 14], [15, 16, 17]]  # no rehearsal
 
 
 class Stepped(Regression):
@@ -183,7 +183,7 @@ def test_batch_norm_gets_one_warning_and_never_a_single_sample(caplog):
 def test_a_batch_smaller_than_the_ranks_leaves_some_idle(caplog):
     _, together = fit_both(lightning.pytorch, 3, Witness, lambda: loader(9, 2))
     assert together.slices[0] == [[0], [1], []]
-    assert caplog.text.count("among 3 ranks, but the training loader has `batch_size=2`, so some stay idle") == 1
+    assert caplog.text.count("A batch of 2 cannot occupy 3 ranks") == 1
 
 
 def test_summed_and_token_losses_that_the_step_scales_by_itself():

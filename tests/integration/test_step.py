@@ -11,7 +11,7 @@ import torch.distributed as dist
 from lightning_tune_dp import TuneDDPStrategy, TuneFSDPStrategy
 from lightning_tune_dp._ranks.transport.channel import Channel
 from tests.models import Regression, build, from_every_rank, loader, trainer_for
-from tests.one_device import assert_one_answer, assert_warns, fitting, needs_sharding, run
+from tests.one_device import assert_one_answer, fitting, needs_sharding
 
 pytestmark = pytest.mark.usefixtures("cluster")
 READS = {"item", "tolist", "numpy", "cpu", "__float__", "__int__", "__bool__", "__index__", "equal", "nonzero"}
@@ -40,7 +40,7 @@ class Counting(torch.overrides.TorchFunctionMode):
 
 
 def events_of_a_step(logged, reading, **options):
-    """From the hook before its batch to that before the next. It must be the same in four steps on both ranks."""
+    """From its first hook to the next step's. It must be the same in four steps between two rehearsals."""
 
     class Model(Regression):
         def training_step(self, batch, batch_idx):
@@ -56,17 +56,17 @@ def events_of_a_step(logged, reading, **options):
 
     class Watch(pl.Callback):
         def on_train_batch_start(self, trainer, module, batch, batch_idx):
-            if batch_idx == 3:
+            if batch_idx == 8:
                 counting = Counting().__enter__()
                 sys.setprofile(counting.on_call)
-            elif batch_idx == 7:
+            elif batch_idx == 12:
                 counting = sys.getprofile().__self__
                 sys.setprofile(None)
                 counting.__exit__(None, None, None)
                 module.events = from_every_rank(counting.events)
 
     trainer = trainer_for(pl, 2, split=True, max_epochs=1, callbacks=[Watch()], **options)
-    trainer.fit(model := build(pl, Model), loader(45, 5))
+    trainer.fit(model := build(pl, Model), loader(70, 5))
     step = model.events[0][: len(model.events[0]) // 4]
     assert model.events == [step * 4] * 2
     return step
@@ -135,7 +135,7 @@ def test_steps_in_which_a_rank_has_no_part(mixin, accumulate):
 @pytest.mark.parametrize("mixin", [CountsOnItsStep, EndsTheEpoch])
 @needs_sharding
 def test_the_same_under_sharding(mixin):
-    assert_one_answer(fitting(mixin, lambda: loader(25, 6)), strategy=TuneFSDPStrategy)
+    assert_one_answer(fitting(mixin, lambda: loader(25, 6)), strategy=TuneFSDPStrategy, warns=["Every rank runs"])
 
 
 def test_a_forgotten_return_gets_lightnings_warning():
@@ -148,12 +148,12 @@ def test_a_forgotten_return_gets_lightnings_warning():
         trainer_for(pl, 2).fit(build(pl, Model), loader(4, 2))
 
 
-def test_none_for_one_slice_gets_a_warning():
+def test_none_for_some_samples_skips_their_batch():
     class Model(Regression):
         def training_step(self, batch, batch_idx):
             return None if 17 in batch[2] else self.loss(batch)
 
-    assert_warns(run(fitting(Model, lambda: loader(25, 6)), 2)[1], "None for some slices")
+    assert_one_answer(fitting(Model, lambda: loader(25, 6)))
 
 
 @pytest.mark.parametrize("size", [3, 5000])
@@ -165,7 +165,7 @@ def test_reduce_leaves_out_stand_ins(size, operation):
             self.log("reduced", self.trainer.strategy.reduce(own, reduce_op=operation)[-1])
             return self.loss(batch)
 
-    (trainer := trainer_for(pl, 3, split=True, max_epochs=1)).fit(build(pl, Model), loader(2, 3))
+    (trainer := trainer_for(pl, 3, split=False, max_epochs=1)).fit(build(pl, Model), loader(2, 1))
     assert trainer.callback_metrics["reduced"] == {"sum": 6, "mean": 3, "max": 4, "min": 2}[operation]
 
 

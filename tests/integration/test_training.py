@@ -29,7 +29,7 @@ def assert_ranks_agree(model):
 
 
 @pytest.mark.parametrize("ranks", [2, 3])
-def test_by_default_the_batch_is_per_rank(pl, ranks):
+def test_without_split_batches_the_batch_is_per_rank(pl, ranks):
     alone, expected = fit(None, Witness, loader(29, 4 * ranks, shuffle=True), pl=pl)
     together, actual = fit(ranks, Witness, loader(29, 4, shuffle=True), pl=pl)
     assert [len(part) for part in together.slices[0]] == [4] * ranks
@@ -129,13 +129,27 @@ def test_ranks_whose_data_ends_at_different_times(stream, shards, deal):
     assert_ranks_agree(model)
 
 
-def test_a_stream_that_differs_between_ranks_is_not_repeated_in_silence(caplog):
-    class Unseeded(IterableDataset):
-        def __iter__(self):
-            return (rows(23)[row] for row in np.random.default_rng().permutation(23))
+class Unseeded(IterableDataset):
+    def __init__(self, numbers=range(23)):
+        self.numbers = list(numbers)
 
-    fit(2, Regression, DataLoader(Unseeded(), batch_size=23))
-    assert caplog.text.count("each sample is seen 2 times") == 1
+    def __iter__(self):
+        return (rows(23)[row] for row in np.random.default_rng().permutation(self.numbers))
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_stream_that_shuffles_without_a_seed_is_seen_once(workers):
+    model, _ = fit(2, Witness, DataLoader(Unseeded(), batch_size=8, num_workers=workers), max_epochs=2, split=True)
+    assert sorted(row for step in model.steps for row in step) == sorted([*range(23)] * 2)
+
+
+def test_a_stream_that_differs_for_no_visible_reason_is_refused():
+    class Model(Regression):
+        def train_dataloader(self):
+            return DataLoader(Unseeded(range(self.global_rank, 23, 2)), batch_size=8)
+
+    with pytest.raises(ValueError, match="nothing shows whether it shards itself"):
+        fit(2, Model, None, split=True)
 
 
 def test_without_the_distributed_sampler_nothing_is_dealt():

@@ -16,6 +16,8 @@ def compare_devices(
 ) -> Comparison:
     """Run `trainable(config)` on one device and on several from the same seed, and print where they first differ.
 
+    On one device it runs as under a plain Trainer, with no pieces. Dropout keeps every element in both runs.
+
     Each run ends with the function's first fit, which is cut short and followed by a validation. It writes no logs and
     no checkpoints. Where there are too few GPUs, both runs use CPU ranks.
 

@@ -82,29 +82,23 @@ def explain(found: list[Difference], several: Recording, devices: int, *, repeat
     if not several.splits_batches and not trains_alike:
         return (
             f"Each rank takes a whole batch, so a step on {devices} devices has {devices} times the samples.",
-            "Pass `split_batches=True` to the strategy.",
+            "Leave `split_batches=False` out.",
         )
-    if any("as `micro_batch_size`" in each for each in several.warnings):
+    if several.has_batch_norm_in_pieces:
         return (
-            "The model or the data draw random numbers, or BatchNorm sees only one rank's slice.",
-            "Pass a number as `micro_batch_size` to the strategy.",
+            "BatchNorm sees one piece at a time, where a plain Trainer shows it the batch.",
+            "Leave `micro_batch_size` out, if the batch fits. With a number the result is the same on any devices.",
+        )
+    if several.has_noisy_data:
+        return (
+            "The dataset draws random numbers, which are others in parts of a batch, as with another seed.",
+            "Compare once with augmentation off. A number as `micro_batch_size` gives one result on any devices.",
         )
     if warning := next((each for each in several.warnings if "The result is right" not in each), None):
         return warning, "See the end of that warning."
-    if trains_alike:
-        return (
-            f"The training is the same, but `{found[0].place[2]}` is no mean over samples, so that the mean of "
-            "its slices is not the batch's.",
-            "Log a torchmetrics object, or say how it adds up with `reduce_fx`.",
-        )
     return (
-        "The loss is no mean over samples, as with padded tokens, class weights or a sum. Or it compares samples.",
-        (
-            "Check that `loss_weight` returns"
-            if several.has_loss_weight
-            else "Pass the strategy a `loss_weight` that returns"
-        )
-        + " what the loss is divided by. A loss that compares samples needs `self.all_gather(..., sync_grads=True)`.",
+        "The code is written for DDP, or does something for some samples that no rehearsal has shown.",
+        "The first lines that the fit has logged say which way it took. If it divided the step, please report this.",
     )
 
 

@@ -17,8 +17,10 @@ import torch
 from lightning_tune_dp._lightning.callbacks.base import Callback
 from lightning_tune_dp._lightning.internals import sending
 from lightning_tune_dp._lightning.internals.namespaces import LightningModule, Trainer, namespace_of
+from lightning_tune_dp._lightning.step.rehearsal.calm import Calm
 from lightning_tune_dp._lightning.strategies import probe
 from lightning_tune_dp._log import log
+from lightning_tune_dp._ranks.internals import torch_internals
 from lightning_tune_dp._ranks.process import randomness
 from lightning_tune_dp._ranks.process.layout import Layout, Node, first_devices
 
@@ -37,7 +39,8 @@ class Recording:
     """The relative step between two numbers of the coarsest type in use."""
     device: str = ""
     splits_batches: bool = True
-    has_loss_weight: bool = False
+    has_batch_norm_in_pieces: bool = False
+    has_noisy_data: bool = False
 
 
 class _Over(BaseException):
@@ -54,7 +57,7 @@ def record(
         return Layout((Node(first_devices(ranks, gpu=chose_gpu and torch.cuda.device_count() >= needed)),))
 
     with ExitStack() as stack:
-        token = probe.current.set(probe.Probe(layout, partial(_watching, recording, max_steps, nudged)))
+        token = probe.current.set(probe.Probe(layout, partial(_watching, recording, max_steps, nudged, ranks == 1)))
         stack.callback(probe.current.reset, token)
         stack.enter_context(_keeping_warnings(recording.warnings))
         stack.enter_context(_in_a_scratch_folder())
@@ -68,7 +71,9 @@ def record(
 
 
 @contextmanager
-def _watching(recording: Recording, max_steps: int, nudged: bool, trainer: Trainer) -> Iterator[None]:
+def _watching(
+    recording: Recording, max_steps: int, nudged: bool, is_the_reference: bool, trainer: Trainer
+) -> Iterator[None]:
     namespace, callbacks = namespace_of(trainer), sending.callbacks_of(trainer)
     callbacks[:] = [each for each in callbacks if not isinstance(each, namespace.callbacks.Checkpoint)]
     trainer.loggers = [namespace.loggers.logger.DummyLogger() for _ in trainer.loggers]
@@ -77,7 +82,8 @@ def _watching(recording: Recording, max_steps: int, nudged: bool, trainer: Train
         return
     strategy: Any = trainer.strategy
     recording.device, recording.splits_batches = strategy.root_device.type, strategy.split_batches
-    recording.has_loss_weight = strategy.loss_weight is not None
+    if is_the_reference:  # one rank without pieces runs as a plain Trainer does
+        strategy.micro_batch_size = strategy.loss_weight = None
     fits = trainer.state.fn == "fit"
     if fits:
         trainer.fit_loop.min_epochs = trainer.fit_loop.epoch_loop.min_steps = None
@@ -87,6 +93,7 @@ def _watching(recording: Recording, max_steps: int, nudged: bool, trainer: Train
         yield
     finally:
         sending.callbacks_of(trainer).remove(recorder)
+        recorder.on_exception()
     if fits:
         raise _Over
 
@@ -117,7 +124,8 @@ class _Recorder(Callback):
         self._recording.rounding = max(torch.finfo(kind).eps for kind in kinds or {torch.float32})
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._first_step = trainer.global_step
+        self._first_step, self._without_dropout = trainer.global_step, ExitStack()
+        self._without_dropout.enter_context(Calm().kept())
         self._note_rounding(trainer)
         self._note_weights(AT_THE_START, trainer)
         generator = torch.Generator().manual_seed(0)
@@ -146,7 +154,15 @@ class _Recorder(Callback):
 
     on_test_end = on_validation_end
 
+    def on_exception(self, *_: Any) -> None:
+        vars(self).pop("_without_dropout", ExitStack()).close()
+
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self.on_exception()
+        strategy: Any = trainer.strategy
+        has_batch_norm = any(map(torch_internals.is_batch_norm, pl_module.modules()))
+        self._recording.has_batch_norm_in_pieces = has_batch_norm and strategy.cuts_pieces
+        self._recording.has_noisy_data = strategy.has_drawn_in_pieces
         self._note_logged("at the end", trainer)
         self._note_weights("at the end", trainer)
 

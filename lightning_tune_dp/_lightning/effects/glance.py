@@ -162,7 +162,11 @@ class Glance:
 
 def _is_a_table(node: Node) -> bool:
     """A dict whose values are all compared, in one pass with those of the others."""
-    return node.is_namespace or (node.is_of_every_module and node.kind is Kind.MAPPING) or node.parent is None
+    return (
+        node.is_namespace
+        or (node.is_of_every_module and node.kind is Kind.MAPPING)
+        or (node.parent is None and type(node.obj) is dict)
+    )
 
 
 def _has_slots(node: Node) -> bool:

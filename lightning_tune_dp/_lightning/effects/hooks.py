@@ -1,6 +1,5 @@
 """Which of Lightning's hooks the model and the callbacks of one call have, and what kind of code is in them."""
 
-from collections.abc import Iterator
 from functools import cached_property
 from types import FunctionType
 from typing import Any
@@ -41,6 +40,7 @@ class Hooks:
         self._readings: dict[str, Reading] = {}
         self.can_end_the_epoch = user_code.own_hook(self._module, "on_train_batch_start") is not None
         self.follow_the_forward_pass = bool(self._find(_AFTER_THE_FORWARD_PASS))
+        self._readers: dict[tuple[str, int], list[object]] = {}
         self._causes: dict[str, str] = {}
         self.read_each_gradient = bool(self._find(("on_after_backward",)))
 
@@ -62,10 +62,13 @@ class Hooks:
         return [(owner, name, user_code.read([hook], [owner, self._module])) for owner, name, hook in hooks]
 
     def need_the_whole(self, stage: str) -> str:
-        """Why the hooks around a step must have its whole batch, if they must. They cannot be rehearsed."""
+        """Why the hooks around a step must have its whole batch before it runs, if they must."""
         if stage not in self._causes:
-            start, end = f"on_{stage}_batch_start", f"on_{stage}_batch_end"
-            causes = [f"`{name}` reads the batch" for name in self._reading({start: 0, end: 1, _WRITER: 2}, stage)]
+            start = f"on_{stage}_batch_start"
+            causes = [
+                f"`{type(owner).__name__.removeprefix('FSDP')}.{start}` reads the batch"
+                for owner in self._reading(start, 0)
+            ]
             between = self._find(("on_before_zero_grad", "on_before_backward", "backward")) if stage == "train" else []
             causes += [f"`{name}` runs between the forward and the backward pass" for _, name, _ in between]
             owners = (self._module, self._datamodule)
@@ -74,17 +77,26 @@ class Hooks:
             self._causes[stage] = next(iter(causes), "")
         return self._causes[stage]
 
-    def read_the_outputs(self, stage: str) -> bool:
-        return any(self._reading({f"on_{stage}_batch_end": 0}, stage))
+    def start_a_batch(self, stage: str) -> bool:
+        return bool(self._find((f"on_{stage}_batch_start",)))
 
-    def _reading(self, positions: dict[str, int], stage: str) -> Iterator[str]:
-        """The hooks that use the argument at that position, not counting a callback's Trainer and module."""
-        for owner in (self._module, *self._callbacks):
-            for name, position in positions.items():
-                hook = getattr(owner, name, None) if name != _WRITER or stage == "predict" else None
-                if hook is not None and not _only_passes_on(hook, name):
-                    is_read = user_code.reads_argument(hook, position + 2 * (owner is not self._module))
-                    yield from [f"{type(owner).__name__}.{name}"] * is_read
+    def read_the_outputs(self, stage: str) -> bool:
+        return bool(self._reading(f"on_{stage}_batch_end", 0))
+
+    def read_the_batch_afterwards(self, stage: str) -> list[object]:
+        """The owners of the hooks at a batch's end that do."""
+        return self._reading(f"on_{stage}_batch_end", 1)
+
+    def _reading(self, name: str, position: int) -> list[object]:
+        """Those whose hook uses the argument at that position, not counting a callback's Trainer and module."""
+        if (name, position) not in self._readers:
+            found = self._readers[name, position] = []
+            for owner in (self._module, *self._callbacks):
+                hook, at = getattr(owner, name), position + 2 * (owner is not self._module)
+                if name == "on_predict_batch_end" and user_code.is_frameworks(hook) and hasattr(owner, _WRITER):
+                    hook, at = getattr(owner, _WRITER), at + position
+                found += [owner] * user_code.reads_argument(hook, at)
+        return self._readers[name, position]
 
     @cached_property
     def train_as_under_ddp(self) -> bool:
@@ -99,11 +111,6 @@ class Hooks:
     @property
     def gather_by_hand(self) -> bool:
         return any(code.is_written_for_ddp for _, _, code in self.between_steps)
-
-
-def _only_passes_on(hook: Any, name: str) -> bool:
-    """As Lightning's prediction writer does, to `write_on_batch_end`."""
-    return name == "on_predict_batch_end" and user_code.is_frameworks(hook)
 
 
 def _may_collect(value: Any) -> bool:

@@ -46,6 +46,7 @@ def set_epoch_value(entry: Entry, value: torch.Tensor | None) -> None:
 def set_batch(trainer: Trainer, batch: Any) -> None:
     """The one by whose size logged values are weighted."""
     assign(active(trainer), "batch", batch)
+    assign(active(trainer), "batch_size", None)
 
 
 def set_batch_size(trainer: Trainer, size: int) -> None:

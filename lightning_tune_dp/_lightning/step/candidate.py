@@ -45,12 +45,17 @@ class Candidate:
     def __init__(self, parts: Parts, reach: Reach) -> None:
         self.reach, self.is_training, self.is_new = reach, reach.stage == "train", True
         self._parts, self._held = parts, Held(reach)
+        self._wants_the_batch = bool(parts.hooks.read_the_batch_afterwards(reach.stage))
         self._wants_outputs = reach.stage == "predict" or parts.hooks.read_the_outputs(reach.stage)
         trainer = parts.trainer
         groups = [group for each in trainer.optimizers for group in each.param_groups]
         settings = [Node(group, None, "optimizer.param_groups") for group in groups]
         settings += [Node(vars(each.scheduler), None, "scheduler") for each in trainer.lr_scheduler_configs]
         self.glance = Glance(reach, settings if self.is_training else [])
+
+    @property
+    def runs_in_sequence(self) -> bool:
+        return self._parts.plans[self.reach.stage].runs_in_sequence
 
     def run(self, task: Task, piece: Piece, *, passes_on: bool = False) -> Outcome:
         values: dict[str, Any] = {"samples": piece.samples}
@@ -64,7 +69,8 @@ class Candidate:
             values["size"] = size_of(batch) or 1
             with nullcontext() if self.is_training else calm.Divisors(divisors):
                 output = task.run(batch)
-        values |= {"calls": calls, "appended": _detached(self.glance.take_appended())}
+        appended = {} if self.runs_in_sequence else self.glance.take_appended()
+        values |= {"calls": calls, "appended": _detached(appended), "batch": batch if self._wants_the_batch else None}
         if not self.is_training:
             return Outcome(values | {"divisors": divisors, "output": output if self._wants_outputs else None})
         result = self._parts.loop.result_of(output, is_normalized=True)

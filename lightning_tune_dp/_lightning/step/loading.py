@@ -111,7 +111,7 @@ class Loading:
         plan, (rank, ranks) = parts.plans[stages.get(loop, "validation")], (parts.call.rank, parts.call.world_size)
 
         def foresee(samples: int) -> list[range]:
-            number = trainer.fit_loop.epoch_loop.total_batch_idx + 1 if training else plan.next_try
+            number = trainer.fit_loop.epoch_loop.total_batch_idx + 2 if training else plan.next_try
             spans = parts.spans(samples, ranks if training else 1, training=training)
             return dealing.own_or_stand_in(spans, rank * training) if plan.tries_the_step(number) else [range(samples)]
 
@@ -122,11 +122,11 @@ class Loading:
     def _note_batch_size(self, loader: Any) -> None:
         parts, ranks = self._parts, self._parts.call.world_size
         size = getattr(loaders.index_source(loader), "batch_size", None) if isinstance(loader, DataLoader) else None
-        if not (isinstance(size, int) and parts.split_batches and self._deal):
+        if not (isinstance(size, int) and parts.split_batches and self._deal and self._number == 1):
             return
         parts.usual_batch, sampler = size, loaders.distributed_sampler_of(loader)
         idle = parts.spans(size, ranks, training=True).count([])
-        if idle and (sampler is None or sampler.num_replicas == 1):
+        if idle and not parts.may_grow and (sampler is None or sampler.num_replicas == 1):
             piece = parts.piece_size and parts.piece_size.size(training=True)
             cure = (
                 f"`micro_batch_size={size // ranks}` or less"

@@ -2,8 +2,8 @@
 
 from collections import Counter, defaultdict
 from contextlib import closing
-from dataclasses import replace
 from functools import cached_property
+from itertools import chain
 
 import torch
 from torch.nn import BatchNorm1d, LazyBatchNorm1d
@@ -45,6 +45,8 @@ class Parts:
         self.piece_size, self.loss_weight = piece_size, loss_weight
         self.divides = call.world_size > 1 or piece_size is not None
         """Otherwise Lightning runs as it does on one device."""
+        self.needs_every_rank = sharded and call.world_size > 1
+        """In each forward and backward pass."""
         self.plans: defaultdict[str, Plan] = defaultdict(Plan)
         self.steps_so_far: Counter[str] = Counter()
         self.habits: defaultdict[str, Habits] = defaultdict(Habits)
@@ -78,23 +80,20 @@ class Parts:
 
     def dealer(self, ranks: int, *, training: bool = True) -> Dealer:
         """Code that is used to several samples, as with `squeeze()`, must not meet a slice of one."""
-        return Dealer(ranks, split_batches=True, smallest=2, smallest_piece=self._smallest_piece if training else 1)
+        smallest = 1 if training and self.usual_batch < 2 * ranks else 2
+        return Dealer(
+            ranks, split_batches=True, smallest=smallest, smallest_piece=self._smallest_piece if training else 1
+        )
 
     def spans(self, samples: int, ranks: int, *, training: bool) -> list[list[range]]:
         """The pieces of a batch, for each rank."""
         size = self.piece_size.size(training=training) if self.piece_size else None
-        dealer = self.dealer(ranks, training=training)
-        if self.usual_batch // ranks < 2 and training:
-            dealer = replace(dealer, smallest=1)
-        return dealer.pieces(samples, size)
+        return self.dealer(ranks, training=training).pieces(samples, size)
 
-    def optimized(self) -> list[torch.Tensor]:
-        return [
-            each
-            for optimizer in self.trainer.optimizers
-            for group in optimizer.param_groups
-            for each in group["params"]
-        ]
+    def optimized_and_own(self) -> list[torch.Tensor]:
+        """The optimizers' parameters, and the model's."""
+        groups = (group["params"] for optimizer in self.trainer.optimizers for group in optimizer.param_groups)
+        return list(dict.fromkeys(chain(self.trainer.lightning_module.parameters(), *groups)))
 
     @cached_property
     def hooks(self) -> Hooks:

@@ -31,6 +31,8 @@ class Plan:
     signatures: list[int] = field(default_factory=list)
     """Of the steps that have followed a rehearsal."""
     has_dropout: bool = False
+    runs_in_sequence: bool = False
+    """Each rank runs all pieces, since the step changes state and does not fit whole."""
     next_try: int = 0
     pause: int = 1
 
@@ -47,6 +49,9 @@ class Plan:
     def wait(self, cause: str, number: int) -> None:
         """Each time for twice as long."""
         self.cause, self.next_try, self.pause = cause, number + self.pause, 2 * self.pause
+
+    def fall_back_on_a_sequence(self) -> None:
+        self.runs_in_sequence, self.is_settled, self.next_try, self.findings = True, False, 0, {}
 
     def state(self) -> dict[str, Any]:
         return copy.deepcopy(vars(self))

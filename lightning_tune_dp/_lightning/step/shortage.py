@@ -11,7 +11,9 @@ from lightning_tune_dp._ranks.failures import memory
 
 SHARDED = "the other ranks are waiting for this one's shards"
 TOO_LATE = "an optimizer has already stepped"
-OWN_DATA = "each rank has data of its own, and the others are waiting"
+NO_REHEARSAL = (
+    "A sharded step cannot be run again, and its rehearsal takes up to 7 samples. Pass `micro_batch_size=3` or less."
+)
 
 
 def smaller_size(error: Exception, parts: Parts, samples: int, obstacle: str, *, training: bool) -> int:
@@ -34,6 +36,13 @@ def smaller_size(error: Exception, parts: Parts, samples: int, obstacle: str, *,
     else:
         return size
     raise error
+
+
+def needs_the_whole(cause: str) -> str:
+    return (
+        f"The step needs its whole batch, since {cause}, and smaller pieces of its layers' calls do not help. Use a "
+        "smaller `batch_size`."
+    )
 
 
 def not_even(parts: Parts, least: str) -> str:
@@ -92,6 +101,11 @@ def explain(error: Exception, parts: Parts) -> None:
 
 
 def _advice(parts: Parts, *, in_evaluation: bool) -> str:
+    if parts.piece_size is not None:
+        cause = next((plan.cause for plan in parts.plans.values() if plan.cause), "")
+        return (
+            needs_the_whole(cause) if cause else "Pass a small number as `micro_batch_size`, or a smaller `batch_size`."
+        )
     if in_evaluation:
         return (
             "Such a batch runs on one device however many there are. "

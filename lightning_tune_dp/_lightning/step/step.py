@@ -8,34 +8,34 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from typing import Any, NamedTuple
 
+import torch
 from torch.nn.parameter import is_lazy
 
 from lightning_tune_dp._lightning.data import dealing
 from lightning_tune_dp._lightning.data.batch import Batch
+from lightning_tune_dp._lightning.data.batches import size_of
 from lightning_tune_dp._lightning.data.piece_size import WHOLE
 from lightning_tune_dp._lightning.data.pieces import Piece
 from lightning_tune_dp._lightning.effects import copies, walk
 from lightning_tune_dp._lightning.effects.record import Record
 from lightning_tune_dp._lightning.internals import results, transfer
 from lightning_tune_dp._lightning.step import batch_norm, shortage
-from lightning_tune_dp._lightning.step.calls.calls import Calls
+from lightning_tune_dp._lightning.step.calls.calls import Calls, was_raised_in_a_call
 from lightning_tune_dp._lightning.step.candidate import Candidate, Outcome, Task
 from lightning_tune_dp._lightning.step.joining import SOMETHING_NEW, Joining
 from lightning_tune_dp._lightning.step.parts import Parts
 from lightning_tune_dp._lightning.step.rehearsal import verdicts
 from lightning_tune_dp._lightning.step.rehearsal.leaving_no_trace import Objection
-from lightning_tune_dp._lightning.step.team import Abandoned
+from lightning_tune_dp._lightning.step.team import Abandoned, Team
 from lightning_tune_dp._ranks.failures import memory
 from lightning_tune_dp._ranks.process.randomness import RandomState
-from lightning_tune_dp._upstream import replaced
-
-_NOT_YET: Any = object()
-"""What Lightning takes for a batch that the step will load by itself."""
+from lightning_tune_dp._upstream import Seam, replaced
 
 
 class Trouble(NamedTuple):
     cause: str = ""
     smaller_size: int | None = None
+    is_too_large_as_a_whole: bool = False
 
 
 class _TakenBack(BaseException):
@@ -52,6 +52,9 @@ class Step:
         self._is_auto = parts.piece_size is not None and parts.piece_size.is_automatic
         self._is_due = candidate.is_new or self._plan.is_due(number)
         self._is_rehearsed = self._can_go_back = self._lightning_has_it = False
+        self._placeholder: Any = torch.empty(batch.samples, 0)
+        """What Lightning takes for a batch that the step loads by itself. It weighs logged values by its length."""
+        self._for_the_hooks: Any = None
         self._record: Record | None = None
         self._pieces: list[Piece] | None = None
         self._ways_back: list[Callable[[], Any]] = []
@@ -81,9 +84,14 @@ class Step:
     def _size(self) -> int | None:
         return size.size(training=self._candidate.is_training) if (size := self._parts.piece_size) else None
 
+    @property
+    def _sharers(self) -> Team:
+        """Those among whom the pieces are dealt out."""
+        return Team(self._parts.call, alone=True) if self._plan.runs_in_sequence else self._team
+
     def _spans(self) -> list[list[range]]:
         """For each rank."""
-        return self._parts.spans(self._batch.samples, self._team.size, training=self._candidate.is_training)
+        return self._parts.spans(self._batch.samples, self._sharers.size, training=self._candidate.is_training)
 
     def _may_be_divided(self) -> bool:
         return not self._lightning_has_it and self._plan.tries_the_step(self._number) and self._has_parts()
@@ -96,14 +104,19 @@ class Step:
     def open(self, stack: ExitStack) -> Any:
         """What Lightning is to take for the batch. It gets the whole one if the step is sure not to be divided."""
         plan, batch = self._plan, self._batch
-        if not plan.is_settled and (cause := self._obstacle()):
+        if self._is_due and not plan.is_settled and (cause := max(self._team.gather(self._obstacle(), "hooks"))):
             plan.give_up(cause)
         is_open = plan.tries_the_step(self._number) and (self._has_parts() or (self._is_auto and self._team.size == 1))
         if is_open and not batch.why_it_cannot_be_cut and self._collates_in_parts():
             stack.enter_context(transfer.skipped(self._parts.trainer))
-            return _NOT_YET
+            for owner in self._parts.hooks.read_the_batch_afterwards(stage := self._reach.stage):
+                stack.enter_context(Seam(owner, f"on_{stage}_batch_end").wrapped(self._with_the_batch))
+            return self._placeholder
         self._lightning_has_it = True
         return batch.whole()
+
+    def _with_the_batch(self, hook: Callable[..., Any], *args: Any) -> Any:
+        return hook(*(self._for_the_hooks if each is self._placeholder else each for each in args))
 
     def _obstacle(self) -> str:
         return self._parts.hooks.need_the_whole(self._reach.stage)
@@ -117,16 +130,22 @@ class Step:
             return True
         if self._is_due and self._has_parts() and not self._rehearsal.collate():
             return False
-        self._pieces = self._load()
-        return all(self._team.gather(self._pieces is not None, "loading a batch in pieces"))
+        pieces = self._pieces = self._load()
+        if (
+            pieces
+            and size_of(pieces[0].batch) != pieces[0].samples > 0
+            and self._parts.hooks.start_a_batch(self._reach.stage)
+        ):
+            pieces = None  # what they log could not be weighed
+        return all(self._team.gather(pieces is not None, "loading a batch in pieces"))
 
     def _load(self) -> list[Piece] | None:
         spans = self._spans()
         if sum(map(len, spans)) == 1:
             whole = self._batch.whole()
             return None if whole is None else [Piece(whole, self._batch.samples, 0)]
-        pieces = self._batch.pieces(dealing.own_or_stand_in(spans, self._team.rank))
-        return pieces if pieces is None or spans[self._team.rank] else [pieces[0]._replace(samples=0)]
+        pieces = self._batch.pieces(dealing.own_or_stand_in(spans, self._sharers.rank))
+        return pieces if pieces is None or spans[self._sharers.rank] else [pieces[0]._replace(samples=0)]
 
     def take(self, run: Callable[[Any], Any], batch: Any, loader: int, position: int) -> None:
         """`run` is the user's step, and `batch` is what Lightning has made of the answer of `open`."""
@@ -139,12 +158,12 @@ class Step:
         pieces, self._pieces = self._pieces or self._load(), None
         if pieces is None:
             raise Objection("`collate_fn` fails on a part of the batch")
-        joining = Joining(self._plan.findings, self._team)
+        joining = Joining(self._plan.findings, self._sharers)
         for piece in self._guard(pieces)[:-1]:
             self._after_piece(joining, self._run_piece(joining, piece))
         outcome = self._run_piece(joining, pieces[-1])
         del pieces
-        everyone = self._meet(joining.message())
+        everyone = self._meet(joining.message())[: self._sharers.size]
         try:
             signature = joining.check(everyone)
             if signature not in self._plan.signatures and not self._is_rehearsed:
@@ -152,13 +171,18 @@ class Step:
         except Objection as objection:
             raise _TakenBack(Trouble(str(objection))) from None
         self._plan.signatures += [signature] * (signature not in self._plan.signatures)
-        return self._finish(joining, outcome, *joining.join(everyone))
+        joined, divisor = joining.join(everyone)
+        self._for_the_hooks = joined["batch"]
+        return self._finish(joining, outcome, joined, divisor)
 
     def _guard(self, pieces: list[Piece]) -> list[Piece]:
         """Sets up the watch and the ways back, and returns the pieces."""
         glance, reach = self._candidate.glance, self._reach
         self._layers = batch_norm.layers_among(reach.layers.values())
         self._try.enter_context(batch_norm.taking(self._layers, self._statistics(pieces)))
+        if self._plan.runs_in_sequence:
+            self._keep_a_way_back(None)
+            return pieces
         glance.take()
         self._awake = len(reach.woken)
         woken = self._try.enter_context(closing(Record(reach, copies.copy_of, only_what_wakes=True)))
@@ -176,9 +200,9 @@ class Step:
             outcome = self._candidate.run(task, piece)
         if drawn:
             raise Objection("it draws random numbers")
-        if len(reach.woken) > self._awake:
+        if not self._plan.runs_in_sequence and len(reach.woken) > self._awake:
             raise Objection(SOMETHING_NEW)
-        if changes := self._candidate.glance.changes():
+        if not self._plan.runs_in_sequence and (changes := self._candidate.glance.changes()):
             raise Objection(f"it changes `{changes[0].place.name}`")
         joining.add(outcome)
         return outcome
@@ -197,22 +221,23 @@ class Step:
         parts, reach = self._parts, self._reach
         self._running = max(len(span) for spans in self._spans() for span in spans)
         loaded, self._pieces = self._pieces, None
-        if (batch := self._on_the_device) is _NOT_YET:
+        if (batch := self._on_the_device) is self._placeholder:
             is_loaded = loaded is not None and loaded[0].samples == self._batch.samples
             batch = loaded[0].batch if loaded and is_loaded else self._batch.whole()
-        if self._is_auto and not (parts.sharded and parts.call.world_size > 1):
+        if self._is_auto and not parts.needs_every_rank:
             self._keep_a_way_back(batch)
-        if self._on_the_device is _NOT_YET:
+        if self._on_the_device is self._placeholder:
             batch = transfer.run(parts.trainer, batch, self._task.loader)
         if reach.stage != "predict":
             results.set_batch(parts.trainer, batch)
         self._try.enter_context(self._calls.divided(self._batch.samples, self._size, self._number))
+        self._for_the_hooks = batch
         return self._run_whole(batch)
 
     def _keep_a_way_back(self, batch: Any) -> None:
         parts, device = self._parts, self._parts.call.device
         record = self._record = self._try.enter_context(closing(self._reach.record_step(self._trained())))
-        if self._lightning_has_it:
+        if batch is self._on_the_device:
             record.enter(walk.roots({"batch": batch}))
         self._try.enter_context(self._reach.of_batch(self._task.position))
         drawn = RandomState.capture(device)
@@ -251,16 +276,25 @@ class Step:
     def _trouble_for(self, error: Exception, *, is_divided: bool) -> Trouble:
         """Raises the error again, unless another try could go better. A real fault comes again on the whole batch."""
         parts = self._parts
-        is_awaited = parts.sharded and parts.call.world_size > 1
         if memory.ran_out(error):
-            obstacle = shortage.SHARDED if is_awaited else "" if self._can_go_back else shortage.TOO_LATE
+            obstacle = shortage.SHARDED if parts.needs_every_rank else "" if self._can_go_back else shortage.TOO_LATE
+            if not is_divided and self._is_beyond_its_calls(error):
+                can_be_cut = not (obstacle or self._obstacle() or self._batch.why_it_cannot_be_cut)
+                if self._is_auto and can_be_cut and not self._plan.runs_in_sequence:
+                    return Trouble(smaller_size=self._size, is_too_large_as_a_whole=True)
+                parts.no_way_out = shortage.needs_the_whole(self._batch.why_it_cannot_be_cut or self._plan.cause)
+                raise error
             training = self._candidate.is_training
             return Trouble(smaller_size=shortage.smaller_size(error, parts, self._running, obstacle, training=training))
         if self._can_go_back and self._record is not None and self._record.logs:
             return Trouble(smaller_size=WHOLE)  # it may only have refused a stand-in
-        if self._can_go_back and is_divided and not is_awaited and not self._has_begun_backward():
+        if self._can_go_back and is_divided and not parts.needs_every_rank and not self._has_begun_backward():
             return Trouble(f"it fails on a part of its batch ({type(error).__name__}: {error})")
         raise error
+
+    def _is_beyond_its_calls(self, error: Exception) -> bool:
+        """Calls in several pieces keep no activations, so smaller ones free nothing for the rest of the step."""
+        return len(self._spans()[0]) > 1 and not was_raised_in_a_call(error)
 
     def _has_begun_backward(self) -> bool:
         return False
@@ -282,6 +316,9 @@ class Step:
         parts, self._pieces = self._parts, None
         if sizes := [trouble.smaller_size for trouble in troubles if trouble.smaller_size]:
             shortage.shrink(parts, self._reach, min(sizes), lost, training=self._candidate.is_training)
+            if any(trouble.is_too_large_as_a_whole for trouble in troubles):
+                self._plan.fall_back_on_a_sequence()
+                self._is_due, self._is_rehearsed, self._lightning_has_it = True, False, False
         elif lost or not was_divided:
             what = (
                 f"changes `{lost[0]}` in a way that cannot be taken back" if lost else "takes another way on each rank"

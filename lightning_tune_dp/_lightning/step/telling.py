@@ -14,7 +14,13 @@ _AS_WITH_ANOTHER_SEED = (
 
 def of_the_step(parts: Parts, plan: Plan, batch: Batch, spans: list[list[range]]) -> None:
     parts.noise.has_drawn |= plan.has_dropout or batch.has_drawn
-    if sum(map(len, spans)) > 1:
+    if plan.runs_in_sequence and parts.call.world_size > 1:
+        parts.notices.warn(
+            "in sequence",
+            f"Every rank runs all pieces of each step, since {plan.cause}, and it does not fit whole. The result is "
+            "right, but no faster than on one device.",
+        )
+    elif sum(map(len, spans)) > 1:
         parts.notices.say("the step", "Dividing the whole step, since a rehearsal gave the same result in parts.")
         _of_noise(parts, has_some=parts.noise.has_drawn)
 
@@ -29,7 +35,7 @@ def of_the_calls(parts: Parts, calls: Calls, cause: str, spans: list[list[range]
             "calls", f"Dividing the calls of {names} ({share:.0%} of the weights), not the step, since {cause}."
         )
         _of_noise(parts, has_some=calls.has_dropout)
-    elif calls.is_due and parts.notices.is_new("calls") and (calls.cause or not calls.has_had_too_few_rows):
+    elif parts.notices.is_new("calls") and (calls.cause or not calls.has_had_too_few_rows):
         reason = (
             "the calls of a sharded model cannot be divided" if parts.sharded else calls.cause or "it calls no layer"
         )

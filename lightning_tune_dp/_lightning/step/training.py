@@ -67,7 +67,10 @@ class Training:
         self._shared_run = None
 
     def _run_step(self, advance: Callable[[Fetcher], None], fetcher: Fetcher) -> None:
-        parts, number = self._parts, self._trainer.fit_loop.epoch_loop.total_batch_idx + 1
+        parts, number = (
+            self._parts,
+            self._trainer.fit_loop.epoch_loop.total_batch_idx + 2,
+        )  # from 1, and not yet fetched
         if not parts.split_batches:
             parts.noise.diverge(self._trainer.current_epoch, number)
         try:

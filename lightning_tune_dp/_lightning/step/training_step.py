@@ -27,11 +27,13 @@ from lightning_tune_dp._upstream import replaced
 class TrainingStep(Step):
     def __init__(self, gradients: Gradients, *args: Any) -> None:
         super().__init__(*args)
-        self.samples = sum(map(len, self._spans()[self._team.rank]))
+        self.samples = sum(
+            map(len, self._parts.spans(self._batch.samples, self._team.size, training=True)[self._team.rank])
+        )
         self.has_outgrown_ddp = False
         self._gradients, self._trainer = gradients, self._parts.trainer
         self._is_automatic = self._trainer.lightning_module.automatic_optimization
-        self._is_sharded = self._parts.sharded and self._team.size > 1
+        self._is_sharded = self._parts.needs_every_rank
         self._has_met = self._is_in_backward = self._is_running = False
         self._zero_grad: Callable[[], None] | None = None
         self._joined: dict[str, Any] | None = None
@@ -46,9 +48,7 @@ class TrainingStep(Step):
     def _obstacle(self) -> str:
         if not self._is_automatic:
             return "the optimization is manual"
-        return (
-            "a parameter has a gradient hook" if self._is_due and self._gradients.has_hooks() else super()._obstacle()
-        )
+        return "a parameter has a gradient hook" if self._gradients.has_hooks() else super()._obstacle()
 
     def start(self, hook: Callable[..., int | None], *args: Any) -> int | None:
         """Around the model's `on_train_batch_start`, where -1 ends the epoch."""
@@ -150,7 +150,7 @@ class TrainingStep(Step):
         super()._guard(pieces)
         self._has_collectives = self._is_sharded or self._pools_batch_norm
         self._running_statistics = None
-        if self._layers and self._team.size > 1 and not self._pools_batch_norm:
+        if self._layers and self._sharers.size > 1 and not self._pools_batch_norm:
             self._running_statistics = RunningStatistics(self._layers)
         if self._is_auto and self._zero_grad is None:
             self._ways_back.append(self._gradients.bookmark())
@@ -173,7 +173,7 @@ class TrainingStep(Step):
 
     def _weighted(self, joining: Joining, outcome: Outcome, divisor: Any) -> torch.Tensor:
         assert outcome.loss is not None
-        factor: Any = self._team.size / self._trainer.accumulate_grad_batches * (outcome.values["samples"] > 0)
+        factor: Any = self._sharers.size / self._trainer.accumulate_grad_batches * (outcome.values["samples"] > 0)
         if joining.rule_of_the_loss != SUM:
             own = joining.divisor()
             factor = (own.double() if isinstance(own, torch.Tensor) else own) / divisor * factor
@@ -243,7 +243,11 @@ class TrainingStep(Step):
         if (size := self._parts.piece_size) is not None:
             size.largest = max(size.largest, self._running)
         result = output = self._task.run(batch)
-        self._meet()
+        if len(set(self._meet(output is None))) > 1 and self._is_automatic:
+            self._parts.notices.warn(
+                "no loss", "`training_step` has returned None on some ranks only, so all skip that step."
+            )
+            output = None
         if self._is_automatic:
             result = self._parts.loop.result_of(output)
             self._clear_gradients()
@@ -251,5 +255,6 @@ class TrainingStep(Step):
                 self._closure.backward(result.closure_loss)
         self._on_the_device, self._lightning_has_it = batch, True  # for a closure that runs again
         cause = self._batch.why_it_cannot_be_cut or self._plan.cause
-        telling.of_the_calls(self._parts, self._calls, cause, self._spans())
+        if not self._can_go_back:  # a step that trains nothing says nothing
+            telling.of_the_calls(self._parts, self._calls, cause, self._spans())
         return result

@@ -314,7 +314,15 @@ class TuneDDPStrategy(StrategyHooks, DDPStrategy):
         with self.precision_plugin.val_step_context():
             return self.lightning_module.validation_step(*args, **kwargs)
 
-    # For the report callback
+    # For the report callback and `compare_devices`
+
+    @property
+    def cuts_pieces(self) -> bool:
+        return bool(self._run and self._run.parts.piece_size and self._run.parts.piece_size.size(training=True))
+
+    @property
+    def has_drawn_in_pieces(self) -> bool:
+        return self._run is not None and self._run.parts.noise.has_drawn
 
     @property
     def size_of_pieces(self) -> int | None:

@@ -34,7 +34,12 @@ def is_a_mean(node: Any) -> bool:
 
 
 def saved(node: Any, name: str) -> Any:
-    return getattr(node, f"_saved_{name}")
+    """A Python number is saved as a special tensor, which a dispatch mode could not take."""
+    value = getattr(node, f"_saved_{name}")
+    if not isinstance(value, torch.Tensor) or name == "total_weight":
+        return value
+    with torch._C._DisableTorchDispatch():
+        return value.detach().clone()
 
 
 def name_of(operation: Any) -> str:

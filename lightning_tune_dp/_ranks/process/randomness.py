@@ -1,5 +1,6 @@
 """The random generators of a process: Python's, NumPy's and torch's."""
 
+import ctypes
 import hashlib
 import pickle
 import random
@@ -132,7 +133,7 @@ def state_of(generator: Any) -> bytes:
     """For one of `GENERATORS`, a module that acts as one, or a card. Equal states give equal bytes."""
     if isinstance(generator, torch.Generator | torch.device):
         state = torch.cuda.get_rng_state(generator) if isinstance(generator, torch.device) else generator.get_state()
-        return pickle.dumps(state.numpy().tobytes(), 4)
+        return pickle.dumps(ctypes.string_at(state.data_ptr(), len(state)), 4)
     if isinstance(generator, np.random.Generator):
         return pickle.dumps(generator.bit_generator.state, 4)
     return pickle.dumps(generator.getstate() if hasattr(generator, "getstate") else generator.get_state(False), 4)

@@ -55,10 +55,9 @@ class Calls:
         self._first = self._first or number
         self.is_due = number == self._first or number.bit_count() == 1
         self.divided_now, self._are_apart, self.has_had_too_few_rows = {}, False, False
-        is_sharded = self._parts.sharded and self._parts.call.world_size > 1
         with ExitStack() as stack:
             stack.enter_context(batch_norm.taking(batch_norm.layers_among(self._model.modules()), None))
-            if not is_sharded and (self.team.size > 1 or (piece_size or samples) < samples):
+            if not self._parts.sharded and (self.team.size > 1 or (piece_size or samples) < samples):
                 stack.enter_context(torch.compiler.set_stance("force_eager"))  # each seam would break a graph
                 stack.enter_context(Seam(self._model, "log").wrapped(self._log))
                 for name, layer in self._worth_dividing("model", self._model, set()):
@@ -105,7 +104,7 @@ class Calls:
             len(parameters),
             *((path, _kind_of(each)) for path, each in leaves.items()),
         )
-        place = name, _lines_of_the_callers()
+        place = name, _lines_of_the_callers(), len(parameters), [each.requires_grad for each in tensors.values()]
         if (cut := self._cut_for(call, key, place)) is not None and (result := self._divide(call, cut, key, place)):
             self.divided_now[name] = layer
             return result[0]
@@ -251,6 +250,11 @@ def _can_be_gathered(everyone: list[Any], cut: Cut) -> bool:
     return all(
         rules.can_join((rules.ROWS, axis), forms) for axis, forms in zip(cut.outputs.values(), columns, strict=True)
     )
+
+
+def was_raised_in_a_call(error: Exception) -> bool:
+    codes = Calls._inside.__code__, in_pieces.Again.backward.__code__, cuts.rehearse.__code__
+    return any(frame.f_code in codes for frame, _ in traceback.walk_tb(error.__traceback__))
 
 
 def _kind_of(leaf: Any) -> object:

@@ -186,7 +186,7 @@ def _run_one(call: LayerCall, copies: dict[int, torch.Tensor], with_gradients: b
             _check_graph(list(outputs.values()), trained)
             sketch = _gradients(call, list(outputs.values()), trained) if with_gradients and outputs else None
     except Exception as error:
-        if calm.is_passed_on(error):
+        if memory.ran_out(error) or isinstance(error, calm.CombinesRanksError):
             raise
         raise Inconclusive(f"fails on a part of its rows ({type(error).__name__}: {error})") from None
     result = trees.with_leaves(result, {path: each.detach() for path, each in outputs.items()})

@@ -6,7 +6,6 @@ from typing import Any, ClassVar
 
 import torch
 
-from lightning_tune_dp._ranks.failures import memory
 from lightning_tune_dp._ranks.internals import autograd_internals as internals
 
 _COMBINING = (
@@ -25,11 +24,6 @@ class CombinesRanksError(RuntimeError):
             "The step combines the ranks' values with `torch.distributed`, but each rank runs it for the whole batch, "
             "so samples would count several times. Use `self.all_gather`, or pass the strategy `split_batches=False`."
         )
-
-
-def is_passed_on(error: Exception) -> bool:
-    """Any other error of a rehearsal only shows that the code cannot take a part of its batch."""
-    return memory.ran_out(error) or isinstance(error, CombinesRanksError)
 
 
 class Calm(internals.TorchDispatchMode):

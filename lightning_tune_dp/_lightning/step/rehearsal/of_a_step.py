@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -10,15 +10,17 @@ import torch
 from lightning_tune_dp._lightning.data.pieces import Piece
 from lightning_tune_dp._lightning.effects import tripwires
 from lightning_tune_dp._lightning.effects.metric_objects import Share
+from lightning_tune_dp._lightning.effects.reach import Reach
 from lightning_tune_dp._lightning.internals import sending
-from lightning_tune_dp._lightning.step import batch_norm
+from lightning_tune_dp._lightning.step import batch_norm, loss_weight
 from lightning_tune_dp._lightning.step.candidate import LOSS, SAMPLES, WEIGHT, Candidate, Outcome, Task
 from lightning_tune_dp._lightning.step.parts import Parts
 from lightning_tune_dp._lightning.step.plan import Findings
-from lightning_tune_dp._lightning.step.rehearsal import calm, graph, rules, trees
+from lightning_tune_dp._lightning.step.rehearsal import calm, graph, in_sequence, rules, trees
 from lightning_tune_dp._lightning.step.rehearsal.leaving_no_trace import Inconclusive, Objection, undone
 from lightning_tune_dp._lightning.step.rehearsal.rules import MAX, MEAN, MIN, SAME, SUM, Rule
 from lightning_tune_dp._lightning.step.rehearsal.trees import Path
+from lightning_tune_dp._ranks.failures import memory
 from lightning_tune_dp._ranks.process.randomness import RandomState
 from lightning_tune_dp._upstream import Seam
 
@@ -38,9 +40,23 @@ class _Run(NamedTuple):
     gradients: torch.Tensor | None
 
 
-def rehearse(parts: Parts, candidate: Candidate, task: Task, pieces: list[Piece], *, with_gradients: bool) -> Passed:
+class Setting(NamedTuple):
+    """All that a rehearsal is given."""
+
+    parts: Parts
+    candidate: Candidate
+    task: Task
+    with_gradients: bool
+    together: Callable[[], AbstractContextManager[None]]
+    """At its end, ranks that need each other for their passes raise an objection that any has had."""
+
+
+def rehearse(setting: Setting, pieces: list[Piece]) -> Passed:
     """Raises an `Objection` unless the first piece's result follows from the others'."""
-    whole, *rest = runs = _run_all(parts, candidate, task, pieces, with_gradients)
+    candidate = setting.candidate
+    if setting.parts.loss_weight is not None and candidate.is_training:  # a fault in it is no verdict on the step
+        loss_weight.of(setting.parts.loss_weight, pieces[0].batch)
+    whole, *rest = runs = _run_all(setting, pieces)
     if len({run.outcome.head.shape for run in runs}) > 1:
         raise Inconclusive("its loss has other terms for some samples")
     losses = [float(run.outcome.values["loss"]) for run in runs] if candidate.is_training else [1, 2]
@@ -70,61 +86,87 @@ def rehearse(parts: Parts, candidate: Candidate, task: Task, pieces: list[Piece]
 # Running
 
 
-def _run_all(parts: Parts, candidate: Candidate, task: Task, pieces: list[Piece], with_gradients: bool) -> list[_Run]:
-    reach, glance, statistics = candidate.reach, candidate.glance, batch_norm.OfTheFirstRun()
-    runs: list[_Run] = []
-    layers = batch_norm.layers_among(reach.layers.values())
+def _run_all(setting: Setting, pieces: list[Piece]) -> list[_Run]:
+    parts, candidate = setting.parts, setting.candidate
+    reach, glance, device = candidate.reach, candidate.glance, parts.call.device
+    statistics, drawn = batch_norm.OfTheFirstRun(), RandomState.capture(device)
+
+    def run(piece: Piece) -> _Run:
+        statistics.start_run()
+        made = _run_one(setting, piece, is_whole=piece is pieces[0])
+        if RandomState.capture(device) != drawn:
+            raise Objection("it draws random numbers")
+        return made
+
     with ExitStack() as stack:
-        stack.enter_context(batch_norm.taking(layers, statistics))
+        stack.enter_context(batch_norm.taking(batch_norm.layers_among(reach.layers.values()), statistics))
         stack.enter_context(_in_private(parts, reach.stage))
-        if not with_gradients:
-            stack.enter_context(calm.without_activations())
+        stack.enter_context(nullcontext() if setting.with_gradients else calm.without_activations())
+        stack.callback(drawn.restore, device)
+        if candidate.runs_in_sequence:
+            return _run_in_sequence(reach, run, pieces)
         if not candidate.is_new:  # arrays that hooks have made since are not in its sight
             glance.renew()
         glance.take()
         stack.callback(glance.undo)
-        record = stack.enter_context(undone(reach, with_weights=not parts.sharded))
-        drawn = RandomState.capture(parts.call.device)
-        stack.callback(drawn.restore, parts.call.device)
+        record, runs = stack.enter_context(undone(reach, with_weights=not parts.sharded)), []
         counted = [(metric, Share.of(metric)) for metric in reach.metrics.values()]
         for piece in pieces:
-            statistics.start_run()
-            runs.append(_run_one(parts, candidate, task, piece, with_gradients, is_whole=not runs))
-            if RandomState.capture(parts.call.device) != drawn:
-                raise Objection("it draws random numbers")
-            if len(runs) == 1:
-                for metric, share in counted:
+            with setting.together():
+                runs.append(run(piece))
+                for metric, share in counted if piece is pieces[0] else ():
                     share.install(metric)
-            changes = [] if len(runs) == 2 else [*record.results(), *glance.changes()]
-            if changed := [each.place.name for each in changes if not (each.is_of_batch_norm or each.is_of_a_metric)]:
-                raise Inconclusive(f"it changes `{changed[0]}`")
+                changes = [] if piece is pieces[1] else [*record.results(), *glance.changes()]
+                if changed := [each for each in changes if not (each.is_of_batch_norm or each.is_of_a_metric)]:
+                    raise Inconclusive(f"it changes `{changed[0].place.name}`")
     return runs
 
 
-def _run_one(
-    parts: Parts, candidate: Candidate, task: Task, piece: Piece, with_gradients: bool, *, is_whole: bool
-) -> _Run:
-    noise, module = calm.Calm(), parts.trainer.lightning_module
-    trained = [each for each in (*parts.optimized(), *module.parameters()) if each.requires_grad]
-    with _without_gradients(trained := list(dict.fromkeys(trained))), noise.kept():
+def _run_in_sequence(reach: Reach, run: Callable[[Piece], _Run], pieces: list[Piece]) -> list[_Run]:
+    runs, left = list[_Run](), []
+    for group in (pieces[:1], pieces[1:]):
+        record = reach.record_step(None)
         try:
-            outcome = candidate.run(task, piece, passes_on=is_whole)
+            with reach.of_batch(reach.position or 0):
+                runs += map(run, group)
+            left.append(in_sequence.state_left(record))
+        finally:
+            lost = record.undo()
+        if lost:
+            raise Objection(f"it changes `{lost[0]}`")
+    in_sequence.compare(left[0], left[1], rules.tolerance_for(reach.parameters.values()))
+    return runs
+
+
+def _run_one(setting: Setting, piece: Piece, *, is_whole: bool) -> _Run:
+    parts, noise = setting.parts, calm.Calm()
+    trained = [each for each in parts.optimized_and_own() if each.requires_grad]
+    with _without_gradients(trained), noise.kept():
+        with setting.together(), _failing_on_a_part(parts):
+            outcome = setting.candidate.run(setting.task, piece, passes_on=is_whole)
             if any(each.grad is not None for each in trained):
                 raise Objection("it makes a backward pass of its own")
-            if noise.has_combined_ranks and not parts.sharded:
-                raise calm.CombinesRanksError
-            if outcome.loss is None:
-                return _Run(outcome, noise.dropped, 0, None)
-            nodes = graph.operations_of(outcome.loss).total()
-            if with_gradients:
-                with calm.precise(parts.call.device):
-                    outcome.loss.backward()
-        except Exception as error:
-            if calm.is_passed_on(error):
-                raise
-            raise Inconclusive(f"it fails on a part of its batch ({type(error).__name__}: {error})") from None
-        sketch = graph.sketch((each.grad for each in trained), parts.call.device) if with_gradients else None
+        if noise.has_combined_ranks and not parts.sharded:
+            raise calm.CombinesRanksError
+        if outcome.loss is None:
+            return _Run(outcome, noise.dropped, 0, None)
+        nodes, sketch = graph.operations_of(outcome.loss).total(), None
+        if setting.with_gradients:
+            with calm.precise(parts.call.device), _failing_on_a_part(parts):
+                outcome.loss.backward()
+            sketch = graph.sketch((each.grad for each in trained), parts.call.device)
     return _Run(outcome._replace(loss=outcome.loss.detach()), noise.dropped, nodes, sketch)
+
+
+@contextmanager
+def _failing_on_a_part(parts: Parts) -> Iterator[None]:
+    """A real fault comes again on the whole batch. But a sharded pass that one rank has left cannot go on."""
+    try:
+        yield
+    except Exception as error:
+        if memory.ran_out(error) or parts.needs_every_rank:
+            raise
+        raise Inconclusive(f"it fails on a part of its batch ({type(error).__name__}: {error})") from None
 
 
 @contextmanager
@@ -186,7 +228,9 @@ def _rules_for(outcomes: list[Outcome], tolerance: float) -> tuple[dict[Path, li
 def complaint_about(path: Path) -> str:
     if path[0] in ("loss", "divisors", "fixed"):
         return NO_MEAN
-    what = {"calls": "{}", "appended": "what it appends to `{}`", "output": "what it returns"}.get(path[0], "its batch")
+    what = {"calls": "{}", "appended": "what it appends to `{}`", "output": "what it returns"}.get(
+        path[0], "what `collate_fn` makes"
+    )
     return f"{what.format(*path[1:2], '')} does not follow from the parts of the batch"
 
 

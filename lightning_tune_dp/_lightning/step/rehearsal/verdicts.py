@@ -1,5 +1,9 @@
 """Holds a step's rehearsal in as much memory as there is, and gives all ranks the same plan from it."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
 from lightning_tune_dp._lightning.data.batch import Batch
 from lightning_tune_dp._lightning.data.pieces import Piece
 from lightning_tune_dp._lightning.step import shortage
@@ -17,6 +21,8 @@ class Rehearsal:
         self._parts, self._candidate, self._team, self._batch, self._number = parts, candidate, team, batch, number
         self._plan = parts.plans[candidate.reach.stage]
         self._collated: list[Piece] | None = None
+        self._known: Objection | None = None
+        """One that all ranks have heard of."""
 
     def collate(self) -> bool:
         """Every rank calls this. The part of the rehearsal that must come before any piece is collated."""
@@ -45,35 +51,50 @@ class Rehearsal:
         return made
 
     def _where_it_fits(self, task: Task, piece_size: int | None) -> Passed:
-        *earlier, last = tries(self._batch.samples, piece_size)
-        for rows, with_gradients in () if self._parts.sharded and self._parts.call.world_size > 1 else earlier:
+        parts = self._parts
+        *earlier, last = tries(self._batch.samples, piece_size)[: 1 if parts.needs_every_rank else None]
+        for rows, with_gradients in earlier:
             try:
                 return self._once_awake(task, rows, with_gradients)
             except Exception as error:
                 if not memory.ran_out(error):
                     raise
-            shortage.free_memory(self._parts)
-        if self._parts.sharded and self._parts.call.world_size > 1:  # the others wait, so there is only one try
-            return self._once_awake(task, *[*earlier, last][0])
-        self._parts.no_way_out = shortage.not_even(self._parts, "two samples do")
-        passed, self._parts.no_way_out = self._once_awake(task, *last), ""
-        return passed
+            shortage.free_memory(parts)
+        parts.no_way_out = (
+            shortage.NO_REHEARSAL if parts.needs_every_rank else shortage.not_even(parts, "two samples do")
+        )
+        return self._once_awake(task, *last)
 
     def _once_awake(self, task: Task, rows: int, with_gradients: bool) -> Passed:
         """A long list comes into sight only when a step touches it, and that step is not seen to append to it."""
         candidate = self._candidate
+        setting = of_a_step.Setting(self._parts, candidate, task, with_gradients, self._together)
         while True:
             awake = len(candidate.reach.woken)
             try:
-                return of_a_step.rehearse(
-                    self._parts, candidate, task, self._pieces(rows), with_gradients=with_gradients
-                )
+                return of_a_step.rehearse(setting, self._pieces(rows))
             except Inconclusive:
-                if len(candidate.reach.woken) == awake:
+                if not any(self._in_step(len(candidate.reach.woken) > awake)):
                     raise
             finally:
                 if len(candidate.reach.woken) > awake:
                     candidate.glance.renew()
+
+    def _in_step(self, own: Any) -> list[Any]:
+        return self._team.gather(own, "a sharded rehearsal") if self._parts.needs_every_rank else [own]
+
+    @contextmanager
+    def _together(self) -> Iterator[None]:
+        own = None
+        try:
+            yield
+        except Objection as objection:
+            if objection is self._known:
+                raise
+            own = objection.with_traceback(None)
+        if (first := next((each for each in self._in_step(own) if each is not None), None)) is not None:
+            self._known = first
+            raise first
 
     def _agree(self, own: Passed | Objection | None) -> bool:
         plan, everyone = self._plan, self._team.gather(own, "a rehearsal")
