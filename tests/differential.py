@@ -264,7 +264,9 @@ def check(seed):
     strategy = one_device.in_pieces(program.pieces, TuneFSDPStrategy if program.sharded else TuneDDPStrategy)
     with ways.ways_taken() as lines:
         actual, said = one_device.run(program, program.ranks, strategy)
-    said = [text for text in said if not (program.sharded and text.startswith(ways.NOTHING))]
+    said = [
+        text for text in said if not (text.startswith(ways.NOTHING) and (program.sharded or not program.can_be_divided))
+    ]
     assert lines or not program.can_be_divided, program
     for ours, theirs, tolerance in zip(actual, expected, (1e-9, 1e-5), strict=True):  # metrics count in float32
         torch.testing.assert_close(
