@@ -21,7 +21,7 @@ from tests.models import Witness, assert_same_weights, build, loader, trainer_fo
 
 pytestmark = pytest.mark.usefixtures("cluster")
 FORMAT_2 = Path(stored.__file__).parent / "format_2"
-REPORTS_BEFORE = {"end": 1, "middle": 3}
+REPORTS_BEFORE = {"end": 1, "middle": 3, "default": 1}
 
 
 class Stateful(Witness):
@@ -44,10 +44,11 @@ class Stateful(Witness):
         return super().training_step(batch, batch_idx)
 
 
-def fit(case):
+def fit(case, **arguments):
     pl.seed_everything(0, verbose=False)
-    mixin, interval = {"end": (Witness, 1.0), "middle": (Stateful, 2)}[case]
-    trainer = trainer_for(pl, 2, split=True, callbacks=[TuneReportCallback()], val_check_interval=interval)
+    mixin, interval = {"end": (Witness, 1.0), "middle": (Stateful, 2), "default": (Witness, 1.0)}[case]
+    strategy = TuneDDPStrategy(**arguments if case == "default" else {"split_batches": True})
+    trainer = trainer_for(pl, 2, strategy=strategy, callbacks=[TuneReportCallback()], val_check_interval=interval)
     trainer.fit(model := build(pl, mixin), loader(29, 7, shuffle=True), loader(11, 3))
     return model
 
@@ -77,6 +78,14 @@ def test_checkpoints_resume_to_the_unbroken_weights_and_results(case, steps_left
     assert_same_weights(model, unbroken)
     torch.testing.assert_close(actual, expected[REPORTS_BEFORE[case] :], rtol=0, atol=1e-6)
     assert model.steps == unbroken.steps[-steps_left:]
+
+
+def test_a_trial_that_was_begun_with_a_batch_for_each_rank_keeps_that_through_later_pauses():
+    _, unbroken, _ = attempt(lambda: fit("default", split_batches=False), None, pauses=False)
+    _, _, later = attempt(lambda: fit("default"), tune.Checkpoint(str(FORMAT_2 / "tune" / "default")), pauses=True)
+    _, model, _ = attempt(lambda: fit("default"), later, pauses=False)
+    assert_same_weights(model, unbroken)
+    assert model.steps == unbroken.steps[-3:]
 
 
 def test_pickled_trainers_train():

@@ -75,12 +75,11 @@ def test_one_instance_serves_any_number_of_trainers():
 
 
 @pytest.mark.parametrize(
-    ("name", "first_step"),
-    [("tune_ddp", 8), ("tune_ddp_split_batches", 4), pytest.param("tune_fsdp", 8, marks=needs_sharding)],
+    "name", ["tune_ddp", "tune_ddp_split_batches", pytest.param("tune_fsdp", marks=needs_sharding)]
 )
-def test_registered_names(pl, name, first_step):
+def test_registered_names(pl, name):
     trainer_for(pl, 2, strategy=name, max_epochs=1).fit(model := build(pl, Witness), loader(9, 4))
-    assert len(model.steps[0]) == first_step
+    assert list(map(len, model.slices[0])) == [2, 2]
 
 
 def test_sharding_over_cpu_ranks_is_refused_where_torch_cannot(monkeypatch):
@@ -101,7 +100,7 @@ def test_a_subclass_keeps_its_behaviour(pl):
 
     trainer = trainer_for(pl, 2, strategy=Counting(10))
     trainer.fit(build(pl), loader(8, 4))
-    assert trainer.strategy.count == 16
+    assert trainer.strategy.count == 10 + 6 + 3 * 5  # the steps 1 to 5 are rehearsed
 
 
 def test_loggers_and_progress_bars_act_once(pl, tmp_path, capfd):
@@ -142,7 +141,7 @@ OLD_COMPILER = pytest.mark.skipif(torch.__version__ < "2.7", reason="it fails on
 def test_torch_compile(part):
     class Model(Regression):
         def forward(self, x):
-            assert torch.compiler.is_compiling() or part != "model"
+            assert torch.compiler.is_compiling() or part != "model" or self.training  # a compiled loss trains eagerly
             return self.activation(self.net(x))
 
         def training_step(self, batch, batch_idx):
@@ -320,6 +319,7 @@ def test_one_line_says_what_runs_where(caplog):
     trainer_for(PL, 2, split=True).fit(build(PL), loader(9, 5))
     lines = [record.message for record in caplog.records if record.name == "lightning_tune_dp"]
     assert lines == [
-        "DDP with split batches, 2 ranks over gloo: rank 0 on cpu, rank 1 on cpu of 127.0.0.1; "
-        "batch 2 or 3 for each rank, 5 for each step."
+        "DDP, 2 ranks over gloo: rank 0 on cpu, rank 1 on cpu of 127.0.0.1; "
+        "batch 2 or 3 for each rank, 5 for each step.",
+        "Dividing the whole step, since a rehearsal gave the same result in parts.",
     ]

@@ -264,7 +264,7 @@ def test_ways_to_report_and_to_be_stopped_keep_the_ranks_warm(tmp_path):
         without_the_strategy
     ]
     assert 'needs `on="train_epoch_end"`' in said[mistakes]
-    assert "DDP with split batches, 2 ranks over gloo" in said[on_test_end]
+    assert "DDP, 2 ranks over gloo" in said[on_test_end]
 
 
 @pytest.mark.slow

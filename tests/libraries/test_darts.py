@@ -15,6 +15,7 @@ from torchmetrics import MeanAbsoluteError
 
 from lightning_tune_dp import TuneDDPStrategy, TuneReportCallback, with_devices
 from tests.searches import assert_no_errors, run_example, run_python, search
+from tests.ways import CALLS, STEP
 
 pytestmark = pytest.mark.usefixtures("cluster")
 QUIET = {"accelerator": "cpu", "enable_progress_bar": False, "enable_model_summary": False}
@@ -63,8 +64,8 @@ def test_fit_and_predict_equal_one_devices(kind, caplog):
     assert metrics == pytest.approx(expected_metrics, abs=1e-6)
     assert "batch 3 or 4 for each rank, 7 for each step" in caplog.text
     said = [each.message for each in caplog.records if (each.name, each.levelname) == ("lightning_tune_dp", "WARNING")]
-    assert bool(said) == (kind is TFTModel)  # it keeps the attention of its last batch, for darts' explainer
-    assert all("`model._attn_out_weights`" in message for message in said)
+    assert not said
+    assert (CALLS if kind is TFTModel else STEP) in caplog.text  # it keeps its attention, for darts' explainer
     assert list(map(len, actual)) == [1, 5, 50]
     for forecasts, wanted in zip(actual, expected, strict=True):
         assert_same(forecasts, wanted)

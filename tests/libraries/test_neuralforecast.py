@@ -13,6 +13,8 @@ from ray import tune
 
 from lightning_tune_dp import TuneDDPStrategy
 from tests.models import QUIET
+from tests.one_device import warnings_said
+from tests.ways import CALLS, ways_taken
 
 pytestmark = pytest.mark.usefixtures("cluster")
 FRAME = generate_series(5, min_length=40, max_length=40, equal_ends=True)
@@ -38,6 +40,19 @@ def test_fit_and_predict(kind, valid_batch_size):
     assert fitted.valid_trajectories[-1] == (6, pytest.approx(fitted.metrics["valid_loss"].item(), rel=1e-5))
     fitted.trainer_kwargs |= {"strategy": "auto", "devices": 1}
     np.testing.assert_allclose(together, forecaster.predict()[kind.__name__], rtol=1e-6)
+
+
+def test_the_windows_of_one_series_are_divided_and_give_one_devices_forecast():
+    def forecast(**ranks):
+        forecaster = NeuralForecast([NHITS(4, windows_batch_size=16, **SMALL | ranks)], freq="D")
+        forecaster.fit(FRAME[:40], val_size=4)
+        return forecaster.predict()["NHITS"]
+
+    with ways_taken() as lines, warnings_said() as said:
+        together = forecast(strategy="tune_ddp", devices=2)
+    np.testing.assert_allclose(together, forecast(devices=1), rtol=1e-4)
+    assert lines[0].startswith(CALLS)
+    assert not [each for each in said if "Every rank runs" in each]
 
 
 def test_a_multivariate_model_keeps_its_whole_batch():

@@ -27,8 +27,9 @@ from transformers import (
 
 from lightning_tune_dp import run_on_ranks, with_devices
 from tests.loopback import ROOT
-from tests.one_device import assert_one_answer, in_pieces
+from tests.one_device import in_pieces
 from tests.searches import assert_no_errors, run_example, search
+from tests.ways import STEP, assert_exact
 
 pytestmark = pytest.mark.usefixtures("cluster")
 
@@ -96,17 +97,15 @@ def padded(texts):
     return {"input_ids": labels.clamp(min=0), "attention_mask": labels >= 0, "labels": labels}
 
 
-def test_loss_weight_makes_a_language_models_loss_exact():
+@pytest.mark.parametrize("size", [None, 3])
+def test_a_language_model_with_padding_is_divided_as_a_whole_step(size):
     def program(make_trainer):
         texts = [torch.arange(number, number + 2 + number * number % 17) % 16 for number in range(30)]
         model, trainer = LanguageModel(), make_trainer(accumulate_grad_batches=2)
         trainer.fit(model, *[DataLoader(texts, batch_size=8, collate_fn=padded)] * 2)
         return model.state_dict(), dict(trainer.callback_metrics)
 
-    by_tokens = in_pieces(3, loss_weight=lambda batch: (batch["labels"][:, 1:] != -100).sum())
-    assert_one_answer(program, 2, strategy=by_tokens, tolerance=1e-5)
-    with pytest.raises(AssertionError, match="not close"):
-        assert_one_answer(program, 1, strategy=in_pieces(3), tolerance=1e-3)
+    assert_exact(program, STEP, 2, in_pieces(size), tolerance=1e-5)
 
 
 @pytest.mark.slow

@@ -92,7 +92,7 @@ def test_only_the_documented_names_are_public():
 
 
 def test_micro_batch_size_turns_on_split_batches_and_travels_with_a_copy():
-    strategy = TuneDDPStrategy()
+    strategy = TuneDDPStrategy(split_batches=False)
     assert repr(strategy) == "TuneDDPStrategy(split_batches=False)"
     strategy.micro_batch_size = 4
     copied = copy.deepcopy(strategy)

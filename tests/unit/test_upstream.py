@@ -24,13 +24,14 @@ from lightning_tune_dp import TuneDDPStrategy, _upstream, run_on_ranks
 from lightning_tune_dp._lightning.internals import construction
 from lightning_tune_dp._ranks.internals import ray_internals, torch_internals
 from tests.models import Regression, build, loader, trainer_for
+from tests.steps import Fused
 
 PACKAGE = Path(lightning_tune_dp.__file__).parent
 HOMES = [*sorted(PACKAGE.glob("*/internals/[a-z]*.py")), PACKAGE / "_optuna/internals.py"]
 EVALUATION = "_evaluation_step _has_run _is_sequential _results _seen_batches_per_dataloader _store_dataloader_outputs"
 LOADING = "_combined_loader _data_fetcher _data_source"
 OF_LIGHTNING = {
-    "trainer": "_accelerator_connector _detect_anomaly _results _run_stage _teardown",
+    "trainer": "_accelerator_connector _detect_anomaly _loggers _results _run_stage _teardown",
     "trainer._callback_connector": "_attach_model_logging_functions",
     "trainer._accelerator_connector": "_accelerator_flag _check_and_init_precision _lazy_init_strategy "
     "_num_nodes_flag _parallel_devices checkpoint_io",
@@ -76,6 +77,11 @@ OF_TORCH = {
     "backend": "_get_sequence_number_for_group _set_default_timeout",
     "group": "_device_types _get_backend",
     "loader._iterator": "_shutdown_workers _workers",
+    "mean": "_input_metadata _saved_reduction",
+    "custom": "_forward_cls",
+    "operation": "_schema",
+    "torch._C": "_DisableTorchDispatch _are_functorch_transforms_active",
+    "torch.utils.checkpoint": "_StopRecomputationError",
     "optimizer.step": "_wrapped_by_lr_sched",
     "rnn": "_flat_weight_refs _flat_weights",
     "scripted": "_concrete_type",
@@ -83,7 +89,7 @@ OF_TORCH = {
     "sharded": "_fsdp_use_orig_params _get_fsdp_state _is_fsdp_managed_module",
     "sharding": "_post_forward_hook_handle _pre_forward_hook_handle",
     "storage": "_untyped_storage",
-    "tensor": "_backward_hooks _post_accumulate_grad_hooks",
+    "tensor": "_backward_hooks _post_accumulate_grad_hooks _version",
     "torch.autograd.Variable": "_execution_engine",
     "torch.distributed._composable_state": "_module_state_mapping",
     "torch.distributed.distributed_c10d": "_abort_process_group _get_default_group _world",
@@ -106,7 +112,7 @@ OF_THE_OTHERS = {
     "config": "_flags_cache",
     "hydra.core.singleton.Singleton": "_instances",
 }
-NO_ATTRIBUTES = {"_hooks", "_loops", "_registry", "_skip_once", "_upstream", "_restart_loaders"}
+NO_ATTRIBUTES = {"_hooks", "_loops", "_registry", "_saved_", "_skip_once", "_upstream", "_restart_loaders"}
 
 
 def gone(table, **objects):
@@ -150,6 +156,9 @@ def test_torch_has_each_name_on_its_object():
             group=torch.distributed.group.WORLD,
             loader=data,
             mesh=mesh,
+            mean=nn.functional.mse_loss(*torch.ones(2, 1, requires_grad=True)).grad_fn,
+            custom=Fused.apply(*torch.ones(2, 1, requires_grad=True)).grad_fn,
+            operation=torch.ops.aten.mean.default,
             optimizer=optimizer,
             scheduler=torch.optim.lr_scheduler.ChainedScheduler([torch.optim.lr_scheduler.StepLR(optimizer, 1)]),
             sharded=sharded,

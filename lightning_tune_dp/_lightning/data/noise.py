@@ -96,7 +96,8 @@ class Noise:
         finally:
             now = RandomState.capture(device).states
             drawn += [name for name, state in now.items() if state != before.states[name]]
-            RandomState({name: before.states[name] for name in drawn}).restore(device)
+            if drawn:
+                RandomState({name: before.states[name] for name in drawn}).restore(device)
             drawn[:] = [name for name in drawn if not (expected and name in ("torch", "cuda"))]
 
     def move_on(self) -> None:

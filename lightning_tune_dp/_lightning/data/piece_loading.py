@@ -42,7 +42,7 @@ class PieceLoading:
         return self._ordered[-1]
 
     def _order(self, items: Sequence[Any], spans: list[range], *place: int) -> Order:
-        return Order(items, spans, (self.key_of_the_pass, *place), self._noise.watches(self._name))
+        return Order(items, spans, (self.key_of_the_pass, *place))
 
     def next_ordered(self, loaded: list[Collated]) -> Uncut:
         load = self._load_in_a_worker if self._loader.num_workers else self._maker.__getitems__

@@ -57,7 +57,6 @@ class Order(NamedTuple):
     spans: list[range]
     key: tuple[Any, ...]
     """Names the batch's random numbers."""
-    watches: bool = False
     is_for_a_rehearsal: bool = False
 
 
@@ -72,6 +71,7 @@ class PieceMaker(Dataset[Any]):
         self._is_batched, self._pins_noise = loader.batch_sampler is not None, pins_noise
         self.lists_samples = self._is_batched or isinstance(loader.sampler, torch.utils.data.BatchSampler)
         self._generators: dict[int, Any] | None = None
+        self._has_drawn = False
 
     def init_worker(self, worker_id: int) -> None:
         torch_internals.show_to_worker(self._loader.dataset)
@@ -100,10 +100,20 @@ class PieceMaker(Dataset[Any]):
             with self._seeded(order, span) if self._pins_noise else nullcontext():
                 samples = self._samples(order.items, span)
             return Collated(self._loader.collate_fn(samples))
-        with self._seeded(order, span) as seeding:
+
+        def load() -> Any:
             samples = self._samples(order.items, span)
-            batch = self._loader.collate_fn(samples) if is_whole else self._collate_a_part(samples)
-            return Collated(batch, has_drawn=order.watches and seeding.has_drawn())
+            return self._loader.collate_fn(samples) if is_whole else self._collate_a_part(samples)
+
+        if not self._has_drawn:  # seeding takes longer than loading a small piece
+            before = RandomState.capture(generators=self.generators)
+            batch = load()
+            if RandomState.capture(generators=self.generators) == before:
+                return Collated(batch)
+            before.restore(generators=self.generators)
+            self._has_drawn = True
+        with self._seeded(order, span):
+            return Collated(load(), has_drawn=True)
 
     def _collate_a_part(self, samples: Any) -> Any:
         """What fails on a part is tried on the whole batch, and raises there if it is a real fault."""

@@ -48,7 +48,9 @@ class Joining:
 
     def add(self, outcome: Outcome) -> None:
         if (findings := self._all_findings.get(outcome.head.shape)) is None:
-            raise Objection(SOMETHING_NEW)
+            raise Objection(
+                "the loss is compiled, which hides its divisor" if outcome.head.is_opaque else SOMETHING_NEW
+            )
         self.findings, self._example, known = findings, outcome.values, findings["rules"]
         leaves = self._leaves = trees.leaves(outcome.values, known)
         if not known.keys() >= leaves.keys():

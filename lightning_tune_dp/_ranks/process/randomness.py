@@ -136,10 +136,30 @@ def state_of(generator: Any) -> bytes:
         return pickle.dumps(ctypes.string_at(state.data_ptr(), len(state)), 4)
     if isinstance(generator, np.random.Generator):
         return pickle.dumps(generator.bit_generator.state, 4)
+    if generator is np.random:
+        return _state_of_numpy()
     return pickle.dumps(generator.getstate() if hasattr(generator, "getstate") else generator.get_state(False), 4)
 
 
+_last_of_numpy: dict[bytes, bytes] = {}
+
+
+def _state_of_numpy() -> bytes:
+    """Asking for it takes as long as a small layer, so the answer is kept while the generator's memory is the same."""
+    source = np.random.get_bit_generator()
+    memory = ctypes.string_at(source.ctypes.state_address, 4 * 625) if type(source) is np.random.MT19937 else b""
+    if memory not in _last_of_numpy:
+        state = np.random.get_state(False)
+        if state["has_gauss"] or not memory:  # a normal number that is kept for the next draw is not in that memory
+            return pickle.dumps(state, 4)
+        _last_of_numpy.clear()
+        _last_of_numpy[memory] = pickle.dumps(state, 4)
+    return _last_of_numpy[memory]
+
+
 def set_state(generator: Any, pickled: bytes) -> None:
+    if generator is np.random:
+        _last_of_numpy.clear()
     if isinstance(state := pickle.loads(pickled), bytes):
         state = torch.frombuffer(bytearray(state), dtype=torch.uint8)
     if isinstance(generator, torch.device):
