@@ -7,6 +7,7 @@ import torch
 import torchmetrics
 from torch import nn
 from torch.nn import functional
+from torch.nn.utils import prune
 from torch.utils.checkpoint import checkpoint
 
 from tests.models import Regression
@@ -60,11 +61,11 @@ def masked(logits, labels, batch):
 
 def rarely_ignored(logits, labels, batch):
     """No rehearsal has one of those rows."""
-    return functional.cross_entropy(logits, labels.masked_fill(batch[2] % 16 > 12, -100))
+    return functional.cross_entropy(logits, labels.masked_fill(batch[2] % 64 // 3 == 15, -100))
 
 
 def rarely_masked(logits, labels, batch):
-    return each_loss(logits, labels)[batch[2] % 16 < 13].mean()
+    return each_loss(logits, labels)[batch[2] % 64 // 3 != 15].mean()
 
 
 def two_divisors(logits, labels, batch):
@@ -82,7 +83,7 @@ with_loss(
 )
 with_loss("Masked", STEP, masked)
 with_loss("RarelyIgnored", STEP, rarely_ignored)
-with_loss("RarelyMasked", CALLS, rarely_masked)
+with_loss("RarelyMasked", STEP, rarely_masked)
 with_loss("TwoDivisors", CALLS, two_divisors)
 with_loss("Root", CALLS, lambda logits, labels, _: each_loss(logits, labels).mean().sqrt())
 with_loss("Dice", CALLS, dice)
@@ -91,6 +92,65 @@ with_loss(
     "Hardest", CALLS, lambda logits, labels, _: each_loss(logits, labels).topk(min(10, len(labels))).values.mean()
 )
 with_loss("Ranking", CALLS, lambda logits, labels, _: (logits[:, :1] - logits[:, 1]).sigmoid().mean())
+
+
+def per_task(logits, labels, batch):
+    known = (batch[2][:, None] + torch.arange(3, device=logits.device)) % 16 < 14
+    return ((logits.square() * known).sum(0) / known.sum(0)).mean()
+
+
+with_loss("PerTask", CALLS, per_task)
+with_loss("FirstEight", CALLS, lambda logits, labels, _: each_loss(logits, labels)[:8].mean())
+
+
+@takes(CALLS)
+class Ramped(Classifier):
+    def criterion(self, logits, labels, batch):
+        return (
+            super().criterion(logits, labels, batch) + max(self.global_step - 4, 0) * logits.mean(0).square().sum() / 9
+        )
+
+
+@takes(CALLS, "reads logged values")
+class ReadsItsLog(Classifier):
+    def criterion(self, logits, labels, batch):
+        self.log("mean", logits.mean())
+        self.kept.append(self.trainer.callback_metrics["mean"].item())
+        return super().criterion(logits, labels, batch)
+
+
+@takes(CALLS, "BatchNorm")
+class Prototypes(Classifier):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.prototypes = nn.BatchNorm1d(3, affine=False).double(), nn.Parameter(torch.randn(3, 3).double())
+
+    def criterion(self, logits, labels, batch):
+        return super().criterion(logits @ self.norm(self.prototypes), labels, batch)
+
+
+@takes(CALLS, "the logged `kinds`")
+class CountsKinds(Classifier):
+    def loss(self, batch):
+        self.log("kinds", float(len(batch[2].clamp(max=44).unique())), on_epoch=True)
+        return super().loss(batch)
+
+
+@takes(CALLS, "frequencies")
+class ByFrequency(Classifier):
+    def __init__(self):
+        super().__init__()
+        self.table = nn.Embedding(12, 4, scale_grad_by_freq=True).double()
+
+    def loss(self, batch):
+        return self.net(self.table(batch[2] % 12)).square().mean()
+
+
+@takes(CALLS)
+class Pruned(Classifier):
+    def on_train_start(self):
+        for layer in (self.net[0], self.net[-1]):
+            prune.l1_unstructured(layer, "weight", 0.3)
 
 
 @takes(STEP)
@@ -191,11 +251,15 @@ class Bookkeeping(Classifier):
         self.group = torchmetrics.MetricCollection(
             [kind("multiclass", num_classes=3) for kind in (torchmetrics.Recall, torchmetrics.AUROC)]
         )
+        self.hits, self.wide = (torchmetrics.Accuracy("multiclass", num_classes=3) for _ in range(2))
         self.worst = torchmetrics.MaxMetric()
 
     def criterion(self, logits, labels, batch):
         loss = super().criterion(logits, labels, batch)
         self.log("score", self.score(logits, labels), on_epoch=True)
+        self.log("halved", self.hits(logits, labels).mul_(0.5))
+        self.wide.update(logits[..., None].expand(-1, -1, 400), labels[:, None].expand(-1, 400))
+        self.log("wide", self.wide, on_step=False, on_epoch=True)
         self.log("score object", self.score, on_step=True, on_epoch=True)
         self.group.update(logits, labels)
         self.worst(loss)

@@ -37,7 +37,7 @@ def test_a_step(name, ranks, size):
 @pytest.mark.parametrize("size", [None, 8])
 def test_rank_0_does_well_under_all_of_the_work(name, size):
     mixin, way, _ = STEPS[name]
-    assert_exact(training(mixin, lambda: loader(1024, 64), max_epochs=1), way, 2, in_pieces(size), most_work=0.8)
+    assert_exact(training(mixin, lambda: loader(2048, 32), max_epochs=1), way, 2, in_pieces(size), most_work=0.8)
 
 
 @pytest.mark.parametrize("name", ["ByClass", "Masked", "RarelyMasked", "LateTerm", "Summed"])
@@ -71,6 +71,20 @@ class NormalizedDice(Normalized):
 @pytest.mark.parametrize(("ranks", "size"), [(3, None), (2, "auto")])
 def test_batchnorm_sees_the_whole_batch(mixin, way, ranks, size):
     assert_exact(training(mixin, lambda: loader(52, 16)), way, ranks, in_pieces(size))  # the last leaves a rank idle
+
+
+def test_batchnorm_over_rows_of_which_a_rank_has_none():
+    class Model(Classifier):
+        def __init__(self):
+            super().__init__()
+            self.norm = nn.BatchNorm1d(4).double()
+
+        def loss(self, batch):
+            x, chosen = batch[0].clone(), (batch[2] < 32) | (batch[2] % 16 < 8)
+            x[chosen] = self.norm(x[chosen])
+            return self.net(x).square().mean()
+
+    assert_exact(training(Model), STEP)
 
 
 def test_batchnorm_and_dropout_in_divided_calls_do_not_depend_on_the_ranks():
@@ -161,6 +175,30 @@ def padded(samples):
 def mixed(samples):
     x, *rest = default_collate(samples)
     return x.lerp(x.roll(1, 0), np.random.rand()), *rest
+
+
+def popping(samples):
+    return torch.stack([each.pop("x") for each in samples]), None, None
+
+
+class Counting:
+    calls = 0
+
+    def __call__(self, samples):
+        self.calls += 1
+        x, *rest = default_collate(samples)
+        return x / self.calls, *rest
+
+
+def test_a_collate_fn_that_counts_its_calls_in_a_worker():
+    assert_exact(training(Classifier, lambda: loader(64, 16, collate_fn=Counting(), num_workers=1)), CALLS)
+
+
+def test_a_collate_fn_that_takes_its_samples_apart():
+    program = training(
+        Classifier, lambda: DataLoader([{"x": x} for x, *_ in rows(64)], 16, collate_fn=popping), max_epochs=1
+    )
+    assert_exact(program, STEP)
 
 
 class Pooling(Classifier):

@@ -37,7 +37,8 @@ OF_LIGHTNING = {
     "_num_nodes_flag _parallel_devices checkpoint_io",
     "trainer._checkpoint_connector": "_loaded_checkpoint _select_ckpt_path",
     "trainer._data_connector": "_datahook_selector",
-    "trainer._logger_connector": "_current_fx _first_loop_iter on_batch_end on_epoch_end",
+    "trainer._logger_connector": "_callback_metrics _current_fx _first_loop_iter _logged_metrics "
+    "_progress_bar_metrics on_batch_end on_epoch_end",
     "trainer._signal_connector": "_original_handlers _sigterm_notifier_fn received_sigterm",
     "trainer.fit_loop": f"_last_train_dl_reload_epoch _load_combined_loader_states _restarting {LOADING}",
     "trainer.fit_loop._combined_loader": "_flattened _iterator _limits _mode",

@@ -18,8 +18,13 @@ from lightning_tune_dp._ranks.internals import torch_internals
 class PieceLoading:
     """For one loader."""
 
-    def __init__(self, noise: Noise, name: object, foresee: Callable[[int], list[range]], *, pins_noise: bool) -> None:
-        """`foresee` tells which parts of a batch of so many samples this rank is likely to want."""
+    def __init__(
+        self, noise: Noise, name: object, foresee: Callable[[int, bool], list[range]], *, pins_noise: bool
+    ) -> None:
+        """`foresee` tells which parts of a batch of so many samples this rank is likely to want.
+
+        Its second argument says whether torch collates them.
+        """
         self._noise, self._name, self._foresee, self._pins_noise = noise, name, foresee, pins_noise
         self._ordered: deque[Order] = deque()
         """Those whose pieces have not come out of the loader yet."""
@@ -37,7 +42,7 @@ class PieceLoading:
     def order(self, indices: Any, position: int) -> Order:
         """Without workers nothing is gained by loading before the step has chosen its way."""
         items = list(indices) if self._maker.lists_samples else [indices]
-        spans = self._foresee(len(items)) if self._loader.num_workers else []
+        spans = self._foresee(len(items), self._maker.is_certain) if self._loader.num_workers else []
         self._ordered.append(self._order(items, spans, position))
         return self._ordered[-1]
 

@@ -123,11 +123,13 @@ class PieceMaker(Dataset[Any]):
 
     def _samples(self, items: Sequence[Any], span: range) -> Any:
         own, dataset = items[span.start : span.stop], self._loader.dataset
-        if isinstance(items, Samples):  # `collate_fn` may `pop`, and the batch may be cut again
-            return [copy.copy(each) if isinstance(each, dict | list) else each for each in own]
-        if not self._is_batched:
+        if not (self._is_batched or isinstance(items, Samples)):
             return dataset[own if self.lists_samples else own[0]]
-        return fetch(own) if (fetch := getattr(dataset, "__getitems__", None)) else [dataset[index] for index in own]
+        if not isinstance(items, Samples):
+            own = fetch(own) if (fetch := getattr(dataset, "__getitems__", None)) else [dataset[index] for index in own]
+        if self.is_certain or not isinstance(own, list):
+            return own
+        return [copy.copy(each) if isinstance(each, dict | list) else each for each in own]  # `collate_fn` may `pop`
 
     def _for_a_rehearsal(self, order: Order) -> list[Collated] | str:
         """The first span is the others together. Its samples must have the same augmentation as theirs."""

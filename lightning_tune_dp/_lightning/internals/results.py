@@ -51,3 +51,8 @@ def set_batch(trainer: Trainer, batch: Any) -> None:
 
 def set_batch_size(trainer: Trainer, size: int) -> None:
     assign(active(trainer), "batch_size", size)
+
+
+def logged_so_far(trainer: Trainer) -> tuple[object, list[str]]:
+    """The object behind `callback_metrics` and its like, and their attributes on it."""
+    return trainer._logger_connector, ["_callback_metrics", "_logged_metrics", "_progress_bar_metrics"]

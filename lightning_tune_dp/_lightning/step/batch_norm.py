@@ -55,12 +55,12 @@ class _Redirecting(torch.overrides.TorchFunctionMode):
 
     def _normalize(self, batch: torch.Tensor, running_mean: Any, running_var: Any, **options: Any) -> Any:
         wide = batch.to(torch.promote_types(batch.dtype, torch.float32))
-        variance, mean = torch.var_mean(wide, [0, *range(2, batch.ndim)], correction=0)
+        axes = [0, *range(2, batch.ndim)]
+        variance, mean = torch.var_mean(wide, axes, correction=0) if batch.numel() else [wide.sum(axes)] * 2
         mean, variance, count = self._statistics(mean, variance, batch.numel() // batch.shape[1])
         if running_mean is not None and count is not None:
-            running_mean.data.lerp_(mean.detach().to(running_mean.dtype), options["momentum"])
-            unbiased = (variance * count / (count - 1)).detach()
-            running_var.data.lerp_(unbiased.to(running_var.dtype), options["momentum"])
+            for running, new in ((running_mean, mean), (running_var, variance * count / (count - 1))):
+                running.data.lerp_(new.detach().where(count > 1, running).to(running.dtype), options["momentum"])
         shape, scale = (-1, *[1] * (batch.ndim - 2)), (variance + options["eps"]).rsqrt().to(wide.dtype)
         scale = scale if options["weight"] is None else scale * options["weight"]
         result = (wide - mean.to(wide.dtype).view(shape)) * scale.view(shape)
@@ -86,6 +86,7 @@ def of_all_ranks(team: Team, *, counts: bool = True) -> Statistics:
         mean = mean.double()
         own = torch.cat([mean, variance + mean * mean, mean.new_ones(1)]) * (count * counts)
         sums, squares, total = _Summed.apply(team, own).split(len(mean))
+        total = total.clamp(min=1)
         mean = sums / total
         return mean, (squares / total - mean * mean).clamp(min=0), total
 
@@ -97,16 +98,23 @@ class OfTheFirstRun:
 
     def __init__(self) -> None:
         self._found: list[tuple[torch.Tensor, torch.Tensor]] = []
-        self._calls = 0
+        self._counts: list[list[int]] = []
 
     def start_run(self) -> None:
-        self._calls = 0
+        self._counts.append([])
+
+    def counts_add_up(self) -> bool:
+        """Rows that every part has, such as prototypes, would count once for each."""
+        whole, *parts = self._counts
+        return all(len(each) == len(whole) for each in parts) and whole == list(map(sum, zip(*parts, strict=True)))
 
     def __call__(self, mean: torch.Tensor, variance: torch.Tensor, count: int) -> tuple[Any, Any, None]:
-        if self._calls == len(self._found):  # a few rows may be nearly equal, which would magnify all rounding
+        if (call := len(self._counts[-1])) == len(
+            self._found
+        ):  # a few rows may be nearly equal, which would magnify all rounding
             self._found.append((mean.detach(), (variance + variance.mean()).detach()))
-        self._calls += 1
-        return *self._found[self._calls - 1], None
+        self._counts[-1].append(count)
+        return *self._found[call], None
 
 
 def bookmark(layers: Iterable[Any]) -> Callable[[], None]:

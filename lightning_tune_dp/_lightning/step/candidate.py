@@ -62,7 +62,7 @@ class Candidate:
         if self._parts.loss_weight is not None and self.reach.stage != "predict":
             values["weight"] = loss_weight.of(self._parts.loss_weight, piece.batch)
         if task.shows_shapes:
-            values["shapes"] = [list(each.shape) for each in list(trees.tensors(piece.batch).values())[:1]]
+            values["shapes"] = {str(path): list(each.shape) for path, each in trees.tensors(piece.batch).items()}
         divisors: list[Any] = []
         with self._held.holding(divisors, passes_on=passes_on) as calls:
             batch = transfer.run(self._parts.trainer, piece.batch, task.loader)

@@ -14,10 +14,13 @@ from lightning_tune_dp._lightning.effects.reach import Reach
 from lightning_tune_dp._lightning.step.rehearsal import trees
 from lightning_tune_dp._lightning.step.rehearsal.leaving_no_trace import Objection
 from lightning_tune_dp._ranks.internals import torchmetrics_internals as internals
+from lightning_tune_dp._ranks.internals.autograd_internals import version_of
 from lightning_tune_dp._upstream import Seam, replaced
 
 Calls = dict[str, dict[str, Any]]
 """Each under a name that a message can use. It has its method, and its arguments or what it adds to a metric."""
+_LARGE_ROW = 1024
+"""Smaller arguments travel, since a metric may look at all of them, as to tell logits from probabilities."""
 
 
 class Held:
@@ -25,7 +28,7 @@ class Held:
         self._reach = reach
         self._twins: dict[str, Any] = {}
         self._calls: Calls = {}
-        self._results: dict[int, tuple[Any, tuple[Any, ...]]] = {}
+        self._results: dict[int, tuple[Any, int, tuple[Any, ...]]] = {}
         """What a metric's `forward` has returned for the piece. Logged as it is, it stands for the batch's value."""
         self._is_inside = False
 
@@ -62,8 +65,8 @@ class Held:
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _log(self, _: Any, name: str, value: Any, *args: Any, **options: Any) -> None:
         call = {"method": "log", "name": name, "args": args, "options": options}
-        if (result := self._results.get(id(value))) is not None:
-            call["result"] = result[1]
+        if (result := self._results.get(id(value))) is not None and version_of(value) == result[1]:
+            call["result"] = result[2]
         else:
             call["value"] = value.detach().clone() if isinstance(value, torch.Tensor) else value
         self._note(f"the logged `{name}`", call)
@@ -77,7 +80,8 @@ class Held:
         if method in ("compute", "reset"):
             raise Objection(f"it calls `{name}.{method}`")
         call: dict[str, Any] = {"method": method, "name": name}
-        earlier, by_state = len(divisors), _only_adds_up(self._metrics()[name])
+        is_large = any(each.ndim and each[:1].numel() > _LARGE_ROW for each in trees.tensors((args, options)).values())
+        earlier, by_state = len(divisors), is_large and _only_adds_up(self._metrics()[name])
         with replaced(self, "_is_inside", True):
             result = getattr(self._twin(name), method)(*args, **options) if by_state or method == "forward" else None
             if by_state:
@@ -93,7 +97,9 @@ class Held:
             result = real(*args, **options) if passes_on else result
         del divisors[earlier:]
         key = self._note(f"what `{name}` is given", call)
-        self._results |= {id(each): (each, (key, *path)) for path, each in trees.tensors(result).items()}
+        self._results |= {
+            id(each): (each, version_of(each), (key, *path)) for path, each in trees.tensors(result).items()
+        }
         return result
 
     def _twin(self, name: str) -> Any:

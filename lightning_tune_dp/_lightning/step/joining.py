@@ -109,7 +109,9 @@ class Joining:
                 divisor == 0 or (divisor == 1 and loss == 0) for divisor, loss in zip(divisors, losses, strict=True)
             ):
                 raise Objection("a part of its batch has nothing to learn from")  # its divisor may have been clamped
-        return signatures.pop()[0]
+        # A term whose factor was zero has not been rehearsed.
+        zeros = [path for path, column in self._columns.items() if path[0] == "fixed" and column[0] == 0]
+        return _number_for((signatures.pop()[0], *zeros))
 
     def _agree(self, fits: list[Rule], column: Sequence[Any]) -> bool:
         """As far as the host can tell."""

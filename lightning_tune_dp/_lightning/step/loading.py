@@ -110,7 +110,9 @@ class Loading:
         stages = {trainer.fit_loop: "train", trainer.test_loop: "test", trainer.predict_loop: "predict"}
         plan, (rank, ranks) = parts.plans[stages.get(loop, "validation")], (parts.call.rank, parts.call.world_size)
 
-        def foresee(samples: int) -> list[range]:
+        def foresee(samples: int, is_collated_by_torch: bool) -> list[range]:
+            if not (is_collated_by_torch or plan.findings):  # a worker's `collate_fn` may count its calls
+                return [range(samples)]
             number = trainer.fit_loop.epoch_loop.total_batch_idx + 2 if training else plan.next_try
             spans = parts.spans(samples, ranks if training else 1, training=training)
             return dealing.own_or_stand_in(spans, rank * training) if plan.tries_the_step(number) else [range(samples)]

@@ -51,7 +51,7 @@ class Step:
         self._reach, self._team, self._plan = candidate.reach, calls.team, parts.plans[candidate.reach.stage]
         self._is_auto = parts.piece_size is not None and parts.piece_size.is_automatic
         self._is_due = candidate.is_new or self._plan.is_due(number)
-        self._is_rehearsed = self._can_go_back = self._lightning_has_it = False
+        self._is_rehearsed = self._has_met_something_new = self._can_go_back = self._lightning_has_it = False
         self._placeholder: Any = torch.empty(batch.samples, 0)
         """What Lightning takes for a batch that the step loads by itself. It weighs logged values by its length."""
         self._for_the_hooks: Any = None
@@ -64,7 +64,7 @@ class Step:
         first_size = self._size
         while True:
             if self._is_due and not self._is_rehearsed and self._may_be_divided():
-                self._rehearsal.run(self._task, self._size)
+                self._rehearse()
                 self._is_rehearsed = True
             is_divided = self._may_be_divided()
             with ExitStack() as self._try:
@@ -92,6 +92,13 @@ class Step:
     def _spans(self) -> list[list[range]]:
         """For each rank."""
         return self._parts.spans(self._batch.samples, self._sharers.size, training=self._candidate.is_training)
+
+    def _rehearse(self) -> None:
+        """The thorough ones are the first, those that a step has called for, and those at steps 4, 16, 64 and so on."""
+        number = self._number
+        is_thorough = not self._plan.signatures or self._has_met_something_new or number == self._plan.next_try
+        is_thorough |= number.bit_count() == 1 and number.bit_length() % 2 == 1
+        self._rehearsal.run(self._task, self._size, self._size or len(self._spans()[0][0]), is_thorough=is_thorough)
 
     def _may_be_divided(self) -> bool:
         return not self._lightning_has_it and self._plan.tries_the_step(self._number) and self._has_parts()
@@ -202,8 +209,9 @@ class Step:
             raise Objection("it draws random numbers")
         if not self._plan.runs_in_sequence and len(reach.woken) > self._awake:
             raise Objection(SOMETHING_NEW)
-        if not self._plan.runs_in_sequence and (changes := self._candidate.glance.changes()):
-            raise Objection(f"it changes `{changes[0].place.name}`")
+        for change in () if self._plan.runs_in_sequence else self._candidate.glance.changes():
+            if not change.is_of_a_metric:  # a collection takes notes when it is read
+                raise Objection(f"it changes `{change.place.name}`")
         joining.add(outcome)
         return outcome
 
@@ -330,7 +338,7 @@ class Step:
         elif self._is_rehearsed:
             self._plan.wait(troubles[0].cause, self._number)
         else:
-            self._is_due = True
+            self._is_due = self._has_met_something_new = True
 
 
 @contextmanager

@@ -26,16 +26,18 @@ def of_the_step(parts: Parts, plan: Plan, batch: Batch, spans: list[list[range]]
 
 
 def of_the_calls(parts: Parts, calls: Calls, cause: str, spans: list[list[range]]) -> None:
-    """A single piece, as of a short last batch, is not worth a word."""
-    if not cause or sum(map(len, spans)) == 1 or not (parts.notices.is_new("calls") or parts.notices.is_new("nothing")):
+    """A single piece, as of a short last batch, is not worth a warning."""
+    if not (parts.notices.is_new("calls") or parts.notices.is_new("nothing")):
         return
+    is_one_piece = sum(map(len, spans)) == 1
+    cause = cause or "the batch has too few samples"
     if calls.divided_now:
         names, share = listed(list(calls.divided_now)), calls.share_of_the_weights()
         parts.notices.say(
             "calls", f"Dividing the calls of {names} ({share:.0%} of the weights), not the step, since {cause}."
         )
         _of_noise(parts, has_some=calls.has_dropout)
-    elif parts.notices.is_new("calls") and (calls.cause or not calls.has_had_too_few_rows):
+    elif not is_one_piece and parts.notices.is_new("calls") and (calls.cause or not calls.has_had_too_few_rows):
         reason = (
             "the calls of a sharded model cannot be divided" if parts.sharded else calls.cause or "it calls no layer"
         )

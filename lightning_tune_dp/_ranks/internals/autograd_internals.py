@@ -57,26 +57,24 @@ def version_of(tensor: torch.Tensor) -> int:
 
 
 def trained_slots(module: nn.Module) -> dict[Slot, torch.Tensor]:
-    tables = ((layer, layer._parameters) for layer in module.modules())
-    return {
-        (layer, name): each
-        for layer, table in tables
-        for name, each in table.items()
-        if each is not None and each.requires_grad
-    }
+    """Its parameters that get a gradient, and the weights that its own hooks have just computed, as for pruning."""
+    tables = [*((layer, layer._parameters) for layer in module.modules()), (module, vars(module))]
+    found = ((layer, str(name), each) for layer, table in tables for name, each in list(table.items()))
+    return {(layer, name): each for layer, name, each in found if isinstance(each, torch.Tensor) and each.requires_grad}
 
 
 @contextmanager
 def with_parameters(slots: Mapping[Slot, torch.Tensor]) -> Iterator[None]:
     """As `functional_call` does, which would run the module's own hooks a second time."""
-    before = {(layer, name): layer._parameters[name] for layer, name in slots}
+    tables: list[Any] = [layer._parameters if name in layer._parameters else vars(layer) for layer, name in slots]
+    before = [table[name] for table, (_, name) in zip(tables, slots, strict=True)]
     try:
-        for (layer, name), each in slots.items():
-            layer._parameters[name] = each  # type: ignore[assignment]
+        for table, ((_, name), each) in zip(tables, slots.items(), strict=True):
+            table[name] = each
         yield
     finally:
-        for (layer, name), own in before.items():
-            layer._parameters[name] = own
+        for table, (_, name), own in zip(tables, slots, before, strict=True):
+            table[name] = own
 
 
 def settings_of(layers: Sequence[nn.Module]) -> list[dict[str, Any]]:

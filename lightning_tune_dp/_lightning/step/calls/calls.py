@@ -45,6 +45,7 @@ class Calls:
         self.is_due = self.has_dropout = self.has_had_too_few_rows = False
         self._parts, self._reach, self._model = parts, reach, parts.trainer.lightning_module
         self._verdicts: dict[tuple[Any, ...], _Verdict] = {}
+        self._seen_with_many: set[tuple[Any, ...]] = set()
         self._is_inside = self._are_apart = False
         self._first: int | None = None
 
@@ -125,8 +126,11 @@ class Calls:
         if verdict and (verdict.is_settled or verdict.number == self._number or not self.is_due):
             return verdict.cut
         cut, objection = None, None
+        share = self._piece_size / self._samples if self._piece_size else 1 / self.team.size
         try:
-            cut = cuts.rehearse(self._parts, self._reach, call, self._piece_size)
+            cut = cuts.rehearse(
+                self._parts, self._reach, call, self._piece_size, share * (key not in self._seen_with_many)
+            )
         except Objection as raised:
             objection = raised.with_traceback(None)
         sums = [float(each.detach().double().abs().nansum()) for each in call.tensors.values() if not each.is_complex()]
@@ -139,6 +143,7 @@ class Calls:
             objections = [Objection("is given other values on each rank")]
         if objections:
             self.cause = self.cause or f"`{call.name}` {objections[0]}"
+        self._seen_with_many |= set() if objections else {key}
         is_settled = any(not isinstance(each, Inconclusive) for each in objections)
         verdict = self._verdicts[key] = _Verdict(self._number, None if objections else cut, is_settled)
         return verdict.cut

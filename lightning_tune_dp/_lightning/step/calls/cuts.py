@@ -1,5 +1,6 @@
 """The rehearsal of a layer's call, with the arguments that the step has just given it."""
 
+import math
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing
@@ -20,6 +21,7 @@ from lightning_tune_dp._lightning.step.rehearsal import calm, graph, rules, tree
 from lightning_tune_dp._lightning.step.rehearsal.leaving_no_trace import (
     Inconclusive,
     Objection,
+    many_rows,
     spans_to_try,
     tries,
     undone,
@@ -87,14 +89,20 @@ class _Run(NamedTuple):
     gradients: torch.Tensor | None
 
 
-def rehearse(parts: Parts, reach: Reach, call: LayerCall, piece_size: int | None) -> Cut:
-    """Raises an `Objection` unless the call's outputs are rows that follow from rows of its inputs."""
+def rehearse(parts: Parts, reach: Reach, call: LayerCall, piece_size: int | None, share: float) -> Cut:
+    """Raises an `Objection` unless the call's outputs are rows that follow from rows of its inputs.
+
+    `share` is the part of the rows that a rank runs at a time, or 0 if no second look with many rows is needed.
+    """
     with closing(Watch({call.name: call.layer}, is_kept_by_lightning(parts.trainer))) as watch:
         watch.logs = reach.logs
         first: Objection | None = None
         for axes in _guesses(call):
             try:
-                return _where_it_fits(parts, watch, call, axes, piece_size)
+                cut, rows = _where_it_fits(parts, watch, call, axes, piece_size), call.rows(axes) or 2
+                if many := many_rows(rows, math.ceil(rows * share)):
+                    _if_it_fits(parts, watch, call, axes, many)
+                return cut
             except Objection as objection:
                 first = first or objection.with_traceback(None)
         raise first or Inconclusive("has too few rows")
@@ -128,6 +136,15 @@ def _where_it_fits(parts: Parts, watch: Watch, call: LayerCall, axes: Axes, piec
     return _judge(watch, call, axes, _run_all(parts, watch, call, axes, *last))
 
 
+def _if_it_fits(parts: Parts, watch: Watch, call: LayerCall, axes: Axes, rows: int) -> None:
+    try:
+        with torch.no_grad():
+            _judge(watch, call, axes, _run_all(parts, watch, call._replace(parameters={}), axes, rows, False))
+    except Exception as error:
+        if not memory.ran_out(error):
+            raise
+
+
 def _run_all(parts: Parts, watch: Watch, call: LayerCall, axes: Axes, rows: int, with_gradients: bool) -> list[_Run]:
     device, statistics, runs = parts.call.device, batch_norm.OfTheFirstRun(), []
     is_autocast, writes = torch.is_autocast_enabled(device.type), [len(log.writes) for log in watch.logs]
@@ -150,6 +167,8 @@ def _run_all(parts: Parts, watch: Watch, call: LayerCall, axes: Axes, rows: int,
             written = [log.node.name for log, count in zip(watch.logs, writes, strict=False) if len(log.writes) > count]
             if changed := [each.place.name for each in changes] + written:
                 raise Inconclusive(f"changes `{changed[0]}`")
+    if not statistics.counts_add_up():
+        raise Objection("has a BatchNorm whose rows are not the call's")
     return runs
 
 
@@ -182,6 +201,8 @@ def _run_one(call: LayerCall, copies: dict[int, torch.Tensor], with_gradients: b
             result = call.run(copies)
             if noise.has_combined_ranks:
                 raise calm.CombinesRanksError
+            if noise.scales_by_frequency:
+                raise Objection("has gradients that relate its rows")
             outputs = {path: each for path, each in trees.tensors(result).items() if each.requires_grad}
             _check_graph(list(outputs.values()), trained)
             sketch = _gradients(call, list(outputs.values()), trained) if with_gradients and outputs else None

@@ -36,6 +36,9 @@ class Calm(internals.TorchDispatchMode):
         self.dropped = 0
         """How many elements dropout was given. Masks that all samples share do not add up from parts."""
         self.has_combined_ranks = False
+        self.looks_for_repeats = False
+        """A few samples may have none, so that a count of distinct values would pass for a sum."""
+        self.scales_by_frequency = False
 
     @contextmanager
     def kept(self) -> Iterator[None]:
@@ -49,6 +52,8 @@ class Calm(internals.TorchDispatchMode):
     def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = internals.name_of(operation), kwargs or {}
         self.has_combined_ranks |= name.startswith(_COMBINING)
+        self.looks_for_repeats |= "unique" in name
+        self.scales_by_frequency |= name == "aten::embedding" and args[3:4] == (True,)
         if name in ("aten::bernoulli_", "aten::native_dropout") and args[1:3] != (0, False):
             self._note(args[0])
             if name == "aten::bernoulli_":

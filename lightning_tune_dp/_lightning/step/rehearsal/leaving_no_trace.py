@@ -45,7 +45,7 @@ def undone(watch: Watch, *, with_weights: bool = True) -> Iterator[Record]:
 
 def spans_to_try(rows: int) -> list[range]:
     """All of a few rows, and two parts of unequal size. Code such as `squeeze()` is spared a single row."""
-    first = 2 if rows > 3 else 1
+    first = max(2, 2 * rows // 7) if rows > 3 else 1
     return [range(rows), range(first), range(first, rows)]
 
 
@@ -54,3 +54,12 @@ def tries(rows: int, piece_size: int | None) -> list[tuple[int, bool]]:
     most = min(rows, 7)
     with_gradients = [(most, True)] if most <= 2 * (piece_size or most) else []
     return [*with_gradients, *((count, False) for count in sorted({most, min(most, 3), 2}, reverse=True))]
+
+
+def many_rows(rows: int, at_a_time: int, times: int = 4) -> int | None:
+    """For a second look, which shows the hardest ten samples or a rare mask. None if it would show nothing new.
+
+    It keeps no activations, and so has room for several times the rows of a training pass.
+    """
+    many = min(rows, times * at_a_time)
+    return many if many > 7 else None

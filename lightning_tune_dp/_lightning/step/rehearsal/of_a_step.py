@@ -11,7 +11,7 @@ from lightning_tune_dp._lightning.data.pieces import Piece
 from lightning_tune_dp._lightning.effects import tripwires
 from lightning_tune_dp._lightning.effects.metric_objects import Share
 from lightning_tune_dp._lightning.effects.reach import Reach
-from lightning_tune_dp._lightning.internals import sending
+from lightning_tune_dp._lightning.internals import results, sending
 from lightning_tune_dp._lightning.step import batch_norm, loss_weight
 from lightning_tune_dp._lightning.step.candidate import LOSS, SAMPLES, WEIGHT, Candidate, Outcome, Task
 from lightning_tune_dp._lightning.step.parts import Parts
@@ -35,7 +35,7 @@ class Passed(NamedTuple):
 
 class _Run(NamedTuple):
     outcome: Outcome
-    dropped: int
+    noise: calm.Calm
     nodes: int
     gradients: torch.Tensor | None
 
@@ -62,10 +62,15 @@ def rehearse(setting: Setting, pieces: list[Piece]) -> Passed:
     losses = [float(run.outcome.values["loss"]) for run in runs] if candidate.is_training else [1, 2]
     if not all(map(math.isfinite, losses)) or len(set(losses)) == 1:
         raise Inconclusive("its loss is the same for all samples, or is not finite")
-    if whole.dropped != sum(run.dropped for run in rest):
+    if whole.noise.dropped != sum(run.noise.dropped for run in rest):
         raise Objection("its samples share a dropout mask")
+    if whole.noise.scales_by_frequency:
+        raise Objection("an embedding scales its gradient by the batch's frequencies")
     tolerance = rules.tolerance_for([*candidate.reach.parameters.values(), whole.outcome.loss])
     found, divisors = _rules_for([run.outcome for run in runs], tolerance)
+    for path, fits in found.items() if whole.noise.looks_for_repeats else ():
+        if fits == [SUM] and (path[0] in ("appended", "output") or path[-1] == "value"):
+            raise Objection(complaint_about(path))
     factors = [1.0] * len(rest)
     if candidate.is_training and (rule := found[LOSS][0]) != SUM:
         factors = [each / sum(divisors[rule[1]]) for each in divisors[rule[1]]]
@@ -80,7 +85,7 @@ def rehearse(setting: Setting, pieces: list[Piece]) -> Passed:
         "must_read": _must_be_read(whole.outcome, found),
         "graph_has_one_size": len({run.nodes for run in runs}) == 1,
     }
-    return Passed(whole.outcome.head.shape, findings, whole.dropped > 0)
+    return Passed(whole.outcome.head.shape, findings, whole.noise.dropped > 0)
 
 
 # Running
@@ -119,6 +124,8 @@ def _run_all(setting: Setting, pieces: list[Piece]) -> list[_Run]:
                 changes = [] if piece is pieces[1] else [*record.results(), *glance.changes()]
                 if changed := [each for each in changes if not (each.is_of_batch_norm or each.is_of_a_metric)]:
                     raise Inconclusive(f"it changes `{changed[0].place.name}`")
+    if not statistics.counts_add_up():
+        raise Objection("a BatchNorm's rows are not those of the batch")
     return runs
 
 
@@ -149,13 +156,13 @@ def _run_one(setting: Setting, piece: Piece, *, is_whole: bool) -> _Run:
         if noise.has_combined_ranks and not parts.sharded:
             raise calm.CombinesRanksError
         if outcome.loss is None:
-            return _Run(outcome, noise.dropped, 0, None)
+            return _Run(outcome, noise, 0, None)
         nodes, sketch = graph.operations_of(outcome.loss).total(), None
         if setting.with_gradients:
             with calm.precise(parts.call.device), _failing_on_a_part(parts):
                 outcome.loss.backward()
             sketch = graph.sketch((each.grad for each in trained), parts.call.device)
-    return _Run(outcome._replace(loss=outcome.loss.detach()), noise.dropped, nodes, sketch)
+    return _Run(outcome._replace(loss=outcome.loss.detach()), noise, nodes, sketch)
 
 
 @contextmanager
@@ -192,10 +199,15 @@ def _in_private(parts: Parts, stage: str) -> Iterator[None]:
     def refuse() -> None:
         raise Objection("it writes to a logger directly")
 
+    def refuse_to_show() -> None:
+        raise Objection("it reads logged values")
+
+    holder, names = results.logged_so_far(parts.trainer)
     name = "training_step" if stage == "train" else f"{stage}_step"
     with (
         Seam(parts.trainer.lightning_module, name).wrapped(precisely),
         tripwires.laid(vars(parts.trainer), {sending.LOGGERS: refuse} if parts.trainer.loggers else {}),
+        tripwires.laid(vars(holder), dict.fromkeys(names, refuse_to_show)),
     ):
         yield
 
@@ -228,6 +240,8 @@ def _rules_for(outcomes: list[Outcome], tolerance: float) -> tuple[dict[Path, li
 def complaint_about(path: Path) -> str:
     if path[0] in ("loss", "divisors", "fixed"):
         return NO_MEAN
+    if len(path) == 1 and path[0] in ("calls", "appended"):
+        return "what it logs or appends to depends on the samples"
     what = {"calls": "{}", "appended": "what it appends to `{}`", "output": "what it returns"}.get(
         path[0], "what `collate_fn` makes"
     )

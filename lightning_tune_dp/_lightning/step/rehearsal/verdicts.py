@@ -1,6 +1,6 @@
 """Holds a step's rehearsal in as much memory as there is, and gives all ranks the same plan from it."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -10,7 +10,13 @@ from lightning_tune_dp._lightning.step import shortage
 from lightning_tune_dp._lightning.step.candidate import Candidate, Task
 from lightning_tune_dp._lightning.step.parts import Parts
 from lightning_tune_dp._lightning.step.rehearsal import of_a_step
-from lightning_tune_dp._lightning.step.rehearsal.leaving_no_trace import Inconclusive, Objection, spans_to_try, tries
+from lightning_tune_dp._lightning.step.rehearsal.leaving_no_trace import (
+    Inconclusive,
+    Objection,
+    many_rows,
+    spans_to_try,
+    tries,
+)
 from lightning_tune_dp._lightning.step.rehearsal.of_a_step import Passed
 from lightning_tune_dp._lightning.step.team import Team
 from lightning_tune_dp._ranks.failures import memory
@@ -33,14 +39,26 @@ class Rehearsal:
             found = objection
         return self._agree(found)
 
-    def run(self, task: Task, piece_size: int | None) -> None:
-        """Every rank calls this."""
-        found: Passed | Objection
+    def run(self, task: Task, piece_size: int | None, at_a_time: int, *, is_thorough: bool) -> None:
+        """Every rank calls this. If it `is_thorough`, many samples follow the few."""
+        many = many_rows(self._batch.samples, at_a_time, 1 if self._parts.sharded else 4)
+        if self._agree(self._verdict(self._where_it_fits, task, piece_size)) and is_thorough and many:
+            self._agree(self._verdict(self._if_it_fits, task, many))
+
+    def _verdict(self, rehearse: Callable[..., Passed | None], *args: Any) -> Passed | Objection | None:
         try:
-            found = self._where_it_fits(task, piece_size)
+            return rehearse(*args)
         except Objection as objection:
-            found = objection.with_traceback(None)
-        self._agree(found)
+            return objection.with_traceback(None)
+
+    def _if_it_fits(self, task: Task, rows: int) -> Passed | None:
+        try:
+            return self._once_awake(task, rows, with_gradients=False)
+        except Exception as error:
+            if not memory.ran_out(error) or self._parts.needs_every_rank:
+                raise
+        shortage.free_memory(self._parts)
+        return None
 
     def _pieces(self, rows: int) -> list[Piece]:
         made, self._collated = self._collated or self._batch.to_try(spans_to_try(rows)), None
@@ -104,9 +122,9 @@ class Rehearsal:
                 plan.give_up(str(certain[0]))
             else:
                 plan.wait(str(objections[0]), self._number)
-        elif own is not None:
-            self._take_in(everyone[0])
-        return not objections
+        elif passed := [each for each in everyone if isinstance(each, Passed)]:
+            self._take_in(passed[0])
+        return not (objections or plan.is_settled)
 
     def _take_in(self, passed: Passed) -> None:
         """A rule counts only if it has fitted every time."""
