@@ -17,8 +17,8 @@ def main():
     options = parser.parse_args()
     ray.init(num_cpus=4, include_dashboard=False, log_to_driver=False, logging_level=logging.ERROR)
     job.hush()
-    logging.getLogger("lightning_tune_dp").setLevel(logging.WARNING)
-    logging.getLogger().addHandler(logging.NullHandler())  # the check reads our warnings, so they need no printing
+    logging.getLogger("lightning_tune_dp").setLevel(logging.INFO)
+    logging.getLogger().addHandler(logging.NullHandler())  # the check reads our lines, so they need no printing
     different = 0
     for seed in range(options.first_seed, options.first_seed + options.draws):
         try:

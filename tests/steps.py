@@ -146,6 +146,13 @@ class ByFrequency(Classifier):
         return self.net(self.table(batch[2] % 12)).square().mean()
 
 
+@takes(CALLS, "should_stop")
+class StopsItself(Classifier):
+    def loss(self, batch):
+        self.trainer.should_stop = len(batch[0]) < 16 or self.global_step == 5
+        return super().loss(batch)
+
+
 @takes(CALLS)
 class Pruned(Classifier):
     def on_train_start(self):

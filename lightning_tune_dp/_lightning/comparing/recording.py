@@ -104,7 +104,7 @@ class _Recorder(Callback):
     def __init__(self, recording: Recording, max_steps: int, nudged: bool) -> None:
         self._recording, self._max_steps, self._nudged = recording, max_steps, nudged
         self._batches = self._evaluations = self._first_step = 0
-        self._has_stepped = False
+        self._has_stepped, self._without_dropout = False, ExitStack()
 
     def _note(self, kind: str, when: str, values: Mapping[str, Any], trainer: Trainer) -> None:
         for name, value in values.items() if trainer.is_global_zero else ():
@@ -124,7 +124,7 @@ class _Recorder(Callback):
         self._recording.rounding = max(torch.finfo(kind).eps for kind in kinds or {torch.float32})
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._first_step, self._without_dropout = trainer.global_step, ExitStack()
+        self._first_step = trainer.global_step
         self._without_dropout.enter_context(Calm().kept())
         self._note_rounding(trainer)
         self._note_weights(AT_THE_START, trainer)
@@ -155,7 +155,7 @@ class _Recorder(Callback):
     on_test_end = on_validation_end
 
     def on_exception(self, *_: Any) -> None:
-        vars(self).pop("_without_dropout", ExitStack()).close()
+        self._without_dropout.close()
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self.on_exception()

@@ -62,10 +62,6 @@ class Noise:
             self.seed = randomness.seed_from_torch()
         return self.seed, self._clock(), *place
 
-    def watches(self, kind: object) -> bool:
-        self._looks[kind] += 1
-        return not self.has_drawn and self._looks[kind] <= _LOOKS
-
     @contextmanager
     def of(self, kind: str, *place: object, generators: randomness.Generators) -> Iterator[None]:
         """For work that must draw the same on whichever rank it runs."""
@@ -78,7 +74,8 @@ class Noise:
                 yield
             finally:
                 self._seedings.pop()
-            self.has_drawn |= self.watches(kind) and seeding.has_drawn()
+            self._looks[kind] += 1
+            self.has_drawn = self.has_drawn or (self._looks[kind] <= _LOOKS and seeding.has_drawn())
 
     def take_in(self, generators: randomness.Generators) -> None:
         for seeding in self._seedings:

@@ -87,10 +87,6 @@ class StrategyHooks:
         return self._ddp_kwargs.get("broadcast_buffers") is not False
 
     @property
-    def syncs_batch_norm(self) -> bool:
-        return self._layer_sync is not None
-
-    @property
     def has_communication_hook(self) -> bool:
         return self._ddp_comm_hook is not None
 

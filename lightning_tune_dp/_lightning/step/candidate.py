@@ -1,7 +1,7 @@
 """Runs a step on a part of its batch, and gathers all that it gives, logs and appends. None of that takes effect."""
 
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -64,7 +64,7 @@ class Candidate:
         if task.shows_shapes:
             values["shapes"] = {str(path): list(each.shape) for path, each in trees.tensors(piece.batch).items()}
         divisors: list[Any] = []
-        with self._held.holding(divisors, passes_on=passes_on) as calls:
+        with self._held.holding(divisors, passes_on=passes_on) as calls, self._without_stopping():
             batch = transfer.run(self._parts.trainer, piece.batch, task.loader)
             values["size"] = size_of(batch) or 1
             with nullcontext() if self.is_training else calm.Divisors(divisors):
@@ -79,6 +79,18 @@ class Candidate:
         head, extra = graph.head_of(loss), _detached(result.extra) if self._wants_outputs else {}
         values |= {"divisors": head.divisors, "fixed": head.fixed, "loss": result.loss.reshape(()), "output": extra}
         return Outcome(values, loss, head)
+
+    @contextmanager
+    def _without_stopping(self) -> Iterator[None]:
+        """A part of the batch must not decide that."""
+        trainer = self._parts.trainer
+        before = trainer.should_stop
+        try:
+            yield
+        finally:
+            after, trainer.should_stop = trainer.should_stop, before
+        if bool(after) != bool(before):
+            raise Inconclusive("it sets `trainer.should_stop`")
 
     def take_effect(self, joined: dict[str, Any]) -> None:
         if self.reach.stage != "predict":

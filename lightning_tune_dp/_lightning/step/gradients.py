@@ -9,6 +9,7 @@ were left out get a second backward pass with no gradient in it, which is all th
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from itertools import chain
 from typing import Any
 
 import torch
@@ -159,16 +160,15 @@ class Gradients:
         """
         self._is_pending = self.accumulating
         with replaced(self, "_plain_weight", None):
-            if self.accumulating or self._wrapper is None:
+            wrapper = None if self.accumulating else self._wrapper
+            comes_later = wrapper is not None and has_collectives and not wrapper.static_graph
+            if wrapper is None or comes_later:
                 run(loss)
-            elif has_collectives and not self._wrapper.static_graph:
-                run(loss)
-                agree()
-                agree = lambda: None  # noqa: E731
-                self._backward_through(self._wrapper, lambda _: None, loss)
             else:
-                self._backward_through(self._wrapper, run, loss)
-        agree()
+                self._backward_through(wrapper, run, loss)
+            agree()
+            if wrapper is not None and comes_later:
+                self._backward_through(wrapper, lambda _: None, loss)
         if self.accumulating:
             return
         self.is_stale()
@@ -226,20 +226,21 @@ class Gradients:
 
     def clear(self) -> None:
         self._is_pending = False
-        for each in self._all():
+        for each in all_parameters(self._trainer):
             each.grad = None
 
     def set_aside(self) -> "Aside":
-        return Aside(self._all())
+        return Aside(all_parameters(self._trainer))
 
     def has_hooks(self) -> bool:
         """Of the user's. They would see one rank's part of a gradient."""
-        tables = (table for each in self._all() for table in torch_internals.gradient_hooks_of(each).values())
+        tables = (
+            table
+            for each in all_parameters(self._trainer)
+            for table in torch_internals.gradient_hooks_of(each).values()
+        )
         owners = (getattr(hook, "__self__", None) for table in tables for hook in table.values())
         return any(owner is not self and owner is not self._reached for owner in owners)
-
-    def _all(self) -> list[torch.Tensor]:
-        return list(dict.fromkeys((*self._trainer.lightning_module.parameters(), *self._optimized())))
 
     def _optimized(self) -> list[torch.Tensor]:
         groups = (group for optimizer in self._trainer.optimizers for group in optimizer.param_groups)
@@ -283,6 +284,12 @@ class Gradients:
                 part = None if each.grad is None else each.grad.coalesce() * factor
                 first, *rest = (part for part in self._channel.gather(part, "averaging gradients") if part is not None)
                 each.grad = sum(rest, first).coalesce()
+
+
+def all_parameters(trainer: Trainer) -> list[torch.Tensor]:
+    """The model's, and any others that an optimizer has."""
+    groups = (group["params"] for optimizer in trainer.optimizers for group in optimizer.param_groups)
+    return list(dict.fromkeys(chain(trainer.lightning_module.parameters(), *groups)))
 
 
 def _coverable(module: nn.Module) -> dict[torch.Tensor, None]:

@@ -3,9 +3,7 @@
 from collections import Counter, defaultdict
 from contextlib import closing
 from functools import cached_property
-from itertools import chain
 
-import torch
 from torch.nn import BatchNorm1d, LazyBatchNorm1d
 
 from lightning_tune_dp._lightning.data.dealing import Dealer
@@ -89,11 +87,6 @@ class Parts:
         """The pieces of a batch, for each rank."""
         size = self.piece_size.size(training=training) if self.piece_size else None
         return self.dealer(ranks, training=training).pieces(samples, size)
-
-    def optimized_and_own(self) -> list[torch.Tensor]:
-        """The optimizers' parameters, and the model's."""
-        groups = (group["params"] for optimizer in self.trainer.optimizers for group in optimizer.param_groups)
-        return list(dict.fromkeys(chain(self.trainer.lightning_module.parameters(), *groups)))
 
     @cached_property
     def hooks(self) -> Hooks:

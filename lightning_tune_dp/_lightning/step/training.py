@@ -38,6 +38,7 @@ class Training:
         with ExitStack() as stack:
             stack.callback(self.gradients.unwrap)
             stack.callback(self._watching.close)
+            stack.callback(lambda: None if self._own_run is None else self._own_run.close())
             for seam, wrapper in (
                 (loop.epoch, self._run_epoch),
                 (loop.batch, self._run_step),
@@ -106,7 +107,7 @@ class Training:
 
     def _open_own(self, stack: ExitStack, number: int, batch: Batch | None) -> Any:
         if self._own_run is None:
-            self._own_run = self._watching.enter_context(closing(OwnRun(self._parts, self.gradients)))
+            self._own_run = OwnRun(self._parts, self.gradients)
         self._parts.noise.diverge(self._trainer.current_epoch, number)
         step = self.step = OwnStep(self._parts, self.gradients, self._own_run, number)
         return step.open(stack, batch)

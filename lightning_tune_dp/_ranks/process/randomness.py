@@ -146,7 +146,7 @@ _last_of_numpy: dict[bytes, bytes] = {}
 
 def _state_of_numpy() -> bytes:
     """Asking for it takes as long as a small layer, so the answer is kept while the generator's memory is the same."""
-    source = np.random.get_bit_generator()
+    source = np.random.get_bit_generator()  # type: ignore[attr-defined]
     memory = ctypes.string_at(source.ctypes.state_address, 4 * 625) if type(source) is np.random.MT19937 else b""
     if memory not in _last_of_numpy:
         state = np.random.get_state(False)

@@ -164,7 +164,8 @@ class OwnStep:
             output = run(*args)
         loss = output.get("loss") if isinstance(output, Mapping) else output
         for (log, *call), options in logged:
-            log(*(self.loss_factor * each if each is loss and loss is not None else each for each in call), **options)
+            weighted: Any = loss if loss is None else loss * self.loss_factor
+            log(*(weighted if each is loss else each for each in call), **options)
         self._own_loss = loss.detach() if isinstance(loss, torch.Tensor) and loss.numel() == 1 else None
         self._has_loss = output is not None
         if output is None and self._is_automatic:  # other ranks may have a loss, and wait in the backward pass

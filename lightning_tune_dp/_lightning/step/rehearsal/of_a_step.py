@@ -14,6 +14,7 @@ from lightning_tune_dp._lightning.effects.reach import Reach
 from lightning_tune_dp._lightning.internals import results, sending
 from lightning_tune_dp._lightning.step import batch_norm, loss_weight
 from lightning_tune_dp._lightning.step.candidate import LOSS, SAMPLES, WEIGHT, Candidate, Outcome, Task
+from lightning_tune_dp._lightning.step.gradients import all_parameters
 from lightning_tune_dp._lightning.step.parts import Parts
 from lightning_tune_dp._lightning.step.plan import Findings
 from lightning_tune_dp._lightning.step.rehearsal import calm, graph, in_sequence, rules, trees
@@ -147,7 +148,7 @@ def _run_in_sequence(reach: Reach, run: Callable[[Piece], _Run], pieces: list[Pi
 
 def _run_one(setting: Setting, piece: Piece, *, is_whole: bool) -> _Run:
     parts, noise = setting.parts, calm.Calm()
-    trained = [each for each in parts.optimized_and_own() if each.requires_grad]
+    trained = [each for each in all_parameters(parts.trainer) if each.requires_grad]
     with _without_gradients(trained), noise.kept():
         with setting.together(), _failing_on_a_part(parts):
             outcome = setting.candidate.run(setting.task, piece, passes_on=is_whole)
