@@ -9,8 +9,10 @@ import torch
 from ray import tune
 
 from lightning_tune_dp import TuneDDPStrategy, TuneReportCallback, with_devices
+from tests.integration.test_any_step import NormalizedDice
 from tests.models import Regression, build, loader, trainer_for
 from tests.searches import search
+from tests.steps import STEPS
 
 pytestmark = pytest.mark.usefixtures("cluster")
 
@@ -71,7 +73,19 @@ def resume(make_trainer):
     return model.state_dict() | model.averages
 
 
-PROGRAMS = {program.__name__: program for program in (undo, merge, resume)}
+def training(mixin, **arguments):
+    def program(make_trainer):
+        trainer = make_trainer(strategy=TuneDDPStrategy(**arguments), max_epochs=1)
+        trainer.fit(model := build(pl, mixin), loader(64, 16))
+        return model.state_dict()
+
+    return program
+
+
+PROGRAMS = {program.__name__: program for program in (undo, merge, resume)} | {
+    "a mean over targets": training(STEPS["RarelyIgnored"][0], micro_batch_size=3),
+    "divided calls": training(NormalizedDice),
+}
 
 
 class Pause(tune.schedulers.FIFOScheduler):
@@ -86,7 +100,7 @@ def on_cards():
 
     def train(config):
         found = PROGRAMS[config["program"]](
-            lambda **options: trainer_for(pl, 2, split=True, accelerator="gpu", **options)
+            lambda **options: trainer_for(pl, 2, split=True, accelerator="gpu", devices="auto", **options)
         )
         torch.save({name: value.cpu() for name, value in found.items()}, f"{folder}/{config['program']}.pt")
 

@@ -28,7 +28,17 @@ class Saved(NamedTuple):
         return self.mark or digest(self.copy)
 
     def holds_for(self, node: Node) -> bool:
-        return not self.is_blind and self.digest() == digest(state_of(node))
+        if self.is_blind:
+            return False
+        return _are_equal_on_the_host(state := state_of(node), self.copy) or self.digest() == digest(state)
+
+
+def _are_equal_on_the_host(one: Any, other: Any) -> bool:
+    """Much faster than two digests, which are still needed where there is a NaN."""
+    are_plain = all(
+        type(each) is torch.Tensor and each.layout == torch.strided and each.is_cpu for each in (one, other)
+    )
+    return are_plain and one.dtype == other.dtype and torch.equal(one, other)
 
 
 def has_state(node: Node) -> bool:

@@ -55,6 +55,7 @@ class Step:
         self._placeholder: Any = torch.empty(batch.samples, 0)
         """What Lightning takes for a batch that the step loads by itself. It weighs logged values by its length."""
         self._for_the_hooks: Any = None
+        self._cuts: dict[tuple[int | None, int], list[list[range]]] = {}
         self._record: Record | None = None
         self._pieces: list[Piece] | None = None
         self._ways_back: list[Callable[[], Any]] = []
@@ -91,7 +92,9 @@ class Step:
 
     def _spans(self) -> list[list[range]]:
         """For each rank."""
-        return self._parts.spans(self._batch.samples, self._sharers.size, training=self._candidate.is_training)
+        if (key := (self._size, self._sharers.size)) not in self._cuts:
+            self._cuts[key] = self._parts.spans(self._batch.samples, key[1], training=self._candidate.is_training)
+        return self._cuts[key]
 
     def _rehearse(self) -> None:
         """The thorough ones are the first, those that a step has called for, and those at steps 4, 16, 64 and so on."""

@@ -47,13 +47,15 @@ def tensors(value: Any) -> dict[Path, torch.Tensor]:
     return {path: leaf for path, leaf in leaves(value).items() if isinstance(leaf, torch.Tensor)}
 
 
-def with_leaves(value: Any, new: Mapping[Path, Any], path: Path = ()) -> Any:
+def with_leaves(value: Any, new: Mapping[Path, Any]) -> Any:
     """A copy of only those containers in which something is new."""
-    if path in new:
-        return new[path]
-    if is_too_deep(path) or (inner := children(value)) is None:
-        return value
-    made = {key: with_leaves(child, new, below(path, key)) for key, child in inner.items()}
+    return _rebuilt(value, new, {path[:length] for path in new for length in range(len(path))}, ())
+
+
+def _rebuilt(value: Any, new: Mapping[Path, Any], on_the_way: set[Path], path: Path) -> Any:
+    if path not in on_the_way or (inner := children(value)) is None:
+        return new.get(path, value)
+    made = {key: _rebuilt(child, new, on_the_way, below(path, key)) for key, child in inner.items()}
     if not (changed := {key: child for key, child in made.items() if child is not inner[key]}):
         return value
     if isinstance(value, tuple):
