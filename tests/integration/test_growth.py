@@ -172,10 +172,10 @@ def test_a_fit_that_waits_for_a_task_that_waits_for_its_loan_goes_on(tmp_path):
 @pytest.mark.slow
 def test_strategies_that_cannot_grow_are_refused():
     def train(config):
-        strategy = {"whole": TuneDDPStrategy(), "sharded": TuneFSDPStrategy(split_batches=True)}[config["kind"]]
+        strategy = {"whole": TuneDDPStrategy(split_batches=False), "sharded": TuneFSDPStrategy()}[config["kind"]]
         pl.Trainer(strategy=strategy, max_epochs=1, **QUIET).fit(build(pl), loader(8, 4))
 
     results = search(with_devices(train, 1, max_devices=2), {"kind": tune.grid_search(["whole", "sharded"])})
     errors = {result.config["kind"]: str(result.error) for result in results}
-    assert "without `split_batches` the batch would change" in errors["whole"]
+    assert "with `split_batches=False` the batch would change" in errors["whole"]
     assert "`TuneFSDPStrategy` cannot go with `max_devices`" in errors["sharded"]
