@@ -35,7 +35,7 @@ class Model(pl.LightningModule):
 
 def fit():
     model = Model()
-    trainer = pl.Trainer(strategy=TuneDDPStrategy(), devices=2, accelerator="cpu", max_epochs=1)
+    trainer = pl.Trainer(strategy=TuneDDPStrategy(split_batches=False), devices=2, accelerator="cpu", max_epochs=1)
     trainer.fit(model, torch.utils.data.DataLoader(torch.ones(4, 1)))
     return model.seen
 """
