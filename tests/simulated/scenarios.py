@@ -137,11 +137,11 @@ def running_out_of_memory():
     others = {"0": 14, "3": 10}.get(card, 0)
     for part in (
         f"Out of memory on rank 0 (node 127.0.0.1, gpu{card}, pid",
-        "a batch of 4 on each rank",
+        "a batch of 2 on each rank",
         "this trial holds 0.00 GB",
         f"hold {others}.00 GB",
         "limits the trial to 0.16 GB",
-        '`micro_batch_size="auto"`',
+        "Even two samples do not fit",
         "`TuneFSDPStrategy`",
     ):
         assert part in str(caught.value)

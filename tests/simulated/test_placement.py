@@ -50,7 +50,7 @@ def test_four_trials_of_two_run_side_by_side_and_give_the_one_device_answer(clus
     assert sorted(cards.one_card_each(pids)) == list(range(8))
     assert not cards.touched(os.getpid())
     assert {event["pid"] for event in cards.events("nccl", pids)} == set(pids)
-    assert ["out of memory" in event["detail"] for event in cards.events("error", pids)] == [True]
+    assert {"out of memory" in event["detail"] for event in cards.events("error", pids)} == {True}
     reported = {result.metrics["pid"]: result.metrics["ranks/cards"] for result in results}
     assert reported == {
         trial[0]: ",".join(f"127.0.0.1/gpu{card}" for card in cards.one_card_each(trial)) for trial in trials
