@@ -21,6 +21,10 @@ class Inconclusive(Objection):
     """These samples show nothing either way."""
 
 
+class FailsTogether(Inconclusive):
+    """The code has raised an error on all the samples that were tried, before any part of them."""
+
+
 @contextmanager
 def undone(watch: Watch, *, with_weights: bool = True) -> Iterator[Record]:
     """The code is stopped before it touches an object whose changes could not be put back."""

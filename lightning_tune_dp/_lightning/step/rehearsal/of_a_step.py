@@ -18,7 +18,7 @@ from lightning_tune_dp._lightning.step.gradients import all_parameters
 from lightning_tune_dp._lightning.step.parts import Parts
 from lightning_tune_dp._lightning.step.plan import Findings
 from lightning_tune_dp._lightning.step.rehearsal import calm, graph, in_sequence, rules, trees
-from lightning_tune_dp._lightning.step.rehearsal.leaving_no_trace import Inconclusive, Objection, undone
+from lightning_tune_dp._lightning.step.rehearsal.leaving_no_trace import FailsTogether, Inconclusive, Objection, undone
 from lightning_tune_dp._lightning.step.rehearsal.rules import MAX, MEAN, MIN, SAME, SUM, Rule
 from lightning_tune_dp._lightning.step.rehearsal.trees import Path
 from lightning_tune_dp._ranks.failures import memory
@@ -151,7 +151,7 @@ def _run_one(setting: Setting, piece: Piece, *, is_whole: bool) -> _Run:
     parts, noise = setting.parts, calm.Calm()
     trained = [each for each in all_parameters(parts.trainer) if each.requires_grad]
     with _without_gradients(trained), noise.kept():
-        with setting.together(), _failing_on_a_part(parts):
+        with setting.together(), _failing_on_a_part(parts, FailsTogether if is_whole else Inconclusive):
             outcome = setting.candidate.run(setting.task, piece, passes_on=is_whole)
             if any(each.grad is not None for each in trained):
                 raise Objection("it makes a backward pass of its own")
@@ -168,14 +168,14 @@ def _run_one(setting: Setting, piece: Piece, *, is_whole: bool) -> _Run:
 
 
 @contextmanager
-def _failing_on_a_part(parts: Parts) -> Iterator[None]:
+def _failing_on_a_part(parts: Parts, kind: type[Inconclusive] = Inconclusive) -> Iterator[None]:
     """A real fault comes again on the whole batch. But a sharded pass that one rank has left cannot go on."""
     try:
         yield
     except Exception as error:
         if memory.ran_out(error) or parts.needs_every_rank:
             raise
-        raise Inconclusive(f"it fails on a part of its batch ({type(error).__name__}: {error})") from None
+        raise kind(f"it fails on a part of its batch ({type(error).__name__}: {error})") from None
 
 
 @contextmanager

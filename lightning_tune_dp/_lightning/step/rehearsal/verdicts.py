@@ -11,6 +11,7 @@ from lightning_tune_dp._lightning.step.candidate import Candidate, Task
 from lightning_tune_dp._lightning.step.parts import Parts
 from lightning_tune_dp._lightning.step.rehearsal import of_a_step
 from lightning_tune_dp._lightning.step.rehearsal.leaving_no_trace import (
+    FailsTogether,
     Inconclusive,
     Objection,
     many_rows,
@@ -54,6 +55,8 @@ class Rehearsal:
     def _if_it_fits(self, task: Task, rows: int) -> Passed | None:
         try:
             return self._once_awake(task, rows, with_gradients=False)
+        except FailsTogether:  # as with a buffer that is made for one piece
+            return None
         except Exception as error:
             if not memory.ran_out(error) or self._parts.needs_every_rank:
                 raise
