@@ -1,14 +1,43 @@
 """Every private name of Optuna that the package uses."""
 
+import warnings
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, suppress
 from typing import Any
 
 import optuna
 from optuna import progress_bar
 from optuna.storages import _heartbeat
 
-from lightning_tune_dp._upstream import Seam
+from lightning_tune_dp._upstream import Seam, replaced
+
+
+def ask(study: optuna.Study, taken: list[int]) -> optuna.Trial:
+    """As `study.optimize` does. If that fails halfway, `taken` has the id of the trial that it has left running."""
+
+    def noting(take: Callable[..., int | None], *args: Any) -> int | None:
+        if (trial_id := take(*args)) is not None:
+            taken.append(trial_id)
+        return trial_id
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", optuna.exceptions.ExperimentalWarning)
+        optuna.storages.fail_stale_trials(study)
+    with (
+        replaced(study._thread_local, "in_optimize_loop", True),  # or it warns that the trial will have no heartbeat
+        Seam(study, "_pop_waiting_trial_id").wrapped(noting),
+        Seam(study._storage, "create_new_trial").wrapped(noting),
+    ):
+        trial = study.ask()
+    taken.remove(trial._trial_id)
+    return trial
+
+
+def fail_if_running(study: optuna.Study, taken: list[int], trials: list[optuna.Trial]) -> None:
+    """Past the sampler, which may be what fails."""
+    for trial_id in (*taken, *(trial._trial_id for trial in trials)):
+        with suppress(Exception):  # it has ended, or the storage is still out of reach
+            study._storage.set_trial_state_values(trial_id, optuna.trial.TrialState.FAIL)
 
 
 def conclude(

@@ -17,7 +17,7 @@ from ray import cloudpickle
 from lightning_tune_dp._ranks.failures.exceptions import Portable
 
 STUDY, STORAGE = "study", "storage"
-STOP = "stop"
+STOP, FILE = "stop", "file"
 """In place of the function of a question."""
 
 
@@ -36,6 +36,8 @@ class Message:
     body: bytes
     fields: dict[str, Any]
     """Where the trial runs, for the timeline."""
+    created: frozenset[str] = frozenset()
+    """With a result: the files and folders that the objective has made on the caller's machine."""
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from typing import Any
 
 import optuna
 
+from lightning_tune_dp._optuna.open_trials import OpenTrials
 from lightning_tune_dp._optuna.records import Records
 from lightning_tune_dp._optuna.study_run import Limits, StudyRun
 from lightning_tune_dp._ranks import local_ray
@@ -71,6 +72,6 @@ def optimize(
     request = Request(devices, **options)
     records = None if storage_path is None else Records(storage_path, study)
     limits = Limits(n_trials, timeout, None if n_jobs == -1 else n_jobs)
-    run = StudyRun(study, objective, request, limits, caught, list(callbacks or ()), records)
+    run = StudyRun(study, objective, request, limits, OpenTrials(study, caught, list(callbacks or ()), records))
     local_ray.start()
     run.to_its_end(shows_progress=show_progress_bar)

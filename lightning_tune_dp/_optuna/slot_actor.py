@@ -5,7 +5,7 @@ import pickle
 import queue
 import sys
 import threading
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -13,8 +13,10 @@ from typing import Any
 import numpy as np
 import ray
 
+from lightning_tune_dp._log import log
 from lightning_tune_dp._optuna import stand_ins
-from lightning_tune_dp._optuna.messages import Kind, Message, TrialName, Vocabulary
+from lightning_tune_dp._optuna.file_uses import FileUses
+from lightning_tune_dp._optuna.messages import FILE, Kind, Message, TrialName, Vocabulary
 from lightning_tune_dp._ranks.process.process_state import ProcessState
 from lightning_tune_dp._ranks.transport import module_globals
 from lightning_tune_dp._tune import reporting, trial
@@ -52,6 +54,8 @@ class Setting:
     callers_node: str
     number: int
     has_neighbours: bool
+    began_at: float
+    """The Unix time at which `optimize` was called."""
 
 
 class SlotActor:
@@ -62,6 +66,7 @@ class SlotActor:
         self._answers: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._talking, self._pid = threading.Lock(), os.getpid()
         self._vocabulary = Vocabulary([], stand_ins.name_of, stand_ins.named)
+        self._files: FileUses | None = None
         stand_ins.in_the_caller = self._in_the_caller
 
     def __repr__(self) -> str:
@@ -69,6 +74,8 @@ class SlotActor:
         return "objective"
 
     def start(self, trainable: bytes, setting: Setting) -> Message:
+        if setting.has_neighbours:
+            self._files = FileUses(partial(self._in_the_caller, FILE), setting.began_at)
         work = partial(self._work, pickle.loads(trainable), setting)
         threading.Thread(target=work, name="lightning_tune_dp objective", daemon=True).start()
         return self._said.get()
@@ -78,7 +85,7 @@ class SlotActor:
         return self._said.get()
 
     def _say(self, kind: Kind, body: bytes = b"") -> Any:
-        with self._talking:
+        with self._files.unheard() if self._files else nullcontext(), self._talking:
             self._said.put(Message(kind, body, reporting.location_fields(trial.current())))
             return self._answers.get()
 
@@ -91,7 +98,8 @@ class SlotActor:
         return self._vocabulary.unwrap(self._say(Kind.QUESTION, self._vocabulary.dumps(question)))
 
     def _run(self, job: Job, name: TrialName) -> Any:
-        value = job(stand_ins.named(name))
+        with self._files.heard() if self._files else nullcontext():
+            value = job(stand_ins.named(name))
         try:
             self._vocabulary.dumps(value)
         except Exception:  # then it is no number either, which Optuna will say
@@ -108,6 +116,7 @@ class SlotActor:
                     this = stack.enter_context(trial.in_a_study(plan.request, plan.bundle, leased=plan.leases_cards))
                     job: Any = stack.enter_context(trainable.ready_for(this))
                     this.shares_files_in = trainable.search if setting.has_neighbours else ""
+                    this.say = partial(self._in_the_caller, log.info)
                     job.settle_in(setting.number)
                     state.adopt_settings(import_torch="torch" in sys.modules)
                     self._vocabulary = Vocabulary(job.code, stand_ins.name_of, stand_ins.named)
@@ -116,9 +125,10 @@ class SlotActor:
                     result = self._vocabulary.result_of(partial(self._run, job, name))
                     if result.error is None:
                         trainable.comment_on(this)
-                    last_location = reporting.location_fields(this)
+                    fields = reporting.location_fields(this) | this.meters
             except BaseException as error:
-                result, last_location = self._vocabulary.failure(error), {}
+                result, fields = self._vocabulary.failure(error), {}
+            created = frozenset(self._files.created if self._files and same_machine else ())
             with self._talking:
-                self._said.put(Message(Kind.RESULT, pickle.dumps(result), last_location))
+                self._said.put(Message(Kind.RESULT, pickle.dumps(result), fields, created))
                 self._answers.get()

@@ -4,19 +4,21 @@ import itertools
 import math
 import pickle
 import time
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack, suppress
-from dataclasses import dataclass, field
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import optuna
 import ray
 
 from lightning_tune_dp._log import count, log
 from lightning_tune_dp._optuna import internals, sending
-from lightning_tune_dp._optuna.messages import STOP, STORAGE, STUDY, Kind, Message, TrialName, ValueOrError, Vocabulary
-from lightning_tune_dp._optuna.records import Records
+from lightning_tune_dp._optuna.clashes import Attempt, Clash, Clashes
+from lightning_tune_dp._optuna.messages import FILE, STOP, Kind, Message, TrialName, ValueOrError, Vocabulary
+from lightning_tune_dp._optuna.open_trials import OpenTrial, OpenTrials, Result, raising
 from lightning_tune_dp._optuna.slot_actor import Setting
 from lightning_tune_dp._optuna.slots import Slot
 from lightning_tune_dp._ranks.failures import exceptions
@@ -42,36 +44,27 @@ class Limits:
         return ("n_trials", self.trials) if is_few else ("n_jobs", self.at_once)
 
 
-@dataclass
-class _Running:
-    trial: optuna.Trial
-    fields: dict[str, Any]
-    heartbeat: ExitStack = field(default_factory=ExitStack)
+class _Running(NamedTuple):
+    opened: OpenTrial
+    attempt: Attempt
 
 
 class StudyRun:
     def __init__(
-        self,
-        study: optuna.Study,
-        objective: Callable[..., Any],
-        request: Request,
-        limits: Limits,
-        catch: Sequence[type[Exception]],
-        callbacks: Sequence[Callable[..., None]],
-        records: Records | None,
+        self, study: optuna.Study, objective: Callable[..., Any], request: Request, limits: Limits, trials: OpenTrials
     ) -> None:
-        self._study, self._request, self._limits, self._records = study, request, limits, records
-        self._catch, self._callbacks = (*catch, exceptions.ProcessDiedError), callbacks
+        self._study, self._request, self._limits, self._trials = study, request, limits, trials
         self._trainable, code = sending.pack(objective, study, request)
-        self._vocabulary = Vocabulary(code, self._name_of, self._named)
+        self._vocabulary = Vocabulary(code, trials.name_of, trials.named)
         self._slots: list[Slot] = []
         self._running: dict[Slot, _Running] = {}
-        self._trials: dict[int, optuna.Trial] = {}
+        self._clashes = Clashes()
+        self._to_run_again: list[OpenTrial] = []
         self._began = self._said_at = time.monotonic()
-        self._line, self._slot_numbers = "", itertools.count()
+        self._line, self._slot_numbers, self._called_at = "", itertools.count(), time.time()
         self._is_stopped = False
         self._false_starts = 0
-        self._error: Exception | None = None
+        self._error: BaseException | None = None
 
     def to_its_end(self, *, shows_progress: bool) -> None:
         self._stored, self._state, self._began = ray.put(self._trainable), ProcessState.capture(), time.monotonic()
@@ -90,43 +83,49 @@ class StudyRun:
                     self._fit_slots()
                     self._say_if_kept_waiting()
         except BaseException as error:
-            self._abandon(error)
-            raise
-        finally:
-            bar.close()
+            self._error = error
+        for slot in list(self._slots):
+            self._close(slot)
+        self._trials.close(self._error)
+        bar.close()
         if self._error is not None:
             raise self._error
 
     # Slots
 
     def _trials_to_start(self) -> float:
-        most = self._limits.trials
+        again, most = len(self._to_run_again), self._limits.trials
         if self._is_stopped or self._error or self._is_out_of_time():
-            return 0
-        if internals.would_repeat_a_grid_point(self._study, [each.trial for each in self._running.values()]):
-            return 0
-        return math.inf if most is None else most - len(self._trials)
+            return again
+        if internals.would_repeat_a_grid_point(self._study, [each.trial for each in self._trials.open]):
+            return again
+        return math.inf if most is None else again + most - len(self._trials.asked)
 
     def _is_out_of_time(self) -> bool:
         """The clock starts anew with the first trial, so that starting the processes does not use up the time."""
         if self._limits.seconds is None or (over := time.monotonic() - self._began - self._limits.seconds) < 0:
             return False
-        is_starting = not self._trials and any(slot.has_its_devices for slot in self._slots)
+        is_starting = not self._trials.asked and any(slot.has_its_devices for slot in self._slots)
         return not (is_starting and over < _SECONDS_TO_START)
+
+    @property
+    def _at_once(self) -> int | None:
+        return 1 if self._clashes.go_one_at_a_time or self._to_run_again else self._limits.at_once
 
     def _fit_slots(self) -> None:
         """No more devices are held than there are trials for. The cluster may have grown since the last time."""
-        if not (to_start := self._trials_to_start()):
-            wanted = 0
-        else:
+        wanted, to_start = 0, 0.0
+        with self._holding_errors():  # a grid asks the storage
+            to_start = self._trials_to_start()
+        if to_start:
             plan = capacity.plan_for(self._request, self._request.devices_for({}))
-            wanted = int(min(self._limits.at_once or max(plan.trials_at_once, 1), len(self._running) + to_start))
+            wanted = int(min(self._at_once or max(plan.trials_at_once, 1), len(self._running) + to_start))
             if (line := plan.headline(*self._limits.tightest)) != self._line:
                 (log.info if plan.trials_at_once else log.warning)(line)
                 self._line = line
             while len(self._slots) < wanted:
                 node, has_neighbours = ray.get_runtime_context().get_node_id(), self._limits.at_once != 1
-                setting = Setting(plan, self._state, node, next(self._slot_numbers), has_neighbours)
+                setting = Setting(plan, self._state, node, next(self._slot_numbers), has_neighbours, self._called_at)
                 self._slots.append(Slot(self._stored, setting))
         idle = sorted((slot for slot in self._slots if slot not in self._running), key=lambda slot: slot.has_been_ready)
         for slot in idle[: max(len(self._slots) - wanted, 0)]:
@@ -150,63 +149,28 @@ class StudyRun:
 
     def _hear(self, slot: Slot) -> None:
         message, running = slot.read(), self._running.get(slot)
-        if not isinstance(message, Message):
-            self._lose(slot, message)
-        elif message.kind is Kind.READY:
-            self._start_trial(slot, message)
-        else:
-            if running is not None:
-                running.fields |= message.fields
-            if message.kind is Kind.QUESTION:
-                slot.answer(self._vocabulary.result_of(partial(self._answer, message.body)))
-                return
-            self._take_result(slot, pickle.loads(message.body))
+        if isinstance(message, Message) and running is not None:
+            running.opened.fields |= message.fields
+        if isinstance(message, Message) and message.kind is Kind.QUESTION:
+            slot.answer(self._answer(message.body, running))
+            return
+        with self._holding_errors():
+            if not isinstance(message, Message):
+                self._lose(slot, message)
+            elif message.kind is Kind.READY:
+                self._start_trial(slot, message)
+            else:
+                self._take_result(slot, message)
         self._fit_slots()
 
-    def _start_trial(self, slot: Slot, message: Message) -> None:
-        slot.has_been_ready, self._false_starts = True, 0
-        if not self._trials_to_start():
-            self._close(slot)
-            return
-        if not self._trials:
-            self._began = time.monotonic()
-        running = self._running[slot] = _Running(self._study.ask(), message.fields)
-        running.fields |= dict.fromkeys(("ranks/started_at", "ranks/working_from"), time.time())
-        self._trials[running.trial.number] = running.trial
-        running.heartbeat.enter_context(internals.heartbeat(running.trial))
-        slot.answer(TrialName(running.trial.number))
-
-    def _answer(self, question: bytes) -> Any:
-        function, *arguments = self._vocabulary.loads(question)
-        if function == STOP:
-            self._is_stopped = True
-            return None
-        return function(*arguments)
-
-    def _take_result(self, slot: Slot, result: ValueOrError) -> None:
-        if result.error is not None and (slot not in self._running or exceptions.spoils_cuda(result.error.summary)):
-            self._close(slot)
-        else:
-            slot.answer(None)
-        self._conclude(slot, partial(self._vocabulary.unwrap, result))
-
-    def _lose(self, slot: Slot, cause: Exception) -> None:
-        self._close(slot)
-        self._false_starts += slot not in self._running
-        if slot in self._running or self._false_starts >= _MOST_FALSE_STARTS:
-            error = exceptions.ProcessDiedError.of("the trial")
-            error.__cause__ = cause
-            self._conclude(slot, partial(_raise, error))
-
-    # The end of a trial
-
-    def _conclude(self, slot: Slot, result: Callable[[], Any]) -> None:
+    @contextmanager
+    def _holding_errors(self) -> Iterator[None]:
+        """Until the running trials have ended. That goes for an exit too, as from argparse."""
         try:
-            if slot not in self._running:
-                result()  # the error that kept it from getting ready
-            self._tell(slot, result)
-            self._advance(time.monotonic() - self._began, self._study)
-        except Exception as error:
+            yield
+        except KeyboardInterrupt:
+            raise
+        except BaseException as error:
             if self._error is None and self._running:
                 log.warning(
                     "After this error no more trials start. It is raised once the %s now running have ended, which "
@@ -215,37 +179,67 @@ class StudyRun:
                 )
             self._error = self._error or error
 
-    def _tell(self, slot: Slot, result: Callable[[], Any]) -> None:
-        running = self._running[slot]
-        running.heartbeat.close()
-        try:
-            self._is_stopped |= internals.conclude(self._study, running.trial, result, self._catch, self._callbacks)
-        finally:
-            told = internals.as_stored(running.trial)
-            if told.state.is_finished():
-                del self._running[slot]
-                if self._records is not None:
-                    self._records.write(told, running.fields)
-
-    def _abandon(self, error: BaseException) -> None:
-        for slot in list(self._slots):
+    def _start_trial(self, slot: Slot, message: Message) -> None:
+        slot.has_been_ready, self._false_starts = True, 0
+        if not self._trials_to_start() or len(self._running) >= (self._at_once or math.inf):
             self._close(slot)
-        for slot in list(self._running):
-            with suppress(KeyboardInterrupt, Exception):
-                self._tell(slot, partial(_raise, KeyboardInterrupt(f"the study was ended by {error!r}")))
+            return
+        if not self._trials.asked:
+            self._began = time.monotonic()
+        opened = self._to_run_again.pop(0) if self._to_run_again else self._trials.ask()
+        self._clashes.clear_away(number := opened.trial.number, opened.leftovers or ())
+        opened.fields = message.fields | dict.fromkeys(("ranks/started_at", "ranks/working_from"), time.time())
+        self._running[slot] = _Running(opened, self._clashes.begin(number))
+        slot.answer(TrialName(number))
 
-    # Optuna's objects in messages
+    def _answer(self, question: bytes, running: _Running | None) -> ValueOrError:
+        def carry_out() -> Any:
+            function, *arguments = self._vocabulary.loads(question)
+            if function == STOP:
+                self._is_stopped = True
+            elif function == FILE and running is not None:
+                self._clashes.note(running.attempt, *arguments)
+            return None if function in (STOP, FILE) else function(*arguments)
 
-    def _name_of(self, obj: Any) -> Any:
-        if type(obj) is optuna.Trial and self._trials.get(obj.number) is obj:
-            return TrialName(obj.number)
-        return STUDY if obj is self._study else STORAGE if obj is internals.storage_of(self._study) else None
+        if running is not None and running.attempt.clash:
+            return self._vocabulary.failure(Clash())
+        with ExitStack() as stack:
+            if running and running.opened.leftovers is not None:
+                stack.enter_context(warnings.catch_warnings())
+                warnings.filterwarnings("ignore", ".*already reported")
+            answer = self._vocabulary.result_of(carry_out)
+        return self._vocabulary.failure(Clash()) if running and running.attempt.clash else answer
 
-    def _named(self, name: Any) -> Any:
-        if isinstance(name, TrialName):
-            return self._trials[name.number]
-        return self._study if name == STUDY else internals.storage_of(self._study)
+    def _take_result(self, slot: Slot, message: Message) -> None:
+        result: ValueOrError = pickle.loads(message.body)
+        if result.error is not None and (slot not in self._running or exceptions.spoils_cuda(result.error.summary)):
+            self._close(slot)
+        else:
+            slot.answer(None)
+        unwrap = partial(self._vocabulary.unwrap, result)
+        if result.error is not None and slot in self._running:
+            self._clashes.note_error(self._running[slot].attempt, result.error.bare(self._vocabulary.loads))
+        self._conclude(slot, unwrap, message.created, is_complete=result.error is None)
 
+    def _lose(self, slot: Slot, cause: Exception) -> None:
+        self._close(slot)
+        self._false_starts += slot not in self._running
+        if slot in self._running or self._false_starts >= _MOST_FALSE_STARTS:
+            error = exceptions.ProcessDiedError.of("the trial")
+            error.__cause__ = cause
+            self._conclude(slot, partial(raising, error), frozenset(), is_complete=False)
 
-def _raise(error: BaseException) -> None:
-    raise error from error.__cause__
+    # The end of a trial
+
+    def _conclude(self, slot: Slot, result: Result, created: frozenset[str], *, is_complete: bool) -> None:
+        if slot not in self._running:
+            self._to_run_again.clear()  # no process can be had for them
+            result()  # the error that kept it from getting ready
+        opened, attempt = self._running.pop(slot)
+        self._clashes.end(attempt, is_complete=is_complete)
+        if attempt.clash:
+            opened.leftovers = created
+            self._to_run_again.append(opened)
+        else:
+            self._is_stopped |= self._trials.tell(opened, result)
+            self._advance(time.monotonic() - self._began, self._study)

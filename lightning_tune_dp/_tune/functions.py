@@ -88,7 +88,9 @@ def _call_function(contents: dict[str, Any]) -> Any:
         os.environ["ACCELERATE_USE_CPU"] = "true"
     _reset_accelerate()
     try:
-        return contents.pop("run")(*contents.values())
+        result = contents.pop("run")(*contents.values())
+        reporting.read_meters()
+        return result
     finally:
         _reset_accelerate()
         environment.write(dict.fromkeys(os.environ) | before)

@@ -1,6 +1,5 @@
 """What the package tells people and Tune about a call."""
 
-import logging
 import os
 import time
 from collections.abc import Mapping
@@ -34,13 +33,28 @@ def announce(kind: str, batch: str = "") -> None:
     this_trial.working_from = this_trial.working_from or time.time()
     location_fields(this_trial)
     if this_trial.is_new(line):
-        log.log(logging.INFO if this_trial.under_tune else logging.DEBUG, "Trial %s: %s", this_trial.id, line)
+        this_trial.say(f"Trial {this_trial.id}: {line}")
 
 
 def read_meters() -> list[Reading]:
     """Every rank calls this."""
-    this_call = call.current()
-    return [] if this_call is None else this_call.channel.gather(this_call.meter.read(), "the meters of a report")
+    if (this_call := call.current()) is None or not this_call.in_trial:
+        return []
+    readings = this_call.channel.gather(this_call.meter.read(), "the meters of a report")
+    if (this_trial := trial.current()) is not None:
+        for name, value in _meter_fields(readings).items():
+            earlier = this_trial.meters.get(name, 0.0)
+            this_trial.meters[name] = max(value, earlier) if "peak" in name else value or earlier
+    return readings
+
+
+def _meter_fields(readings: list[Reading]) -> dict[str, float]:
+    fields = {}
+    for rank, (memory, speed) in enumerate(readings):
+        fields[f"ranks/peak_memory_gb/{rank}"] = memory
+        if speed is not None:
+            fields[f"ranks/samples_per_second/{rank}"] = speed
+    return fields
 
 
 def location_fields(this_trial: trial.Trial | None) -> dict[str, Any]:
@@ -73,10 +87,7 @@ def result_of(metrics: Mapping[str, Any], readings: list[Reading], size_of_piece
     fields = location_fields(trial.current())
     if size_of_pieces is not None:
         fields["ranks/micro_batch_size"] = size_of_pieces
-    for rank, (memory, speed) in enumerate(readings):
-        fields[f"ranks/peak_memory_gb/{rank}"] = memory
-        if speed is not None:
-            fields[f"ranks/samples_per_second/{rank}"] = speed
+    fields |= _meter_fields(readings)
     return {**metrics, **{_OnItsWay(name): value for name, value in fields.items()}}
 
 

@@ -62,6 +62,9 @@ class Trial:
     under_tune: bool = True
     shares_files_in: str = ""
     """The call of `optimize` whose trials run side by side with this one, in one directory."""
+    say: Callable[[str], None] = log.info
+    meters: dict[str, float] = field(default_factory=dict)
+    """The result fields of memory and speed, over all of its calls."""
     started_at: float = field(default_factory=time.time)
     working_from: float | None = None
     """When its ranks were up and it had its first batch, or began its first other call."""

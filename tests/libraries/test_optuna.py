@@ -1,6 +1,5 @@
 """Optuna without Tune."""
 
-import logging
 import os
 import signal
 import threading
@@ -114,7 +113,6 @@ def test_trials_side_by_side_keep_their_checkpoints_apart(tmp_path):
                 assert trainer.log_dir
                 meet(tmp_path / f"met {len(paths)}", 2)
 
-        logging.getLogger("lightning_tune_dp").addHandler(logging.FileHandler(tmp_path / "said"))
         paths = []
         for logger, folder in ((True, None), (False, None), (False, "given")):
             saver = lightning.pytorch.callbacks.ModelCheckpoint(folder)
@@ -127,7 +125,6 @@ def test_trials_side_by_side_keep_their_checkpoints_apart(tmp_path):
     optimize(study := optuna.create_study(), objective, n_trials=2)
     first, second = (trial.user_attrs["paths"] for trial in study.trials)
     assert [one == other for one, other in zip(first, second, strict=True)] == [False, False, True]
-    assert (tmp_path / "said").read_text().count("Put `trial.number` in the `dirpath`") == 1
 
 
 def test_a_metric_that_is_never_logged():

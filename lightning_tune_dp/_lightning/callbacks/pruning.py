@@ -7,6 +7,7 @@ from typing_extensions import override
 
 from lightning_tune_dp._lightning.callbacks.base import Callback, describe_logged
 from lightning_tune_dp._lightning.internals.namespaces import LightningModule, Trainer
+from lightning_tune_dp._tune import reporting
 
 
 class OptunaPruningCallback(Callback):
@@ -52,6 +53,7 @@ class OptunaPruningCallback(Callback):
             self._report(trainer)
 
     def _report(self, trainer: Trainer) -> None:
+        reporting.read_meters()  # a pruned fit does not come to its end
         if trainer.is_global_zero and self._trial is not None:
             if self.monitor not in trainer.callback_metrics:
                 raise ValueError(

@@ -113,8 +113,13 @@ def _run_sent(contents: dict[str, Any]) -> tuple[bool, Any]:
         reporting.announce(trainer.strategy.kind)
     if "handover" in contents:
         contents["handover"].unpack(this_call.rank)
-    if this_call.rank == 0:
-        return _run(contents, this_call)
+    outcome = _follow(contents, this_call) if this_call.rank else _run(contents, this_call)
+    reporting.read_meters()
+    return outcome
+
+
+def _follow(contents: dict[str, Any], this_call: call.Call) -> tuple[bool, Any]:
+    trainer = contents["trainer"]
     sending.compile_again(trainer)
     with _quietly():
         try:

@@ -1,0 +1,135 @@
+"""Hears which files an objective is about to read, write or remove, by Python's audit events."""
+
+import os
+import stat
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from lightning_tune_dp._optuna.clashes import Use
+from lightning_tune_dp._ranks.process import importing
+
+_EVENTS = frozenset({"open", "os.rename", "os.remove", "os.mkdir", "tempfile.mkstemp", "tempfile.mkdtemp"})
+_CACHE_VARIABLES = ("HF_HOME", "TORCH_HOME", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "MPLCONFIGDIR")
+_CACHES = ("~/.cache/huggingface/", "~/.cache/torch/", "~/.cache/matplotlib/", "~/.triton/")
+"""Libraries fill these in ways that several processes can share."""
+_SECONDS_OF_A_TICK = 0.02
+"""The clock that stamps files lags by up to this."""
+
+
+class FileUses:
+    def __init__(self, tell: Callable[[Use, str], None], since: float) -> None:
+        """`tell` may raise, and so prevent the use. Reading a file that is as it was at `since` is not told."""
+        self.created: set[str] = set()
+        """The files and folders that the last objective has made."""
+        self._tell, self._since, self._pid = tell, since, os.getpid()
+        self._began: float | None = None
+        self._read: set[str] = set()
+        self._changed: dict[str, Use] = {}
+        self._private: set[str] = set()
+        self._shared_safely: tuple[str, ...] = ()
+        self._thread = threading.local()
+        events, hear = _EVENTS, self._hear
+
+        def hook(event: str, arguments: tuple[Any, ...]) -> None:
+            if event in events:  # it is called even for each `id(...)`
+                hear(event, arguments)
+
+        sys.addaudithook(hook)
+        importing.once_imported("torch", self._hear_torch)
+
+    def _hear_torch(self) -> None:
+        from lightning_tune_dp._ranks.internals import saving_internals
+
+        saving_internals.on_saving_to_a_path(lambda path: self._hear("torch.save", (path,)))
+
+    @contextmanager
+    def heard(self) -> Iterator[None]:
+        self.created, self._read, self._changed, self._private = set(), set(), {}, set()
+        folders = [*map(os.path.expanduser, _CACHES), *filter(None, map(os.environ.get, _CACHE_VARIABLES))]
+        self._shared_safely = (
+            *(os.path.join(os.path.realpath(each), "") for each in folders),
+            *("/proc/", "/sys/", os.path.join(tempfile.gettempdir(), "torchinductor_")),
+        )
+        self._began = time.time() - _SECONDS_OF_A_TICK
+        try:
+            yield
+        finally:
+            self._began = None
+
+    @contextmanager
+    def unheard(self) -> Iterator[None]:
+        """In this thread."""
+        before, self._thread.is_deaf = getattr(self._thread, "is_deaf", False), True
+        try:
+            yield
+        finally:
+            self._thread.is_deaf = before
+
+    def _hear(self, event: str, arguments: tuple[Any, ...]) -> None:
+        began = self._began
+        if began is None or getattr(self._thread, "is_deaf", False) or os.getpid() != self._pid:
+            return
+        if isinstance(path := arguments[0], int) or threading.current_thread() is threading.main_thread():
+            return  # that thread carries the caller's answers
+        with self.unheard():
+            if event == "open":
+                self._open(os.fsdecode(path), arguments[2], began)
+            elif event == "os.remove":
+                self._change(_located(path, arguments[1]), Use.REMOVAL)
+            elif event == "os.rename":
+                self._rename(_located(path, arguments[2]), _located(arguments[1], arguments[3]))
+            elif event == "torch.save":
+                self._change(os.path.realpath(os.fsdecode(path)), Use.WRITE)
+            elif event != "os.mkdir":
+                self._private.add(_located(path))
+            elif not os.path.lexists(path := _located(path, arguments[2])):
+                self.created.add(path)
+
+    def _open(self, path: str, flags: int, began: float) -> None:
+        changed_at = None
+        with suppress(OSError, ValueError):
+            if not stat.S_ISREG((found := os.stat(path)).st_mode):
+                return
+            changed_at = found.st_ctime
+        access = flags & os.O_ACCMODE
+        is_read = access != os.O_WRONLY and not flags & (os.O_TRUNC | os.O_EXCL)
+        if is_read and (changed_at is None or changed_at >= self._since):
+            real = os.path.realpath(path)
+            if real not in self._read and self._matters(real):
+                is_unknown = (changed_at or 0) >= began and real not in self._changed
+                self._tell(Use.READ_OF_UNKNOWN_ORIGIN if is_unknown else Use.READ, real)
+                self._read.add(real)
+        if access != os.O_RDONLY:
+            self._change(os.path.realpath(path), Use.WRITE)
+
+    def _rename(self, old: str, new: str) -> None:
+        inner = [os.path.join(folder, name)[len(old) :] for folder, _, names in os.walk(old) for name in names]
+        for rest in inner if os.path.isdir(old) else [""]:
+            self._change(old + rest, Use.REMOVAL)
+            self._change(new + rest, Use.WRITE)
+
+    def _change(self, path: str, use: Use) -> None:
+        if self._changed.get(path) is not use and self._matters(path):
+            self._tell(use, path)
+            self._changed[path] = use
+            if not os.path.lexists(path) or os.path.dirname(path) in self.created:
+                self.created.add(path)
+
+    def _matters(self, path: str) -> bool:
+        if path.startswith(self._shared_safely) or path.endswith(".lock") or "/__pycache__/" in path:
+            return False
+        while path not in self._private and path != "/":
+            path = os.path.dirname(path)
+        return path == "/"
+
+
+def _located(path: Any, folder: int | None = None) -> str:
+    """With links followed up to its last part. `folder` is the descriptor that a relative path starts from."""
+    start = "" if folder is None or folder < 0 else f"/proc/self/fd/{folder}"
+    parent, name = os.path.split(os.path.join(start, os.fsdecode(path)).rstrip("/"))
+    return os.path.join(os.path.realpath(parent), name)

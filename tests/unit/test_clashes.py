@@ -1,0 +1,75 @@
+"""Which uses of a file stop a trial, and when trials run side by side again."""
+
+import pytest
+
+from lightning_tune_dp._optuna.clashes import Clashes, Use
+
+USES = {"r": Use.READ, "u": Use.READ_OF_UNKNOWN_ORIGIN, "w": Use.WRITE, "d": Use.REMOVAL}
+
+
+@pytest.mark.parametrize(
+    ("uses", "stopped"),
+    [
+        ("0r 1r", ""),
+        ("0w 0r 0d", ""),
+        ("0w 1w", ""),
+        ("0w 0d 1w 1d", ""),
+        ("0w 1r", "1"),
+        ("0w 1w 0r", "0"),
+        ("0w 1d", "1"),
+        ("0d 1r", "1"),
+        ("0r 1w", "01"),
+        ("0u", "0"),
+    ],
+)
+def test_two_trials_and_one_file(uses, stopped):
+    clashes = Clashes()
+    attempts = [clashes.begin(0), clashes.begin(1)]
+    for number, use in uses.split():
+        clashes.note(attempts[int(number)], USES[use], "file")
+    assert "".join(str(each.number) for each in attempts if each.clash) == stopped
+    assert clashes.go_one_at_a_time == bool(stopped)
+
+
+def run_alone(clashes, uses, path):
+    attempt = clashes.begin(0)
+    for use in uses:
+        clashes.note(attempt, USES[use], path)
+    clashes.end(attempt, is_complete=True)
+    assert not attempt.clash
+
+
+def two_at_once(clashes, *paths):
+    attempts = [clashes.begin(0), clashes.begin(1)]
+    for attempt, path in zip(attempts, paths, strict=True):
+        clashes.note(attempt, Use.READ_OF_UNKNOWN_ORIGIN, path)
+    for attempt in attempts:
+        clashes.end(attempt, is_complete=not attempt.clash)
+    return [bool(each.clash) for each in attempts]
+
+
+def test_native_code_is_trusted_once_its_names_have_differed_and_each_round_alone_is_longer():
+    clashes = Clashes()
+    assert two_at_once(clashes, "a", "b") == [True, True]
+    for path in "aaa":
+        run_alone(clashes, "u", path)
+        assert clashes.go_one_at_a_time
+    run_alone(clashes, "u", "b")
+    assert not clashes.go_one_at_a_time
+    assert two_at_once(clashes, "c", "d") == [False, False]
+    assert two_at_once(clashes, "e", "e") == [True, True]
+    for path in "fgh":
+        assert clashes.go_one_at_a_time
+        run_alone(clashes, "wr", path)
+    assert not clashes.go_one_at_a_time
+
+
+def test_only_what_no_other_trial_has_used_is_cleared_away(tmp_path):
+    clashes = Clashes()
+    own, shared = tmp_path / "folder" / "own", tmp_path / "shared"
+    own.parent.mkdir()
+    for number, path in ((0, own), (0, shared), (1, shared)):
+        path.touch()
+        clashes.note(clashes.begin(number), Use.WRITE, str(path))
+    clashes.clear_away(0, map(str, (own.parent, own, shared)))
+    assert list(tmp_path.iterdir()) == [shared]
