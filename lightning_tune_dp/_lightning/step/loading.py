@@ -102,13 +102,17 @@ class Loading:
     def _reads_by_itself(self, step: str) -> bool:
         return "dataloader_iter" in inspect.signature(getattr(self._trainer.lightning_module, step)).parameters
 
+    @property
+    def _stage(self) -> str:
+        trainer = self._trainer
+        stages = {trainer.fit_loop: "train", trainer.test_loop: "test", trainer.predict_loop: "predict"}
+        return stages.get(self._loop, "validation")
+
     def _piece_loading(self) -> PieceLoading | None:
         parts, training = self._parts, self._loop is self._trainer.fit_loop
         if not (parts.split_batches if training else parts.piece_size):
             return None
-        loop, trainer = self._loop, self._trainer
-        stages = {trainer.fit_loop: "train", trainer.test_loop: "test", trainer.predict_loop: "predict"}
-        plan, (rank, ranks) = parts.plans[stages.get(loop, "validation")], (parts.call.rank, parts.call.world_size)
+        trainer, plan, rank, ranks = self._trainer, parts.plans[self._stage], parts.call.rank, parts.call.world_size
 
         def foresee(samples: int, is_collated_by_torch: bool) -> list[range]:
             if not (is_collated_by_torch or plan.findings):  # a worker's `collate_fn` may count its calls
@@ -142,13 +146,7 @@ class Loading:
             )
 
     def _takes_iterator(self) -> bool:
-        trainer = self._trainer
-        steps = {
-            trainer.fit_loop: "training_step",
-            trainer.test_loop: "test_step",
-            trainer.predict_loop: "predict_step",
-        }
-        step = steps.get(self._loop, "validation_step")
+        step = "training_step" if self._stage == "train" else f"{self._stage}_step"
         if not self._reads_by_itself(step):
             return False
         if self._parts.piece_size is not None or self._parts.loss_weight is not None:

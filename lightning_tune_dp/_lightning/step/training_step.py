@@ -33,7 +33,6 @@ class TrainingStep(Step):
         self.has_outgrown_ddp = False
         self._gradients, self._trainer = gradients, self._parts.trainer
         self._is_automatic = self._trainer.lightning_module.automatic_optimization
-        self._is_sharded = self._parts.needs_every_rank
         self._has_met = self._is_in_backward = self._is_running = False
         self._zero_grad: Callable[[], None] | None = None
         self._joined: dict[str, Any] | None = None
@@ -145,10 +144,10 @@ class TrainingStep(Step):
 
     def _guard(self, pieces: list[Piece]) -> list[Piece]:
         most = max(map(len, self._spans()))
-        if self._is_sharded:  # the others need this rank's shards for each of their pieces
+        if self._parts.needs_every_rank:  # the others need this rank's shards for each of their pieces
             pieces[:0] = [self._load()[0]._replace(samples=0) for _ in range(most - len(pieces))]  # type: ignore[index]
         super()._guard(pieces)
-        self._has_collectives = self._is_sharded or self._pools_batch_norm
+        self._has_collectives = self._parts.needs_every_rank or self._pools_batch_norm
         self._running_statistics = None
         if self._layers and self._sharers.size > 1 and not self._pools_batch_norm:
             self._running_statistics = RunningStatistics(self._layers)
@@ -184,7 +183,7 @@ class TrainingStep(Step):
         return joining.findings["divisor_for_a_sample"] * self._batch.samples
 
     def _after_piece(self, joining: Joining, outcome: Outcome) -> None:
-        if self._is_sharded:
+        if self._parts.needs_every_rank:
             self._meet()
         if self._earlier is None:
             self._clear_gradients()

@@ -46,7 +46,8 @@ class TuneDDPStrategy(StrategyHooks, DDPStrategy):
             BatchNorm and augmentation give one answer on any number of devices. With "auto" the pieces are as large as
             fit, and a step that runs out of memory is run again in smaller ones. Either implies `split_batches`.
         loss_weight: A function of a batch, as `collate_fn` has made it, that returns what its loss is divided by, such
-            as its number of tokens. It can only make a step faster, where the package does not find that by itself.
+            as its number of tokens. It lets a step be divided whose divisor cannot be read from its graph. Where each
+            rank has data of its own, it weighs the ranks' losses.
         ddp_arguments: Those of Lightning's `DDPStrategy`, such as `timeout` and `process_group_backend`.
     """
 

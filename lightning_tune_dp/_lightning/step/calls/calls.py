@@ -33,7 +33,6 @@ class _Verdict:
     number: int
     """Of the step in which it was reached."""
     cut: Cut | None
-    is_settled: bool = False
 
 
 class Calls:
@@ -44,6 +43,7 @@ class Calls:
         self.divided_now: dict[str, nn.Module] = {}
         self.is_due = self.has_dropout = self.has_had_too_few_rows = False
         self._parts, self._reach, self._model = parts, reach, parts.trainer.lightning_module
+        self._refused = parts.plans[reach.stage].refused_calls
         self._verdicts: dict[tuple[Any, ...], _Verdict] = {}
         self._seen_with_many: set[tuple[Any, ...]] = set()
         self._is_inside = self._are_apart = False
@@ -123,8 +123,11 @@ class Calls:
 
     def _cut_for(self, call: LayerCall, key: tuple[Any, ...], place: object) -> Cut | None:
         verdict = self._verdicts.get(key)
-        if verdict and (verdict.is_settled or verdict.number == self._number or not self.is_due):
+        if verdict and (verdict.number == self._number or not self.is_due):
             return verdict.cut
+        if cause := self._refused.get(in_any_process := repr((key[0], *key[2:]))):
+            self.cause, self._verdicts[key] = self.cause or cause, _Verdict(self._number, None)
+            return None
         cut, objection = None, None
         share = self._piece_size / self._samples if self._piece_size else 1 / self.team.size
         try:
@@ -144,8 +147,9 @@ class Calls:
         if objections:
             self.cause = self.cause or f"`{call.name}` {objections[0]}"
         self._seen_with_many |= set() if objections else {key}
-        is_settled = any(not isinstance(each, Inconclusive) for each in objections)
-        verdict = self._verdicts[key] = _Verdict(self._number, None if objections else cut, is_settled)
+        if any(not isinstance(each, Inconclusive) for each in objections):
+            self._refused[in_any_process] = f"`{call.name}` {objections[0]}"
+        verdict = self._verdicts[key] = _Verdict(self._number, None if objections else cut)
         return verdict.cut
 
     def _divide(self, call: LayerCall, cut: Cut, key: tuple[Any, ...], place: object) -> tuple[Any] | None:
@@ -265,7 +269,7 @@ def was_raised_in_a_call(error: Exception) -> bool:
 def _kind_of(leaf: Any) -> object:
     if isinstance(leaf, torch.Tensor):
         return leaf.ndim, leaf.requires_grad and torch.is_grad_enabled()
-    return leaf if isinstance(leaf, bool | str | None) else type(leaf)
+    return leaf if isinstance(leaf, bool | str | None) else type(leaf).__qualname__
 
 
 def _lines_of_the_callers() -> int:

@@ -1,7 +1,7 @@
 """The rehearsal of a step: a few samples of its batch together, and in two parts. All three runs are undone."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any, NamedTuple
 
@@ -14,7 +14,7 @@ from lightning_tune_dp._lightning.effects.reach import Reach
 from lightning_tune_dp._lightning.internals import results, sending
 from lightning_tune_dp._lightning.step import batch_norm, loss_weight
 from lightning_tune_dp._lightning.step.candidate import LOSS, SAMPLES, WEIGHT, Candidate, Outcome, Task
-from lightning_tune_dp._lightning.step.gradients import all_parameters
+from lightning_tune_dp._lightning.step.gradients import Aside, all_parameters
 from lightning_tune_dp._lightning.step.parts import Parts
 from lightning_tune_dp._lightning.step.plan import Findings
 from lightning_tune_dp._lightning.step.rehearsal import calm, graph, in_sequence, rules, trees
@@ -150,7 +150,8 @@ def _run_in_sequence(reach: Reach, run: Callable[[Piece], _Run], pieces: list[Pi
 def _run_one(setting: Setting, piece: Piece, *, is_whole: bool) -> _Run:
     parts, noise = setting.parts, calm.Calm()
     trained = [each for each in all_parameters(parts.trainer) if each.requires_grad]
-    with _without_gradients(trained), noise.kept():
+    with ExitStack() as stack, noise.kept():
+        stack.callback(Aside(trained).put_back)
         with setting.together(), _failing_on_a_part(parts, FailsTogether if is_whole else Inconclusive):
             outcome = setting.candidate.run(setting.task, piece, passes_on=is_whole)
             if any(each.grad is not None for each in trained):
@@ -176,18 +177,6 @@ def _failing_on_a_part(parts: Parts, kind: type[Inconclusive] = Inconclusive) ->
         if memory.ran_out(error) or parts.needs_every_rank:
             raise
         raise kind(f"it fails on a part of its batch ({type(error).__name__}: {error})") from None
-
-
-@contextmanager
-def _without_gradients(parameters: Sequence[torch.Tensor]) -> Iterator[None]:
-    kept = [each.grad for each in parameters]
-    try:
-        for each in parameters:
-            each.grad = None
-        yield
-    finally:
-        for each, gradient in zip(parameters, kept, strict=True):
-            each.grad = gradient
 
 
 @contextmanager

@@ -33,12 +33,11 @@ class Rehearsal:
 
     def collate(self) -> bool:
         """Every rank calls this. The part of the rehearsal that must come before any piece is collated."""
-        found = None
-        try:
+
+        def collate() -> None:
             self._collated = self._pieces(tries(self._batch.samples, None)[0][0])
-        except Objection as objection:
-            found = objection
-        return self._agree(found)
+
+        return self._agree(self._verdict(collate))
 
     def run(self, task: Task, piece_size: int | None, at_a_time: int, *, is_thorough: bool) -> None:
         """Every rank calls this. If it `is_thorough`, many samples follow the few."""
