@@ -1,6 +1,7 @@
 """`make soak`: a long ASHA search whose processes are killed and stopped at random moments.
 
-It fails if a trial is lost, reports other weights than it does without faults, or if anything piles up.
+It fails if a trial or a result is lost, a result comes twice or has other weights than without faults, or if anything
+piles up.
 """
 
 import argparse
@@ -15,15 +16,13 @@ import tempfile
 import threading
 from collections import Counter
 from contextlib import redirect_stdout, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from datetime import timedelta
-from itertools import pairwise
 
 import lightning.pytorch as pl
 import psutil
 import ray
 from ray import tune
-from ray.exceptions import ActorDiedError
 from ray.tune.schedulers import ASHAScheduler
 from torch import nn
 from torch.utils.data import DataLoader, Subset
@@ -65,8 +64,6 @@ def train(config):
 class Report:
     epoch: int
     weight: float
-    is_saved: bool = False
-    """Tune asks for a result's checkpoint in a second call. If rank 0 dies before that, the result comes again."""
 
     @classmethod
     def of(cls, result):
@@ -74,11 +71,9 @@ class Report:
 
 
 def are_right(reports, unharmed):
-    weights = {each.epoch: each.weight for each in unharmed}
-    return (
-        reports[0].epoch == 1
-        and all(later.epoch == earlier.epoch + earlier.is_saved for earlier, later in pairwise(reports))
-        and all(each.epoch in weights and abs(each.weight - weights[each.epoch]) < 1e-8 for each in reports)
+    return len(reports) <= len(unharmed) and all(
+        each.epoch == right.epoch and abs(each.weight - right.weight) < 1e-8
+        for each, right in zip(reports, unharmed, strict=False)
     )
 
 
@@ -86,7 +81,9 @@ class Watcher(tune.Callback):
     def __init__(self, doomed=(), chance=None):
         self.doomed, self.chance = set(doomed), chance
         self.samples, self.reports, self.victims, self.faults, self.retries = [], {}, [], Counter(), 0
-        self.failed, self.restarted = set(), set()
+        self.early_retries = 0
+        self.stored = {}
+        """As `reports`, but from each trial's result.json."""
 
     def on_trial_result(self, iteration, trials, trial, result, **info):
         number = trial.config["number"]
@@ -96,9 +93,6 @@ class Watcher(tune.Callback):
         if number in self.doomed:  # it falls in this trial, between two, or in the next
             self.doomed.remove(number)
             threading.Timer(self.chance.uniform(0, 0.6), self.strike, [psutil.Process(result["pid"])]).start()
-
-    def on_trial_save(self, iteration, trials, trial, **info):
-        self.reports[trial.config["number"]][-1].is_saved = True
 
     def strike(self, rank_0):
         whom, how = self.chance.choice(["rank 0", "rank 1", "a loader worker"]), self.chance.choice(["KILL", "STOP"])
@@ -112,11 +106,9 @@ class Watcher(tune.Callback):
                 self.faults[f"{how} of {whom}"] += 1
                 return
 
-    def on_trial_recover(self, **info):
+    def on_trial_recover(self, iteration, trials, trial, **info):
         self.retries += 1
-
-    def on_trial_error(self, iteration, trials, trial, **info):
-        self.failed.add(trial.config["number"])
+        self.early_retries += trial.config["number"] not in self.reports
 
 
 def census():
@@ -144,21 +136,16 @@ def search(trials, watcher, scheduler=None):
     }
     with tempfile.TemporaryDirectory() as storage, redirect_stdout(io.StringIO()):
         results = tune.Tuner(
-            trainable := with_devices(train, job.RANKS, accelerator="cpu"),
+            with_devices(train, job.RANKS, accelerator="cpu"),
             param_space={"number": tune.grid_search(list(range(trials)))},
             tune_config=tune.TuneConfig(metric="val_loss", mode="min", scheduler=scheduler, **options),
             run_config=tune.RunConfig(
                 storage_path=storage, verbose=0, callbacks=[watcher], failure_config=tune.FailureConfig(max_failures=3)
             ),
         ).fit()
-        # Tune retries no trial whose reused actor has died before it began. Any other failure must stand.
-        if results.errors and all(isinstance(error, ActorDiedError) for error in results.errors):
-            watcher.restarted = watcher.failed - watcher.reports.keys()
-        if results.errors and len(watcher.restarted) == results.num_errors:
-            results = tune.Tuner.restore(results.experiment_path, trainable, restart_errored=True).fit()
-            for each in (each for each in results if each.config and each.config["number"] in watcher.restarted):
-                rows = each.metrics_dataframe.to_dict("records")  # a copy of the watcher has seen them
-                watcher.reports[each.config["number"]] = [replace(Report.of(row), is_saved=True) for row in rows]
+        for result in results:
+            for row in result.metrics_dataframe.to_dict("records"):
+                watcher.stored.setdefault(row["config/number"], []).append(Report.of(row))
         return results
 
 
@@ -183,18 +170,19 @@ def main():
     wrong = {
         number: reports
         for number, reports in watcher.reports.items()
-        if not are_right(reports, unharmed.reports[number % SEEDS])
+        if not are_right(reports, unharmed.reports[number % SEEDS]) or reports != watcher.stored.get(number)
     }
     right, left = len(watcher.reports) - len(wrong), sum(map(is_running, watcher.victims))
     whole = sum(each[-1].epoch == job.EPOCHS for each in watcher.reports.values())
     repeated = sum(len(each) - each[-1].epoch for each in watcher.reports.values())
     print(f"{ended} of {options.trials} trials ended, {whole} of them after all epochs; {results.num_errors} failed")
-    print(f"{right} reported their epochs in order, with the weights of a run without faults")
+    print(f"{right} reported and stored each epoch once and in order, with the weights of a run without faults")
     for number, reports in wrong.items():
-        print(f"Trial {number} reported {reports}, and without faults {unharmed.reports[number % SEEDS]}")
+        print(f"Trial {number} reported {reports}, and stored {watcher.stored.get(number)}")
+        print(f"Without faults it reports {unharmed.reports[number % SEEDS]}")
     print(f"{repeated} results came twice")
     print(f"{len(watcher.victims)} faults led to {watcher.retries} retries: {dict(sorted(watcher.faults.items()))}")
-    print(f"{len(watcher.restarted)} trials lost their actor before they began, and were run by `Tuner.restore`")
+    print(f"{watcher.early_retries} of the retries were of a trial that had not reported yet")
     print(f"{left} of the processes that were struck are still there")
     for error in results.errors:
         print(error)

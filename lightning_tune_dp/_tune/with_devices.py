@@ -7,7 +7,7 @@ from typing import Any
 from ray import tune
 
 from lightning_tune_dp._log import log
-from lightning_tune_dp._ranks.internals import ray_internals
+from lightning_tune_dp._ranks.internals import ray_internals, tune_internals
 from lightning_tune_dp._ranks.process import importing
 from lightning_tune_dp._tune import capacity, reservation, tune_trial
 from lightning_tune_dp._tune.request import Config, Request
@@ -71,6 +71,7 @@ def with_devices(
 
 def _reserve(trainable: Trainable, config: Config) -> tune.PlacementGroupFactory:
     importing.refuse_to_start_others()
+    tune_internals.mend_the_calling_search()
     request = trainable.request
     try:
         plan = capacity.plan_for(request, request.devices_for(config))

@@ -9,6 +9,7 @@ import lightning.pytorch
 import pytest
 import torch
 from ray import tune
+from ray.exceptions import ActorDiedError
 from ray.tune.schedulers import FIFOScheduler, PopulationBasedTraining, ResourceChangingScheduler
 
 from lightning_tune_dp import TuneDDPStrategy, TuneFSDPStrategy, TuneReportCallback, with_devices
@@ -150,24 +151,72 @@ def test_a_kill_while_writing_resumes_only_the_fit_that_wrote_the_checkpoint(tmp
     run_python("-c", f"{program}; assert 'lightning_tune_dp' not in sys.modules")
 
 
+class KillAtResults(tune.Callback):
+    """Tune calls this after it has taken a result, and before it asks for the checkpoint."""
+
+    def __init__(self, *iterations):
+        self.iterations = set(iterations)
+
+    def on_trial_result(self, result, **info):
+        if result["training_iteration"] in self.iterations:
+            self.iterations.remove(result["training_iteration"])
+            os.kill(result["pid"], signal.SIGKILL)
+            wait_until(lambda: not is_running(result["pid"]))
+
+
 @pytest.mark.slow
-def test_a_kill_between_a_result_and_its_checkpoint_repeats_the_result_and_no_training(tmp_path):
-    class Kill(tune.Callback):
-        def on_trial_result(self, result, **info):
-            if result["training_iteration"] == 2 and first_time(tmp_path / "kill"):
-                os.kill(result["pid"], signal.SIGKILL)
-                wait_until(lambda: not is_running(result["pid"]))
+def test_a_kill_between_a_result_and_its_checkpoint_repeats_nothing_and_loses_nothing(tmp_path, monkeypatch):
+    monkeypatch.setenv("TUNE_GLOBAL_CHECKPOINT_S", "1000")  # the copy of result.json in the storage stays empty
+
+    class Scheduler(FIFOScheduler):
+        def on_trial_result(self, tune_controller, trial, result):
+            if not result["done"]:
+                note(tmp_path / "scheduler", result["training_iteration"])
+            return self.CONTINUE
 
     def train(config):
         fit_in_trial(build(PL, Scheduled, tmp_path / "journal"), loader(29, 7, shuffle=True), max_epochs=3)
 
-    results = search(with_devices(train, 2), failures=1, callbacks=[Kill()])
+    results = search(with_devices(train, 2), failures=1, callbacks=[KillAtResults(2)], scheduler=Scheduler())
     assert_no_errors(results)
-    rows = history(results[0])
-    assert [row["training_iteration"] for row in rows] == [1, 2, 2, 3]
-    assert rows[1]["val_loss"] == rows[2]["val_loss"]
+    assert notes(tmp_path / "scheduler") == list(results[0].metrics_dataframe["training_iteration"]) == [1, 2, 3]
+    assert [metrics["training_iteration"] for _, metrics in results[0].best_checkpoints] == [1, 2, 3]
     assert notes(tmp_path / "journal").count([1, 0]) == 1
     assert_same_weights(final_weights(results[0]), unbroken(shuffle=True, max_epochs=3))
+
+
+@pytest.mark.slow
+def test_a_pause_and_a_stop_stand_after_such_a_kill_and_the_next_trial_gets_a_live_actor(tmp_path):
+    def train(config):
+        done = int(Path(given.path, "step").read_text()) if (given := tune.get_checkpoint()) else 0
+        for step in range(done + 1, 9):
+            (folder := Path(f"step {step}")).mkdir(exist_ok=True)
+            (folder / "step").write_text(str(step))
+            tune.report({"step": step}, checkpoint=tune.Checkpoint(str(folder.absolute())))
+
+    options = {"scheduler": PauseAfterEveryReport(), "stop": {"step": 2}, "callbacks": [KillAtResults(1, 2)]}
+    results = search(with_devices(train, 1, cpus_per_device=8), num_samples=2, **options)
+    assert_no_errors(results)
+    for result in results:
+        assert list(result.metrics_dataframe["step"]) == [1, 2]
+        assert Path(result.checkpoint.path, "step").read_text() == "2"
+
+
+@pytest.mark.slow
+def test_a_trial_whose_reused_actor_dies_before_it_begins_is_retried_as_often_as_any(tmp_path):
+    def train(config):
+        try:
+            tune.report({"score": 1})
+        finally:  # Tune unwinds a stopped trial as it hands the actor to the next
+            if first_time(tmp_path / config["search"]):
+                os.kill(os.getpid(), signal.SIGKILL)
+
+    options = {"num_samples": 2, "max_concurrent_trials": 1, "stop": {"training_iteration": 1}}
+    results = search(with_devices(train, 1), {"search": "retries"}, failures=1, **options)
+    assert [(result.error, len(history(result))) for result in results] == [(None, 1)] * 2
+    assert Path(results[1].path, "error.txt").read_text().count("Failure #") == 1
+    results = search(with_devices(train, 1), {"search": "does not"}, failures=0, **options)
+    assert [type(result.error) for result in results] == [type(None), ActorDiedError]
 
 
 @pytest.mark.slow

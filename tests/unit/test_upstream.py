@@ -16,6 +16,8 @@ import ray.train._internal.storage
 import ray.tune
 import torch
 import torchmetrics
+from ray.air.execution._internal.tracked_actor_task import TrackedActorTask
+from ray.tune.execution.tune_controller import TuneController
 from torch import nn
 from torch.distributed.fsdp import fully_shard
 
@@ -103,6 +105,10 @@ OF_THE_OTHERS = {
     "_update_signature",
     "ray.experimental.internal_kv": "_internal_kv_del _internal_kv_get _internal_kv_list _internal_kv_put",
     "ray.train._internal.storage.StorageContext": "_update_checkpoint_index",
+    "ray.train._internal.session": "_TrainingResult",
+    "controller": "_actor_to_trial _callbacks _on_saving_result _resetting_trials _started_actors",
+    "controller._actor_manager": "_actor_task_failed",
+    "task": "_on_error _tracked_actor",
     "sys": "_current_frames",
     "trial": "_trial_id",
     "trial.study": "_stop_flag _storage",
@@ -174,9 +180,13 @@ def test_torch_has_each_name_on_its_object():
     assert run_on_ranks(look, devices=1) == []
 
 
-def test_the_other_libraries_have_each_name_on_its_object():
+def test_the_other_libraries_have_each_name_on_its_object(tmp_path, monkeypatch):
     trial = optuna.create_study(sampler=optuna.samplers.GridSampler({"x": [0]})).ask()
     modules = {"ray": ray, "sys": sys, "optuna": optuna, "omegaconf": omegaconf, "hydra": hydra}
+    monkeypatch.setattr(ray.train._internal.storage, "_get_ray_train_session_dir", lambda: str(tmp_path))
+    monkeypatch.setenv("TUNE_MAX_PENDING_TRIALS_PG", "1")  # or the controller asks a cluster
+    storage = ray.train._internal.storage.StorageContext(str(tmp_path), "search")
+    modules |= {"controller": TuneController(storage=storage), "task": TrackedActorTask(None)}
     config = sys.modules["omegaconf"].OmegaConf.create()
     assert gone(OF_THE_OTHERS, metric=torchmetrics.SumMetric(), trial=trial, config=config, **modules) == []
 
