@@ -26,10 +26,15 @@ def run(arguments: argparse.Namespace) -> int:
     import ray
 
     from lightning_tune_dp._ranks import local_ray
-    from lightning_tune_dp._tune.request import check_count
+    from lightning_tune_dp._tune.request import LONGEST_TIMEOUT, SHORTEST_TIMEOUT, check_count
 
     if arguments.devices is not None:
         check_count("devices", arguments.devices)
+    if not SHORTEST_TIMEOUT.total_seconds() <= arguments.timeout <= LONGEST_TIMEOUT.total_seconds():
+        raise ValueError(
+            f"--timeout must be from a millisecond to 100 years, in seconds, but got {arguments.timeout:g}. "
+            "Try: --timeout 300"
+        )
     packages = ("lightning-tune-dp", "torch", "lightning", "ray")
     print(", ".join([*(f"{name} {version(name)}" for name in packages), f"Python {platform.python_version()}"]))
     connected_before = ray.is_initialized()

@@ -17,7 +17,7 @@ from lightning_tune_dp._ranks.process import environment
 from lightning_tune_dp._ranks.process.layout import Layout, first_devices
 from lightning_tune_dp._ranks.transport import group, own_modules
 from lightning_tune_dp._tune import reporting, trial
-from lightning_tune_dp._tune.request import check_count
+from lightning_tune_dp._tune.request import check_count, check_timeout
 
 if TYPE_CHECKING:
     from ray import tune
@@ -49,8 +49,7 @@ def run_on_ranks(
         raise TypeError(f"`run_on_ranks` takes a function, but got {function!r}. Write `run_on_ranks(train, config)`.")
     if devices is not None:
         check_count("devices", devices)
-    if timeout is not None and not (isinstance(timeout, timedelta) and timeout > timedelta()):
-        raise TypeError(f"`timeout` must be a positive `datetime.timedelta`, but got {timeout!r}.")
+    check_timeout(timeout)
     run = partial(leader.run, _call_function, timeout=timeout or group.DEFAULT_TIMEOUT)
     contents = {"run": function} | {f"args[{index}]": argument for index, argument in enumerate(args)}
     this_trial = trial.current()

@@ -3,10 +3,13 @@
 import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from datetime import timedelta
 from numbers import Integral, Real
 from typing import Any
 
 Config = dict[str, Any]
+SHORTEST_TIMEOUT, LONGEST_TIMEOUT = timedelta(milliseconds=1), timedelta(days=36_500)
+"""torch rounds down to milliseconds. Its deadlines are nanoseconds in 64 bits, and overflow after some 200 years."""
 
 
 @dataclass(frozen=True)
@@ -95,6 +98,17 @@ def check_count(name: str, value: object, source: str = "") -> None:
     if name == "devices" and isinstance(value, float) and not value.is_integer():
         advice += " For part of each card, add `gpu_fraction=0.5` to `with_devices`."
     raise ValueError(f"`{name}` must be a whole number, 1 or more, but got `{name}={value!r}`{source}. {advice}")
+
+
+def check_timeout(timeout: object) -> None:
+    """None stands for the default."""
+    advice = "Pass, for example, `timeout=timedelta(seconds=60)`."
+    if not isinstance(timeout, timedelta | None):
+        raise TypeError(f"`timeout` must be a timedelta, but got {timeout!r}. {advice}")
+    if timeout is not None and not SHORTEST_TIMEOUT <= timeout <= LONGEST_TIMEOUT:
+        raise ValueError(
+            f"`timeout` must be from a millisecond to 100 years, but got {timeout.total_seconds():g} s. {advice}"
+        )
 
 
 def _check_amount(name: str, value: object, rule: str, example: str, most: float = math.inf) -> None:

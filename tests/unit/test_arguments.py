@@ -1,6 +1,8 @@
 """Bad arguments get one message: what was asked, what was found, what to type."""
 
 import copy
+from datetime import timedelta
+from functools import partial
 
 import pytest
 from lightning.pytorch.plugins.environments import SLURMEnvironment
@@ -75,6 +77,13 @@ def test_with_devices(arguments, message):
 def test_the_other_names(call, message):
     with pytest.raises((TypeError, ValueError), match=message):
         call()
+
+
+@pytest.mark.parametrize("taker", [TuneDDPStrategy, TuneFSDPStrategy, partial(run_on_ranks, print)])
+@pytest.mark.parametrize("timeout", [timedelta(0), timedelta(seconds=-1), timedelta(microseconds=1), timedelta.max])
+def test_a_timeout_that_torch_cannot_keep(taker, timeout):
+    with pytest.raises(ValueError, match=r"`timeout` must be from a millisecond to 100 years, but got .* s\. Pass"):
+        taker(timeout=timeout)
 
 
 def test_with_devices_leaves_the_function_alone_and_can_be_called_directly():

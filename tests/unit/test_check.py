@@ -39,6 +39,13 @@ def test_each_fault_is_named_with_its_cure(second, failed, cure):
     assert cure in findings.table(found)
 
 
+@pytest.mark.parametrize("seconds", ["0", "-1", "nan", "inf", "1e300"])
+def test_a_timeout_that_cannot_be_kept_is_refused_before_anything_starts(seconds, capsys):
+    assert main(["check", "--timeout", seconds]) == 2
+    printed = capsys.readouterr()
+    assert (printed.out, "Try: --timeout 300" in printed.err) == ("", True)
+
+
 def test_bad_input_is_one_line(capsys, tmp_path):
     assert main(["check", "--devices", "0"]) == main(["timeline", str(tmp_path)]) == 2
     assert [line[:19] for line in capsys.readouterr().err.splitlines()] == ["lightning-tune-dp: "] * 2

@@ -3,7 +3,6 @@
 import difflib
 import inspect
 from collections.abc import Callable, Mapping
-from datetime import timedelta
 from functools import cache
 from numbers import Integral
 from typing import Any
@@ -11,6 +10,8 @@ from typing import Any
 from lightning.pytorch.strategies import DDPStrategy
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
+
+from lightning_tune_dp._tune.request import check_timeout
 
 OF_BOTH = ("split_batches", "micro_batch_size", "loss_weight")
 
@@ -32,8 +33,7 @@ def check_ddp(arguments: Mapping[str, Any]) -> None:
             f"`loss_weight` must be a function of a batch, but got {weight!r}. Pass, for example, "
             '`loss_weight=lambda batch: (batch["labels"] != -100).sum()`.'
         )
-    if not isinstance(timeout := arguments.get("timeout"), timedelta | None):
-        raise TypeError(f"`timeout` must be a timedelta, but got {timeout!r}. Pass `timeout=timedelta(seconds=60)`.")
+    check_timeout(arguments.get("timeout"))
     if arguments.get("cluster_environment") is not None:
         raise ValueError("The ranks come from Ray, so there is no `cluster_environment` to choose. Leave it out.")
 
