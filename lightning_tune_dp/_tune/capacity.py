@@ -37,11 +37,12 @@ def plan_for(request: Request, devices: int) -> Plan:
         future = _future_nodes(nodes)
         if future is not None and not replace(plan, nodes=[*plan.nodes, *future]).trials_at_once:
             raise ValueError(plan.shortfall())
-    elif plan.leases_cards and request.gpu_memory_gb is not None:
+    elif plan.leases_cards and (request.gpu_memory_gb is not None or plan.is_short_of_cpus):
         with_cards = [node for node, resources in nodes.items() if resources.get("GPU") and plan.suits(resources)]
-        _check_memory(
-            request, max((card.total_gb for node in with_cards for card in _ask(node, cards.survey)), default=0)
-        )
+        sizes = [card.total_gb for node in with_cards for card in _ask(node, cards.survey)]
+        if request.gpu_memory_gb is not None:
+            _check_memory(request, max(sizes, default=0))
+        plan = replace(plan, card_gb=min(sizes, default=None))
     return plan
 
 

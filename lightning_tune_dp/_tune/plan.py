@@ -1,16 +1,20 @@
 """What one trial reserves on a given cluster, and how many such trials fit. Plain values, with no Ray."""
 
+import math
 import sys
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from lightning_tune_dp._log import count
+from lightning_tune_dp._ranks.process.cards import CONTEXT_GB, GB, cap_gb
 from lightning_tune_dp._tune.request import Request
 from lightning_tune_dp._tune.reservation import bundle_for
 
 Resources = Mapping[str, float]
 TYPE_PREFIX = "accelerator_type:"
 _SLACK = 1e-6
+_IMPORTS_GB = 0.6
+"""What a rank takes of the host's memory before it has a model or any data."""
 
 
 @dataclass(frozen=True)
@@ -18,6 +22,8 @@ class Plan:
     request: Request
     devices: int
     nodes: Sequence[Resources]
+    card_gb: float | None = None
+    """The memory of the smallest card, where trials share cards and advice depends on it."""
 
     @property
     def on_gpu(self) -> bool:
@@ -65,6 +71,14 @@ class Plan:
     def _fit(self, node: Resources) -> int:
         return min(self._fit_by_cpus(node), self._fit_by_gpus(node)) if self.on_gpu else self._fit_by_cpus(node)
 
+    def _fit_by_memory(self, node: Resources) -> float:
+        """Only advice counts this. Each rank is a process, with its imports on the host and a context on its card."""
+        ranks = node.get("memory", math.inf) / GB / _IMPORTS_GB
+        if self.card_gb:
+            on_a_card = self.card_gb / (cap_gb(self.request.gpu_fraction, self.card_gb) + CONTEXT_GB)
+            ranks = min(ranks, node.get("GPU", 0) * max(int(on_a_card + _SLACK), 1))
+        return ranks / self.devices
+
     def _at_once(self, room: Sequence[int]) -> int:
         """A trial's parts are on different nodes, so a node serves each trial at most once."""
         trials = sum(room) // self.request.num_nodes
@@ -75,6 +89,10 @@ class Plan:
     @property
     def trials_at_once(self) -> int:
         return self._at_once([self._fit(node) for node in self.nodes])
+
+    @property
+    def is_short_of_cpus(self) -> bool:
+        return self.on_gpu and self.trials_at_once < self._at_once([self._fit_by_gpus(node) for node in self.nodes])
 
     def headline(self, option: str, most: int | None) -> str:
         """`most` is the user's own limit on the trials at a time, which they have set with `option`."""
@@ -90,8 +108,12 @@ class Plan:
         if not self.on_gpu:
             each = f"{self._cpus * request.num_nodes:g} for each trial"
             return f"{count(self._all_cpus, 'CPU')}, {each} ({count(ranks, 'CPU rank')})"
-        share = f"{request.gpu_fraction:g} of each of " if request.gpu_fraction < 1 else ""
-        return f"{count(self._all_gpus, 'GPU')}, {share}{ranks} for each trial"
+        gpus, share = count(self._all_gpus, "GPU"), f"{100 * request.gpu_fraction:.3g}%"
+        if request.gpu_fraction == 1:
+            return f"{gpus}, {ranks} for each trial"
+        if ranks == 1:
+            return f"{gpus}; each trial takes {share} of one"
+        return f"{gpus}; each trial runs on {ranks} and takes {share} of each"
 
     @property
     def _all_cpus(self) -> float:
@@ -109,18 +131,39 @@ class Plan:
         if not self.on_gpu:
             return line + (". The cluster has no GPU." if request.accelerator == "auto" else ".")
         line += "." if request.gpu_memory_gb is None else f", on cards with {request.gpu_memory_gb:g} GB free."
-        possible = self._at_once([self._fit_by_gpus(node) for node in self.nodes])
-        if trials < possible:
-            enough = min(
-                node.get("CPU", 0) / (self._fit_by_gpus(node) * self.devices)
-                for node in self.nodes
-                if self._fit_by_gpus(node)
-            )
-            line += f" CPUs are the limit ({cpus:g} in all, {self._cpus * request.num_nodes:g} for each trial):"
-            return f"{line} `cpus_per_device={int(enough * 100) / 100:g}` would let {possible} run."
+        if self.is_short_of_cpus:
+            line += f" CPUs are the limit ({cpus:g} in all, {self._cpus * request.num_nodes:g} for each trial)"
+            return line + self._advice_on_more_trials()
         if request.gpu_fraction == 1 and (idle := gpus - trials * ranks):
             line += f" {count(idle, 'GPU')} will stand idle: choose a `devices` that divides the GPUs of a node."
         return line
+
+    def _advice_on_more_trials(self) -> str:
+        values = {
+            self._cpus_to_advise(node.get("CPU", 0) / trials)
+            for node in self.nodes
+            for trials in range(1, self._fit_by_gpus(node) + 1)
+        }
+        plans = [
+            replace(self, request=replace(self.request, cpus_per_device=value))
+            for value in sorted(values, reverse=True)
+            if 0 < value < self.request.cpus_per_device
+        ]
+        fitting = [plan for plan in plans if all(plan._fit(node) <= self._fit_by_memory(node) for node in self.nodes)]
+        best = max([self, *fitting], key=lambda plan: plan.trials_at_once)
+        advice = "."
+        if best is not self:
+            advice = f": `cpus_per_device={best.request.cpus_per_device:g}` would let {best.trials_at_once} run."
+        if best.is_short_of_cpus and len(fitting) < len(plans):
+            advice += (
+                f" More would run out of memory: each rank takes about {_IMPORTS_GB:g} GB of the host's before any "
+                f"data, and {CONTEXT_GB:g} GB of its card's for CUDA itself."
+            )
+        return advice
+
+    def _cpus_to_advise(self, for_a_trial: float) -> float:
+        """For each device. Zero means that there is no value to advise."""
+        return int(100 * for_a_trial / self.devices + _SLACK) / 100
 
     def shortfall(self) -> str:
         """Why no trial fits, with both numbers."""
@@ -146,9 +189,20 @@ class Plan:
                 f"Each trial asks for {count(self.devices, 'GPU')} on a node, but the largest node has {gpus}. "
                 f"{advice}{'; `num_nodes` spreads a trial over several nodes' if gpus and len(nodes) > 1 else ''}."
             )
-        cpus = max((node.get("CPU", 0) for node in nodes if not self.on_gpu or self._fit_by_gpus(node)), default=0)
+        usable = [node for node in nodes if not self.on_gpu or self._fit_by_gpus(node)]
+        largest: Resources = max(usable, key=lambda node: node.get("CPU", 0), default={})
         return (
             f"Each trial asks for {count(self._cpus, 'CPU')} on a node ({count(self.devices, 'device')} with "
-            f"{request.cpus_per_device:g} each), but the largest node has {cpus:g}. Pass fewer `devices`, or "
-            f"`cpus_per_device={int(100 * cpus / self.devices) / 100:g}`."
+            f"{request.cpus_per_device:g} each), but the largest node has {largest.get('CPU', 0):g}. "
+            + self._advice_on_fitting(largest)
         )
+
+    def _advice_on_fitting(self, node: Resources) -> str:
+        if not (cpus := node.get("CPU", 0)):
+            return "Give Ray some, as with `ray start --num-cpus`."
+        cures, ranks_in_memory = [], self._fit_by_memory(node) * self.devices
+        if devices := int(min(cpus / self.request.cpus_per_device, ranks_in_memory) + _SLACK):
+            cures.append(f"`devices={devices}` or fewer")
+        if (value := self._cpus_to_advise(cpus)) and self.devices <= ranks_in_memory:
+            cures.append(f"`cpus_per_device={value:g}`")
+        return f"Pass {', or '.join(cures) or f'`devices=1` and `cpus_per_device={cpus:g}`'}."

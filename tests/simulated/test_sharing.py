@@ -1,6 +1,7 @@
 """`gpu_fraction` and `gpu_memory_gb`."""
 
 import os
+import re
 import signal
 import time
 from collections import Counter
@@ -14,7 +15,8 @@ import torch
 from ray import tune
 
 from lightning_tune_dp import optimize, run_on_ranks, with_devices
-from lightning_tune_dp._tune import broker
+from lightning_tune_dp._tune import broker, capacity
+from lightning_tune_dp._tune.request import Request
 from tests.models import from_every_rank
 from tests.searches import assert_no_errors, first_time, meet, note, notes, run_example, run_python, search, wait_until
 from tests.simulated import cards
@@ -60,8 +62,15 @@ def test_shares_are_spread_capped_reused_and_given_back(no_cluster, monkeypatch,
     assert Counter(card for trial in held[:3] for card in trial) == dict.fromkeys({6, 2, 7, 1} - {taken}, 2)
     assert taken not in {card for trial in held for card in trial}
     assert len({trial["pids"][0] for trial in trials}) < 6
-    assert "4 GPUs, 0.5 of each of 2 for each trial: 4 trials at a time." in caplog.text
+    assert "4 GPUs; each trial runs on 2 and takes 50% of each: 4 trials at a time." in caplog.text
     wait_until(lambda: ray.available_resources().get("GPU") == 3, seconds=10)
+
+
+def test_the_advice_for_tiny_shares_knows_the_cards_and_the_host(cluster):
+    plan = capacity.plan_for(Request(1, cpus_per_device=16, gpu_fraction=0.01), 1)
+    trials = int(re.search(r"would let (\d+) run\. More would run out of memory", plan.describe())[1])
+    assert plan.card_gb == 16
+    assert 2 < trials <= ray.cluster_resources()["memory"] / (0.6 * GB)
 
 
 @pytest.mark.slow

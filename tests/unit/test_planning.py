@@ -1,10 +1,13 @@
 """How many trials fit, what people are told, and which cards a trial gets."""
 
+import json
+import re
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 
-from lightning_tune_dp._ranks.process.cards import Card
+from lightning_tune_dp._ranks.process.cards import GB, Card
 from lightning_tune_dp._tune.ledger import Ledger, Need
 from lightning_tune_dp._tune.plan import Plan
 from lightning_tune_dp._tune.request import Request
@@ -21,7 +24,8 @@ def plan(devices, nodes=(SERVER,), **options):
     ("planned", "line"),
     [
         (plan(2), "8 GPUs, 2 for each trial: 4 trials at a time."),
-        (plan(8, gpu_fraction=0.25), "8 GPUs, 0.25 of each of 8 for each trial: 4 trials at a time."),
+        (plan(8, gpu_fraction=0.25), "8 GPUs; each trial runs on 8 and takes 25% of each: 4 trials at a time."),
+        (plan(1, gpu_fraction=0.01), "8 GPUs; each trial takes 1% of one: 64 trials at a time."),
         (plan(2, [SERVER, {"CPU": 8, "GPU": 2}], num_nodes=2), "1 trial at a time. 6 GPUs will stand idle"),
         (plan(3), "2 trials at a time. 2 GPUs will stand idle: choose a `devices` that divides"),
         (
@@ -51,6 +55,49 @@ def test_the_line_at_the_start_of_a_search(planned, line):
 def test_refusals_have_both_numbers(planned, reason):
     assert planned.trials_at_once == 0
     assert reason in planned.shortfall()
+
+
+@pytest.mark.parametrize(
+    ("host_gb", "card_gb", "advice"),
+    [
+        (1000, 400, "`cpus_per_device=0.01` would let 200 run."),
+        (23, 400, "`cpus_per_device=0.06` would let 33 run. More would run out of memory"),  # 38 have their imports
+        (1000, 16, "`cpus_per_device=0.07` would let 28 run. More would run out of memory"),  # 14 contexts on a card
+        (1.5, 16, "1 for each trial). More would run out of memory"),
+    ],
+)
+def test_the_advice_on_cpus_counts_the_memory_of_host_and_cards(host_gb, card_gb, advice):
+    line = replace(
+        plan(1, [{"CPU": 2, "GPU": 2, "memory": host_gb * GB}], gpu_fraction=0.01), card_gb=card_gb
+    ).describe()
+    assert advice in line
+    assert ("memory" in line) == ("memory" in advice)
+
+
+def test_the_advice_on_cpus_fits_every_node_and_is_never_zero():
+    nodes = [{"CPU": 8, "GPU": 2, "memory": 500 * GB}, {"CPU": 8, "GPU": 2, "memory": 10 * GB}]
+    assert "`cpus_per_device=0.5` would let 32 run" in plan(1, nodes, gpu_fraction=0.01).describe()
+    assert "`cpus_per_device=0.01` would let 200 run" in plan(1, [{"CPU": 2, "GPU": 8}], gpu_fraction=0.01).describe()
+
+
+@pytest.mark.parametrize(
+    ("devices", "cpus_per_device", "advice"),
+    [
+        (4, 1, "Pass `devices=2` or fewer, or `cpus_per_device=0.5`."),
+        (100, 1, "Pass `devices=2` or fewer."),  # their imports would not fit
+        (10_000, 1, "Pass `devices=2` or fewer."),
+        (10_000, 0.01, "Pass `devices=38` or fewer."),
+        (1, 4, "Pass `cpus_per_device=2`."),
+        (10_000, 4, "Pass `devices=1` and `cpus_per_device=2`."),
+    ],
+)
+def test_each_cure_for_too_few_cpus_makes_the_trial_fit(devices, cpus_per_device, advice):
+    asked = {"devices": devices, "cpus_per_device": cpus_per_device, "nodes": [{"CPU": 2, "memory": 23 * GB}]}
+    assert plan(**asked).shortfall().endswith(advice)
+    for cure in advice.split(", or "):
+        assert plan(
+            **asked | {name: json.loads(value) for name, value in re.findall(r"`(\w+)=(.*?)`", cure)}
+        ).trials_at_once
 
 
 def grant(ledger, holder, need, among):
