@@ -34,8 +34,9 @@ def running(trainable: Trainable, config: Config) -> Iterator[Callable[..., Any]
 
         try:
             yield function
-        except SystemExit:  # stopped by a scheduler
-            comment()
+        except SystemExit as exit:
+            if ray_internals.is_a_stop(exit):
+                comment()
             raise
         comment()
         _warn_of_the_last_fold(this)

@@ -5,9 +5,11 @@ import os
 import pickle
 import random
 import re
+import sys
 import threading
 
 import lightning.pytorch
+import optuna
 import psutil
 import pytest
 import pytorch_lightning
@@ -19,7 +21,8 @@ from ray.tune.schedulers import ASHAScheduler
 from ray.tune.search.optuna import OptunaSearch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from lightning_tune_dp import TuneDDPStrategy, TuneReportCallback, report, run_on_ranks, with_devices
+from lightning_tune_dp import TuneDDPStrategy, TuneReportCallback, optimize, report, run_on_ranks, with_devices
+from lightning_tune_dp._tune.request import LONGEST_TIMEOUT
 from tests.models import QUIET, Regression, Witness, build, class_of, from_every_rank, loader, rows, trainer_for
 from tests.searches import assert_no_errors, history, is_running, note, notes, search, wait_until
 
@@ -130,6 +133,17 @@ def test_the_device_count_as_a_tuned_parameter_with_tune_run(tmp_path, caplog):
 def test_a_request_that_can_never_be_met_is_refused_at_once():
     with pytest.raises(ValueError, match="asks for 2 GPUs on a node, but the largest node has 0"):
         search(with_devices(lambda config: None, 2, accelerator="gpu"))
+
+
+def test_the_longest_timeout_that_is_allowed_works():
+    trainer = trainer_for(PL, 2, strategy=TuneDDPStrategy(timeout=LONGEST_TIMEOUT), max_epochs=1)
+    trainer.fit(model := build(PL, Witness), loader(8, 4), loader(4, 2))
+    assert len(set(model.pids)) == 2
+
+
+def test_a_study_with_far_too_many_devices_is_told_a_number_that_fits():
+    with pytest.raises(ValueError, match=r"but the largest node has 8\. Pass `devices=8` or fewer\.$"):
+        optimize(optuna.create_study(), lambda trial: 0.0, devices=10_000, n_trials=1)
 
 
 def stopped_by_rays_own_callback():
@@ -279,6 +293,16 @@ def test_without_reuse_each_trial_has_its_own_ranks_and_one_hint_is_given(tmp_pa
     assert len(pids) == 4
     assert (tmp_path / "said").read_text().count("reuse_actors=True") == 1
     wait_until(lambda: not any(map(is_running, pids)), seconds=10)
+
+
+@pytest.mark.slow
+def test_a_function_that_exits_is_not_told_to_pass_the_strategy(tmp_path):
+    def train(config):
+        logging.getLogger("lightning_tune_dp").addHandler(logging.FileHandler(tmp_path / "said"))
+        sys.exit(config["status"])  # as argparse does, for --help and for a bad value
+
+    assert search(with_devices(train, 2), {"status": tune.grid_search([0, 2])}).num_errors == 2
+    assert "Pass `strategy" not in (tmp_path / "said").read_text()
 
 
 def test_the_drivers_log_level_silences_trials_and_generators_work(caplog):

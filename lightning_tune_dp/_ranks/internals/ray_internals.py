@@ -1,10 +1,11 @@
-"""Every private or developer-only name of Ray that the package uses."""
+"""Every private or developer-only name of Ray that the package uses, but for those of Tune's controller."""
 
 import copy
 import sys
 import traceback
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from types import FrameType
 from typing import Any
 
 import ray
@@ -53,9 +54,17 @@ def next_checkpoint_path() -> tuple[str, Any]:
 def waits_for_tune(thread_id: int) -> bool:
     """Whether that thread is inside `tune.report`, where Tune may leave it for as long as it likes."""
     frame = sys._current_frames().get(thread_id)
-    return frame is not None and any(
-        caller.f_globals.get("__name__") == _SESSION_MODULE and caller.f_code.co_name == "report"
-        for caller, _ in traceback.walk_stack(frame)
+    return frame is not None and is_in_a_report(traceback.walk_stack(frame))
+
+
+def is_a_stop(exit: SystemExit) -> bool:
+    """Whether it is Tune's way to stop a trial, and not the program's own `sys.exit`."""
+    return is_in_a_report(traceback.walk_tb(exit.__traceback__))
+
+
+def is_in_a_report(frames: Iterator[tuple[FrameType, int]]) -> bool:
+    return any(
+        frame.f_globals.get("__name__") == _SESSION_MODULE and frame.f_code.co_name == "report" for frame, _ in frames
     )
 
 
