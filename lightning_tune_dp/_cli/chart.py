@@ -4,6 +4,8 @@ import math
 import statistics
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
+from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +19,7 @@ from matplotlib.colors import Normalize, to_rgba
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
-from lightning_tune_dp._cli.lanes import Bar, Row, busy_share, lay_out, time_range
+from lightning_tune_dp._cli.lanes import Bar, Row, busy_share, lay_out, time_range, without_pauses
 from lightning_tune_dp._cli.search_log import Search, Trial, TrialStatus
 
 # The user's matplotlibrc may turn TeX on, and by default "$" starts a formula: both would choke on trial names.
@@ -32,6 +34,8 @@ _MARKERS = {
     _RESTARTED: ("d", "0.6"),
     _BEST: ("*", "gold"),
 }
+_LARGEST_SCORE = 1e300
+"""Where the colour scale ends at the latest. matplotlib multiplies its range, which must not overflow."""
 _ROW_FILL = 0.86
 _NAME_FONT = "DejaVu Sans Mono"
 _NAME_POINTS = 7
@@ -42,7 +46,8 @@ _Box = tuple[float, float, float, float]  # left, right, top and bottom, on the 
 
 def draw(search: Search, metric: str | None, mode: str) -> Figure:
     """Draw a search in which at least one trial held a card. `mode` says which end of `metric` is good."""
-    rows = lay_out(search.trials)
+    trials, pauses = without_pauses(search.trials)
+    search, rows = replace(search, trials=tuple(trials)), lay_out(trials)
     start, end = time_range(rows)
     seconds = end - start
     unit, unit_name = (3600, "hours") if seconds > 3 * 3600 else (60, "minutes") if seconds > 180 else (1, "seconds")
@@ -62,10 +67,16 @@ def draw(search: Search, metric: str | None, mode: str) -> Figure:
 
         best = _best(search, metric, mode)
         legend: list[Any] = [*_draw_start_ups(axes, boxes, unit), *_draw_marks(axes, boxes, best)]
+        if pauses:
+            label = (
+                f"{_count(len(pauses), 'pause')}, left out ({timedelta(seconds=round(sum(gap for _, gap in pauses)))})"
+            )
+            lines = [axes.axvline((time - start) / unit, color="red", ls="--", label=label) for time, _ in pauses]
+            legend.append(lines[0])
         if scale and _NO_SCORE in colours:
             legend.append(Patch(facecolor=_NO_SCORE, edgecolor="0.15", label="no finite score"))
         caption = _caption(search) + (f"\n{_describe(best, metric)}" if best and metric else "")
-        figure.legend(handles=legend, loc="outside lower center", ncols=7, frameon=False, title=caption)
+        figure.legend(handles=legend, loc="outside lower center", ncols=8, frameon=False, title=caption)
 
         # Which names fit is known only once the axes have their final size.
         figure.draw_without_rendering()
@@ -142,7 +153,9 @@ def _score(trial: Trial, metric: str | None) -> float:
 
 
 def _colour(scale: ScalarMappable | None, score: float) -> tuple[float, ...]:
-    return tuple(scale.to_rgba(np.array([score]))[0]) if scale and math.isfinite(score) else _NO_SCORE
+    if scale is None or not math.isfinite(score):
+        return _NO_SCORE
+    return tuple(scale.to_rgba(np.clip([score], *scale.get_clim()))[0])
 
 
 def _draw_colour_bar(
@@ -152,16 +165,17 @@ def _draw_colour_bar(
     scores = [score for trial in search.trials if trial.attempts and math.isfinite(score := _score(trial, metric))]
     if metric is None or not scores:
         return None
-    low, high = min(scores), max(scores)
-    extend = "neither"
+    shown = np.clip(scores, -_LARGEST_SCORE, _LARGEST_SCORE).tolist()
+    low, high = min(shown), max(shown)
     if len(scores) >= 4:
         # One diverged trial would give all the others the same colour, so the bad end stops short of far outliers.
-        lower, _, upper = statistics.quantiles(scores, method="inclusive")
+        lower, _, upper = statistics.quantiles(shown, method="inclusive")
         reach = 3 * (upper - lower)
         if mode == "min" and low < upper + reach < high:
-            high, extend = upper + reach, "max"
+            high = upper + reach
         elif mode == "max" and low < lower - reach < high:
-            low, extend = lower - reach, "min"
+            low = lower - reach
+    extend = (("neither", "max"), ("min", "both"))[min(scores) < low][max(scores) > high]
     scale = ScalarMappable(Normalize(low, high), "viridis_r" if mode == "min" else "viridis")
     label = f"last {_plain(metric, 30)}\n({'lower' if mode == 'min' else 'higher'} is better)"
     aspect = 5 * figure.get_figheight()  # Keeps the bar's width the same in a tall picture.

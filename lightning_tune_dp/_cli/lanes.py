@@ -8,6 +8,8 @@ from dataclasses import dataclass, replace
 from lightning_tune_dp._cli.search_log import Attempt, Card, Trial
 
 _ROUNDING = 1e-6
+_SHORTEST_PAUSE = 2.0
+"""In seconds. A running study hands a process its next trial sooner, and a new run takes longer to start one."""
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,33 @@ class Row:
     card: Card
     label: str
     bars: tuple[Bar, ...]
+
+
+def without_pauses(trials: Sequence[Trial]) -> tuple[Sequence[Trial], list[tuple[float, float]]]:
+    """Close the gaps between the runs of a study. Returns the moved trials, and each pause's new time and its length.
+
+    The records do not say which run a trial was in, so a pause is a time with no trial at all. Under Tune such a time
+    is the start of an actor, which is a cost of the search.
+    """
+    attempts = sorted((each for trial in trials for each in trial.attempts), key=lambda attempt: attempt.start)
+    if not attempts or not any(trial.mode for trial in trials):
+        return trials, []
+    pauses, shifts, shift, end = [], {}, 0.0, attempts[0].start
+    for attempt in attempts:
+        if (gap := attempt.start - end) > _SHORTEST_PAUSE:
+            pauses.append((end - shift, gap))
+            shift += gap
+        shifts[attempt.start], end = shift, max(end, attempt.end)
+    moved = [
+        replace(trial, attempts=tuple(_earlier(each, shifts[each.start]) for each in trial.attempts))
+        for trial in trials
+    ]
+    return moved, pauses
+
+
+def _earlier(attempt: Attempt, seconds: float) -> Attempt:
+    loans = tuple(_earlier(loan, seconds) for loan in attempt.loans)
+    return replace(attempt, start=attempt.start - seconds, end=attempt.end - seconds, loans=loans)
 
 
 def lay_out(trials: Iterable[Trial]) -> list[Row]:

@@ -88,6 +88,31 @@ def brightness(figure):
     return [sum(colour[:3]) for colour in figure.axes[0].collections[0].get_facecolor()]
 
 
+@pytest.mark.parametrize("mode", ["min", "max"])
+@pytest.mark.parametrize(
+    "scores",
+    [[1e308], [0.1, 1e308], [-1e308, 1e308], [0.1, 0.2, 0.3, 0.4, 1e308], [-1.7e308, -1e308, 0.1, 1e308, 1.7e308]],
+    ids=str,
+)
+def test_scores_near_the_largest_float(experiment, scores, mode):
+    for index, score in enumerate(scores):
+        experiment.add(result(index, index + 1, val_loss=score))
+    figure = experiment.draw(mode=mode)
+    chart.save(figure, experiment.folder / "timeline.svg")
+    worst_first = brightness(figure)[:: -1 if mode == "min" else 1]
+    assert len(scores) == 1 or worst_first[0] < worst_first[-1]
+
+
+@pytest.mark.parametrize(("fields", "busy"), [({"optuna/direction": "minimize"}, "75% busy"), ({}, "1% busy")])
+def test_the_pause_between_two_runs_of_a_study_is_not_idle_time(experiment, fields, busy):
+    """A card that waits while another works is idle, and so is the short time between two trials."""
+    for start, end, card in [(0, 20, 0), (0, 5, 1), (15, 20, 1), (3620, 3630, 0), (3631, 3640, 0), (3629, 3640, 1)]:
+        experiment.add(result(start, end, f"n/gpu{card}", val_loss=1.0) | fields)
+    figure = experiment.draw()
+    assert figure.axes[0].get_title().endswith(f"2 cards {busy}")
+    assert ("1 pause, left out (1:00:00)" in [text.get_text() for text in figure.legends[0].texts]) == bool(fields)
+
+
 def test_statuses(experiment):
     cases = [
         (TrialStatus.FINISHED, result(iteration=2), {}),  # The function returned.
