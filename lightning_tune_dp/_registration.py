@@ -40,10 +40,30 @@ def _build(class_name: str, **arguments: Any) -> Any:
     return _public(class_name)(**arguments)
 
 
+class _Name(str):
+    """Notices when a Trainer looks for it among the registered names.
+
+    That is all we hear from a Trainer before it looks for a cluster, which starts MPI where mpi4py is installed.
+    """
+
+    __hash__ = str.__hash__
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, str) or str(self) != str(other):
+            return False
+        from lightning_tune_dp._lightning.internals import construction
+
+        construction.skip_the_search_for_a_cluster(sys._getframe(1))
+        return True
+
+    def __reduce_ex__(self, protocol: object) -> tuple[type[str], tuple[str]]:
+        return str, (str(self),)  # a Trainer keeps the list, and users store Trainers
+
+
 def _register_names(strategies: ModuleType) -> None:
     for name, (class_name, arguments, description) in _NAMES.items():
         factory = functools.partial(_build, class_name)
-        strategies.StrategyRegistry.register(name, factory, description, override=True, **arguments)
+        strategies.StrategyRegistry.register(_Name(name), factory, description, override=True, **arguments)
 
 
 def _allow_in_saved_models(registry: ModuleType) -> None:

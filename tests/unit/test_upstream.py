@@ -36,7 +36,7 @@ OF_LIGHTNING = {
     "trainer": "_accelerator_connector _detect_anomaly _loggers _results _run_stage _teardown",
     "trainer._callback_connector": "_attach_model_logging_functions",
     "trainer._accelerator_connector": "_accelerator_flag _check_and_init_precision _lazy_init_strategy "
-    "_num_nodes_flag _parallel_devices checkpoint_io",
+    "_check_config_and_set_final_flags _cluster_environment_flag _num_nodes_flag _parallel_devices checkpoint_io",
     "trainer._checkpoint_connector": "_loaded_checkpoint _select_ckpt_path",
     "trainer._data_connector": "_datahook_selector",
     "trainer._logger_connector": "_callback_metrics _current_fx _first_loop_iter _logged_metrics "
@@ -103,6 +103,7 @@ SINCE_TORCH_2_11 = {"mesh": "_pg_registry"}
 OF_THE_OTHERS = {
     "metric": "_cache _computed _defaults _device _enable_grad _reductions _should_unsync _to_sync _update_count "
     "_update_signature",
+    "ray._private.worker": "_global_node",
     "ray.experimental.internal_kv": "_internal_kv_del _internal_kv_get _internal_kv_list _internal_kv_put",
     "ray.train._internal.storage.StorageContext": "_update_checkpoint_index",
     "ray.train._internal.session": "_TrainingResult",

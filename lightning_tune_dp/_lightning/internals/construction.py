@@ -1,5 +1,6 @@
 """How a Trainer takes on its strategy, and the private methods that it then calls on it."""
 
+import importlib
 from datetime import timedelta
 from types import FrameType
 from typing import Any
@@ -40,6 +41,14 @@ class Construction:
             connector.precision_plugin = connector._check_and_init_precision()
         connector.strategy, connector._num_nodes_flag = strategy, num_nodes
         strategy.accelerator, strategy.parallel_devices = connector.accelerator, devices
+
+
+def skip_the_search_for_a_cluster(frame: FrameType) -> None:
+    """If `frame` is where a connector checks the name of its strategy. Ours bring their own cluster environment."""
+    if frame.f_code.co_name == "_check_config_and_set_final_flags":
+        connector = frame.f_locals["self"]
+        environments = importlib.import_module(f"{namespace_of(connector).__name__}.plugins.environments")
+        _upstream.assign(connector, "_cluster_environment_flag", environments.LightningEnvironment())
 
 
 def note_device(module: torch.nn.Module, device: torch.device) -> None:
