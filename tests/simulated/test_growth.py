@@ -2,11 +2,14 @@
 
 import os
 
+import lightning.pytorch as pl
 import ray
+import torch
 
-from lightning_tune_dp import TuneReportCallback, with_devices
+from lightning_tune_dp import TuneDDPStrategy, TuneReportCallback, with_devices
 from tests import growth
 from tests.growth import Log, meanwhile, sizes, until_size
+from tests.models import QUIET, build, loader
 from tests.searches import assert_no_errors, history, is_running, notes, search, wait_until
 from tests.simulated import cards
 
@@ -42,3 +45,26 @@ def test_each_new_rank_touches_its_own_card_alone_and_leaves_it_before_the_next_
     assert ",".join(f"127.0.0.1/gpu{card}" for card in held[:2]) == history(results[0])[-2]["ranks/cards"]
     outcome = results[0].metrics
     assert_no_errors(search(with_devices(lambda _: growth.assert_as_on_one_rank(outcome), 1)))  # the driver holds none
+
+
+def test_a_try_that_ran_out_of_memory_does_not_make_idle_cards_look_too_small(cluster, tmp_path):
+    class Hungry(growth.Sleepy):
+        def training_step(self, batch, batch_idx):
+            _activations = [torch.empty(2**30, dtype=torch.uint8, device=self.device) for _ in range(3 * len(batch[0]))]
+            return super().training_step(batch, batch_idx)
+
+    def train(config):
+        strategy, callbacks = TuneDDPStrategy(micro_batch_size="auto"), [Log(path), TuneReportCallback()]
+        trainer = pl.Trainer(strategy=strategy, callbacks=callbacks, max_epochs=10_000, **QUIET)
+        trainer.fit(build(pl, Hungry), loader(40, 8), loader(6, 3))
+
+    path = tmp_path / "ranks"
+    holder = ray.remote(num_gpus=4)(type("Holder", (), {"cards": lambda self: ray.get_gpu_ids()})).remote()
+    assert {0, 3} <= set(map(int, ray.get(holder.cards.remote(), timeout=100)))  # the trial's cards are empty ones
+    with meanwhile(lambda: until_size(path, 2), path):
+        results = search(with_devices(train, 1, max_devices=2))
+    ray.kill(holder)
+    assert_no_errors(results)
+    first = history(results[0])[0]
+    assert first["ranks/micro_batch_size"] == 4
+    assert first["ranks/peak_memory_gb/0"] >= 15

@@ -11,9 +11,14 @@ from lightning_tune_dp._ranks.failures import memory
 
 SHARDED = "the other ranks are waiting for this one's shards"
 TOO_LATE = "an optimizer has already stepped"
-NO_REHEARSAL = (
-    "A sharded step cannot be run again, and its rehearsal takes up to 7 samples. Pass `micro_batch_size=3` or less."
-)
+_PLANS = {
+    "train": "train",
+    "test": "test",
+    "predict": "predict",
+    "validate": "validation",
+    "sanity_check": "validation",
+}
+"""By Lightning's stage."""
 
 
 def smaller_size(error: Exception, parts: Parts, samples: int, obstacle: str, *, training: bool) -> int:
@@ -50,6 +55,17 @@ def not_even(parts: Parts, least: str) -> str:
     return f"Even {least} not fit, so no `micro_batch_size` helps. Use {cure}."
 
 
+def no_rehearsal(rows: int, *, keeps_activations: bool) -> str:
+    """No `micro_batch_size` makes it take fewer samples. One below half of them only spares it the backward pass."""
+    problem = f"A sharded step cannot be run again, and its rehearsal takes {rows} samples at once."
+    if keeps_activations and rows > 2:
+        return f"{problem} Pass `micro_batch_size={(rows - 1) // 2}` or less, with which it keeps no activations."
+    return (
+        f"{problem} No `micro_batch_size` changes that. Use more devices, or a smaller `batch_size` with "
+        "`split_batches=False` and no `micro_batch_size`, which needs no rehearsal."
+    )
+
+
 def shrink(parts: Parts, reach: Reach, size: int, lost: list[str], *, training: bool) -> None:
     """Before the next try, on every rank that has a part in the step. `WHOLE` is for a refused stand-in."""
     assert parts.piece_size is not None
@@ -72,6 +88,8 @@ def free_memory(parts: Parts) -> None:
     gc.collect()
     if parts.call.device.type == "cuda":
         torch.cuda.empty_cache()
+    if parts.may_grow:  # new ranks need room for the peak
+        parts.call.meter.forget_a_failed_try()
 
 
 def tell(parts: Parts, loop: str, size: int) -> None:
@@ -102,10 +120,10 @@ def explain(error: Exception, parts: Parts) -> None:
 
 def _advice(parts: Parts, *, in_evaluation: bool) -> str:
     if parts.piece_size is not None:
-        cause = next((plan.cause for plan in parts.plans.values() if plan.cause), "")
-        return (
-            needs_the_whole(cause) if cause else "Pass a small number as `micro_batch_size`, or a smaller `batch_size`."
-        )
+        stage = parts.trainer.state.stage
+        if stage is not None and (cause := parts.plans[_PLANS[stage.value]].cause):
+            return needs_the_whole(cause)
+        return "Pass a small number as `micro_batch_size`, or a smaller `batch_size`."
     if in_evaluation:
         return (
             "Such a batch runs on one device however many there are. "

@@ -287,6 +287,8 @@ class Step:
     def _trouble_for(self, error: Exception, *, is_divided: bool) -> Trouble:
         """Raises the error again, unless another try could go better. A real fault comes again on the whole batch."""
         parts = self._parts
+        if memory.is_of_nccl(error):
+            raise error
         if memory.ran_out(error):
             obstacle = shortage.SHARDED if parts.needs_every_rank else "" if self._can_go_back else shortage.TOO_LATE
             if not is_divided and self._is_beyond_its_calls(error):

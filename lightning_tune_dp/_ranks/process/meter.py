@@ -15,7 +15,7 @@ class Meter:
     def __init__(self, device: torch.device, *, restart_peak: bool) -> None:
         """`restart_peak` is for trials, where the peak of an earlier one in this process must not count."""
         self._device = device
-        self._samples = 0
+        self._samples = self._forgotten_peak = 0
         self._since = time.perf_counter()
         self.batch_size: int | None = None
         if restart_peak and device.type == "cuda":
@@ -35,9 +35,15 @@ class Meter:
         self._samples, self._since = 0, now
         return self._peak_bytes() / GB, speed
 
+    def forget_a_failed_try(self) -> None:
+        """It has filled the card, so that torch's peaks no longer say what a step needs. `read` still counts it."""
+        if self._device.type == "cuda":
+            self._forgotten_peak = self._peak_bytes()
+            torch.cuda.reset_peak_memory_stats(self._device)
+
     def _peak_bytes(self) -> int:
         if self._device.type == "cuda":
-            return torch.cuda.max_memory_allocated(self._device)
+            return max(torch.cuda.max_memory_allocated(self._device), self._forgotten_peak)
         with suppress(OSError):
             if match := re.search(r"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_text()):
                 return int(match[1]) * 1024

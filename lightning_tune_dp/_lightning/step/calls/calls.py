@@ -176,7 +176,7 @@ class Calls:
         except Objection:
             pass
         except Exception as error:
-            if memory.ran_out(error) or autograd_internals.ends_a_checkpoint(error):
+            if memory.ran_out(error) or memory.is_of_nccl(error) or autograd_internals.ends_a_checkpoint(error):
                 raise
         everyone = self._meet(place, report)
         if own is None or everyone is None or not _can_be_gathered(everyone, cut):

@@ -140,9 +140,11 @@ def _if_it_fits(parts: Parts, watch: Watch, call: LayerCall, axes: Axes, rows: i
     try:
         with torch.no_grad():
             _judge(watch, call, axes, _run_all(parts, watch, call._replace(parameters={}), axes, rows, False))
+        return
     except Exception as error:
         if not memory.ran_out(error):
             raise
+    shortage.free_memory(parts)
 
 
 def _run_all(parts: Parts, watch: Watch, call: LayerCall, axes: Axes, rows: int, with_gradients: bool) -> list[_Run]:

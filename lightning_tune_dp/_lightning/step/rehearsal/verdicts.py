@@ -80,9 +80,10 @@ class Rehearsal:
                 if not memory.ran_out(error):
                     raise
             shortage.free_memory(parts)
-        parts.no_way_out = (
-            shortage.NO_REHEARSAL if parts.needs_every_rank else shortage.not_even(parts, "two samples do")
-        )
+        if parts.needs_every_rank:
+            parts.no_way_out = shortage.no_rehearsal(last[0], keeps_activations=last[1] and self._candidate.is_training)
+        else:
+            parts.no_way_out = shortage.not_even(parts, "two samples do")
         return self._once_awake(task, *last)
 
     def _once_awake(self, task: Task, rows: int, with_gradients: bool) -> Passed:
