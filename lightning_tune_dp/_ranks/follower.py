@@ -50,7 +50,8 @@ def follow(invitation: Invitation) -> None:
             _take_part(invitation, connection, reporter, stack)
         except BaseException as error:
             reporter.leave(error)
-        if reporter.has_failed and group.is_still_held():  # only its closed sockets free a rank that waits in gloo
+        # Only its closed sockets free a rank that waits in gloo.
+        if group.is_stuck() or (reporter.has_failed and group.is_still_held()):
             _end_this_process()
         reporter.send(monitor.LEFT)
 

@@ -42,7 +42,7 @@ def run(
     rank = layout.ranks[0]
     backend = group.choose_backend(layout, backend)
     in_trial = layout.nodes[0].bundle is not None
-    with _exclusively(), devices.taken_by(rank) as device, ExitStack() as stack:
+    with _exclusively(), _noticing_a_stuck_group(), devices.taken_by(rank) as device, ExitStack() as stack:
         process = devices.this_process(0, device)
         meter = Meter(device, restart_peak=in_trial)
         channel = Channel(0, [], pickling.Receiver(device))
@@ -88,16 +88,15 @@ def _lead(
         try:
             try:
                 for rank, connection in enumerate(connections, 1):
-                    followers.limit_waits(rank, connection, joining.seconds_to_start(rank, rendezvous.timeout))
+                    followers.limit_waits(rank, connection, joining.Patience(rank, rendezvous.timeout).is_over)
                 machines = (rank.node.remote_id for rank in this_call.layout.ranks[1:])
                 payload.send(channel, dict(zip(connections, machines, strict=True)))
                 payload.close()
                 this_call.processes = channel.gather(process, "the start of a call")
                 _check_cards_differ(this_call)
                 for rank, connection in enumerate(connections, 1):
-                    is_here = this_call.layout.ranks[rank].node.remote_id is None
-                    pool.note_started(rank, this_call.processes[rank].pid if is_here else None)
-                    followers.limit_waits(rank, connection, rendezvous.timeout.total_seconds())
+                    pool.note_started(rank, this_call.processes[rank].pid)
+                    followers.limit_waits(rank, connection)
                 membership.enter_context(group.joined(this_call.layout.ranks[0], rendezvous))
                 if payload.trials:
                     from lightning_tune_dp._ranks.transport import optuna_trials
@@ -122,6 +121,21 @@ def _lead(
             raise verdict from verdict.__cause__
 
 
+@contextmanager
+def _noticing_a_stuck_group() -> Iterator[None]:
+    """It may be waiting for one of the other ranks, so those are ended."""
+    try:
+        yield
+    except BaseException as error:
+        if group.is_stuck():
+            pool.dismiss()
+            errors.append(error, exceptions.GROUP_IS_STUCK)
+        raise
+    if group.is_stuck():
+        pool.dismiss()
+        raise TimeoutError(exceptions.GROUP_IS_STUCK)
+
+
 def _check_cards_differ(this_call: call.Call) -> None:
     if "nccl" not in this_call.backend:
         return
@@ -144,6 +158,8 @@ def _exclusively() -> Iterator[None]:
             "`lightning_tune_dp.optimize(study, objective, devices=2)` in place of `study.optimize(objective)`."
         )
     try:
+        if group.is_stuck():
+            raise RuntimeError(exceptions.GROUP_IS_STUCK)
         if dist.is_initialized():
             raise RuntimeError(
                 "This process already has a process group, as under torchrun, but lightning_tune_dp starts its own "

@@ -40,6 +40,7 @@ class _Follower:
     first_answer: Any
     """Its process id."""
     warmed_up: Any
+    is_here: bool
     process: psutil.Process | None = None
     """Once it is known, on this machine."""
     is_warm: bool = False
@@ -66,13 +67,13 @@ def followers_for(layout: Layout, preload: list[str] | None = None) -> dict[int,
             actor = _start(rank, own)
             pid, modules = actor.ask.remote(os.getpid), _heavy_modules() if preload is None else preload
             warmed_up = actor.warm_up.remote(rank, ProcessState.capture(), modules)
-            _followers[rank.index] = _Follower(circumstances, actor, pid, warmed_up)
+            _followers[rank.index] = _Follower(circumstances, actor, pid, warmed_up, is_here=node.remote_id is None)
         followers[rank.index] = _followers[rank.index].actor
     return followers
 
 
 def stage_of(rank: int) -> Stage:
-    if (follower := _followers[rank]).is_warm:
+    if (follower := _followers.get(rank)) is None or follower.is_warm:  # the watchdog may just have dismissed it
         return Stage.WARM
     return Stage.NEW if ray.wait([follower.first_answer], timeout=0)[0] else Stage.UNSTARTED
 
@@ -90,15 +91,17 @@ def has_warmed_up(rank: int) -> bool | None:
 def process_of(rank: int) -> psutil.Process | None:
     """For a rank on this machine."""
     with suppress(KeyError, psutil.Error, ray.exceptions.RayError):
-        return _followers[rank].process or psutil.Process(ray.get(_followers[rank].first_answer, timeout=0))
+        if (follower := _followers[rank]).is_here and follower.process is None:
+            follower.process = psutil.Process(ray.get(follower.first_answer, timeout=0))
+        return follower.process
     return None
 
 
-def note_started(rank: int, pid_here: int | None) -> None:
+def note_started(rank: int, pid: int) -> None:
     if (follower := _followers.get(rank)) is not None and not follower.is_warm:
         follower.is_warm = True
         with suppress(psutil.Error):
-            follower.process = None if pid_here is None else psutil.Process(pid_here)
+            follower.process = psutil.Process(pid) if follower.is_here else None
 
 
 def ask_each(question: Callable[[], T]) -> dict[int, T]:

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import threading
 import time
 from datetime import timedelta
 
@@ -9,6 +10,7 @@ import lightning.pytorch as pl
 import psutil
 import pytest
 import ray
+import torch
 from lightning.pytorch.loggers import CSVLogger
 from ray import tune
 from torch.utils.data import DataLoader, TensorDataset
@@ -17,6 +19,7 @@ from lightning_tune_dp import TuneDDPStrategy, TuneFSDPStrategy, TuneReportCallb
 from lightning_tune_dp._ranks import joining, leader, pool
 from lightning_tune_dp._ranks.failures import monitor
 from lightning_tune_dp._ranks.process.layout import Layout, Node, first_devices
+from lightning_tune_dp._ranks.transport import group
 from tests.faults import Faulty
 from tests.models import QUIET, build, from_every_rank, loader, rows, trainer_for
 from tests.one_device import needs_sharding
@@ -48,6 +51,76 @@ def test_a_stopped_rank_is_named_and_ended():
     with pytest.raises(TimeoutError, match="rank 1 does not answer"):
         run_on_ranks(pids, devices=2, timeout=SHORT)
     wait_until(lambda: not is_running(stopped), seconds=10)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("freeze", ["os.kill(os.getpid(), signal.SIGSTOP)", "time.sleep(600)"])
+@pytest.mark.parametrize("when", ["importing", "unpickling"])
+def test_a_new_rank_that_freezes_gets_no_time_for_imports(when, freeze, tmp_path, monkeypatch):
+    code = f"import os, signal, time\nopen({str(tmp_path / 'pid')!r}, 'w').write(str(os.getpid()))\n{freeze}"
+
+    class Freezing:
+        def __reduce__(self):
+            return exec, (code, {})
+
+    monkeypatch.setattr(joining, "_SECONDS_FOR_IMPORTS", 86_400)
+    pool.dismiss()
+    if when == "importing":
+        monkeypatch.syspath_prepend(tmp_path)
+        monkeypatch.setattr(pool, "_heavy_modules", lambda: [write_script(code, "freezing.py").removesuffix(".py")])
+    with pytest.raises(TimeoutError, match="rank 1 does no work" if when == "importing" else "2 s for rank 1"):
+        run_on_ranks(print, Freezing(), devices=2, timeout=SHORT)
+    wait_until(lambda: not is_running(notes("pid")[0]), seconds=10)
+
+
+@pytest.mark.slow
+def test_a_new_rank_may_work_for_longer_than_the_timeout():
+    class Slow:
+        def __reduce__(self):
+            work = "import time\nwhile time.time() < end: sum(range(10**6)), time.sleep(0.2)"
+            compiler = f"import time; end = time.time() + 4; exec({work!r})"
+            return exec, (
+                f"{compiler}; import subprocess, sys; subprocess.run([sys.executable, '-c', {compiler!r}])",
+                {},
+            )
+
+    pool.dismiss()
+    assert len(run_on_ranks(lambda _: pids(), Slow(), devices=2, timeout=SHORT)) == 2
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_a_group_that_does_not_end(fails, monkeypatch):
+    def work():
+        if fails:
+            raise KeyError
+
+    may_end, destroy = threading.Event(), torch.distributed.destroy_process_group
+    with monkeypatch.context() as patch:
+        patch.setattr(group, "_SECONDS_TO_LEAVE", 0)
+        patch.setattr(torch.distributed, "destroy_process_group", lambda: may_end.wait(60) and destroy())
+        try:
+            with pytest.raises(KeyError if fails else TimeoutError):
+                run_on_ranks(work, devices=1, timeout=timedelta(seconds=0.5))
+            with pytest.raises(RuntimeError, match="not managed to end a call's process group"):
+                run_on_ranks(work, devices=1)
+        finally:
+            may_end.set()
+            wait_until(lambda: not torch.distributed.is_initialized() and not group.is_stuck())
+    assert run_on_ranks(pids, devices=1) == [os.getpid()]
+
+
+def test_on_one_machine_no_name_server_is_waited_for():
+    """A TCPStore would ask one."""
+
+    def store():
+        found = torch.distributed.distributed_c10d._get_default_store()
+        while isinstance(found, torch.distributed.PrefixStore):
+            found = found.underlying_store
+        return from_every_rank((type(found).__name__, getattr(found, "path", None)))
+
+    first, second = run_on_ranks(store, devices=2)
+    assert first == second == ("FileStore", first[1])
+    assert not os.path.exists(first[1])
 
 
 def test_a_rank_that_is_never_scheduled(monkeypatch):

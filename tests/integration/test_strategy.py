@@ -311,7 +311,7 @@ def test_a_call_leaves_no_thread_file_or_port_and_listens_on_loopback_only():
     assert before[2] == []
     trainer_for(PL, 2).fit(model := build(PL, Model), loader(20_000, 10_000))
     assert held() == before
-    assert len(model.addresses[0]) >= len(before[1]) + 2  # the store and gloo
+    assert len(model.addresses[0]) >= len(before[1]) + 1  # gloo
     assert {address.removeprefix("::ffff:") for rank in model.addresses for address in rank} == {"127.0.0.1"}
 
 

@@ -16,7 +16,10 @@ from lightning_tune_dp._ranks.failures.exceptions import Portable
 from lightning_tune_dp._ranks.transport import pickling
 from lightning_tune_dp._ranks.transport.connections import ConnectionClosedError
 
-_FROM_A_BACKEND = re.compile(r"gloo[/\\]|Connection (reset|closed) by peer|NCCL communicator was aborted")
+_FROM_A_BACKEND = re.compile(
+    r"gloo[/\\]|Connection (reset|closed) by peer|NCCL communicator was aborted|^Wait timeout|^Timeout waiting for key"
+)
+"""The last two are of a FileStore."""
 _OF_A_PEER = re.compile(
     r"remote process|ncclRemoteError|Connection (reset|closed|refused)|aborted|gloo[/\\]|Broken pipe"
 )

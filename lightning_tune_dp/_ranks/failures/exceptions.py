@@ -7,6 +7,11 @@ from typing import Any
 
 from lightning_tune_dp._ranks.failures import traces
 
+GROUP_IS_STUCK = (
+    "torch has not managed to end a call's process group in time, and this process can make no other call until it "
+    "has. Go on in a new process. NCCL_DEBUG=INFO shows what NCCL waits for."
+)
+
 
 class ProcessDiedError(RuntimeError):
     @classmethod
@@ -18,8 +23,8 @@ class ProcessDiedError(RuntimeError):
 
 
 def spoils_cuda(message: str) -> bool:
-    """After a device-side assert or an illegal access, every CUDA call in that process fails."""
-    return "CUDA error" in message
+    """After a device-side assert or an illegal access, every CUDA call in that process fails. Or its group is stuck."""
+    return "CUDA error" in message or GROUP_IS_STUCK in message
 
 
 @dataclass(frozen=True)

@@ -25,6 +25,7 @@ _SECONDS_BETWEEN_QUESTIONS = 0.2
 _SECONDS_FOR_THE_CAUSE = 2.0
 """How long an echo waits for the failure behind it."""
 SECONDS_UNTIL_A_WAIT_IS_SAID = 60
+LOOKS_IN_A_TIMEOUT = 8
 
 
 def say_waiting(seconds: float, reason: str) -> None:
@@ -83,17 +84,23 @@ class Monitor:
             self._asked_ray_at = time.monotonic()
             self._ask_ray()
 
-    def limit_waits(self, rank: int, connection: Connection, seconds: float) -> None:
-        """From now on, that rank may keep rank 0 waiting on that connection for so long."""
+    def limit_waits(
+        self, rank: int, connection: Connection, is_too_long: Callable[[float], bool] | None = None
+    ) -> None:
+        """From now on, that rank may keep rank 0 waiting on that connection for the timeout, or until `is_too_long`."""
+        seconds = self._timeout.total_seconds()
 
         def after(waited: float) -> None:
-            if waited >= seconds - 1e-6:
+            waited += 1e-6  # it is a sum of rounded parts
+            if is_too_long(waited) if is_too_long else waited >= seconds:
                 self.kept_waiting = True
-            elif not self._has_said_a_wait:
+            elif waited >= SECONDS_UNTIL_A_WAIT_IS_SAID and not self._has_said_a_wait:
                 self._has_said_a_wait = True
                 say_waiting(waited, f"{self._name(rank)} is busy elsewhere")
 
-        connection.on_silence(seconds / math.ceil(seconds / SECONDS_UNTIL_A_WAIT_IS_SAID), after)
+        connection.on_silence(
+            seconds / max(math.ceil(seconds / SECONDS_UNTIL_A_WAIT_IS_SAID), LOOKS_IN_A_TIMEOUT), after
+        )
 
     def compare_counts(self, own: int | None) -> None:
         """Our deadline for NCCL. A rank that waits for a collective blocks on some later read, where no timer runs."""

@@ -9,7 +9,7 @@ from types import FrameType
 from typing import Any
 
 import ray
-from ray._private import ray_constants, state
+from ray._private import ray_constants, state, worker
 from ray.experimental import internal_kv
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
@@ -23,6 +23,12 @@ _LOAN = "memory", 4096
 """Marks the request for a loan, which Ray counts as waiting for as long as its process starts."""
 _RUNNER_MODULE = "ray.tune.trainable.function_trainable"
 _SESSION_MODULE = "ray.train._internal.session"
+
+
+def session_folder() -> str | None:
+    """On a local disk that all processes of this node share, if this one is on a node."""
+    node = worker._global_node if ray.is_initialized() else None
+    return None if node is None else str(node.get_session_dir_path())
 
 
 def tune_session() -> Any:

@@ -8,12 +8,13 @@ import gc
 import os
 import socket
 import sys
+import tempfile
 import threading
 import time
 import weakref
 from collections.abc import Iterator
 from concurrent.futures import Future
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import cache
@@ -24,7 +25,7 @@ import ray
 import torch
 import torch.distributed as dist
 
-from lightning_tune_dp._ranks.internals import torch_internals
+from lightning_tune_dp._ranks.internals import ray_internals, torch_internals
 from lightning_tune_dp._ranks.process import environment
 from lightning_tune_dp._ranks.process.layout import Layout, Rank
 from lightning_tune_dp._ranks.transport import connections
@@ -34,19 +35,23 @@ DEFAULT_TIMEOUT = timedelta(minutes=30)
 _HEAD_START = timedelta(minutes=2)
 """Of our deadline over NCCL's, at which torch aborts the communicator and lets the ranks go on with garbage."""
 _SECONDS_TO_NAME_A_LATE_RANK = 10
+_SECONDS_TO_LEAVE = 30
 _NCCL_DEFAULTS = {
+    # Otherwise NCCL allocates as it first uses each algorithm, by when torch's cache may have filled the card.
+    "NCCL_RUNTIME_CONNECT": "0",
+    # Each of these turns off a way in which torch's threads end the whole process, which on rank 0 is the caller's.
     "TORCH_NCCL_ASYNC_ERROR_HANDLING": "2",
     "TORCH_NCCL_DUMP_ON_TIMEOUT": "0",
     "TORCH_NCCL_ENABLE_MONITORING": "0",
     "TORCH_NCCL_RETHROW_CUDA_ERRORS": "0",
 }
-"""Each turns off a way in which torch's threads end the whole process, which on rank 0 is the caller's."""
 
 _destroyed: weakref.WeakSet[dist.ProcessGroup] = weakref.WeakSet()
 _store: dist.Store | None = None
-"""Rank 0's. It is in no frame, since a traceback that kept it would keep its port open."""
+"""Rank 0's, for several machines. It is in no frame, since a traceback that kept it would keep its port open."""
 _nccl: Any = None
 _nccl_is_on_loopback = False
+_leaving: threading.Thread | None = None
 
 
 @dataclass(frozen=True)
@@ -57,6 +62,8 @@ class Rendezvous:
     timeout: timedelta
     on_one_machine: bool
     nccl_on_loopback: bool
+    file: str | None
+    """The store, on one machine."""
 
     @property
     def uses_nccl(self) -> bool:
@@ -77,19 +84,45 @@ def hosted(layout: Layout, backend: str, timeout: timedelta) -> Iterator[Rendezv
     nccl_on_loopback = "nccl" in backend and _keeps_nccl_on_loopback(layout, host)
     listening = connections.listen(host)  # left to itself, the store listens on every interface
     port = listening.getsockname()[1]
-    _store = dist.TCPStore(
-        host,
-        port,
-        is_master=True,
-        timeout=timeout,
-        wait_for_workers=False,
-        master_listen_fd=listening.detach(),
-        use_libuv=torch.__version__ >= "2.8",  # the older one refuses a socket that is open already
-    )
-    try:
-        yield Rendezvous(host, port, backend, timeout, layout.on_one_machine, nccl_on_loopback)
-    finally:
-        _store = None
+    with ExitStack() as stack:
+        if layout.on_one_machine:
+            listening.close()  # its port serves only as MASTER_PORT
+            file = stack.enter_context(_file_for_a_store())
+        else:
+            file = None
+            _store = dist.TCPStore(
+                host,
+                port,
+                is_master=True,
+                timeout=timeout,
+                wait_for_workers=False,
+                master_listen_fd=listening.detach(),
+                use_libuv=torch.__version__ >= "2.8",  # the older one refuses a socket that is open already
+            )
+        try:
+            yield Rendezvous(host, port, backend, timeout, layout.on_one_machine, nccl_on_loopback, file)
+        finally:
+            _store = None
+
+
+@contextmanager
+def _file_for_a_store() -> Iterator[str]:
+    """A TCPStore asks DNS for its own name even on loopback, and stalls where no name server answers.
+
+    See https://github.com/pytorch/pytorch/issues/159007. What a kill leaves behind lies among Ray's own files.
+    """
+    with tempfile.NamedTemporaryFile(prefix="ranks-", dir=ray_internals.session_folder()) as file:
+        if os.stat(os.path.dirname(file.name)).st_uid != os.getuid() and ray.is_initialized():
+            os.chmod(file.name, 0o666)  # the other ranks belong to the user who has started Ray
+        yield file.name
+
+
+def _store_for(rendezvous: Rendezvous) -> dist.Store:
+    if rendezvous.file is None:
+        return _store or dist.TCPStore(rendezvous.host, rendezvous.port, timeout=rendezvous.timeout)
+    store = dist.FileStore(rendezvous.file, -1)
+    store.set_timeout(rendezvous.timeout)
+    return store
 
 
 def _keeps_nccl_on_loopback(layout: Layout, host: str) -> bool:
@@ -115,11 +148,12 @@ def joined(rank: Rank, rendezvous: Rendezvous) -> Iterator[None]:
     excepthook = sys.excepthook  # each init_process_group wraps it once more
     groups = torch_internals.live_groups()
     _destroyed.clear()
+    has_failed = True
     with environment.changed(variables):
         try:
             dist.init_process_group(
                 rendezvous.backend,
-                store=_store or dist.TCPStore(rendezvous.host, rendezvous.port, timeout=rendezvous.timeout),
+                store=_store_for(rendezvous),
                 rank=rank.index,
                 world_size=rank.world_size,
                 timeout=rendezvous.timeout,
@@ -133,16 +167,45 @@ def joined(rank: Rank, rendezvous: Rendezvous) -> Iterator[None]:
             finally:
                 groups |= torch_internals.live_groups()
                 _nccl_is_on_loopback |= rendezvous.nccl_on_loopback and bool(nccl_collectives())
-        except BaseException:
-            if rendezvous.uses_nccl:  # an orderly shutdown would wait for collectives that will never finish
-                abort()
-            raise
+            has_failed = False
         finally:
             sys.excepthook, _nccl = excepthook, None
+            seconds = _SECONDS_TO_LEAVE + (0 if has_failed else rendezvous.timeout.total_seconds())
+            # After a failure, an orderly shutdown would wait for collectives that will never finish.
+            _leave(rank, groups, seconds, aborts=has_failed and rendezvous.uses_nccl)
+
+
+def _leave(rank: Rank, groups: weakref.WeakSet[dist.ProcessGroup], seconds: float, *, aborts: bool) -> None:
+    """In a thread, since NCCL may wait for a peer in there, and no watchdog runs any more. See `is_stuck`."""
+    global _leaving
+    ended: Future[None] = Future()
+
+    def end() -> None:
+        with suppress(RuntimeError):  # after a CUDA error
+            if rank.device.index is not None:  # a new thread is on the first card, where NCCL would make a context
+                torch.cuda.set_device(rank.device.index)
+        try:
+            if aborts:
+                abort()
             if dist.is_initialized():  # the user's code may have destroyed it
                 torch_internals.destroy_process_groups()
-            torch_internals.free_from_meshes(groups)
-            _destroyed.update(groups)
+            ended.set_result(None)
+        except Exception as error:
+            ended.set_exception(error)
+
+    _leaving = threading.Thread(target=end, name="lightning_tune_dp leaving", daemon=True)
+    _leaving.start()
+    _leaving.join(seconds)
+    if ended.done():
+        _leaving.join()
+        ended.result()
+        torch_internals.free_from_meshes(groups)
+    _destroyed.update(groups)
+
+
+def is_stuck() -> bool:
+    """While the last call's group is being ended, this process can have no other."""
+    return _leaving is not None and _leaving.is_alive()
 
 
 def is_still_held() -> bool:
@@ -165,6 +228,7 @@ def connect(device: torch.device, timeout: timedelta) -> None:
     """
     if _nccl is None or device.type != "cuda":
         return
+    torch.cuda.empty_cache()  # NCCL cannot use what an earlier call has left in there
     connected: Future[None] = Future()
 
     def first_collective() -> None:
