@@ -4,17 +4,18 @@ VENV := .venv
 OLDEST_PYTHON ?= python3.10
 NEWEST_PYTHON ?= python3.13
 PYTEST = $(VENV)/bin/python -m pytest
+LADDER = $(VENV)/bin/python -m tests.gpu
 CORE_TESTS := $(addprefix tests/unit/test_,$(addsuffix .py,upstream arguments pickling channel module_globals)) \
 	$(addprefix tests/integration/test_,$(addsuffix .py,strategy evaluation training split_batches sharding trials resume \
 		step collected loaders regrouping one_model differential failures functions)) \
 	tests/libraries/test_optuna.py tests/libraries/test_optimize.py
 FOR_CORE_TESTS := -e . cmaes hydra-core optuna-integration pytest pytest-timeout tensorboard torchdata 'jsonargparse[signatures]'
 
-# Runs pytest with the arguments $(2) on the simulated machine $(1). The simulation needs a CPU build of torch.
+# Runs the command $(2) on the simulated machine $(1). The simulation needs a CPU build of torch.
 define on_simulated_gpus
 	@if $(VENV)/bin/python -c 'import sys, torch; sys.exit(torch.backends.cuda.is_built())'; then \
 		log=$$(mktemp) && trap 'rm -f $$log' EXIT && \
-		$(VENV)/bin/python tests/fake_gpus/run.py $(1) --log $$log -- $(PYTEST) $(2); \
+		$(VENV)/bin/python tests/fake_gpus/run.py $(1) --log $$log -- $(2); \
 	else echo "Skipping the simulated GPUs: this torch is a CUDA build. See CONTRIBUTING.md."; fi
 endef
 EIGHT_CARDS := --gpus 8 --busy 0:14,3:10
@@ -27,15 +28,15 @@ demo: $(VENV)/.demo
 
 test: $(VENV)/.dev
 	$(PYTEST) -m 'not slow'
-	$(call on_simulated_gpus,$(EIGHT_CARDS),-m 'not slow')
+	$(call on_simulated_gpus,$(EIGHT_CARDS),$(PYTEST) -m 'not slow')
 
 test-slow: $(VENV)/.dev
 	$(PYTEST) -m slow
-	$(call on_simulated_gpus,$(EIGHT_CARDS),-m slow)
-	$(call on_simulated_gpus,--gpus 1,tests/gpu)
+	$(call on_simulated_gpus,$(EIGHT_CARDS),$(PYTEST) -m slow)
+	$(call on_simulated_gpus,--gpus 1,$(LADDER) --stretch 3)
 
 test-gpu: $(VENV)/.dev
-	$(PYTEST) tests/gpu
+	$(LADDER) $(ARGS)
 
 test-oldest test-newest: test-%: .venv-%/.dev
 	.venv-$*/bin/python -m pytest -m 'not slow' $(CORE_TESTS)

@@ -2,13 +2,16 @@
 
 import logging
 import warnings
+from contextlib import suppress
 from functools import cache
 
 import lightning.pytorch as pl
 import torch
-from sklearn.datasets import load_digits
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
+
+with suppress(ImportError):  # `tests/gpu` times the classifier without the digits
+    from sklearn.datasets import load_digits
 
 EPOCHS, BATCH, RANKS = 3, 64, 2
 TEN_MILLION = (2200, 2200, 2200)

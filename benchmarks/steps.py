@@ -5,6 +5,7 @@ each strategy has its own processes, all are in mid-fit at once, and only one is
 """
 
 import ctypes
+import select
 import socket
 import time
 from contextlib import ExitStack
@@ -14,6 +15,7 @@ import lightning.pytorch as pl
 import numpy as np
 import ray
 import torch
+from lightning.pytorch.strategies import DDPStrategy
 from torch.utils.data import DataLoader, TensorDataset
 
 from benchmarks import job, ways
@@ -31,6 +33,10 @@ class Setting(NamedTuple):
     passes: int = 1
     model: str | None = None
     """One of `ways.MODELS`, in the place of the classifier."""
+    cards: tuple[int, ...] | None = None
+    """The card of each rank, since the Trainer's `devices` cannot name one twice."""
+    random_data: bool = False
+    """In the place of the digits, which need scikit-learn."""
 
     @property
     def batches_in_a_step(self):
@@ -83,11 +89,13 @@ class _Collecting(job.Classifier):
 def _fit(accelerator, setting, hidden, callback, steps, validates):
     job.hush()
     torch.manual_seed(0)  # Adam's time depends on how many units are dead
-    strategy = "ddp" if setting.ours is None else TuneDDPStrategy(**setting.ours)
+    strategy = DDPStrategy() if setting.ours is None else TuneDDPStrategy(**setting.ours)
+    if setting.cards:
+        strategy.parallel_devices = [torch.device("cuda", card) for card in setting.cards]
     batch = job.BATCH * (job.RANKS * setting.passes if getattr(strategy, "split_batches", False) else 1)
     trainer = pl.Trainer(
         accelerator=accelerator,
-        devices=job.RANKS,
+        devices=1 if setting.cards else job.RANKS,
         strategy=strategy,
         max_steps=steps,
         accumulate_grad_batches=setting.batches_in_a_step,
@@ -95,7 +103,11 @@ def _fit(accelerator, setting, hidden, callback, steps, validates):
         callbacks=[callback],
         **job.QUIET,
     )
-    data = job.loaders(batch, copies=steps * setting.passes // 10 + 1)[0]
+    if setting.random_data:
+        count = steps * setting.passes * job.BATCH * job.RANKS
+        data = DataLoader(TensorDataset(torch.rand(count, 64), torch.randint(10, (count,))), batch, shuffle=True)
+    else:
+        data = job.loaders(batch, copies=steps * setting.passes // 10 + 1)[0]
     if setting.model:
         model = ways.MODELS[setting.model][setting.ours is not None](hidden)
         trainer.fit(model, model.data(batch, batch * steps * job.RANKS) if hasattr(model, "data") else data)
@@ -132,7 +144,7 @@ def seconds_for_a_step(arms, hidden, chance, *, turns, steps_in_a_turn, validate
             arm.fit.remote(hidden, _TakesTurns(listener.getsockname(), steps_in_a_turn), steps, validates)
             for arm, listener in zip(arms, listeners, strict=True)
         ]
-        ranks = [[stack.enter_context(_accept(listener)) for _ in range(job.RANKS)] for listener in listeners]
+        ranks = [[stack.enter_context(_accept(listener, fits)) for _ in range(job.RANKS)] for listener in listeners]
         everyone = [connection for connections in ranks for connection in connections]
         _wait_for(everyone)
         times = np.empty((turns, len(arms)))
@@ -147,8 +159,12 @@ def seconds_for_a_step(arms, hidden, chance, *, turns, steps_in_a_turn, validate
     return times / steps_in_a_turn
 
 
-def _accept(listener):
-    listener.settimeout(_DEADLINE)
+def _accept(listener, fits):
+    end = time.monotonic() + _DEADLINE
+    while not select.select([listener], [], [], 0.1)[0]:
+        ray.get(ray.wait(fits, timeout=0)[0])  # raises the error of a fit that will never connect
+        if time.monotonic() > end:
+            raise TimeoutError(f"A rank has not begun to train after {_DEADLINE} s.")
     connection, _ = listener.accept()
     connection.settimeout(_DEADLINE)
     connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)

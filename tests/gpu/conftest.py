@@ -1,25 +1,25 @@
-"""`make test-gpu`: two ranks on as many cards as there are, and a table of what came out.
+"""Two ranks on as many cards as there are, and a line for each result.
 
 NCCL refuses two ranks on one card unless their `NCCL_HOSTID` differs. So with a single card there are two raylets that
 each claim it, and this process, which is rank 0 outside trials, has a third id.
 """
 
 import logging
-import os
-import platform
+import textwrap
 
-import lightning
 import pytest
-import ray
 import torch
-from ray.cluster_utils import Cluster
 
-from lightning_tune_dp._ranks.process import cards
-from tests.gpu.ranks import ONE_CARD
+from tests.gpu.ladder import tell
 
 
-@pytest.fixture(scope="session", autouse=True)
+@pytest.fixture(scope="session")
 def two_ranks():
+    import ray  # here, since the lowest rungs must not depend on these imports
+    from ray.cluster_utils import Cluster
+
+    from tests.gpu.ranks import ONE_CARD
+
     if not torch.cuda.device_count():
         pytest.exit("torch sees no GPU. `lightning-tune-dp check` says why.", returncode=1)
     nodes = Cluster()
@@ -37,24 +37,14 @@ def two_ranks():
         nodes.shutdown()
 
 
-def pytest_terminal_summary(terminalreporter):
-    found = cards.survey()
-    kind = "simulated " if "FAKE_GPUS_LOG" in os.environ else ""
-    lines = [
-        f"{torch.cuda.device_count()} x {kind}{', '.join(sorted({card.name for card in found}))}; "
-        f"two ranks on {'one card' if ONE_CARD else 'two cards'}",
-        f"torch {torch.__version__}, NCCL {'.'.join(map(str, torch.cuda.nccl.version())) if found else 'none'}, "
-        f"lightning {lightning.__version__}, ray {ray.__version__}, Python {platform.python_version()}",
-        "",
-        "| Test | Result | Seconds | Measured |",
-        "|---|---|---|---|",
-    ]
-    reports = [
-        each for outcome in ("passed", "failed", "error", "skipped") for each in terminalreporter.getreports(outcome)
-    ]
-    for report in sorted(reports, key=lambda each: getattr(each, "start", 0)):
+def pytest_runtest_logreport(report):
+    if report.when == "call" or not report.passed:
         name = report.nodeid.partition("::test_")[2].replace("_", " ")
-        measured = "; ".join(f"{what}: {value}" for what, value in getattr(report, "user_properties", ()))
-        lines.append(f"| {name} | {report.outcome} | {getattr(report, 'duration', 0):.0f} | {measured} |")
-    terminalreporter.section("GPU tests")
-    terminalreporter.line("\n".join(lines))
+        measured = "".join(f"; {what}: {value}" for what, value in report.user_properties)
+        tell(f"{report.outcome}, {report.duration:.1f} s: {name}{measured}")
+    pytest_collectreport(report)
+
+
+def pytest_collectreport(report):
+    if report.failed:  # pytest would keep the cause until the end, which a later test may never let it reach
+        tell(textwrap.indent(report.longreprtext, "  "))

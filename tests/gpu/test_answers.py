@@ -11,13 +11,14 @@ from torch.distributed.fsdp import CPUOffloadPolicy
 from lightning_tune_dp import TuneFSDPStrategy
 from lightning_tune_dp._ranks.transport import group
 from tests import one_device
-from tests.gpu.ranks import SIMULATED, on_cards, trainer_on_cards
+from tests.gpu.ranks import on_cards, trainer_on_cards
 from tests.integration import test_collected, test_one_model
 from tests.integration.test_step import events_of_a_step
 from tests.integration.test_training import Branches
 from tests.models import Regression, Witness, build, from_every_rank, loader
 from tests.one_device import evaluating, fitting
 
+pytestmark = pytest.mark.usefixtures("two_ranks")
 STRATEGIES = {
     "DDP over NCCL": on_cards,
     "DDP over gloo": partial(on_cards, process_group_backend="gloo"),
@@ -124,16 +125,6 @@ def test_sync_batchnorm(strategy):
             return torch.optim.SGD(self.parameters(), lr=0.05)
 
     assert_one_answer(fitting(Model, *DATA, sync_batchnorm=True), strategy, tolerance=1e-7)
-
-
-@pytest.mark.skipif(SIMULATED, reason="the compiler cannot trace simulated cards")
-def test_torch_compile():
-    class Model(Regression):
-        def __init__(self):
-            super().__init__()
-            self.net.compile()
-
-    assert_one_answer(fitting(Model, lambda: loader(32, 8)))
 
 
 def test_a_step_reads_nothing_from_the_card():

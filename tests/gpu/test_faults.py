@@ -12,6 +12,8 @@ from tests.gpu.ranks import SIMULATED, on_cards, trainer_on_cards
 from tests.models import Regression, build, loader
 from tests.searches import run_python, write_script
 
+pytestmark = pytest.mark.usefixtures("two_ranks")
+
 
 def assert_the_next_call_works():
     (trainer := trainer_on_cards()).fit(build(pl), loader(8, 4))

@@ -12,6 +12,7 @@ from tests.integration.test_piece_noise import noisy
 from tests.models import Regression, loader
 from tests.one_device import assert_warns, fitting, run
 
+pytestmark = pytest.mark.usefixtures("two_ranks")
 MB = 2**20
 ON_CARDS = {"accelerator": "gpu", "devices": 1}
 

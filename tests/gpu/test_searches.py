@@ -5,6 +5,7 @@ import statistics
 import time
 
 import lightning.pytorch as pl
+import pytest
 import torch
 from ray import tune
 from ray.tune.schedulers import ASHAScheduler
@@ -17,6 +18,8 @@ from lightning_tune_dp._ranks.process import cards
 from tests.gpu.ranks import ONE_CARD, SIMULATED, with_two_ranks
 from tests.models import QUIET, Regression, build, from_every_rank, loader
 from tests.searches import assert_no_errors, is_running, note, notes, search, wait_until
+
+pytestmark = pytest.mark.usefixtures("two_ranks")
 
 
 def free_gb():
