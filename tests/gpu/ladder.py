@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -19,6 +20,7 @@ _SECONDS_FOR_STACKS = 3
 _SECONDS_TO_END = 10
 """Kept back from the total, for the stacks and the end of the last rung."""
 _LAST_LINES = 25
+_FRAMES = 25
 
 
 class Rung(NamedTuple):
@@ -139,8 +141,16 @@ def _stacks_of(processes, folder):
         before, texts = texts, [file.read_text() for file in titles]
     lines = []
     for title, text in zip(titles.values(), texts, strict=True):
-        lines += [title, *(f"    {each}" for each in text.splitlines() or ["It did not answer."] if each)]
+        lines += [title, *(f"    {each}" for each in _shortened(text) or ["It did not answer."])]
     return lines
+
+
+def _shortened(stacks):
+    """Ray's own services are many and rarely the cause, so they get one frame of their main thread, which is last."""
+    threads = [each.splitlines() for each in re.sub(r'"\S*/site-packages/', '"', stacks).split("\n\n") if each]
+    if threads and re.search(r'"ray/(?!_private/workers/)', threads[-1][-1]):
+        return threads[-1][1:2]
+    return [line for thread in threads for line in thread[: 1 + _FRAMES]]
 
 
 def _send(number, processes):
