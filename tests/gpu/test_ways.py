@@ -73,7 +73,7 @@ def test_batchnorm_of_images_where_the_last_batch_leaves_a_rank_idle(way):
 @WAYS
 @pytest.mark.parametrize("size", [None, 4], ids=["slices", "pieces"])
 def test_an_lstm(way, size):
-    assert_exact_on_cards(taking(way, Recurrent), way, size, because="" if way == STEP else "`lstm`")
+    assert_exact_on_cards(taking(way, Recurrent), way, size, because="" if way == STEP else "100% of the weights")
 
 
 @pytest.mark.parametrize("name", ["ByClass", "TwoTowers"])
