@@ -41,13 +41,25 @@ def optimize(
         objective: The function of a trial that `study.optimize` would be given.
         devices: Devices on each of a trial's nodes.
         n_trials: As in `study.optimize`.
-        timeout: As in `study.optimize`: so many seconds after the first trial has started, no more do.
+        timeout: As in `study.optimize`: no trial starts later than this many seconds after the first one.
         n_jobs: The most trials to run at a time, or -1 for as many as fit.
         catch: As in `study.optimize`. After another error the running trials finish, and then it is raised.
         callbacks: As in `study.optimize`.
         show_progress_bar: As in `study.optimize`.
         storage_path: A folder in which to note what ran where, for `lightning-tune-dp timeline`.
-        options: Those of `with_devices`.
+        options: Keyword arguments of `with_devices`, such as `max_devices`.
+
+    Example::
+
+        import optuna
+        from lightning_tune_dp import optimize
+
+        def objective(trial):  # a real one would fit a Trainer that has `strategy=TuneDDPStrategy()`
+            return (trial.suggest_float("x", -5, 5) - 2) ** 2
+
+        study = optuna.create_study()
+        optimize(study, objective, devices=1, n_trials=4, n_jobs=2)  # two trials at a time, with a device each
+        print(study.best_params)
     """
     if not isinstance(study, optuna.Study) or not callable(objective):
         raise TypeError(
