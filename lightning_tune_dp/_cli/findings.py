@@ -10,8 +10,10 @@ _TOLERANCE = 1e-9
 _CURES = {
     "same card": "Set CUDA_DEVICE_ORDER=PCI_BUS_ID before Ray starts, and give Ray no more GPUs than there are.",
     "out of memory": "Other processes fill a card: see `nvidia-smi`. In a search, `gpu_memory_gb` avoids such cards.",
-    "NCCL": "Run again with NCCL_DEBUG=INFO. NCCL_P2P_DISABLE=1 helps on some boards, a larger /dev/shm in Docker.",
-    "no kernel image": "This build of torch does not support these cards. pytorch.org lists builds for other CUDAs.",
+    "NCCL": "Run again with NCCL_DEBUG=INFO. On some mainboards NCCL_P2P_DISABLE=1 helps. In Docker, try a larger "
+    "/dev/shm.",
+    "no kernel image": "This build of torch does not support these cards. pytorch.org lists builds for other "
+    "CUDA versions.",
     "No module named": "Install the same packages on every node.",
     "invalid device ordinal": "Ray was given more GPUs than the node has: see `ray start --num-gpus`.",
 }
@@ -48,12 +50,16 @@ def judge(outcomes: Sequence[Observation | str], trials: int, gpus: int) -> list
         return found
     met = sum(trial.met_the_others for trial in seen)
     cure = "Something else holds Ray's resources, or the trials are slow to start: see `ray status`."
-    found.append(Finding("trials run side by side", f"{met} met all others", cure if met < len(seen) else ""))
+    found.append(
+        Finding("trials run side by side", f"{met} ran at the same time as all others", cure if met < len(seen) else "")
+    )
     if gpus:
         found += _cards(seen, gpus)
     for kind in ("cpu", "cuda") if gpus else ("cpu",):
         right = sum(all(rank.sums.get(kind) == len(trial.ranks) for rank in trial.ranks) for trial in seen)
-        cure = "The sum was wrong or not made. " + (_CURES["NCCL"] if kind == "cuda" else "Check torch's gloo build.")
+        cure = "The sum over the ranks was wrong or missing. " + (
+            _CURES["NCCL"] if kind == "cuda" else "Check torch's gloo build."
+        )
         found.append(
             Finding(f"{kind.upper()} tensors reduce", f"in {right} of {len(seen)}", cure if right < len(seen) else "")
         )
@@ -72,7 +78,9 @@ def _finished(finished: int, trials: int, errors: list[str]) -> Finding:
         cure = next((cure for sign, cure in _CURES.items() if sign in errors[0]), "See docs/troubleshooting.md.")
         problem = f"{errors[0]}\n{cure}"
     elif finished < trials:
-        problem = f"The others hung or never started. See `ray status`, or pass a longer --timeout. {_CURES['NCCL']}"
+        problem = (
+            f"The other trials hung or never started. See `ray status`, or pass a longer --timeout. {_CURES['NCCL']}"
+        )
     return Finding("trials finish", f"{finished} of {trials}", problem)
 
 

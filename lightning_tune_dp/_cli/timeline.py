@@ -37,7 +37,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--mode",
         choices=("min", "max"),
-        help="which end of the metric is good (default: a study's direction, or min for names such as loss, or max)",
+        help="whether lower or higher is better (default: an Optuna study's direction; otherwise min for names such "
+        "as loss, and max for the rest)",
     )
 
 

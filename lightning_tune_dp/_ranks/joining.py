@@ -73,7 +73,7 @@ class Patience:
 
     def __str__(self) -> str:
         reasons = {
-            pool.Stage.UNSTARTED: "has not been given a process by Ray, of which `ray status` may tell more",
+            pool.Stage.UNSTARTED: "has not been given a process by Ray (see `ray status`)",
             pool.Stage.NEW: "is still importing your modules",
             pool.Stage.WARM: "does not answer, so it is stopped or stuck",
         }
@@ -114,7 +114,8 @@ def _accept_all(
         if late := [each for each in missing if each.is_over(waited)]:
             raise TimeoutError(
                 f"After {waited:.0f} s, with a timeout of {timeout.total_seconds():g} s, the call has not begun: "
-                f"{_describe(late)}. If that is only slow, pass a longer `timeout=timedelta(...)`."
+                f"{_describe(late)}. If nothing is stuck and the work is just slow, pass a longer "
+                "`timeout=timedelta(...)`."
             )
         if waited > monitor.SECONDS_UNTIL_A_WAIT_IS_SAID and not has_said:
             has_said = True

@@ -153,9 +153,9 @@ def _check_cards_differ(this_call: call.Call) -> None:
 def _exclusively() -> Iterator[None]:
     if not _one_at_a_time.acquire(blocking=False):
         raise RuntimeError(
-            "This process is already running a call on its ranks, and it has only one process group. That happens "
-            "with Optuna's `n_jobs` above 1, whose trials are threads. To run them side by side, write "
-            "`lightning_tune_dp.optimize(study, objective, devices=2)` in place of `study.optimize(objective)`."
+            "This process is already running a `fit` or another call on its ranks, and can have only one process "
+            "group. That happens with Optuna's `n_jobs` above 1, whose trials are threads. To run them side by side, "
+            "write `lightning_tune_dp.optimize(study, objective, devices=2)` in place of `study.optimize(objective)`."
         )
     try:
         if group.is_stuck():

@@ -30,8 +30,9 @@ def plan_for(request: Request, devices: int) -> Plan:
         future = _future_nodes(nodes)
         if future is None or any(each.get("GPU") for each in future):  # the trial's CPUs alone would fit on the head
             raise ValueError(
-                "With `gpu_fraction` or `gpu_memory_gb` a trial reserves no GPU from Ray, so the autoscaler would not "
-                'add a node for it, and none with GPUs is up. Name the cards, as in `accelerator_type="A100"`.'
+                "With `gpu_fraction` or `gpu_memory_gb` a trial reserves no GPU from Ray, so the autoscaler would "
+                "not add a node for it, and no node with GPUs is up. Name the kind of card, as in "
+                '`accelerator_type="A100"`.'
             )
     if not plan.trials_at_once:
         future = _future_nodes(nodes)
@@ -56,7 +57,8 @@ def _check_memory(request: Request, largest_gb: float) -> None:
     if needed > largest_gb:
         raise ValueError(
             f"Each rank asks for `gpu_memory_gb={needed:g}`, but the largest card has {largest_gb:.3g} GB. Ask for "
-            "less, and spread the work over more devices, with `TuneFSDPStrategy` if it is the model."
+            "less, and spread the work over more devices, with `TuneFSDPStrategy` if the model is what needs the "
+            "memory."
         )
     if needed > allowed:
         raise ValueError(

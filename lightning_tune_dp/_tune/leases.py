@@ -46,8 +46,8 @@ def _check_mask_took_effect() -> None:
     if torch and torch.cuda.device_count() and f"GPU-{torch.cuda.get_device_properties(0).uuid}" != _held[0].uuid:
         raise RuntimeError(
             "CUDA was started in this trial's process before the trial had leased its cards, so it cannot use them. "
-            "A module behind the config or `tune.with_parameters` uses CUDA as it is imported. Move that into the "
-            "function, or write `with_devices(tune.with_parameters(train, ...), ...)`."
+            "A module that the config or `tune.with_parameters` refers to uses CUDA as it is imported. Move that "
+            "code into the trial's function, or write `with_devices(tune.with_parameters(train, ...), ...)`."
         )
 
 
@@ -70,7 +70,8 @@ def _end_with(lender: psutil.Process) -> None:
     while broker.is_alive(lender):
         time.sleep(broker.POLL_SECONDS)
     log.error(
-        "The broker of this node's cards has died, and Ray may give them to others. So this trial's process ends."
+        "The Ray actor that leases this node's cards to trials has died, so Ray may give the cards to other work. "
+        "This trial's process therefore ends."
     )
     os._exit(1)
 

@@ -69,4 +69,4 @@ def test_a_batch_16_times_too_large_trains_to_the_weights_of_a_roomy_run(ranks):
     expected, _ = run(program(Wide), None, **ON_CARDS)
     actual, said = run(program(Cramped), ranks, strategy_on(ranks, micro_batch_size="auto"), **ON_CARDS)
     torch.testing.assert_close(actual, expected, rtol=0, atol=1e-9, check_device=False)
-    assert any(f"in pieces of {size}," in said[-1] for size in (16, 8, 4)), said
+    assert any(f"in pieces of {size} samples" in said[-1] for size in (16, 8, 4)), said

@@ -117,7 +117,7 @@ def test_a_model_with_no_layer_to_divide_says_so():
         def loss(self, batch):
             return (batch[0] @ self.net[0].weight.T).std()
 
-    assert_exact(training(Bare), NOTHING, because="no mean over samples")
+    assert_exact(training(Bare), NOTHING, because="not a mean over samples")
 
 
 def test_one_rank_without_pieces_holds_no_rehearsal(monkeypatch):

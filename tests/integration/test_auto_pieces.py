@@ -99,7 +99,7 @@ def test_predictions():
     ("mixin", "strategy", "message"),
     [
         (cramped(Regression, "forward", 0, rank=1), in_pieces("auto"), "two samples do not fit.*`TuneFSDPStrategy`"),
-        (cramped(Root, "forward", 4), in_pieces("auto"), "needs its whole batch, since the loss is no mean"),
+        (cramped(Root, "forward", 4), in_pieces("auto"), "needs its whole batch, since the loss is not a mean"),
         (cramped(Regression, "forward", 4), in_pieces(8), "in training, with a piece of 8.*such as 4"),
         (
             cramped(Regression, "forward", 4),

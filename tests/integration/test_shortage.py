@@ -36,7 +36,7 @@ def raising_once(error, rank=0):
 
 @pytest.mark.parametrize("kind", [torch.distributed.DistBackendError, RuntimeError])
 def test_no_step_is_run_again_after_nccl_has_run_out(kind):
-    with pytest.raises(kind, match=r"(?s)Out of memory on rank 0.*It is NCCL that") as caught:
+    with pytest.raises(kind, match=r"(?s)Out of memory on rank 0.*NCCL itself ran out") as caught:
         fit(raising_once(kind(OF_NCCL)))
     assert "micro_batch_size" not in str(caught.value)
 

@@ -321,5 +321,5 @@ def test_one_line_says_what_runs_where(caplog):
     assert lines == [
         "DDP, 2 ranks over gloo: rank 0 on cpu, rank 1 on cpu of 127.0.0.1; "
         "batch 2 or 3 for each rank, 5 for each step.",
-        "Dividing the whole step, since a rehearsal gave the same result in parts.",
+        "Dividing the whole step, since a test run on a few samples gave the same result in parts as in one batch.",
     ]

@@ -145,7 +145,7 @@ def test_a_flag_arrives_with_its_table(arrived):
 def test_a_flag_does_not_arrive_without_its_table(arrived, caplog):
     variables = arrived("is_loaded, table = False, None", "is_loaded, table = True, (row for row in [1])")
     assert (variables["is_loaded"], variables["table"]) == (False, None)
-    assert "`twice.is_loaded` has another value on rank 0" in caplog.text
+    assert "`twice.is_loaded` has a different value on rank 0" in caplog.text
     assert "`twice.table`" in caplog.text
 
 

@@ -75,7 +75,8 @@ def explain(found: list[Difference], several: Recording, devices: int, *, repeat
     """The likely cause, and its cure."""
     if not repeatable:
         return (
-            "Two runs on one device differ too, so the function has a source of chance that no seed reaches.",
+            "Two runs on one device differ too, so the function uses random numbers that the global seed does not "
+            "control.",
             "Give a seed to each generator that it makes, as in `np.random.default_rng(0)`.",
         )
     trains_alike = all(each.place[0] == LOGGED for each in found)
@@ -86,19 +87,24 @@ def explain(found: list[Difference], several: Recording, devices: int, *, repeat
         )
     if several.has_batch_norm_in_pieces:
         return (
-            "BatchNorm sees one piece at a time, where a plain Trainer shows it the batch.",
-            "Leave `micro_batch_size` out, if the batch fits. With a number the result is the same on any devices.",
+            "BatchNorm sees one piece of the batch at a time. Under a plain Trainer it sees the whole batch.",
+            "Leave `micro_batch_size` out, if the batch fits. Or set it to a number: the result then differs from a "
+            "plain Trainer's, but is the same on any number of devices.",
         )
     if several.has_noisy_data:
         return (
-            "The dataset draws random numbers, which are others in parts of a batch, as with another seed.",
-            "Compare once with augmentation off. A number as `micro_batch_size` gives one result on any devices.",
+            "The dataset draws random numbers. It draws different ones when a batch is divided, as it would with "
+            "another seed.",
+            "Compare once with augmentation off. To get the same result on any number of devices, set "
+            "`micro_batch_size` to a number.",
         )
     if warning := next((each for each in several.warnings if "The result is right" not in each), None):
-        return warning, "See the end of that warning."
+        return warning, "Follow the advice at the end of that warning."
     return (
-        "The code is written for DDP, or does something for some samples that no rehearsal has shown.",
-        "The first lines that the fit has logged say which way it took. If it divided the step, please report this.",
+        "The code is written for DDP, or it treats some samples in a way that did not show in the rehearsals (test "
+        "runs of the step on a few samples).",
+        "The fit's first log lines say how it divided the work. If they say that it divided the whole step, please "
+        "report this as a bug.",
     )
 
 

@@ -29,9 +29,9 @@ def shards_itself(loader: Any, call: Call) -> bool:
     if len({theirs for *_, theirs in everyone}) == 1 and all(asks is not None for asks, *_ in everyone):
         return False
     raise ValueError(
-        f"{type(source).__name__} starts with another batch on each rank, and nothing shows whether it shards "
-        "itself or only shuffles. If it shards itself, pass `Trainer(use_distributed_sampler=False)`. Otherwise give a "
-        "seed to the generator that it shuffles with."
+        f"{type(source).__name__} yields a different first batch on each rank, and nothing shows whether it shards "
+        "itself or only shuffles. If it shards itself, pass `Trainer(use_distributed_sampler=False)`. Otherwise give "
+        "a seed to the generator that it shuffles with."
     )
 
 

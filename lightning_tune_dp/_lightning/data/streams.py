@@ -83,9 +83,9 @@ class Stream(loaders.RankLoader):
         if self.dealt:
             how = "is the same on every rank, so each rank reads all of it and keeps its own part"
         elif sharding_streams.shards_itself(self.original, self.call):
-            how = "asks for its rank, so it is taken to shard itself and is left alone"
+            how = "asks for its rank, so it is assumed to shard itself and is not divided further"
         else:
-            how = "draws random numbers that no seed reaches, so all ranks take what rank 0 reads"
+            how = "draws random numbers that the global seed does not control, so all ranks take what rank 0 reads"
             self.dealt = self._follows_rank_0 = True
             batches = self._of_rank_0(batches)
         if self.call.rank == 0 and self.call.world_size > 1 and isinstance(self.original, DataLoader):

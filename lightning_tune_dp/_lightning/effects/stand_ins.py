@@ -230,7 +230,9 @@ class ContainerStandIn(StandIn):
             if real.get(args[0]) is args[1].real:  # the end of `by_name[name] += [x]`
                 return None
         if method == "__repr__" and log.is_open and not log.is_to_be_merged:  # a serializer may have given up on it
-            raise TypeError(f"`{log.node.name}` is a stand-in")
+            raise TypeError(
+                f"`{log.node.name}` is used in a way that the wrapper which records its changes does not support"
+            )
         args = tuple(map(_escaped, args))
         if not log.is_open:
             return getattr(real, method)(*args, **kwargs)

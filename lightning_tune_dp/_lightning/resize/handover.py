@@ -34,8 +34,8 @@ class Handover:
             run.training.break_off()
         parts.notices.warn_of(
             run.loading.workers.outdated()[:1],
-            "{} has changed since the loader's workers started. They start anew as the ranks change, and see that "
-            "only from this step on, so the result differs from a fixed run's.",
+            "{} has changed since the loader's workers started. The workers restart whenever the number of ranks "
+            "changes, and see the new value from this step on, so the result differs from a fixed run's.",
         )
         self.is_taken = False
         """From then on rank 0 has no way back to it."""

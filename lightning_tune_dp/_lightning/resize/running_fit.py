@@ -91,12 +91,15 @@ class RunningFit:
                 )
         if outdated := self._run.loading.workers.outdated():
             return (
-                f"`{outdated[0]}` has changed since the loader's workers started. They do not see that, and those of "
-                "new ranks would. Change it before the loader is made, or use `num_workers=0`."
+                f"`{outdated[0]}` has changed since the loader's workers started. Those workers still use the old "
+                "value, but the workers of new ranks would use the new one. Change it before the loader is made, or "
+                "use `num_workers=0`."
             )
         if strategy.has_communication_hook:  # type: ignore[attr-defined]
-            return "a `ddp_comm_hook` would make the result depend on when it grew."
+            return "a `ddp_comm_hook` would make the result depend on when the trial grew."
         own = next((card for card in cards.survey() if card.uuid == parts.call.process.uuid), None)
         if own and parts.call.world_size == 1 and own.free_gb < (needed := self._gb_for_joining() + cards.CONTEXT_GB):
-            return f"DDP needs {needed:.1f} GB more on its own card, which has {own.free_gb:.1f} free."
+            return (
+                f"DDP needs {needed:.1f} GB more on the trial's first card, which has only {own.free_gb:.1f} GB free."
+            )
         return ""

@@ -100,9 +100,11 @@ class Progress:
         cause = f"The fit has changed {listed(self._note['unstored'])}, which a checkpoint cannot hold"
         cure = "Keep such state in objects that can be pickled, such as an index in the place of a generator."
         if self._has_another_trials_past:
-            raise RuntimeError(f"{cause}, so this trial cannot go on from another's training. {cure}")
+            raise RuntimeError(f"{cause}, so this trial cannot continue from another trial's checkpoint. {cure}")
         if (this := trial.of_tune()) is not None:
-            this.warn_once(f"{cause}, so it starts over, and reports only what is new. {cure}")
+            this.warn_once(
+                f"{cause}, so it starts over, and reports only the results that Tune does not have yet. {cure}"
+            )
 
     def attach(self) -> None:
         if self._records and self._snapshots is not None:

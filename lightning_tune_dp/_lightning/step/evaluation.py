@@ -112,7 +112,9 @@ class Evaluation:
                 " A sum or a count in that object is too large, though. Pass it `sync_on_compute=False`.",
             )
         elif any(isinstance(each.original, Iterator) for each in ours) and not self._parts.hooks.gather_by_hand:
-            self._stop_dividing("the loader is an iterator, which could not be read again if that were needed")
+            self._stop_dividing(
+                "the loader is an iterator, which cannot be read a second time if a divided run has to be repeated"
+            )
         self._is_undivided = self._cannot_divide or any(map(is_lazy, self._parts.trainer.lightning_module.parameters()))
         for loader, limit in zip(ours, self._loop.limits, strict=False):
             loader.prepare(limit, shared=self._batches_to_share)
@@ -248,8 +250,9 @@ class Evaluation:
             self._stop_dividing(f"they change or read {listed(changed)}" if changed else str(error), _TO_DIVIDE)
         if lost := collected.undo():
             raise RuntimeError(
-                f"The {self._stage} steps change {listed(lost)}, so their batches must run in order, but what the "
-                "first have done to it cannot be undone. Change it in a hook at the epoch's end, or use one device."
+                f"The {self._stage} steps change {listed(lost)}, so their batches must run in order, but the changes "
+                "that the first batches have made cannot be undone. Change it in a hook at the epoch's end, or use "
+                "one device."
             )
         self._redo(run)
         return None
@@ -287,8 +290,8 @@ class Evaluation:
             unmerged = self._look(run)
         self._parts.notices.warn_of(
             unmerged or [],
-            f"The {self._stage} steps change {{}}, but each rank sees only its own batches, and such changes cannot be "
-            "put together. You get rank 0's value, which differs from one device's. Append to a list, or use a "
+            f"The {self._stage} steps change {{}}, but each rank sees only its own batches, and such changes cannot "
+            "be merged. You get rank 0's value, which differs from one device's. Append to a list, or use a "
             "torchmetrics object.",
         )
         if run.collected is not None:

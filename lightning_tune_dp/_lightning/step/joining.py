@@ -17,7 +17,7 @@ from lightning_tune_dp._lightning.step.rehearsal.rules import MEAN, SAME, Rule
 from lightning_tune_dp._lightning.step.rehearsal.trees import Path
 from lightning_tune_dp._lightning.step.team import Form, Team
 
-SOMETHING_NEW = "some steps do what no rehearsal has shown"
+SOMETHING_NEW = "some steps do things that the test runs on a few samples did not do"
 
 
 class Message(NamedTuple):
@@ -49,7 +49,9 @@ class Joining:
     def add(self, outcome: Outcome) -> None:
         if (findings := self._all_findings.get(outcome.head.shape)) is None:
             raise Objection(
-                "the loss is compiled, which hides its divisor" if outcome.head.is_opaque else SOMETHING_NEW
+                "the loss is compiled, which hides the number that it is divided by"
+                if outcome.head.is_opaque
+                else SOMETHING_NEW
             )
         self.findings, self._example, known = findings, outcome.values, findings["rules"]
         leaves = self._leaves = trees.leaves(outcome.values, known)
@@ -94,7 +96,7 @@ class Joining:
     def check(self, everyone: Sequence[Message]) -> int:
         """Raises the same `Objection` on every rank, or returns the step's signature."""
         if len(signatures := set().union(*(message.signatures for message in everyone))) != 1:
-            raise Objection("some of its samples take another path than others")
+            raise Objection("some of its samples take a different path through the code than the rest")
         rows = [row for message in everyone for row in message.rows]
         if len(rows[0]) != len(self._paths):  # a stand-in has the samples of a piece that counts
             raise RuntimeError("The ranks' steps have given different values for the same samples.")

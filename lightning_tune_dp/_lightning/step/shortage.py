@@ -45,8 +45,8 @@ def smaller_size(error: Exception, parts: Parts, samples: int, obstacle: str, *,
 
 def needs_the_whole(cause: str) -> str:
     return (
-        f"The step needs its whole batch, since {cause}, and smaller pieces of its layers' calls do not help. Use a "
-        "smaller `batch_size`."
+        f"The step needs its whole batch, since {cause}, and running its layers on smaller pieces does not free "
+        "enough memory. Use a smaller `batch_size`."
     )
 
 
@@ -57,9 +57,14 @@ def not_even(parts: Parts, least: str) -> str:
 
 def no_rehearsal(rows: int, *, keeps_activations: bool) -> str:
     """No `micro_batch_size` makes it take fewer samples. One below half of them only spares it the backward pass."""
-    problem = f"A sharded step cannot be run again, and its rehearsal takes {rows} samples at once."
+    problem = (
+        "A sharded step cannot be run again, and its rehearsal (the test run that shows whether it can be divided) "
+        f"takes {rows} samples at once."
+    )
     if keeps_activations and rows > 2:
-        return f"{problem} Pass `micro_batch_size={(rows - 1) // 2}` or less, with which it keeps no activations."
+        return (
+            f"{problem} Pass `micro_batch_size={(rows - 1) // 2}` or less, so that the rehearsal keeps no activations."
+        )
     return (
         f"{problem} No `micro_batch_size` changes that. Use more devices, or a smaller `batch_size` with "
         "`split_batches=False` and no `micro_batch_size`, which needs no rehearsal."
@@ -96,8 +101,9 @@ def tell(parts: Parts, loop: str, size: int) -> None:
     """Once the smaller pieces have worked."""
     parts.notices.warn(
         f"pieces of {size} in {loop}",
-        f"A {loop} step ran out of memory, and was run again in pieces of {size}, as those that follow will be. Random "
-        f"numbers and BatchNorm depend on that size: `micro_batch_size={size}` pins them.",
+        f"A {loop} step ran out of memory, and was run again in pieces of {size} samples. Later steps use that size "
+        f"too. Random numbers and BatchNorm depend on the size, so pass `micro_batch_size={size}` to get the same "
+        "result in every run.",
     )
 
 
@@ -131,12 +137,12 @@ def _advice(parts: Parts, *, in_evaluation: bool) -> str:
         )
     if parts.sharded:
         return (
-            "If it is the model, more devices would help, as would an `auto_wrap_policy` with smaller units. If it is "
-            "the batch, pass a number as `micro_batch_size`."
+            "If the model is too large, more devices would help, as would an `auto_wrap_policy` with smaller units. "
+            "If the batch is too large, set `micro_batch_size` to a number."
         )
     weights = sum(value.nbytes for value in parts.trainer.lightning_module.parameters()) / 2**30
     return (
-        f"The weights take {weights:.2f} GB on every rank, and about {4 * weights:.2f} GB with gradients and "
-        f"Adam's state: if that is most of it, use `TuneFSDPStrategy` and more devices. Otherwise it is the "
-        'batch, which `micro_batch_size="auto"` cuts into pieces that fit.'
+        f"The weights take {weights:.2f} GB on every rank, and about {4 * weights:.2f} GB with gradients and Adam's "
+        "state. If that is most of the memory, use `TuneFSDPStrategy` and more devices. Otherwise the batch is too "
+        'large: pass `micro_batch_size="auto"`, which cuts it into pieces that fit.'
     )

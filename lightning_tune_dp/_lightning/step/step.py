@@ -334,7 +334,9 @@ class Step:
                 self._is_due, self._is_rehearsed, self._lightning_has_it = True, False, False
         elif lost or not was_divided:
             what = (
-                f"changes `{lost[0]}` in a way that cannot be taken back" if lost else "takes another way on each rank"
+                f"changes `{lost[0]}` in a way that cannot be taken back"
+                if lost
+                else "takes a different path on each rank"
             )
             raise RuntimeError(
                 f"The {self._reach.stage} step {what}, so it cannot be run again undivided. Move that to a hook "

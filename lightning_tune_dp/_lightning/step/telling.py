@@ -7,8 +7,8 @@ from lightning_tune_dp._lightning.step.parts import Parts
 from lightning_tune_dp._lightning.step.plan import Plan
 
 _AS_WITH_ANOTHER_SEED = (
-    "Dropout and augmentation draw other numbers than a plain Trainer's, as another seed would. With a number as "
-    "`micro_batch_size` they draw the same on any number of devices."
+    "Dropout and augmentation draw different random numbers than under a plain Trainer, as another seed would. Set "
+    "`micro_batch_size` to a number to make them the same on any number of devices."
 )
 
 
@@ -17,11 +17,14 @@ def of_the_step(parts: Parts, plan: Plan, batch: Batch, spans: list[list[range]]
     if plan.runs_in_sequence and parts.call.world_size > 1:
         parts.notices.warn(
             "in sequence",
-            f"Every rank runs all pieces of each step, since {plan.cause}, and it does not fit whole. The result is "
-            "right, but no faster than on one device.",
+            f"Every rank runs all pieces of each step, since {plan.cause}, and the whole batch does not fit in "
+            "memory. The result is right, but no faster than on one device.",
         )
     elif sum(map(len, spans)) > 1:
-        parts.notices.say("the step", "Dividing the whole step, since a rehearsal gave the same result in parts.")
+        parts.notices.say(
+            "the step",
+            "Dividing the whole step, since a test run on a few samples gave the same result in parts as in one batch.",
+        )
         _of_noise(parts, has_some=parts.noise.has_drawn)
 
 
@@ -34,7 +37,8 @@ def of_the_calls(parts: Parts, calls: Calls, cause: str, spans: list[list[range]
     if calls.divided_now:
         names, share = listed(list(calls.divided_now)), calls.share_of_the_weights()
         parts.notices.say(
-            "calls", f"Dividing the calls of {names} ({share:.0%} of the weights), not the step, since {cause}."
+            "calls",
+            f"Dividing the calls of {names} ({share:.0%} of the weights) rather than the whole step, since {cause}.",
         )
         _of_noise(parts, has_some=calls.has_dropout)
     elif not is_one_piece and parts.notices.is_new("calls") and (calls.cause or not calls.has_had_too_few_rows):
@@ -43,8 +47,8 @@ def of_the_calls(parts: Parts, calls: Calls, cause: str, spans: list[list[range]
         )
         parts.notices.warn(
             "nothing",
-            f"Every rank runs the whole training step, since {cause}, and {reason}. The result is right, but no faster "
-            "and no smaller than on one device.",
+            f"Every rank runs the whole training step, since {cause}, and {reason}. The result is right, but takes as "
+            "much time and memory as on one device.",
         )
 
 

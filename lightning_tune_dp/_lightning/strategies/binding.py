@@ -87,8 +87,8 @@ def _layout_in(this_trial: trial.Trial, construction: Construction) -> Layout:
     typed, chose_gpu = construction.typed, construction.devices[0].type == "cuda"
     if chose_gpu and not this_trial.reservation.holds_gpus and typed["accelerator"] != "auto":
         raise ValueError(
-            f"The Trainer has `accelerator={typed['accelerator']!r}`, but this trial reserved no GPU, and those it can "
-            "see belong to other trials. Give the Tuner `with_devices(train, 1)` instead of `train`."
+            f"The Trainer has `accelerator={typed['accelerator']!r}`, but this trial reserved no GPU, and the GPUs "
+            "that it can see belong to other trials. Give the Tuner `with_devices(train, 1)` instead of `train`."
         )
     usable = this_trial.can_use_its_gpus()
     if usable and not chose_gpu:

@@ -21,7 +21,7 @@ def borrower_for(trainer: Trainer, layout: Layout) -> Borrower | None:
     if strategy.shards:  # type: ignore[attr-defined]
         raise ValueError(
             "A sharded model cannot move to other ranks while it trains, so `TuneFSDPStrategy` cannot go with "
-            "`max_devices`. Leave that out, or use `TuneDDPStrategy`."
+            "`max_devices`. Leave `max_devices` out, or use `TuneDDPStrategy`."
         )
     if not strategy.split_batches:  # type: ignore[attr-defined]
         raise ValueError(

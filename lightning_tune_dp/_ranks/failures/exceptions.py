@@ -8,8 +8,8 @@ from typing import Any
 from lightning_tune_dp._ranks.failures import traces
 
 GROUP_IS_STUCK = (
-    "torch has not managed to end a call's process group in time, and this process can make no other call until it "
-    "has. Go on in a new process. NCCL_DEBUG=INFO shows what NCCL waits for."
+    "torch has not managed to end a call's process group in time. Until it has, this process cannot use its ranks "
+    "for another `fit` or other call. Go on in a new process. NCCL_DEBUG=INFO shows what NCCL waits for."
 )
 
 

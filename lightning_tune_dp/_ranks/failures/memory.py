@@ -14,9 +14,10 @@ _SIGNS_ON_A_FULL_CARD = ("unable to find an engine", "find a valid cuDNN algorit
 """cuDNN says these when it has no room to work in, and also of an input that it cannot handle."""
 _ROOM_ON_A_FULL_CARD = 0.1
 _ADVICE_FOR_NCCL = (
-    "It is NCCL that has found no room. It allocates outside torch's cache and cannot be used after a failure, so no "
+    "NCCL itself ran out of memory. It allocates outside torch's cache and cannot be used after a failure, so no "
     "step can be run again. Keep a part of the card free for it, as with "
-    "`torch.cuda.set_per_process_memory_fraction(0.9)` in `setup`. If others fill the card, pass `gpu_memory_gb`."
+    "`torch.cuda.set_per_process_memory_fraction(0.9)` in `setup`. If other processes fill the card, pass "
+    "`gpu_memory_gb`."
 )
 
 

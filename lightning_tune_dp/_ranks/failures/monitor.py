@@ -195,7 +195,7 @@ class Monitor:
         absent = {rank: where for rank, where in absent.items() if not where.in_torch_collective} or absent
         absent = {rank: found[rank] for rank in self._late if rank in found} or absent
         waited = f"The ranks waited for longer than the timeout of {self._timeout.total_seconds():g} s"
-        advice = "If that is only slow, pass a longer `timeout=timedelta(...)`."
+        advice = "If nothing is stuck and the work is just slow, pass a longer `timeout=timedelta(...)`."
         if not absent:
             stacks = {rank: where.stack for rank, where in found.items()}
             stacks |= {rank: failure.error.trace for rank, failure in self._failures.items()}

@@ -125,15 +125,17 @@ def _settle(variables: dict[VariablePath, _Variable], *, whole_or_not: bool) -> 
             if lacking and whole_or_not:
                 variable.is_here = False
                 _warn_once(
-                    f"`{path}` has another value on rank 0, so the result may differ from one device's. The other "
-                    f"ranks keep `{path.module}` as its import has made it, since `{lacking}` has changed too and "
-                    "cannot be sent. Make those changes in `setup`."
+                    f"`{path}` has a different value on rank 0 than on the other ranks, so the result may differ from "
+                    f"one device's. The other ranks keep `{path.module}` as it was right after its import, since "
+                    f"`{lacking}` has changed too and cannot be sent. Make those changes in `setup`."
                 )
                 return
             for edit in edits:
                 _changes.callback(edit())
         except Exception as error:
-            _warn_once(f"`{path}` is as its import has made it, since the caller's value did not arrive: {error!r}")
+            _warn_once(
+                f"`{path}` keeps the value that it got on import, since the caller's value did not arrive: {error!r}"
+            )
 
 
 @cache

@@ -136,9 +136,9 @@ class Borrower:
 
     def _reason_to_shrink(self) -> str:
         if self._ceiling >= self._size:
-            return "since others want them"
+            return "since other work is waiting for the devices"
         now, before = (1000 * self._pace.seconds[ranks] for ranks in (self._size, self._ceiling))
-        return f"for good, since a step took {now:.3g} ms against {before:.3g}"
+        return f"for good, since a step took {now:.3g} ms with more devices and {before:.3g} ms with fewer"
 
     def _gains_from(self, loans: int, fit: Fit, seconds_to_start: float) -> bool:
         """At best."""
@@ -283,8 +283,9 @@ class Borrower:
         patience = max(_SECONDS_UNTIL_STUCK, 10 * max(self._pace.seconds.values(), default=0))
         if now - self._last_batch[1] > patience:
             self._trial.warn_once(
-                f"Trial {self._trial.id} has run no batch for {patience:.0f} s while others wait for the devices that "
-                "it has borrowed. They go back to Ray now, though its ranks can leave them only after the next step."
+                f"Trial {self._trial.id} has run no batch for {patience:.0f} s while other work waits for the devices "
+                "that it has borrowed. The devices go back to Ray now, though the trial's ranks can leave them only "
+                "after the next step."
             )
             for loan in [*self._joined, *self._coming]:
                 loan.give_back()

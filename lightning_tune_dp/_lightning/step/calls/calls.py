@@ -143,7 +143,7 @@ class Calls:
             return None
         objections = [theirs for theirs, *_ in everyone if theirs is not None]
         if not (objections or all(rules.are_close(list(each[1:]), list(everyone[0][1:]), 1e-4) for each in everyone)):
-            objections = [Objection("is given other values on each rank")]
+            objections = [Objection("gets different inputs on each rank")]
         if objections:
             self.cause = self.cause or f"`{call.name}` {objections[0]}"
         self._seen_with_many |= set() if objections else {key}

@@ -170,7 +170,7 @@ def _run_all(parts: Parts, watch: Watch, call: LayerCall, axes: Axes, rows: int,
             if changed := [each.place.name for each in changes] + written:
                 raise Inconclusive(f"changes `{changed[0]}`")
     if not statistics.counts_add_up():
-        raise Objection("has a BatchNorm whose rows are not the call's")
+        raise Objection("has a BatchNorm whose input rows do not match the call's")
     return runs
 
 
@@ -204,7 +204,7 @@ def _run_one(call: LayerCall, copies: dict[int, torch.Tensor], with_gradients: b
             if noise.has_combined_ranks:
                 raise calm.CombinesRanksError
             if noise.scales_by_frequency:
-                raise Objection("has gradients that relate its rows")
+                raise Objection("has gradients in which one row depends on other rows")
             outputs = {path: each for path, each in trees.tensors(result).items() if each.requires_grad}
             _check_graph(list(outputs.values()), trained)
             sketch = _gradients(call, list(outputs.values()), trained) if with_gradients and outputs else None
@@ -248,13 +248,13 @@ def _judge(watch: Watch, call: LayerCall, axes: Axes, runs: list[_Run]) -> Cut:
         if path in tensors and fits and fits[0][0] == rules.ROWS:
             outputs[path] = fits[0][1]
         elif rules.SAME not in fits or (path in tensors and tensors[path].numel()):
-            raise Objection("relates its rows to each other")
+            raise Objection("computes an output row from several input rows")
     if not outputs or whole.dropped != sum(run.dropped for run in rest):
-        raise Objection("relates its rows to each other")
+        raise Objection("computes an output row from several input rows")
     cut = [call.tensors[path].narrow(axis, 0, min(7, call.rows(axes) or 2)) for path, axis in axes.items()]
     if all(bool((each == each.narrow(axis, 0, 1)).all()) for each, axis in zip(cut, axes.values(), strict=True)):
         raise Inconclusive("is given rows that are all alike")
     sketches = [run.gradients for run in runs if run.gradients is not None]
     if len(sketches) == len(runs) and not graph.adds_up(sketches[0], sketches[1:], tolerance):
-        raise Objection("has gradients that relate its rows")
+        raise Objection("has gradients in which one row depends on other rows")
     return Cut(axes, outputs, whole.with_gradients, whole.dropped > 0, Glance(watch))

@@ -53,16 +53,17 @@ class OwnRun:
         buffers = parts.channel.gather(self.buffers.differing(), "comparing buffers")
         parts.notices.warn_of(
             sorted(set(collected.compare()).union(*buffers)),
-            "The training steps change {}, but each rank sees only its own samples, and such changes cannot be put "
-            "together. You get rank 0's value, which differs from one device's. Append to a list, use a "
-            "torchmetrics object, or update from `self.all_gather` of the samples.",
+            "The training steps change {}, but each rank sees only its own samples, and such changes cannot be "
+            "merged. You get rank 0's value, which differs from one device's. Append to a list, use a torchmetrics "
+            "object, or update from `self.all_gather` of the samples.",
         )
         collected.merge()
         self.close()
         parts.notices.warn_of(
             collected.by_slice,
-            "{} holds an entry for each rank's slice, where one device would have one for the batch. Nothing says "
-            "whether such entries add up or are means. Append the loss, or values with a row for each sample.",
+            "{} holds an entry for each rank's slice, where one device would have one for the batch. The entries "
+            "cannot be merged, because they could be either sums or means. Append the loss, or values with a row for "
+            "each sample.",
         )
         parts.gathering.after_steps("train", collected)
 

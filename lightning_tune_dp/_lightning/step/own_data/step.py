@@ -194,12 +194,12 @@ class OwnStep:
             "no loss",
             "`training_step` has returned None for some slices of a batch only. "
             + (
-                "All that ran beside them are skipped"
+                "The slices that the other ranks ran at the same time are skipped too"
                 if self._needs_every_rank
-                else "They add nothing, and the others count"
+                else "Those slices add no gradient, and the other slices still count"
             )
-            + ", which may not be what one device does. Decide by `batch_idx`, or by "
-            "`self.all_gather` of what each slice has found.",
+            + ", which may not be what one device does. Make the same decision on every rank: base it on "
+            "`batch_idx`, or on values from `self.all_gather`.",
         )
 
     def backward(self, run: Callable[[torch.Tensor], None], loss: torch.Tensor) -> None:
@@ -265,8 +265,9 @@ class OwnStep:
         if len({report.point for report in reports}) > 1:
             where = ", ".join(f"rank {rank} at {report.point}" for rank, report in enumerate(reports))
             raise RuntimeError(
-                f"The ranks have taken different ways through a training step: {where}. Under manual optimization "
-                "every rank must make the same backward passes. Decide by `batch_idx`, or by `self.all_gather`."
+                f"The ranks have taken different paths through a training step: {where}. Under manual optimization "
+                "every rank must make the same backward passes. Base such decisions on `batch_idx`, or on values "
+                "from `self.all_gather`."
             )
         if any(report.is_stale for report in reports):
             self.has_outgrown_ddp = True

@@ -25,7 +25,7 @@ from lightning_tune_dp._ranks.failures import memory
 from lightning_tune_dp._ranks.process.randomness import RandomState
 from lightning_tune_dp._upstream import Seam
 
-NO_MEAN = "the loss is no mean over samples"
+NO_MEAN = "the loss is not a mean over samples"
 
 
 class Passed(NamedTuple):
@@ -59,7 +59,7 @@ def rehearse(setting: Setting, pieces: list[Piece]) -> Passed:
         loss_weight.of(setting.parts.loss_weight, pieces[0].batch)
     whole, *rest = runs = _run_all(setting, pieces)
     if len({run.outcome.head.shape for run in runs}) > 1:
-        raise Inconclusive("its loss has other terms for some samples")
+        raise Inconclusive("its loss has different terms for some samples")
     losses = [float(run.outcome.values["loss"]) for run in runs] if candidate.is_training else [1, 2]
     if not all(map(math.isfinite, losses)) or len(set(losses)) == 1:
         raise Inconclusive("its loss is the same for all samples, or is not finite")
@@ -79,7 +79,7 @@ def rehearse(setting: Setting, pieces: list[Piece]) -> Passed:
     if whole.gradients is not None:
         weighted: list[Any] = [run.gradients * factor for run, factor in zip(rest, factors, strict=True)]  # type: ignore[operator]
         if not graph.adds_up(whole.gradients, weighted, tolerance):
-            raise Objection("the gradients are no mean over samples")
+            raise Objection("the gradients are not a mean over samples")
     divisor = sum(divisors.get(found[LOSS][0][1], [1])) if candidate.is_training else 1
     findings: Findings = {
         "rules": found,
@@ -127,7 +127,7 @@ def _run_all(setting: Setting, pieces: list[Piece]) -> list[_Run]:
                 if changed := [each for each in changes if not (each.is_of_batch_norm or each.is_of_a_metric)]:
                     raise Inconclusive(f"it changes `{changed[0].place.name}`")
     if not statistics.counts_add_up():
-        raise Objection("a BatchNorm's rows are not those of the batch")
+        raise Objection("a BatchNorm's input rows do not match the batch's samples")
     return runs
 
 
@@ -236,7 +236,7 @@ def complaint_about(path: Path) -> str:
     what = {"calls": "{}", "appended": "what it appends to `{}`", "output": "what it returns"}.get(
         path[0], "what `collate_fn` makes"
     )
-    return f"{what.format(*path[1:2], '')} does not follow from the parts of the batch"
+    return f"{what.format(*path[1:2], '')} cannot be computed from separate parts of the batch"
 
 
 def _may_divide(path: Path) -> bool:
