@@ -15,7 +15,7 @@ import optuna
 import ray
 import torch
 
-from benchmarks import calls, faults, job, late_imports, memory, searches, sleeping, state, steps, tails
+from benchmarks import calls, faults, job, late_imports, memory, searches, sleeping, state, steps, sweeps, tails
 from lightning_tune_dp import optimize
 from lightning_tune_dp._ranks import pool
 
@@ -68,6 +68,16 @@ def studies(accelerator, repeats):
     show(
         "Sleeping trials in 4 slots, against `study.optimize`", ours, theirs, ratio=f"{theirs / ours:.2f} times faster"
     )
+
+
+def sweep(accelerator, repeats):
+    arms = (lambda: sweeps.warm_trial(accelerator, 20), lambda: searches.study(accelerator, 20))
+    show("A warm trial of `sweep`, against one of `optimize`", *medians(repeats, *arms, warm_up=False))
+    arms = (lambda: sweeps.whole_command(accelerator, 12), lambda: sweeps.shell_loop(accelerator, 12))
+    ray.shutdown()  # the command starts its own, and that counts
+    ours, theirs = medians(repeats, *arms, warm_up=False)
+    start_ray()
+    show("12 short trials of `sweep`, against a shell loop", ours, theirs, ratio=f"{theirs / ours:.2f} times faster")
 
 
 def cold(accelerator, repeats):
@@ -262,6 +272,7 @@ PARTS = {
         against_ray_train,
         trials,
         studies,
+        sweep,
         cold,
         step,
         other_losses,
@@ -283,6 +294,10 @@ PARTS = {
 }
 
 
+def start_ray():
+    ray.init(num_cpus=4, include_dashboard=False, log_to_driver=False, logging_level=logging.ERROR)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--accelerator", choices=["cpu", "gpu"], default="cpu")
@@ -295,7 +310,7 @@ def main():
     if options.accelerator == "cpu":
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
     torch.set_num_threads(1)  # as in a trial, which has one CPU for each rank
-    ray.init(num_cpus=4, include_dashboard=False, log_to_driver=False, logging_level=logging.ERROR)
+    start_ray()
     job.hush()
     print("| Measure | Ours | The other | Ratio |\n|---|---|---|---|")
     for name in options.only:

@@ -43,6 +43,17 @@ def replaced(owner: object, name: str, value: object) -> Iterator[None]:
             vars(owner)[name] = before
 
 
+@contextmanager
+def set_for_a_while(owner: object, name: str, value: object) -> Iterator[None]:
+    """For a class or a module. Only a process that is ours, and runs one program at a time, may be changed so."""
+    before = getattr(owner, name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, before)
+
+
 @dataclass(frozen=True)
 class Seam:
     """A method of one object, which we can wrap."""

@@ -40,6 +40,12 @@ def fail_if_running(study: optuna.Study, taken: list[int], trials: list[optuna.T
             study._storage.set_trial_state_values(trial_id, optuna.trial.TrialState.FAIL)
 
 
+def put_back_running_trials(study: optuna.Study) -> None:
+    """`ask` hands each out again, with its number and the values that it has drawn."""
+    for trial in study.get_trials(deepcopy=False, states=(optuna.trial.TrialState.RUNNING,)):
+        study._storage.set_trial_state_values(trial._trial_id, optuna.trial.TrialState.WAITING)
+
+
 def conclude(
     study: optuna.Study,
     trial: optuna.Trial,

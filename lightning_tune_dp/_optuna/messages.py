@@ -38,6 +38,12 @@ class Message:
     """Where the trial runs, for the timeline."""
     created: frozenset[str] = frozenset()
     """With a result: the files and folders that the objective has made on the caller's machine."""
+    is_last: bool = False
+    """With a result: this process must run no other trial."""
+
+
+class RunAgain(BaseException):
+    """An objective raises this to have its trial start over. If it also ends its process, that is in a new one."""
 
 
 @dataclass(frozen=True)

@@ -24,6 +24,7 @@ class OpenTrial:
     heartbeat: ExitStack = field(default_factory=ExitStack)
     leftovers: frozenset[str] | None = None
     """If it has been stopped for a clash: the files that it had made."""
+    needs_a_new_process: bool = False
 
 
 class _LeftError(Exception):

@@ -82,8 +82,8 @@ def optimize(
     if unknown := sorted(options.keys() - known):
         raise TypeError(f"`optimize` has no argument `{unknown[0]}`. Its options are {', '.join(known)}.")
     request = Request(devices, **options)
-    records = None if storage_path is None else Records(storage_path, study)
+    records = None if storage_path is None else Records.under(storage_path, study)
     limits = Limits(n_trials, timeout, None if n_jobs == -1 else n_jobs)
-    run = StudyRun(study, objective, request, limits, OpenTrials(study, caught, list(callbacks or ()), records))
+    run = StudyRun(study, objective, request, OpenTrials(study, caught, list(callbacks or ()), records))
     local_ray.start()
-    run.to_its_end(shows_progress=show_progress_bar)
+    run.to_its_end(limits, shows_progress=show_progress_bar)

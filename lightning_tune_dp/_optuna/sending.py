@@ -1,7 +1,7 @@
 """Pickling the objective."""
 
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import FunctionType
 from typing import Any
 
@@ -18,8 +18,13 @@ from lightning_tune_dp._tune.request import Request
 from lightning_tune_dp._tune.trainable import Trainable
 
 
-def pack(objective: Callable[..., Any], study: optuna.Study, request: Request) -> tuple[bytes, list[Any]]:
-    """The pickle of a `Trainable`, and the classes and functions that it holds by value."""
+def pack(
+    objective: Callable[..., Any], study: optuna.Study, request: Request, imports: Sequence[str]
+) -> tuple[bytes, list[Any]]:
+    """The pickle of a `Trainable`, and the classes and functions that it holds by value.
+
+    Each rank loads `imports` as it starts, besides the modules that the objective refers to.
+    """
     code: list[Any] = []
     generators: list[Any] = []
 
@@ -28,6 +33,7 @@ def pack(objective: Callable[..., Any], study: optuna.Study, request: Request) -
             if obj is study:  # a copy would know nothing of later trials, and its `stop` would stop nothing
                 return stand_ins.named, (STUDY,)
             if type(obj) is Variables:
+                self.imports |= dict.fromkeys(imports)
                 sent = self.memo.copy() | {id(study): (0, study)}
                 return obj.beside(sent, [name.partition(":")[0] for name in self.imports])
             reduction = super().reducer_override(obj)

@@ -86,7 +86,8 @@ class SlotActor:
 
     def _say(self, kind: Kind, body: bytes = b"") -> Any:
         with self._files.unheard() if self._files else nullcontext(), self._talking:
-            self._said.put(Message(kind, body, reporting.location_fields(trial.current())))
+            this = trial.current()
+            self._said.put(Message(kind, body, reporting.location_fields(this) | (this.progress if this else {})))
             return self._answers.get()
 
     def _in_the_caller(self, *question: Any) -> Any:
@@ -110,6 +111,7 @@ class SlotActor:
         plan, state = setting.plan, setting.state
         same_machine = setting.callers_node == ray.get_runtime_context().get_node_id()
         while True:
+            this = None
             try:
                 with ExitStack() as stack:
                     stack.enter_context(state.surroundings(same_machine=same_machine))
@@ -119,16 +121,18 @@ class SlotActor:
                     this.say = partial(self._in_the_caller, log.info)
                     job.settle_in(setting.number)
                     state.adopt_settings(import_torch="torch" in sys.modules)
+                    state.adopt_resolvers()
                     self._vocabulary = Vocabulary(job.code, stand_ins.name_of, stand_ins.named)
                     name = self._say(Kind.READY)
                     this.start(str(name.number))
                     result = self._vocabulary.result_of(partial(self._run, job, name))
                     if result.error is None:
                         trainable.comment_on(this)
-                    fields = reporting.location_fields(this) | this.meters
+                    fields = reporting.location_fields(this) | this.meters | this.progress
             except BaseException as error:
                 result, fields = self._vocabulary.failure(error), {}
             created = frozenset(self._files.created if self._files and same_machine else ())
+            is_last = this is not None and this.ends_its_process
             with self._talking:
-                self._said.put(Message(Kind.RESULT, pickle.dumps(result), fields, created))
+                self._said.put(Message(Kind.RESULT, pickle.dumps(result), fields, created, is_last))
                 self._answers.get()

@@ -5,7 +5,7 @@ import math
 import pickle
 import time
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -17,7 +17,7 @@ import ray
 from lightning_tune_dp._log import count, log
 from lightning_tune_dp._optuna import internals, sending
 from lightning_tune_dp._optuna.clashes import Attempt, Clash, Clashes
-from lightning_tune_dp._optuna.messages import FILE, STOP, Kind, Message, TrialName, ValueOrError, Vocabulary
+from lightning_tune_dp._optuna.messages import FILE, STOP, Kind, Message, RunAgain, TrialName, ValueOrError, Vocabulary
 from lightning_tune_dp._optuna.open_trials import OpenTrial, OpenTrials, Result, raising
 from lightning_tune_dp._optuna.slot_actor import Setting
 from lightning_tune_dp._optuna.slots import Slot
@@ -51,12 +51,19 @@ class _Running(NamedTuple):
 
 class StudyRun:
     def __init__(
-        self, study: optuna.Study, objective: Callable[..., Any], request: Request, limits: Limits, trials: OpenTrials
+        self,
+        study: optuna.Study,
+        objective: Callable[..., Any],
+        request: Request,
+        trials: OpenTrials,
+        imports: Sequence[str] = (),
     ) -> None:
-        self._study, self._request, self._limits, self._trials = study, request, limits, trials
-        self._trainable, code = sending.pack(objective, study, request)
+        self._study, self._request, self._trials = study, request, trials
+        self._trainable, code = sending.pack(objective, study, request, imports)
         self._vocabulary = Vocabulary(code, trials.name_of, trials.named)
         self._slots: list[Slot] = []
+        self._waiting: list[Slot] = []
+        """Those that are ready, and have been kept for the next call."""
         self._running: dict[Slot, _Running] = {}
         self._clashes = Clashes()
         self._to_run_again: list[OpenTrial] = []
@@ -66,13 +73,14 @@ class StudyRun:
         self._false_starts = 0
         self._error: BaseException | None = None
 
-    def to_its_end(self, *, shows_progress: bool) -> None:
+    def to_its_end(self, limits: Limits, *, shows_progress: bool = False, keeps_slots: bool = False) -> None:
+        """With `keeps_slots` it can be called again with a higher number of trials, and `let_go` must follow."""
+        self._limits, self._keeps_slots, self._slots, self._waiting = limits, keeps_slots, self._waiting, []
         self._stored, self._state, self._began = ray.put(self._trainable), ProcessState.capture(), time.monotonic()
         bar = ExitStack()
         try:
             self._fit_slots()
-            limits = self._limits.trials, self._limits.seconds
-            self._advance = bar.enter_context(internals.progress(shows_progress, *limits))
+            self._advance = bar.enter_context(internals.progress(shows_progress, limits.trials, limits.seconds))
             while self._slots:
                 waiting = {slot.next_message: slot for slot in self._slots}
                 ray.wait(list(waiting), timeout=1)
@@ -89,7 +97,12 @@ class StudyRun:
         self._trials.close(self._error)
         bar.close()
         if self._error is not None:
+            self.let_go()
             raise self._error
+
+    def let_go(self) -> None:
+        while self._waiting:
+            self._waiting.pop().close()
 
     # Slots
 
@@ -110,7 +123,8 @@ class StudyRun:
 
     @property
     def _at_once(self) -> int | None:
-        return 1 if self._clashes.go_one_at_a_time or self._to_run_again else self._limits.at_once
+        has_clashed = any(each.leftovers is not None for each in self._to_run_again)
+        return 1 if self._clashes.go_one_at_a_time or has_clashed else self._limits.at_once
 
     def _fit_slots(self) -> None:
         """No more devices are held than there are trials for. The cluster may have grown since the last time."""
@@ -123,12 +137,21 @@ class StudyRun:
             if (line := plan.headline(*self._limits.tightest)) != self._line:
                 (log.info if plan.trials_at_once else log.warning)(line)
                 self._line = line
+            while len(self._slots) < wanted and self._waiting:
+                self._slots.append(self._waiting.pop())
             while len(self._slots) < wanted:
                 node, has_neighbours = ray.get_runtime_context().get_node_id(), self._limits.at_once != 1
                 setting = Setting(plan, self._state, node, next(self._slot_numbers), has_neighbours, self._called_at)
                 self._slots.append(Slot(self._stored, setting))
         idle = sorted((slot for slot in self._slots if slot not in self._running), key=lambda slot: slot.has_been_ready)
         for slot in idle[: max(len(self._slots) - wanted, 0)]:
+            self._set_aside(slot)
+
+    def _set_aside(self, slot: Slot) -> None:
+        if self._keeps_slots and slot.has_its_devices:
+            self._slots.remove(slot)
+            self._waiting.append(slot)
+        else:
             self._close(slot)
 
     def _close(self, slot: Slot) -> None:
@@ -180,8 +203,11 @@ class StudyRun:
             self._error = self._error or error
 
     def _start_trial(self, slot: Slot, message: Message) -> None:
-        slot.has_been_ready, self._false_starts = True, 0
+        is_used, slot.has_been_ready, self._false_starts = slot.has_been_ready, True, 0
         if not self._trials_to_start() or len(self._running) >= (self._at_once or math.inf):
+            self._set_aside(slot)
+            return
+        if is_used and self._to_run_again and self._to_run_again[0].needs_a_new_process:
             self._close(slot)
             return
         if not self._trials.asked:
@@ -212,14 +238,16 @@ class StudyRun:
 
     def _take_result(self, slot: Slot, message: Message) -> None:
         result: ValueOrError = pickle.loads(message.body)
-        if result.error is not None and (slot not in self._running or exceptions.spoils_cuda(result.error.summary)):
+        running, failure = self._running.get(slot), result.error
+        if message.is_last or (failure is not None and (running is None or exceptions.spoils_cuda(failure.summary))):
             self._close(slot)
         else:
             slot.answer(None)
-        unwrap = partial(self._vocabulary.unwrap, result)
-        if result.error is not None and slot in self._running:
-            self._clashes.note_error(self._running[slot].attempt, result.error.bare(self._vocabulary.loads))
-        self._conclude(slot, unwrap, message.created, is_complete=result.error is None)
+        error = None if failure is None else failure.bare(self._vocabulary.loads)
+        if running is not None and error is not None:
+            self._clashes.note_error(running.attempt, error)
+            running.opened.needs_a_new_process = message.is_last and isinstance(error, RunAgain)
+        self._conclude(slot, partial(self._vocabulary.unwrap, result), message.created, error)
 
     def _lose(self, slot: Slot, cause: Exception) -> None:
         self._close(slot)
@@ -227,18 +255,18 @@ class StudyRun:
         if slot in self._running or self._false_starts >= _MOST_FALSE_STARTS:
             error = exceptions.ProcessDiedError.of("the trial")
             error.__cause__ = cause
-            self._conclude(slot, partial(raising, error), frozenset(), is_complete=False)
+            self._conclude(slot, partial(raising, error), frozenset(), error)
 
     # The end of a trial
 
-    def _conclude(self, slot: Slot, result: Result, created: frozenset[str], *, is_complete: bool) -> None:
+    def _conclude(self, slot: Slot, result: Result, created: frozenset[str], error: BaseException | None) -> None:
         if slot not in self._running:
             self._to_run_again.clear()  # no process can be had for them
             result()  # the error that kept it from getting ready
         opened, attempt = self._running.pop(slot)
-        self._clashes.end(attempt, is_complete=is_complete)
-        if attempt.clash:
-            opened.leftovers = created
+        self._clashes.end(attempt, is_complete=error is None)
+        if attempt.clash or isinstance(error, RunAgain):
+            opened.leftovers = created if attempt.clash else None
             self._to_run_again.append(opened)
         else:
             self._is_stopped |= self._trials.tell(opened, result)

@@ -68,6 +68,7 @@ def _take_part(invitation: Invitation, connection: Connection, reporter: "_Repor
     with importing.of_what_was_sent():
         contents, reporter.classes[:] = payload.receive(channel, connection, device, same_machine=layout.on_one_machine)
         contents.pop("variables").settle(whole_or_not=True)
+        invitation.state.adopt_resolvers()
     processes = channel.gather(process, "the start of a call")  # or a failed rank would strand the others in torch
     connection.on_silence(rendezvous.timeout.total_seconds(), lambda _: reporter.send(monitor.KEPT_WAITING))
     invitation.random_state.restore(device)

@@ -44,6 +44,8 @@ class _Follower:
     process: psutil.Process | None = None
     """Once it is known, on this machine."""
     is_warm: bool = False
+    last_order: Any = None
+    """Ray would print the error of an answer that nobody holds."""
 
 
 _followers: dict[int, _Follower] = {}
@@ -111,6 +113,18 @@ def ask_each(question: Callable[[], T]) -> dict[int, T]:
         with suppress(ray.exceptions.RayError):
             answers[rank] = ray.get(answer, timeout=_SECONDS_TO_ANSWER)
     return answers
+
+
+def tell_each(order: Callable[[], None]) -> None:
+    """Each carries it out before the next call. One that is lost is found then."""
+    for each in _followers.values():
+        each.last_order = each.actor.ask.remote(order)
+
+
+def have_each(order: Callable[[], None]) -> None:
+    """Waits for that. One that has not carried it out is ended."""
+    for rank in _followers.keys() - ask_each(order).keys():
+        dismiss(rank)
 
 
 def _heavy_modules() -> list[str]:

@@ -6,7 +6,7 @@ import time
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -65,6 +65,14 @@ class Trial:
     say: Callable[[str], None] = log.info
     meters: dict[str, float] = field(default_factory=dict)
     """The result fields of memory and speed, over all of its calls."""
+    progress: dict[str, Any] = field(default_factory=dict)
+    """In a study: further result fields, which the caller gets with each message."""
+    ends_its_process: bool = False
+    """In a study: it leaves something behind that the next trial must not find."""
+    needs_one_rank: Callable[[], bool] = bool
+    """Asked before each call of a Trainer."""
+    around_a_call: Callable[[Any], AbstractContextManager[Any]] = nullcontext
+    """Given the Trainer, on rank 0."""
     started_at: float = field(default_factory=time.time)
     working_from: float | None = None
     """When its ranks were up and it had its first batch, or began its first other call."""

@@ -10,7 +10,7 @@ import lightning_tune_dp
 
 PACKAGE = Path(lightning_tune_dp.__file__).parent
 ORDERS = {
-    (): ["_cli", "_optuna", "_lightning", "_tune", "_ranks"],
+    (): ["_cli", "_scripts", "_optuna", "_lightning", "_tune", "_ranks"],
     ("_lightning",): [
         "comparing",
         "strategies",

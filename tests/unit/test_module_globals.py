@@ -76,7 +76,7 @@ LARGE = {
 @pytest.fixture(params=["imported before the call", "imported in the call"])
 def arrived(request, monkeypatch):
     monkeypatch.syspath_prepend(Path.cwd())
-    monkeypatch.setattr(own_modules, "_of_the_program", lambda used: ["twice"])
+    monkeypatch.setattr(own_modules, "of_the_program", lambda used: ["twice"])
     module_globals._warn_once.cache_clear()
 
     def arrived(source, change):

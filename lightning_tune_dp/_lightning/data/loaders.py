@@ -6,7 +6,7 @@ from contextlib import suppress
 from itertools import islice
 from typing import Any
 
-from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset
 
 from lightning_tune_dp._lightning.data.collating import Collated, Collator
 from lightning_tune_dp._lightning.data.noise import Noise
@@ -58,6 +58,25 @@ def index_source(loader: DataLoader[Any]) -> Any:
 def with_indices(loader: DataLoader[Any], indices: Iterable[Any], **attributes: Any) -> DataLoader[Any]:
     attributes["sampler" if loader.batch_sampler is None else "batch_sampler"] = indices
     return torch_internals.copy_of_loader(loader, **attributes)
+
+
+def with_joined_batches(given: Any, count: int) -> Any:
+    """Copies of the loaders, whose batch is what `count` ranks take together under Lightning's DDP."""
+    if type(given) is dict:
+        return {name: with_joined_batches(each, count) for name, each in given.items()}
+    if type(given) in (list, tuple) and all(isinstance(each, DataLoader) for each in given):
+        return type(given)(with_joined_batches(each, count) for each in given)
+    if (
+        not has_indices(given)
+        or type(batches := given.batch_sampler) is not BatchSampler
+        or distributed_sampler_of(given)
+    ):
+        raise ValueError(
+            f"The Trainer was written for {count} devices, and the batches of this {type(given).__name__} cannot be "
+            f"joined to give the same steps on another number. Give each trial {count} devices."
+        )
+    size = batches.batch_size * count
+    return with_indices(given, BatchSampler(batches.sampler, size, batches.drop_last), batch_size=size)
 
 
 def distributed_sampler_of(loader: Any) -> DistributedSampler[Any] | None:

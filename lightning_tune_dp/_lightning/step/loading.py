@@ -20,6 +20,7 @@ from lightning_tune_dp._lightning.step.parts import Parts
 class Loading:
     def __init__(self, parts: Parts) -> None:
         self._parts, self._trainer = parts, parts.trainer
+        self._batches_in_a_step: int = getattr(parts.trainer.strategy, "batches_in_a_step", 1)
         self._deal = self.may_deal = True
         self._rests: list[passes.Rest] = []
         self._zipped = False
@@ -36,7 +37,7 @@ class Loading:
         with ExitStack() as stack:
             self.may_deal = stack.enter_context(lightning_data.without_sampler_injection(self._trainer))
             self._deal = self.may_deal or self._parts.call.world_size == 1
-            if self._parts.divides or self._parts.may_grow:
+            if self._parts.divides or self._parts.may_grow or self._batches_in_a_step > 1:
                 stack.callback(self._give_back)
                 for loop in lightning_data.loops_of(self._trainer):
                     stack.enter_context(lightning_data.request_seam(loop).wrapped(partial(self.request, loop)))
@@ -53,6 +54,8 @@ class Loading:
     def request(self, loop: Loop, request: Callable[[], Any]) -> Any:
         self._parts.boundary.meet()
         given = request()
+        if loop is self._trainer.fit_loop and self._batches_in_a_step > 1:
+            given = loaders.with_joined_batches(given, self._batches_in_a_step)
         self._loop, self._zipped = loop, lightning_data.is_zipped(given)
         self._number = 0
         self._earlier = lightning_data.loaders_of(loop)

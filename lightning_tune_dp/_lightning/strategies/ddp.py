@@ -40,20 +40,35 @@ class TuneDDPStrategy(StrategyHooks, DDPStrategy):
     any number of Trainers, from `lightning.pytorch` or `pytorch_lightning`: each works on a copy, `trainer.strategy`.
 
     Args:
-        split_batches: By default the loader's batch is the step's, so that a batch size and a learning rate mean the
-            same on any number of devices. With False each rank takes a whole batch, as in Lightning's DDP.
+        split_batches: By default the ranks divide each batch of the loader among them, so that a batch size and a
+            learning rate mean the same on any number of devices. With False each rank takes a whole batch, as in
+            Lightning's DDP.
         micro_batch_size: Cut each batch into pieces of this many samples, which the ranks run in turn, so that dropout,
             BatchNorm and augmentation give one answer on any number of devices. With "auto" the pieces are as large as
             fit, and a step that runs out of memory is run again in smaller ones. Either implies `split_batches`.
         loss_weight: A function of a batch, as `collate_fn` has made it, that returns what its loss is divided by, such
-            as its number of tokens. It lets a step be divided whose divisor cannot be read from its graph. Where each
-            rank has data of its own, it weighs the ranks' losses.
+            as its number of tokens. It is needed only if the autograd graph does not show that divisor. Where each
+            rank has data of its own, it gives the weight of each rank's loss.
         ddp_arguments: Those of Lightning's `DDPStrategy`, such as `timeout` and `process_group_backend`.
+
+    Example::
+
+        import lightning.pytorch as pl
+        from lightning.pytorch.demos.boring_classes import BoringModel, RandomDataset
+        from lightning_tune_dp import TuneDDPStrategy
+        from torch.utils.data import DataLoader
+
+        # In a trial, leave `accelerator` and `devices` out: `with_devices` sets them.
+        trainer = pl.Trainer(max_epochs=1, accelerator="cpu", devices=2, strategy=TuneDDPStrategy())
+        trainer.fit(BoringModel(), DataLoader(RandomDataset(32, 64), batch_size=16))
+        print(trainer.global_step)  # 4, as on one device: each rank takes 8 of a batch's 16 samples
     """
 
     __module__ = "lightning_tune_dp"  # saved models hold this name
     strategy_name = "tune_ddp"
     shards = False
+    batches_in_a_step = 1
+    """For a script that was written for so many devices, and runs on another number."""
     micro_batch_size: int | Literal["auto"] | None = None  # here too, since the Trainers of format 1 lack them
     loss_weight: LossWeight | None = None
     _found_sizes: dict[str, int] = {}  # noqa: RUF012

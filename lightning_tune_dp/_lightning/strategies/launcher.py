@@ -32,9 +32,14 @@ class Launcher:
     def launch(self, function: Callable[..., Any], *args: Any, trainer: Trainer, **kwargs: Any) -> Any:
         arguments = inspect.signature(function).bind(*args, **kwargs).arguments
         contents = {**arguments, "trainer": trainer, "method": function}
-        this_call, this_trial = call.current(), trial.current()
+        this_trial = trial.current()
         if this_trial is not None and this_trial.shares_files_in:
             own_folders.keep_apart(trainer, this_trial)
+        with this_trial.around_a_call(trainer) if this_trial else nullcontext():
+            return self._carry_out(contents, this_trial)
+
+    def _carry_out(self, contents: dict[str, Any], this_trial: trial.Trial | None) -> Any:
+        trainer, this_call = contents["trainer"], call.current()
         if this_call is None or this_call.thread != threading.get_ident():
             with nullcontext() if (this_probe := probe.current.get()) is None else this_probe.watching(trainer):
                 tuner_exit, result = _launch(contents)
@@ -60,13 +65,14 @@ def _launch(contents: dict[str, Any]) -> tuple[bool, Any]:
     strategy, this_trial = trainer.strategy, trial.current()
     devices = tuple(map(from_torch, strategy.parallel_devices))
     alone = _has_one_batch_to_predict(contents)
+    is_held_back = not alone and this_trial is not None and this_trial.needs_one_rank()
     if this_trial is not None:
         layout = this_trial.reservation.layout(gpu=devices[0].index is not None, devices=len(devices))
         contents["announce"] = not this_trial.used_its_ranks
         this_trial.used_its_ranks = True
     else:
         layout = local_ray.layout_for(devices[:1]) if alone else local_ray.layout_for(devices, strategy.num_nodes)
-    if alone:
+    if alone or is_held_back:
         layout = layout.first_rank_only()
     data_module = namespace_of(trainer).LightningDataModule
     new_datamodule = any(isinstance(part, data_module) for part in contents.values())
@@ -80,7 +86,7 @@ def _launch(contents: dict[str, Any]) -> tuple[bool, Any]:
         needs_group=not alone,
     )
     with environment.changed(hidden):
-        if (borrower := growing.borrower_for(trainer, layout)) is None:
+        if is_held_back or (borrower := growing.borrower_for(trainer, layout)) is None:
             return run(contents, layout)
         return growing.fit(run, contents, layout, borrower)
 

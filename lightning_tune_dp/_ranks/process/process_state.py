@@ -67,6 +67,9 @@ class ProcessState:
             if (logger := logging.getLogger(name)).level != level:
                 logger.setLevel(level)
         _adopt_warning_filters(self.warning_filters)
+
+    def adopt_resolvers(self) -> None:
+        """After the user's modules have been imported, since OmegaConf refuses to register a name twice."""
         hydra_internals.adopt(self.resolvers)
 
     @contextmanager

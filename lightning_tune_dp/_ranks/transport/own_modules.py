@@ -32,7 +32,7 @@ class VariablePath(NamedTuple):
 
 def variables(used: Iterable[str]) -> Iterator[tuple[VariablePath, Any]]:
     """With those of their classes, as in `class Config: rate = 0.1`. `used` are modules that the program needs."""
-    for module in _of_the_program(used):
+    for module in of_the_program(used):
         stays = _of_each_rank.get(sys.modules[module], {})
         for path, value in _variables_of(sys.modules[module], module, ""):
             if path.in_class or path.name not in stays or stays[path.name] is not value:
@@ -83,7 +83,7 @@ def modules_of(values: Iterable[Any]) -> set[str]:
     return set(map(module_of, list(values)))
 
 
-def _of_the_program(used: Iterable[str]) -> list[str]:
+def of_the_program(used: Iterable[str]) -> list[str]:
     """The modules of each folder that it leads to. A tool that the environment has loaded keeps its own state."""
     folders: dict[str, Path] = {}
     for name in [name for name in list(sys.modules) if name not in _installed]:

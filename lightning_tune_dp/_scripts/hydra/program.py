@@ -1,0 +1,47 @@
+"""What a Hydra script has done before its `main`, and a job in another process needs as well."""
+
+import ast
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import reduce
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from lightning_tune_dp._ranks.process.ownership import is_users
+from lightning_tune_dp._ranks.transport import own_modules
+
+_TRAVEL_ANYWAY = ("sys", "os", "torch.backends")
+
+
+class Program:
+    def __init__(self) -> None:
+        variables = vars(sys.modules[own_modules.SCRIPT])
+        self.file = str(Path(variables.get("__file__") or "script").absolute())
+        named = own_modules.modules_of(variables.values()) - {own_modules.SCRIPT}
+        self.imports = [*sorted(named), *own_modules.of_the_program(())]
+        """Also those that it imports only for what that does, such as to register a model."""
+        self._changes = list(self._changes_to_libraries(variables))
+
+    def change_libraries(self) -> None:
+        for owner, name, value in self._changes:
+            if vars(owner).get(name) is not value:
+                setattr(owner, name, value)
+
+    def _changes_to_libraries(self, variables: dict[str, Any]) -> Iterator[tuple[Any, str, Any]]:
+        """The present value of each attribute that the script may have set, as in `nn.Linear.forward = ...`."""
+        with suppress(OSError, SyntaxError, ValueError):
+            for node in ast.walk(ast.parse(Path(self.file).read_bytes())):
+                if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store):
+                    first, *rest = ast.unparse(node.value).split(".")
+                    owner = reduce(lambda each, name: getattr(each, name, None), rest, variables.get(first))
+                    if _is_of_a_library(owner) and node.attr in vars(owner):
+                        yield owner, node.attr, vars(owner)[node.attr]
+
+
+def _is_of_a_library(owner: Any) -> bool:
+    if not isinstance(owner, ModuleType | type) or is_users(owner):
+        return False
+    home = owner.__name__ if isinstance(owner, ModuleType) else owner.__module__
+    return not any(f"{home}.".startswith(f"{each}.") for each in _TRAVEL_ANYWAY)

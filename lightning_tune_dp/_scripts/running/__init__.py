@@ -1,0 +1,1 @@
+"""A script, as the process of its trial sees it."""

@@ -1,0 +1,124 @@
+"""Whether a script has changed a library, as by `nn.Linear.forward = ...` or by adding to a registry.
+
+Such a change would outlast the trial, and would not reach its other ranks. Libraries change themselves too, so a
+difference counts only if the script's source has its name, or if it holds a function of the script's.
+"""
+
+import builtins
+import os
+import sys
+from collections import OrderedDict, defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from types import FunctionType
+from typing import Any, NamedTuple
+
+from lightning_tune_dp._ranks.internals import hydra_internals
+from lightning_tune_dp._ranks.process.ownership import PYTHON, is_installed, library_of
+from lightning_tune_dp._scripts.running.own_code import OwnCode, Words, namespace_of
+from lightning_tune_dp._upstream import set_for_a_while
+
+_PUT_BACK_ANYWAY = ("sys", "__main__", "__mp_main__", "hydra", "omegaconf", "lightning_tune_dp")
+_ABSENT = object()
+
+
+class _Copy(NamedTuple):
+    name: str
+    now: Any
+    """A namespace or a container, as it changes."""
+    before: Any
+
+
+_namespaces: list[_Copy] = []
+_containers: list[_Copy] = []
+_copied: set[str] = set()
+_variables_at_import: dict[str, dict[str, str]] = {}
+hydra_as_imported: dict[Any, Any] | None = None
+
+
+class Libraries:
+    def __init__(self, code: OwnCode) -> None:
+        self._code, self._variables = code, dict(os.environ)
+        self._asked_for: set[str] = set()
+        self.is_stale = False
+        """Whether the script wants a library that an earlier trial has imported under other environment variables."""
+
+    @contextmanager
+    def watched(self) -> Iterator[None]:
+        """Each library is copied as soon as the script has imported it."""
+        _copy_new_modules()
+        real: Callable[..., Any] = builtins.__import__
+
+        def importing(name: str, globals: Any = None, *rest: Any, **options: Any) -> Any:
+            if is_installed(sys._getframe(1).f_code.co_filename):
+                return real(name, globals, *rest, **options)
+            self._compare_variables(name.partition(".")[0])
+            module = real(name, globals, *rest, **options)
+            _copy_new_modules()
+            return module
+
+        with set_for_a_while(builtins, "__import__", importing):
+            yield
+
+    def _compare_variables(self, library: str) -> None:
+        if library not in self._asked_for:
+            self._asked_for.add(library)
+            changed = {name: value for name, value in os.environ.items() if self._variables.get(name) != value}
+            texts = self._code.words().texts if changed else ()
+            own = {name: value for name, value in changed.items() if name in texts}
+            if library not in sys.modules:
+                _variables_at_import[library] = own
+            self.is_stale |= _variables_at_import.get(library, own) != own
+
+    def change(self) -> str:
+        """The name of one thing that the script has changed, if it has."""
+        words = self._code.words()
+        for each in filter(_differs, _namespaces):
+            for name in each.now.keys() | each.before.keys():
+                value = each.now.get(name, _ABSENT)
+                if value is not each.before.get(name, _ABSENT) and self._has_set(name, value, words):
+                    return f"{each.name}.{name}"
+        for each in filter(_differs, _containers):
+            held = each.now.values() if isinstance(each.now, dict) else each.now
+            if each.name.rpartition(".")[2] in words.used or any(map(self._is_its_function, list(held))):
+                return each.name
+        return ""
+
+    def _has_set(self, name: str, value: Any, words: Words) -> bool:
+        if type(value) is FunctionType and "__wrapped__" in vars(value):  # as torch does to an optimizer's `step`
+            return self._is_its_function(value)
+        return name in words.assigned and not issubclass(type(value), type(sys))
+
+    def _is_its_function(self, value: Any) -> bool:
+        return type(value) is FunctionType and self._code.has(value.__code__.co_filename)
+
+
+def _differs(copy: _Copy) -> bool:
+    with suppress(Exception):  # an array has taken the place of another
+        return bool(copy.now != copy.before)
+    return True
+
+
+def _copy_new_modules() -> None:
+    global hydra_as_imported
+    if hydra_as_imported is None:
+        hydra_as_imported = hydra_internals.singletons()
+    for module in sys.modules.keys() - _copied:
+        namespace = namespace_of(sys.modules.get(module))
+        library = library_of(file) if type(file := namespace.get("__file__") or "<frozen") is str else None
+        if library is None:
+            continue
+        _copied.add(module)
+        if module.partition(".")[0] not in _PUT_BACK_ANYWAY:
+            _copy(module, namespace, with_containers=library != PYTHON)
+            for name, value in list(namespace.items()):
+                if issubclass(type(value), type) and vars(value).get("__module__") == module:
+                    _copy(f"{module}.{name}", vars(value), with_containers=library != PYTHON)
+
+
+def _copy(owner: str, namespace: Any, *, with_containers: bool) -> None:
+    _namespaces.append(_Copy(owner, namespace, before := dict(namespace)))
+    for name, value in before.items() if with_containers else ():
+        is_plain = type(value) in (dict, list, set, OrderedDict, defaultdict)
+        if is_plain and not str(name).startswith("__"):
+            _containers.append(_Copy(f"{owner}.{name}", value, value.copy()))

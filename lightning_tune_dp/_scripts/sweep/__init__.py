@@ -1,0 +1,1 @@
+"""A sweep, as the command sees it."""
