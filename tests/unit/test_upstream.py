@@ -33,7 +33,7 @@ HOMES = [*sorted(PACKAGE.glob("*/internals/[a-z]*.py")), PACKAGE / "_optuna/inte
 EVALUATION = "_evaluation_step _has_run _is_sequential _results _seen_batches_per_dataloader _store_dataloader_outputs"
 LOADING = "_combined_loader _data_fetcher _data_source"
 OF_LIGHTNING = {
-    "trainer": "_accelerator_connector _detect_anomaly _loggers _results _run_stage _teardown",
+    "trainer": "_accelerator_connector _default_root_dir _detect_anomaly _loggers _results _run_stage _teardown",
     "trainer._callback_connector": "_attach_model_logging_functions",
     "trainer._accelerator_connector": "_accelerator_flag _check_and_init_precision _lazy_init_strategy "
     "_check_config_and_set_final_flags _cluster_environment_flag _num_nodes_flag _parallel_devices checkpoint_io",
@@ -58,7 +58,7 @@ OF_LIGHTNING = {
     "wrapper": "_strategy",
     "closure": "_backward_fn _step_fn _zero_grad_fn",
     "entry": "_computed _forward_cache",
-    "logger": "_version",
+    "logger": "_experiment _root_dir _save_dir _version",
     "finder": "_early_exit",
     "pruning": "_original_layers",
     "pl.loops.fit_loop": "_set_sampler_epoch",
@@ -112,7 +112,7 @@ OF_THE_OTHERS = {
     "task": "_on_error _tracked_actor",
     "sys": "_current_frames",
     "trial": "_trial_id",
-    "trial.study": "_stop_flag _storage",
+    "trial.study": "_pop_waiting_trial_id _stop_flag _storage _thread_local",
     "trial.study.sampler": "_get_unvisited_grid_ids",
     "optuna.progress_bar": "_ProgressBar",
     "optuna.storages": "_heartbeat",

@@ -135,7 +135,7 @@ class Calls:
                 self._parts, self._reach, call, self._piece_size, share * (key not in self._seen_with_many)
             )
         except Objection as raised:
-            objection = raised.with_traceback(None)
+            objection = raised.without_frames()
         sums = [float(each.detach().double().abs().nansum()) for each in call.tensors.values() if not each.is_complex()]
         if (
             everyone := self._meet((place, "a rehearsal"), (objection, cut and (cut.inputs, cut.outputs), sums))

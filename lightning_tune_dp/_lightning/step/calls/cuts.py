@@ -104,7 +104,7 @@ def rehearse(parts: Parts, reach: Reach, call: LayerCall, piece_size: int | None
                     _if_it_fits(parts, watch, call, axes, many)
                 return cut
             except Objection as objection:
-                first = first or objection.with_traceback(None)
+                first = first or objection.without_frames()
         raise first or Inconclusive("has too few rows")
 
 

@@ -16,6 +16,11 @@ from lightning_tune_dp._lightning.effects.watch import Watch
 class Objection(BaseException):
     """Why work cannot be divided. The user's `except Exception` does not stop it."""
 
+    def without_frames(self) -> "Objection":
+        """To be kept. The frames of the error behind it hold the activations of the run that has failed."""
+        self.__cause__ = self.__context__ = None
+        return self.with_traceback(None)
+
 
 class Inconclusive(Objection):
     """These samples show nothing either way."""

@@ -49,7 +49,7 @@ class Rehearsal:
         try:
             return rehearse(*args)
         except Objection as objection:
-            return objection.with_traceback(None)
+            return objection.without_frames()
 
     def _if_it_fits(self, task: Task, rows: int) -> Passed | None:
         try:
@@ -112,7 +112,7 @@ class Rehearsal:
         except Objection as objection:
             if objection is self._known:
                 raise
-            own = objection.with_traceback(None)
+            own = objection.without_frames()
         if (first := next((each for each in self._in_step(own) if each is not None), None)) is not None:
             self._known = first
             raise first
