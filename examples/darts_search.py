@@ -18,6 +18,10 @@ from ray import tune
 from lightning_tune_dp import TuneDDPStrategy, TuneReportCallback, report, with_devices
 
 WINDOW = 24
+# Tune keeps each trial's best checkpoint, and its latest one for resuming. By default it would keep them all.
+KEEP_THE_BEST = tune.CheckpointConfig(
+    num_to_keep=1, checkpoint_score_attribute="val_loss", checkpoint_score_order="min"
+)
 
 
 def monthly_changes() -> tuple[TimeSeries, TimeSeries]:
@@ -51,13 +55,18 @@ def train(config: dict, train_series: TimeSeries, val_series: TimeSeries) -> Non
     report({"val_loss": model.trainer.callback_metrics["val_loss"], "lr": lr})  # so that a refit can use it
 
 
-def load_best(result: tune.Result) -> RNNModel:
-    """The checkpoint is an ordinary Lightning file, so this works on a machine with any number of devices."""
-    model = make_model(result.config, result.metrics["lr"], accelerator="cpu")
-    with result.checkpoint.as_directory() as directory:
+def load_best(results: tune.ResultGrid) -> tuple[RNNModel, dict]:
+    """The model with the lowest validation loss of any trial in any epoch, and its config.
+
+    The checkpoint is an ordinary Lightning file, so this works on a machine with any number of devices.
+    """
+    best = results.get_best_result("val_loss", "min", scope="all")  # the default compares only the last epochs
+    checkpoint = best.get_best_checkpoint("val_loss", "min")  # `best.checkpoint` is the last epoch's
+    model = make_model(best.config, best.metrics["lr"], accelerator="cpu")
+    with checkpoint.as_directory() as directory:
         path = os.path.join(directory, "checkpoint")
         model.load_weights_from_checkpoint(file_name=path, skip_checks=True, load_encoders=False, map_location="cpu")
-    return model
+    return model, best.config
 
 
 def main(devices: int, trials: int, epochs: int, storage: str) -> None:
@@ -67,12 +76,13 @@ def main(devices: int, trials: int, epochs: int, storage: str) -> None:
         tune.with_parameters(with_devices(train, devices), train_series=train_series, val_series=val_series),
         param_space={"hidden_dim": tune.choice([16, 32, 64]), "layers": tune.choice([1, 2]), "epochs": epochs},
         tune_config=tune.TuneConfig(metric="val_loss", mode="min", num_samples=trials, reuse_actors=True),
-        run_config=tune.RunConfig(name="darts_search", storage_path=os.path.abspath(storage), verbose=0),
+        run_config=tune.RunConfig(
+            name="darts_search", storage_path=os.path.abspath(storage), checkpoint_config=KEEP_THE_BEST, verbose=0
+        ),
     ).fit()
-    best = results.get_best_result()
-    model = load_best(best)
+    model, config = load_best(results)
     forecast = model.predict(12, train_series)
-    print(f"{len(results) - results.num_errors} trials finished. Best config: {best.config}")
+    print(f"{len(results) - results.num_errors} trials finished. Best config: {config}")
     print(f"Its error over the next 12 months: {mae(val_series, forecast):.3f}")
     refitted = model.backtest(train_series.append(val_series), start=val_series.start_time(), stride=60, metric=mae)
     print(f"Its error a month ahead, trained anew every five years: {refitted:.3f}")

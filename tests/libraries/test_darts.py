@@ -1,20 +1,24 @@
 """darts, unpatched."""
 
 import os
+import runpy
 
 import numpy as np
 import optuna
 import pytest
+import pytorch_lightning as pl
 import torch
 from darts.models import NHiTSModel, RNNModel, TFTModel, TiDEModel, TransformerModel
 from darts.utils.callbacks import PyTorchLightningPruningCallback
 from darts.utils.likelihood_models import GaussianLikelihood
+from darts.utils.serialization.base import UnpicklingError
 from darts.utils.timeseries_generation import linear_timeseries, sine_timeseries
 from ray import tune
 from torchmetrics import MeanAbsoluteError
 
-from lightning_tune_dp import TuneDDPStrategy, TuneReportCallback, with_devices
-from tests.searches import assert_no_errors, run_example, run_python, search
+from lightning_tune_dp import OptunaPruningCallback, TuneDDPStrategy, TuneReportCallback, report, with_devices
+from tests.loopback import ROOT
+from tests.searches import DEADLINE, assert_no_errors, run_example, run_python, search
 from tests.ways import CALLS, STEP
 
 pytestmark = pytest.mark.usefixtures("cluster")
@@ -163,6 +167,39 @@ def test_the_example(capfd):
     assert float(output.split("five years: ")[1].split()[0]) < 0.5
 
 
+def test_the_example_loads_the_best_epoch_of_the_best_trial():
+    """The trial that learns is ruined in its last epoch, so the last results favour the one that does not learn."""
+    example, folder = runpy.run_path(str(ROOT / "examples" / "darts_search.py")), os.getcwd()
+    make_model, (series, validation) = example["make_model"], example["monthly_changes"]()
+
+    class Ruin(pl.Callback):
+        def on_validation_start(self, trainer, module):
+            if trainer.current_epoch == 3 and trainer.optimizers[0].defaults["lr"] > 1e-6:
+                module.V.bias.data += 10
+
+        def on_validation_end(self, trainer, module):
+            if not trainer.sanity_checking:
+                torch.save(module.state_dict(), f"{folder}/{trainer.callback_metrics['val_loss'].item()}.weights")
+
+    def train(config):
+        model = make_model(config, config["lr"], strategy=TuneDDPStrategy(), callbacks=[Ruin(), TuneReportCallback()])
+        model.fit(series, val_series=validation)
+        report({"val_loss": model.trainer.callback_metrics["val_loss"], "lr": config["lr"]})
+
+    results = tune.Tuner(
+        with_devices(train, 1),
+        param_space={"hidden_dim": 8, "layers": 1, "epochs": 4, "lr": tune.grid_search([1e-9, 1e-2])},
+        tune_config=tune.TuneConfig(reuse_actors=True, max_concurrent_trials=1, time_budget_s=DEADLINE),
+        run_config=tune.RunConfig(storage_path=folder, checkpoint_config=example["KEEP_THE_BEST"], verbose=0),
+    ).fit()
+    assert_no_errors(results)
+    assert results.get_best_result("val_loss", "min").config["lr"] == 1e-9
+    model, config = example["load_best"](results)
+    assert config["lr"] == 1e-2
+    lowest = min(float(name.removesuffix(".weights")) for name in os.listdir() if name.endswith(".weights"))
+    torch.testing.assert_close(model.model.state_dict(), torch.load(f"{lowest}.weights"), rtol=0, atol=0)
+
+
 @pytest.mark.parametrize("encoders", [None, {"position": {"future": ["relative"]}}])
 def test_a_model_with_the_weights_of_a_checkpoint_forecasts_and_trains_on(encoders):
     fitted = make(strategy=TuneDDPStrategy(split_batches=True), add_encoders=encoders).fit(SERIES[0])
@@ -185,3 +222,22 @@ def test_its_copy_of_optunas_pruning_callback():
     study = optuna.create_study(pruner=optuna.pruners.ThresholdPruner(upper=1e-9))
     study.optimize(objective, n_trials=1)
     assert (study.trials[0].state.name, list(study.trials[0].intermediate_values)) == ("PRUNED", [0])
+
+
+@pytest.mark.parametrize("callback", [OptunaPruningCallback, PyTorchLightningPruningCallback])
+def test_only_darts_own_pruning_callback_makes_a_saved_model_need_trust(callback):
+    options = QUIET | {"devices": 2, "strategy": "tune_ddp"}
+    options["callbacks"] = [callback(optuna.create_study().ask(), "val_loss")]
+    saving = {"save_checkpoints": True, "model_name": "m", "work_dir": os.path.abspath("darts_logs")}
+    model = RNNModel(6, training_length=8, n_epochs=1, pl_trainer_kwargs=options, **saving)
+    model.fit(SERIES[0], val_series=SERIES[1]).save("whole.pt")
+    model.save("clean.pt", clean=True)
+    loaded = [RNNModel.load("clean.pt", pl_trainer_kwargs=QUIET)]
+    for load, name in ((RNNModel.load, "whole.pt"), (RNNModel.load_from_checkpoint, "m")):
+        if callback is OptunaPruningCallback:
+            loaded.append(load(name))
+        else:
+            with pytest.raises(UnpicklingError, match=r"optuna\.trial\._trial\.Trial"):
+                load(name)
+            loaded.append(load(name, trusted=True))
+    assert_same([each.predict(3, SERIES[0]) for each in loaded], [model.predict(3)] * 3)
