@@ -43,7 +43,20 @@ def run_on_ranks(
         args: Its arguments.
         devices: The number of ranks outside a trial: that many GPUs, or CPU ranks where there is no GPU. By default
             all GPUs, or one CPU rank. In a trial the reservation decides.
-        timeout: How long a rank waits for another, as the strategy's. By default 30 minutes.
+        timeout: How long a rank waits for another before the call fails. By default 30 minutes.
+
+    Example::
+
+        import torch
+        import torch.distributed as dist
+        from lightning_tune_dp import run_on_ranks
+
+        def add_up(value):  # runs on every rank
+            total = torch.tensor(value + dist.get_rank())
+            dist.all_reduce(total)
+            return total.item()
+
+        total = run_on_ranks(add_up, 10, devices=2)  # 10 + 11
     """
     if not callable(function):
         raise TypeError(f"`run_on_ranks` takes a function, but got {function!r}. Write `run_on_ranks(train, config)`.")
@@ -105,12 +118,27 @@ def _reset_accelerate() -> None:
 def report(metrics: Mapping[str, Any], checkpoint: "tune.Checkpoint | str | os.PathLike[str] | None" = None) -> None:
     """`tune.report` for code inside `run_on_ranks`. Every rank calls it, and Tune gets one result.
 
-    If a scheduler stops the trial, the function ends here on all ranks. After the ranks have ended, as with the
-    mean over several fits, only the trial's function calls it. Outside a Tune trial nothing is reported.
+    If a scheduler stops the trial, the function ends here on all ranks. The trial's own function can also call `report`
+    outside `run_on_ranks`, for example with the mean score of several fits. Outside a Tune trial nothing is reported.
 
     Args:
         metrics: Those of rank 0 are reported, so reduce them first. Tensors of one element become numbers.
         checkpoint: A `tune.Checkpoint` or a directory. That of rank 0 is stored.
+
+    Example::
+
+        from lightning_tune_dp import report, run_on_ranks, with_devices
+        from ray import tune
+
+        def loop():  # runs on every rank
+            for epoch in range(1, 5):
+                report({"loss": 1 / epoch})
+
+        def train(config):
+            run_on_ranks(loop)
+
+        result = tune.Tuner(with_devices(train, 2)).fit()[0]
+        print(result.metrics["training_iteration"])  # 4: one result for each epoch, not one for each rank
     """
     if not isinstance(metrics, Mapping):
         raise TypeError(f'`report` takes a dict of metrics, but got {metrics!r}. Write `report({{"loss": loss}})`.')

@@ -28,13 +28,13 @@ def with_devices(
     gpu_memory_gb: float | None = None,
     max_devices: int | None = None,
 ) -> Callable[..., Any]:
-    """Return a trainable whose trials each get `devices` devices, with one rank on each. `trainable` is left alone.
+    """Return a new trainable whose trials each get `devices` devices, with one rank on each.
 
     A request that the cluster can never meet ends the search with a `ValueError` as it starts. If `devices` is a
     function, only the trials that ask for too much fail.
 
     Args:
-        trainable: The function of the config that Tune would otherwise be given.
+        trainable: The function of the config that Tune would otherwise be given. It is not modified.
         devices: Devices on each node: a number, or a function of the config.
         accelerator: "gpu", "cpu", or "auto" for GPUs if the cluster has any.
         num_nodes: The number of nodes that one trial spans.
@@ -45,6 +45,19 @@ def with_devices(
             few have this much free.
         max_devices: While devices of its node stand idle and nobody waits for them, a running `fit` borrows them, up
             to this many in all and only if that makes it faster.
+
+    Example::
+
+        import torch.distributed as dist
+        from lightning_tune_dp import run_on_ranks, with_devices
+        from ray import tune
+
+        def train(config):  # a real one would fit a Trainer that has `strategy=TuneDDPStrategy()`
+            return {"ranks": run_on_ranks(dist.get_world_size)}
+
+        trainable = with_devices(train, lambda config: 2 if config["size"] == "large" else 1)
+        results = tune.Tuner(trainable, param_space={"size": tune.grid_search(["small", "large"])}).fit()
+        ranks = {result.config["size"]: result.metrics["ranks"] for result in results}  # small: 1, large: 2
     """
     if inspect.isclass(trainable) or not callable(trainable):
         raise TypeError(

@@ -19,6 +19,25 @@ class OptunaPruningCallback(Callback):
     Args:
         trial: The `optuna.Trial` of the objective.
         monitor: The name of a logged metric.
+
+    Example::
+
+        import lightning.pytorch as pl
+        import optuna
+        from lightning.pytorch.demos.boring_classes import BoringModel
+        from lightning_tune_dp import OptunaPruningCallback
+
+        class Model(BoringModel):
+            def validation_step(self, batch, batch_idx):
+                self.log("val_loss", self.step(batch))
+
+        def objective(trial):
+            trainer = pl.Trainer(max_epochs=5, devices=1, callbacks=[OptunaPruningCallback(trial, "val_loss")])
+            trainer.fit(Model())
+            return trainer.callback_metrics["val_loss"].item()
+
+        study = optuna.create_study(pruner=optuna.pruners.ThresholdPruner(upper=0.0))  # prunes any loss above 0
+        study.optimize(objective, n_trials=1)
     """
 
     __module__ = "lightning_tune_dp"  # saved models hold this name

@@ -37,7 +37,25 @@ class TuneReportCallback(Callback):
         filename: The name of the Lightning file inside each of Tune's checkpoints.
         save_checkpoints: Whether reports carry a checkpoint.
         on: The Lightning hook to report in, without its "on_", or a list of them.
-        checkpoint_every: Only every so many reports carry a checkpoint, and that of the last epoch.
+        checkpoint_every: With a value of N, only every Nth report and the last epoch's report carry a checkpoint.
+
+    Example::
+
+        import lightning.pytorch as pl
+        from lightning.pytorch.demos.boring_classes import BoringModel
+        from lightning_tune_dp import TuneDDPStrategy, TuneReportCallback, with_devices
+        from ray import tune
+
+        class Model(BoringModel):
+            def validation_step(self, batch, batch_idx):
+                self.log("val_loss", self.step(batch))
+
+        def train(config):
+            callback = TuneReportCallback({"loss": "val_loss"})  # Tune sees "val_loss" under the name "loss"
+            pl.Trainer(max_epochs=2, strategy=TuneDDPStrategy(), callbacks=[callback]).fit(Model())
+
+        result = tune.Tuner(with_devices(train, 1)).fit()[0]
+        print(result.metrics["loss"], result.checkpoint)
     """
 
     __module__ = "lightning_tune_dp"  # saved models hold this name

@@ -16,19 +16,33 @@ def compare_devices(
 ) -> Comparison:
     """Run `trainable(config)` on one device and on several from the same seed, and print where they first differ.
 
-    On one device it runs as under a plain Trainer, with no pieces. Dropout keeps every element in both runs.
+    The run on one device behaves like a plain Trainer, and ignores `micro_batch_size`. Dropout is off in both runs.
 
     Each run ends with the function's first fit, which is cut short and followed by a validation. It writes no logs and
     no checkpoints. Where there are too few GPUs, both runs use CPU ranks.
 
     Args:
         trainable: A function of the config, whose Trainer has one of this package's strategies.
-        config: Each run gets a copy.
-        devices: How many to compare one with.
+        config: The argument of `trainable`. Each run gets a copy.
+        devices: The number of devices in the second run.
         max_steps: How many optimizer steps to compare.
 
     Returns:
         A result whose `same` says whether all losses, weights and logged values agree up to rounding.
+
+    Example::
+
+        import lightning.pytorch as pl
+        from lightning.pytorch.demos.boring_classes import BoringModel, RandomDataset
+        from lightning_tune_dp import TuneDDPStrategy, compare_devices
+        from torch.utils.data import DataLoader
+
+        def train(config):
+            loader = DataLoader(RandomDataset(32, 64), batch_size=config["batch_size"])
+            pl.Trainer(max_epochs=1, strategy=TuneDDPStrategy()).fit(BoringModel(), loader)
+
+        comparison = compare_devices(train, {"batch_size": 16})
+        assert comparison.same
     """
     if not callable(trainable):
         raise TypeError(

@@ -33,7 +33,8 @@ _FORWARD, _SPARE = "a sharded forward pass", "its arguments"
 class TuneFSDPStrategy(TuneDDPStrategy):
     """`TuneDDPStrategy`, with parameters, gradients and optimizer state sharded over the ranks by `fully_shard`.
 
-    After each call the caller's model is whole again and on the CPU, and checkpoints load on one device.
+    After `fit`, `validate`, `test` or `predict`, your model is whole again and on the CPU. Checkpoints load on one
+    device.
 
     Args:
         split_batches: As in `TuneDDPStrategy`.
@@ -45,6 +46,20 @@ class TuneFSDPStrategy(TuneDDPStrategy):
         process_group_backend: As in `DDPStrategy`.
         timeout: As in `DDPStrategy`.
         fully_shard_arguments: Passed to `fully_shard`, such as `mp_policy` and `reshard_after_forward`.
+
+    Example::
+
+        import lightning.pytorch as pl
+        from lightning.pytorch.demos.boring_classes import BoringModel, RandomDataset
+        from lightning_tune_dp import TuneFSDPStrategy
+        from torch import nn
+        from torch.utils.data import DataLoader
+
+        model = BoringModel()
+        strategy = TuneFSDPStrategy(auto_wrap_policy={nn.Linear})  # each Linear layer is a unit
+        trainer = pl.Trainer(max_epochs=1, accelerator="cpu", devices=2, strategy=strategy)
+        trainer.fit(model, DataLoader(RandomDataset(32, 64), batch_size=16))
+        print(model.layer.weight.shape)  # the whole weight, of which each rank held half during the fit
     """
 
     __module__ = "lightning_tune_dp"  # saved models hold this name
