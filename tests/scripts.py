@@ -12,6 +12,7 @@ from contextlib import redirect_stdout
 from pathlib import Path
 from unittest import mock
 
+import lightning.pytorch  # noqa: F401 (its logger keeps the stream that it finds, which must not be one test's)
 import optuna
 
 from lightning_tune_dp._cli.main import main

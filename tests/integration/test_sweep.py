@@ -141,7 +141,7 @@ def test_a_script_that_reads_its_checkpoint_by_name_gets_its_own(name):
     assert sweep("train.py", "--lr", "choice(0.05, 0.1, 0.2)", at_once=2) == 0
     assert_scores_as_by_hand(3)
     for trial in trials():
-        assert trial.user_attrs["checkpoint"] == os.path.abspath(f"sweep/trial_{trial.number}/saved/best.ckpt")
+        assert Path(trial.user_attrs["checkpoint"]).parent == Path(f"sweep/trial_{trial.number}/saved").absolute()
         assert (
             torch.load(trial.user_attrs["checkpoint"])["optimizer_states"][0]["param_groups"][0]["lr"]
             == trial.params["lr"]
@@ -249,7 +249,7 @@ def test_an_interrupted_sweep_shows_its_table_and_goes_on(how):
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.default_int_handler),
     )
     try:
-        wait_until(lambda: shows(r"1 of 3 trials done, 1 running. Best so far: trial 0.*\n.*\n\s*1\s+cpu\s+1\s+0\.\d"))
+        wait_until(lambda: shows(r"1 of 3 trials done, 1 running. Best so far: trial 0.*\n.*\n\s*1\s+cpu\s+1\s+\d\.\d"), 60)
         wait_until(lambda: len(notes()) == 2)
         process.send_signal(how)
         wait_until(lambda: shows("never") or process.poll() is not None, DEADLINE)

@@ -154,8 +154,8 @@ class Loading:
             return False
         if self._parts.piece_size is not None or self._parts.loss_weight is not None:
             raise ValueError(
-                f"`{step}` takes `dataloader_iter` and reads its own batches, so they cannot be cut or weighed. Let it "
-                "take a batch, or leave out `micro_batch_size` and `loss_weight`."
+                f"`{step}` takes `dataloader_iter` and reads its own batches, so they cannot be cut into pieces or "
+                "weighted. Let it take a batch, or leave out `micro_batch_size` and `loss_weight`."
             )
         if self._deal:
             raise ValueError(

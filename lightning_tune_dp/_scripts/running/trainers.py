@@ -7,6 +7,7 @@ import functools
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from importlib import import_module
 from typing import Any
 
 import lightning.pytorch
@@ -26,7 +27,7 @@ from lightning_tune_dp._upstream import set_for_a_while
 
 _PACKAGES: tuple[Any, ...] = (lightning.pytorch, pytorch_lightning)
 _PLAIN = tuple(getattr(each.strategies, name) for each in _PACKAGES for name in ("DDPStrategy", "SingleDeviceStrategy"))
-_ENVIRONMENTS = tuple(each.plugins.environments.ClusterEnvironment for each in _PACKAGES)
+_ENVIRONMENTS = tuple(import_module(f"{each.__name__}.plugins.environments").ClusterEnvironment for each in _PACKAGES)
 _COUNTS_OF_RANKS = {"world_size", "get_world_size", "num_devices", "WORLD_SIZE"}
 
 

@@ -52,7 +52,7 @@ class Display:
         title = Text(f"{self._progress} done, {len(running)} running.{best}")
         table = Table(title=title, title_justify="left", box=None, expand=True)
         for heading in ("trial", "cards", "epoch", self._metric, "values"):
-            table.add_column(Text(heading), ratio=int(heading == "values"), no_wrap=True)
+            table.add_column(Text(heading), ratio=1 if heading == "values" else None, no_wrap=True)
         for each in running:
             known = dict(each.fields)
             cards = [card.rpartition("/")[2] for card in known.get("ranks/cards", "").split(",")]

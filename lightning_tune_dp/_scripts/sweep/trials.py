@@ -13,6 +13,7 @@ from optuna.trial import FrozenTrial, TrialState
 from lightning_tune_dp._optuna import internals
 from lightning_tune_dp._optuna.open_trials import OpenTrial, OpenTrials, Result
 from lightning_tune_dp._optuna.records import Records
+from lightning_tune_dp._ranks.failures.exceptions import ProcessDiedError
 from lightning_tune_dp._scripts.sweep import fields
 from lightning_tune_dp._scripts.sweep.command import Command
 from lightning_tune_dp._scripts.sweep.folder import SCORED
@@ -68,8 +69,10 @@ class SweepTrials(OpenTrials):
             error = error or (NOT_A_NUMBER if math.isnan(score) else "")
         except optuna.TrialPruned:
             pass
-        except Exception as death:
-            error = error or str(death)
+        except ProcessDiedError as death:
+            error = str(death)
+        except Exception as other:
+            error = error or str(other.__cause__ or other).strip()  # the cause has its traceback
         attributes = {"checkpoint": opened.fields.get(fields.CHECKPOINT), "error": error}
         for name, value in attributes.items():
             if value:
