@@ -76,7 +76,9 @@ class ProcessState:
     def surroundings(self, *, same_machine: bool) -> Iterator[None]:
         """The variables, the directory, the import path and the command line."""
         names = {*self.variables, *filter(_travels, os.environ)} if same_machine else self.set_by_the_program
-        own_path, own_directory, own_arguments = sys.path[:], os.getcwd(), sys.argv
+        own_path, own_directory, own_arguments = sys.path[:], "/", sys.argv
+        with suppress(FileNotFoundError):  # Ray was started in a folder that has since been removed
+            own_directory = os.getcwd()
         sys.argv = list(self.arguments)
         sys.path[:] = dict.fromkeys([*self.import_path, *own_path] if same_machine else [*own_path, *self.import_path])
         with suppress(OSError):  # another machine may have no such directory
