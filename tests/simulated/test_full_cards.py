@@ -1,5 +1,6 @@
 """What cuDNN and NCCL do on a card that is full."""
 
+import gc
 import os
 import threading
 from unittest import mock
@@ -37,9 +38,12 @@ def cudnns_words_mean_memory_only_on_a_full_card():
         pl.Trainer(**options).fit(build(pl, Convolving), loader(8, 8))
     assert tell.call_args.args[1:] == ("training", 4)
     (faulty := build(pl, Convolving)).is_faulty = True
-    with pytest.raises(RuntimeError, match=NO_ENGINE) as caught:
-        pl.Trainer(**options).fit(faulty, loader(8, 8))
-    assert str(caught.value) == NO_ENGINE
+    for samples in (4, 8):
+        gc.collect()
+        with pytest.raises(RuntimeError, match=NO_ENGINE) as caught:
+            pl.Trainer(**options).fit(faulty, loader(samples, samples))
+        assert ("Out of memory on" in str(caught.value)) == (samples == 8)
+        del caught
 
 
 def nccl_connects_at_once_unless_the_user_objects():

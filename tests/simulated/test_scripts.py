@@ -21,7 +21,8 @@ def test_a_script_that_asks_for_the_first_card_gets_its_trials_own():
         os.environ["CUDA_VISIBLE_DEVICES"] = "0"
         torch.zeros(1).cuda()
         note()
-        while len(open("notes.jsonl").readlines()) < 2:
+        os.makedirs(f"met/{os.getpid()}")
+        while len(os.listdir("met")) < 2:
             time.sleep(0.05)
         assert fit(accelerator="gpu", devices=[0]).strategy.root_device.type == "cuda"
         """
