@@ -71,8 +71,11 @@ def studies(accelerator, repeats):
 
 
 def sweep(accelerator, repeats):
-    arms = (lambda: sweeps.warm_trial(accelerator, 20), lambda: searches.study(accelerator, 20))
+    arms = (lambda: sweeps.warm_trial(accelerator, 20), lambda: sweeps.trial_of_optimize(accelerator, 20))
     show("A warm trial of `sweep`, against one of `optimize`", *medians(repeats, *arms, warm_up=False))
+
+
+def against_a_loop(accelerator, repeats):
     arms = (lambda: sweeps.whole_command(accelerator, 12), lambda: sweeps.shell_loop(accelerator, 12))
     ray.shutdown()  # the command starts its own, and that counts
     ours, theirs = medians(repeats, *arms, warm_up=False)
@@ -273,6 +276,7 @@ PARTS = {
         trials,
         studies,
         sweep,
+        against_a_loop,
         cold,
         step,
         other_losses,

@@ -121,17 +121,18 @@ def ray_train(accelerator):
     return train
 
 
-def study(accelerator, trials):
+def study(accelerator, trials, storage=None):
     """The same job under `optimize`. Returns the median gap between two trials' ends."""
 
     def objective(trial):
         job.hush()
+        pl.seed_everything(trial.suggest_int("seed", 0, 1000))
         callbacks = [OptunaPruningCallback(trial, "val_loss")]
         trainer = pl.Trainer(max_epochs=job.EPOCHS, strategy=TuneDDPStrategy(), callbacks=callbacks, **job.QUIET)
         trainer.fit(job.Classifier(), *job.loaders(job.BATCH * job.RANKS))
         return trainer.callback_metrics["val_loss"].item()
 
-    ends, unpruned = [], optuna.create_study(pruner=optuna.pruners.NopPruner())
+    ends, unpruned = [], optuna.create_study(storage=storage, pruner=optuna.pruners.NopPruner())
     options = {"n_trials": trials, "n_jobs": 1, "callbacks": [lambda *_: ends.append(time.perf_counter())]}
     optimize(unpruned, objective, job.RANKS, accelerator=accelerator, **options)
     return statistics.median(end - last for last, end in pairwise(ends))

@@ -11,7 +11,7 @@ import time
 from itertools import pairwise
 from pathlib import Path
 
-from benchmarks import job
+from benchmarks import job, searches
 from lightning_tune_dp._cli.main import main
 
 SCRIPT = str(Path(__file__).with_name("short_script.py"))
@@ -29,6 +29,12 @@ def warm_trial(accelerator, trials):
         assert main(_arguments(accelerator, trials, out, "--devices", str(job.RANKS), "--cpus-per-device", "1.5")) == 0
         ends = sorted(json.loads(each.read_text())["ranks/reported_at"] for each in Path(out).glob("*/result.json"))
     return statistics.median(end - last for last, end in pairwise(ends))
+
+
+def trial_of_optimize(accelerator, trials):
+    """With its study in a file, as a sweep's is."""
+    with tempfile.TemporaryDirectory() as folder:
+        return searches.study(accelerator, trials, f"sqlite:///{folder}/study.db")
 
 
 def _seconds_for(commands):

@@ -1,7 +1,6 @@
 """The Ray actor behind each rank other than 0. It imports torch only once its mask is set."""
 
 import ctypes
-import gc
 import os
 import signal
 import sys
@@ -29,7 +28,6 @@ class FollowerActor:
     def __init__(self, rank: int, masks: environment.Variables, own_mask: str | None, trials_pid: int | None) -> None:
         self._rank = rank
         environment.write(masks if own_mask is None else {**masks, environment.MASK: own_mask})
-        self._modules_frozen = 0
         if sys.platform == "linux":
             _end_forks_with_this_process()
         self._timeout = _SECONDS_UNTIL_A_CALL_SAYS
@@ -68,7 +66,6 @@ class FollowerActor:
 
             devices.take_card(rank)  # first, in case a module uses CUDA as it is imported
             importing.ahead_of_need(["lightning_tune_dp._ranks.follower", *modules])
-        self._modules_frozen = len(sys.modules)
 
     def take_part(self, invitation: "Invitation") -> None:
         import torch
@@ -77,18 +74,8 @@ class FollowerActor:
 
         self._timeout = invitation.rendezvous.timeout.total_seconds()
         follow(invitation)
-        self._collect_garbage()
+        importing.collect_garbage()  # a Trainer is full of cycles, so only this frees the model and the data
         torch.cuda.empty_cache()
-
-    def _collect_garbage(self) -> None:
-        """A Trainer is full of cycles, so only this frees the model and the data.
-
-        Walking the objects of torch's modules would take longer than a short trial, so those are set aside.
-        """
-        gc.collect()
-        if len(sys.modules) > self._modules_frozen + 200:
-            self._modules_frozen = len(sys.modules)
-            gc.freeze()
 
 
 def _end_forks_with_this_process() -> None:

@@ -249,7 +249,9 @@ def test_an_interrupted_sweep_shows_its_table_and_goes_on(how):
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.default_int_handler),
     )
     try:
-        wait_until(lambda: shows(r"1 of 3 trials done, 1 running. Best so far: trial 0.*\n.*\n\s*1\s+cpu\s+1\s+\d\.\d"), 60)
+        wait_until(
+            lambda: shows(r"1 of 3 trials done, 1 running. Best so far: trial 0.*\n.*\n\s*1\s+cpu\s+1\s+\d\.\d"), 60
+        )
         wait_until(lambda: len(notes()) == 2)
         process.send_signal(how)
         wait_until(lambda: shows("never") or process.poll() is not None, DEADLINE)

@@ -18,9 +18,25 @@ def quickly() -> Iterator[None]:
     try:
         yield
     finally:
-        gc.freeze()
+        _freeze()
         if was_enabled:
             gc.enable()
+
+
+_modules_frozen = 0
+
+
+def _freeze() -> None:
+    global _modules_frozen
+    _modules_frozen = len(sys.modules)
+    gc.freeze()
+
+
+def collect_garbage() -> None:
+    """Walking the objects of a large library would take longer than a short trial, so those are set aside."""
+    gc.collect()
+    if len(sys.modules) > _modules_frozen + 200:
+        _freeze()
 
 
 _is_receiving: ContextVar[bool] = ContextVar("is receiving", default=False)

@@ -46,12 +46,12 @@ def _run(script: Script, code: OwnCode) -> None:
 
 def threads_in(code: OwnCode) -> list[threading.Thread]:
     """The other threads that are running the script's code."""
-    frames = sys._current_frames()
+    frames, files = sys._current_frames(), code.files()
     return [
         thread
         for thread in threading.enumerate()
         if thread is not threading.current_thread() and thread.ident in frames
-        if any(code.has(frame.f_code.co_filename) for frame, _ in traceback.walk_stack(frames[thread.ident]))
+        if any(frame.f_code.co_filename in files for frame, _ in traceback.walk_stack(frames[thread.ident]))
     ]
 
 
@@ -73,7 +73,7 @@ def _exit_functions_run(code: OwnCode) -> Iterator[None]:
     real, own = atexit.register, []
 
     def register(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Callable[..., Any]:
-        if not code.has(sys._getframe(1).f_code.co_filename):
+        if sys._getframe(1).f_code.co_filename not in code.files():
             return real(function, *args, **kwargs)
         own.append(partial(function, *args, **kwargs))
         return function

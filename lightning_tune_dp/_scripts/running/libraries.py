@@ -10,12 +10,12 @@ import sys
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from types import FunctionType
+from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 from lightning_tune_dp._ranks.internals import hydra_internals
 from lightning_tune_dp._ranks.process.ownership import PYTHON, is_installed, library_of
-from lightning_tune_dp._scripts.running.own_code import OwnCode, Words, namespace_of
+from lightning_tune_dp._scripts.running.own_code import OwnCode, namespace_of
 from lightning_tune_dp._upstream import set_for_a_while
 
 _PUT_BACK_ANYWAY = ("sys", "__main__", "__mp_main__", "hydra", "omegaconf", "lightning_tune_dp")
@@ -30,7 +30,9 @@ class _Copy(NamedTuple):
 
 
 _namespaces: list[_Copy] = []
-_containers: list[_Copy] = []
+_holders: dict[str, tuple[int, list[_Copy]]] = {}
+"""By an attribute's name: how many namespaces have been searched for it, and those that have it."""
+_containers: defaultdict[str, list[_Copy]] = defaultdict(list)
 _copied: set[str] = set()
 _variables_at_import: dict[str, dict[str, str]] = {}
 hydra_as_imported: dict[Any, Any] | None = None
@@ -72,25 +74,38 @@ class Libraries:
 
     def change(self) -> str:
         """The name of one thing that the script has changed, if it has."""
-        words = self._code.words()
-        for each in filter(_differs, _namespaces):
-            for name in each.now.keys() | each.before.keys():
+        words, files = self._code.words(), self._code.files()
+
+        def is_its_function(value: Any) -> bool:
+            return type(value) is FunctionType and value.__code__.co_filename in files
+
+        resized = [each for each in _namespaces if len(each.now) != len(each.before)] if words.assigned else []
+        for name in words.assigned:
+            for each in (*_holders_of(name), *resized):
                 value = each.now.get(name, _ABSENT)
-                if value is not each.before.get(name, _ABSENT) and self._has_set(name, value, words):
+                if value is each.before.get(name, _ABSENT) or issubclass(type(value), ModuleType):
+                    continue
+                # torch wraps each optimizer's `step`.
+                if is_its_function(value) or not (type(value) is FunctionType and "__wrapped__" in vars(value)):
                     return f"{each.name}.{name}"
-        for each in filter(_differs, _containers):
-            held = each.now.values() if isinstance(each.now, dict) else each.now
-            if each.name.rpartition(".")[2] in words.used or any(map(self._is_its_function, list(held))):
-                return each.name
+        for name, copies in _containers.items():
+            for each in copies:
+                if name in words.used:
+                    if _differs(each):
+                        return each.name
+                elif len(each.now) != len(each.before) and any(map(is_its_function, _values_in(each.now))):
+                    return each.name
         return ""
 
-    def _has_set(self, name: str, value: Any, words: Words) -> bool:
-        if type(value) is FunctionType and "__wrapped__" in vars(value):  # as torch does to an optimizer's `step`
-            return self._is_its_function(value)
-        return name in words.assigned and not issubclass(type(value), type(sys))
 
-    def _is_its_function(self, value: Any) -> bool:
-        return type(value) is FunctionType and self._code.has(value.__code__.co_filename)
+def _holders_of(name: str) -> list[_Copy]:
+    seen, holders = _holders.get(name, (0, []))
+    _holders[name] = len(_namespaces), [*holders, *(each for each in _namespaces[seen:] if name in each.before)]
+    return _holders[name][1]
+
+
+def _values_in(container: Any) -> list[Any]:
+    return list(container.values() if isinstance(container, dict) else container)
 
 
 def _differs(copy: _Copy) -> bool:
@@ -121,4 +136,4 @@ def _copy(owner: str, namespace: Any, *, with_containers: bool) -> None:
     for name, value in before.items() if with_containers else ():
         is_plain = type(value) in (dict, list, set, OrderedDict, defaultdict)
         if is_plain and not str(name).startswith("__"):
-            _containers.append(_Copy(f"{owner}.{name}", value, value.copy()))
+            _containers[name].append(_Copy(f"{owner}.{name}", value, value.copy()))

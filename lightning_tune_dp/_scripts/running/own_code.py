@@ -39,18 +39,15 @@ class OwnCode:
         """The file of each that has been imported since this object was made."""
         return _own_files(sys.modules.keys() - self._earlier)
 
-    def has(self, filename: str) -> bool:
-        return filename in self._files()
-
     def words(self) -> Words:
         words = Words()
-        for each in map(_words_in, self._files()):
+        for each in map(_words_in, self.files()):
             words.used |= each.used
             words.assigned |= each.assigned
             words.texts |= each.texts
         return words
 
-    def _files(self) -> set[str]:
+    def files(self) -> set[str]:
         return {self._script, *self._beside_it, *self.new_modules().values()}
 
 

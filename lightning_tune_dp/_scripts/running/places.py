@@ -23,6 +23,7 @@ from lightning_tune_dp._scripts.running.own_code import OwnCode
 from lightning_tune_dp._scripts.sweep.folder import OWN_FILES
 
 _EVENTS = frozenset({"open", "os.listdir", "os.scandir"})
+_OF_THE_SYSTEM = ("/proc/", "/sys/", "/dev/null", f"{sys.prefix}/lib/")
 _DARTS_MODEL = "_model.pth.tar"
 """It lies beside the folder of a model's checkpoints, and darts needs it to load them."""
 
@@ -90,7 +91,9 @@ class Places:
         return os.path.normpath(os.path.join(self._folder, os.path.relpath(full, start)))
 
     def hear(self, event: str, path: Any, flags: int = 0) -> None:
-        if not isinstance(path, str | os.PathLike) or (own := self._own(path)) == str(path):
+        if not isinstance(path, str | os.PathLike) or str(path).startswith(_OF_THE_SYSTEM):
+            return
+        if (own := self._own(path)) == str(path):
             return
         full, is_read = os.path.realpath(path), not flags & (os.O_WRONLY | os.O_TRUNC)
         if is_read and full in self._shadowed:

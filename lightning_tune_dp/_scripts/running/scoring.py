@@ -1,5 +1,6 @@
 """Follows what a script's Trainers log, for its score, the live table and the pruner."""
 
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -14,6 +15,8 @@ from lightning_tune_dp._scripts.sweep import fields
 from lightning_tune_dp._tune.trial import Trial
 from lightning_tune_dp._upstream import Seam
 
+_SECONDS_BETWEEN_SHOWS = 1.0
+
 
 class Scoring:
     def __init__(self, metric: str, this: Trial, of_the_study: optuna.Trial) -> None:
@@ -21,7 +24,7 @@ class Scoring:
         self.is_pruned = self.has_seen_a_trainer = False
         self._metric, self._this, self._of_the_study = metric, this, of_the_study
         self._names: set[str] = set()
-        self._reports = 0
+        self._reports, self._show_at = 0, 0.0
 
     @contextmanager
     def following(self, trainer: Trainer) -> Iterator[None]:
@@ -52,7 +55,8 @@ class Scoring:
             self._this.progress[fields.EPOCH] = trainer.current_epoch
             if trainer.current_epoch and not (trainer.enable_validation and any(trainer.num_val_batches)):
                 self._report(trainer)
-            else:
+            elif time.monotonic() > self._show_at:
+                self._show_at = time.monotonic() + _SECONDS_BETWEEN_SHOWS
                 stand_ins.in_the_caller(bool)  # the progress goes along with any message
 
     def _read(self, trainer: Trainer) -> bool:

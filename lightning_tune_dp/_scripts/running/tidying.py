@@ -1,6 +1,5 @@
 """Puts back what a script sets for its whole process, so that the next trial finds it as a new one would be."""
 
-import gc
 import logging
 import multiprocessing
 import os
@@ -12,7 +11,7 @@ from functools import partial
 
 from lightning_tune_dp._ranks import pool
 from lightning_tune_dp._ranks.internals import hydra_internals
-from lightning_tune_dp._ranks.process import environment
+from lightning_tune_dp._ranks.process import environment, importing
 from lightning_tune_dp._ranks.process.ownership import is_users
 from lightning_tune_dp._ranks.process.process_state import ProcessState
 from lightning_tune_dp._scripts.running import libraries, own_code
@@ -24,7 +23,7 @@ _OF_SYS = ("stdin", "stdout", "stderr", "excepthook", "argv", "dont_write_byteco
 @contextmanager
 def afterwards(code: own_code.OwnCode) -> Iterator[None]:
     with ExitStack() as stack:
-        stack.callback(gc.collect)  # which also closes the files that it has left open
+        stack.callback(importing.collect_garbage)  # which also closes the files that it has left open
         stack.callback(_forget, code)
         stack.enter_context(process_put_back())
         yield
