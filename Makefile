@@ -27,6 +27,7 @@ demo: $(VENV)/.demo
 	$(VENV)/bin/python examples/quickstart.py
 
 test: $(VENV)/.dev
+	@$(VENV)/bin/python -m compileall -q lightning_tune_dp  # once, for hundreds of processes that may not write bytecode
 	$(PYTEST) -m 'not slow'
 	$(call on_simulated_gpus,$(EIGHT_CARDS),$(PYTEST) -m 'not slow')
 

@@ -14,6 +14,7 @@ from lightning_tune_dp._optuna.clashes import Use
 from lightning_tune_dp._ranks.process import importing
 
 _EVENTS = frozenset({"open", "os.rename", "os.remove", "os.mkdir", "tempfile.mkstemp", "tempfile.mkdtemp"})
+_NEW_PROCESS = frozenset({"os.fork", "os.system", "subprocess.Popen"})
 _CACHE_VARIABLES = ("HF_HOME", "TORCH_HOME", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "MPLCONFIGDIR")
 _CACHES = ("~/.cache/huggingface/", "~/.cache/torch/", "~/.cache/matplotlib/", "~/.triton/")
 """Libraries fill these in ways that several processes can share."""
@@ -31,9 +32,11 @@ class FileUses:
         self._read: set[str] = set()
         self._changed: dict[str, Use] = {}
         self._private: set[str] = set()
+        self._appended: set[str] = set()
+        self._has_started_a_process = False
         self._shared_safely: tuple[str, ...] = ()
         self._thread = threading.local()
-        events, hear = _EVENTS, self._hear
+        events, hear = _EVENTS | _NEW_PROCESS, self._hear
 
         def hook(event: str, arguments: tuple[Any, ...]) -> None:
             if event in events:  # it is called even for each `id(...)`
@@ -50,6 +53,7 @@ class FileUses:
     @contextmanager
     def heard(self) -> Iterator[None]:
         self.created, self._read, self._changed, self._private = set(), set(), {}, set()
+        self._appended, self._has_started_a_process = set(), False
         folders = [*map(os.path.expanduser, _CACHES), *filter(None, map(os.environ.get, _CACHE_VARIABLES))]
         self._shared_safely = (
             *(os.path.join(os.path.realpath(each), "") for each in folders),
@@ -74,10 +78,17 @@ class FileUses:
         began = self._began
         if began is None or getattr(self._thread, "is_deaf", False) or os.getpid() != self._pid:
             return
-        if isinstance(path := arguments[0], int) or threading.current_thread() is threading.main_thread():
+        if (
+            isinstance(path := arguments[0] if arguments else "", int)
+            or threading.current_thread() is threading.main_thread()
+        ):
             return  # that thread carries the caller's answers
         with self.unheard():
-            if event == "open":
+            if event in _NEW_PROCESS:
+                self._has_started_a_process = True
+                for written in list(self._changed):
+                    self._presume_a_read(written)
+            elif event == "open":
                 self._open(os.fsdecode(path), arguments[2], began)
             elif event == "os.remove":
                 self._change(_located(path, arguments[1]), Use.REMOVAL)
@@ -104,6 +115,8 @@ class FileUses:
                 is_unknown = (changed_at or 0) >= began and real not in self._changed
                 self._tell(Use.READ_OF_UNKNOWN_ORIGIN if is_unknown else Use.READ, real)
                 self._read.add(real)
+        if flags & os.O_APPEND:
+            self._appended.add(os.path.realpath(path))
         if access != os.O_RDONLY:
             self._change(os.path.realpath(path), Use.WRITE)
 
@@ -119,6 +132,14 @@ class FileUses:
             self._changed[path] = use
             if not os.path.lexists(path) or os.path.dirname(path) in self.created:
                 self.created.add(path)
+            self._presume_a_read(path)
+
+    def _presume_a_read(self, path: str) -> None:
+        """Nothing is heard of another process, such as a loader's worker. It may read what the trial has written."""
+        is_open_to_it = self._has_started_a_process and self._changed[path] is Use.WRITE
+        if is_open_to_it and path not in self._read and path not in self._appended:
+            self._tell(Use.READ, path)
+            self._read.add(path)
 
     def _matters(self, path: str) -> bool:
         if path.startswith(self._shared_safely) or path.endswith(".lock") or "/__pycache__/" in path:

@@ -86,6 +86,8 @@ def test_a_trial_leaves_nothing_to_the_next_on_any_rank():
                 return torch.optim.SGD(self.parameters(), 0.1)
 
         signal.signal(signal.SIGUSR1, print)
+        assert not [each for each in torch.serialization.get_safe_globals() if "Scaled" in str(each)]
+        torch.serialization.add_safe_globals([Scaled])
         found = [
             len(settings.RUNS), os.environ.get("LEFT"), str(torch.get_default_dtype()), torch.is_grad_enabled(),
             len(logging.getLogger("own").handlers), multiprocessing.get_start_method(allow_none=True),
@@ -130,7 +132,7 @@ def test_what_can_be_done_once_in_a_process_gets_new_ones():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["'best.ckpt'", "os.listdir('saved')[0]"])
+@pytest.mark.parametrize("name", ["'best.ckpt' * os.path.exists('saved/best.ckpt')", "os.listdir('saved')[0]"])
 def test_a_script_that_reads_its_checkpoint_by_name_gets_its_own(name):
     write(
         f"""
@@ -156,6 +158,49 @@ def test_an_old_checkpoint_scores_no_trial(capfd):
     assert sweep("--trials", "1", write(rest), "--lr", "0.3") == 1
     assert "which was there before this trial" in capfd.readouterr().err
     assert os.listdir("saved") == ["best.ckpt"]
+
+
+@pytest.mark.slow
+def test_no_trial_finds_a_killed_ones_checkpoint_and_the_users_own_stays():
+    by_hand(rest="fit(logger=False, callbacks=[pl.callbacks.ModelCheckpoint('.', 'given')])")
+    write(
+        """
+        assert not os.path.exists("final.ckpt")
+        pl.Trainer(callbacks=[pl.callbacks.ModelCheckpoint(".", "given")]).validate(Model(), loader(), "given.ckpt")
+        fit().save_checkpoint("final.ckpt")
+        if args.kind == "killed":
+            os.kill(os.getpid(), 9)
+        """
+    )
+    assert sweep("--seed", "1", "train.py", "--kind", "choice(killed, fine)") == 0
+    assert states() == ["FAIL", "COMPLETE"]
+    kept = {str(each) for pattern in ("*.ckpt", "sweep/*/*.ckpt") for each in Path().glob(pattern)}
+    assert kept == {"given.ckpt", "sweep/trial_0/final.ckpt", "sweep/trial_1/final.ckpt"}
+
+
+@pytest.mark.slow
+def test_a_loaders_worker_reads_no_neighbours_file():
+    write(
+        """
+        import time
+
+        class Scaled(TensorDataset):
+            def __getitem__(self, index):
+                x, y = super().__getitem__(index)
+                return x, y * float(open("scale").read())
+
+        with open("scale", "w") as file:
+            file.write(args.kind)
+        os.makedirs(f"met/{args.kind}", exist_ok=True)
+        while len(os.listdir("met")) < 2:
+            time.sleep(0.05)
+        pl.Trainer().validate(Model(), DataLoader(Scaled(*loader().dataset.tensors), 24, num_workers=1))
+        """
+    )
+    assert sweep("train.py", "--kind", "choice(0, 1)", at_once=2) == 0
+    rest = "x, y = loader().dataset.tensors\nprint('val_loss', Model().loss((x, y * int(args.kind))).item())"
+    for trial in trials():
+        assert trial.value == pytest.approx(by_hand("--kind", trial.params["kind"], rest=rest), rel=1e-5)
 
 
 @pytest.mark.slow

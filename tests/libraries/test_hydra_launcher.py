@@ -1,10 +1,12 @@
 """`hydra/launcher=tune_dp`: the tests that Hydra ships for launchers, and a program that trains."""
 
 import json
+import re
 from pathlib import Path
 
 import pytest
 import ray
+import torch
 from hydra.test_utils import launcher_common_tests as common
 
 from tests import scripts
@@ -43,6 +45,10 @@ import hydra
 from hydra.experimental.callback import Callback
 
 
+class Named(Model):
+    pass
+
+
 class Collecting(Callback):
     def __init__(self):
         self.ended = {}
@@ -66,7 +72,8 @@ def main(config):
         time.sleep(0.05)
     if config.lr < 0:
         raise ArithmeticError("a negative rate")
-    trainer = fit(devices=1)
+    print("drawn", torch.rand(1).item())
+    trainer = fit(hydra.utils.get_class("__main__.Named")(), devices=1)
     logging.getLogger(__name__).info("ranks %d in %d", trainer.world_size, os.getpid())
     return trainer.callback_metrics["val_loss"].item()
 
@@ -83,7 +90,7 @@ def write(before=""):
 
 
 def test_jobs_train_side_by_side_with_hydras_folders_logs_and_callbacks():
-    write()
+    write("torch.manual_seed(3)\n")
     printed = run_python(
         *MULTIRUN,
         *("hydra.launcher.devices=2", "hydra.launcher.cpus_per_device=2", "hydra.sweeper.max_batch_size=2"),
@@ -96,6 +103,8 @@ def test_jobs_train_side_by_side_with_hydras_folders_logs_and_callbacks():
     assert len(list(Path().glob("met_*"))) == 2  # the second batch has found its process warm
     assert len(list(Path("jobs").glob("*/lightning_logs/version_0/checkpoints/*.ckpt"))) == 3
     assert printed.count("is overridden") == 1
+    assert printed.count(f"drawn {torch.rand(1, generator=torch.Generator().manual_seed(3)).item()}") == 3
+    assert len(re.findall("^GPU available", printed, re.MULTILINE)) == 3
     assert json.loads(Path("notes.jsonl").read_text())["ended"] == dict.fromkeys("012", "COMPLETED")
 
 

@@ -1,10 +1,6 @@
 """One job, in the process of its trial."""
 
 import copy
-import io
-import os
-import sys
-import threading
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -18,13 +14,12 @@ from hydra.core.utils import JobStatus, run_job, setup_globals
 from hydra.types import HydraContext, TaskFunction
 
 from lightning_tune_dp._ranks.process import environment, importing
-from lightning_tune_dp._scripts.hydra import desk
+from lightning_tune_dp._scripts.hydra import desk, terminal
 from lightning_tune_dp._scripts.hydra.program import Program
 from lightning_tune_dp._scripts.running import as_main, tidying
 from lightning_tune_dp._scripts.running.libraries import Libraries
 from lightning_tune_dp._scripts.running.own_code import OwnCode
 from lightning_tune_dp._tune import trial
-from lightning_tune_dp._upstream import set_for_a_while
 
 
 class Job:
@@ -39,7 +34,12 @@ class Job:
         setup_globals()
         config, callbacks = desk.ask("config_of", number), copy.copy(self._callbacks)
         callbacks.callbacks = [_Shared(each, index, number) for index, each in enumerate(callbacks.callbacks)]
-        with tidying.process_put_back(), _shown_by_the_caller(), as_main.signals_ignored(), self._on_its_devices():
+        with (
+            tidying.process_put_back(),
+            terminal.shown_by_the_caller(),
+            as_main.signals_ignored(),
+            self._on_its_devices(),
+        ):
             context = HydraContext(self._loader, callbacks)
             result = run_job(self._task, config, "hydra.sweep.dir", "hydra.sweep.subdir", context)
         try:
@@ -74,7 +74,7 @@ class Job:
 
             if this.reservation.devices > 1 or this.reservation.may_grow:
                 stack.enter_context(libraries.watched())
-            self.program.change_libraries()
+            self.program.repeat()
             stack.callback(importing.stop_waiting)
             for package in ("lightning.pytorch", "pytorch_lightning"):
                 importing.once_imported(package, take_over)
@@ -114,44 +114,3 @@ def _pickles_of(attributes: dict[str, Any]) -> dict[str, bytes]:
         with suppress(Exception):
             pickles[name] = cloudpickle.dumps(value)
     return pickles
-
-
-class _Lines(io.TextIOBase):
-    """Sends whole lines, so that those of two jobs do not mix. Of a progress bar that is the last state."""
-
-    encoding = "utf-8"
-
-    def __init__(self, name: str) -> None:
-        self.is_on = True
-        self._name, self._real, self._pid, self._begun = name, getattr(sys, name), os.getpid(), ""
-
-    def write(self, text: str) -> int:
-        if not self.is_on or os.getpid() != self._pid or threading.current_thread() is threading.main_thread():
-            return int(self._real.write(text))
-        *lines, self._begun = (each.rstrip("\r").rpartition("\r")[2] for each in (self._begun + text).split("\n"))
-        if lines:
-            desk.ask("show", self._name, "".join(f"{line}\n" for line in lines))
-        return len(text)
-
-    def flush(self) -> None:
-        self._real.flush()
-
-    def fileno(self) -> int:
-        return int(self._real.fileno())
-
-    def end(self) -> None:
-        """A library may have kept this object for its logger."""
-        try:
-            self.write("\n" if self._begun else "")
-        finally:
-            self.is_on = False
-
-
-@contextmanager
-def _shown_by_the_caller() -> Iterator[None]:
-    """Ray would put a prefix on each line, merge lines that look alike, and lose the last ones."""
-    with ExitStack() as stack:
-        for name in ("stdout", "stderr"):
-            stack.enter_context(set_for_a_while(sys, name, lines := _Lines(name)))
-            stack.callback(lines.end)
-        yield

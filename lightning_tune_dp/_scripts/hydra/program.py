@@ -9,6 +9,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+import cloudpickle
+
 from lightning_tune_dp._ranks.process.ownership import is_users
 from lightning_tune_dp._ranks.transport import own_modules
 
@@ -23,8 +25,17 @@ class Program:
         self.imports = [*sorted(named), *own_modules.of_the_program(())]
         """Also those that it imports only for what that does, such as to register a model."""
         self._changes = list(self._changes_to_libraries(variables))
+        self._code = [each for each in variables.values() if own_modules.is_the_scripts(each) and _can_be_sent(each)]
+        """What is sent can be found by its name, as in `_target_: __main__.Net`."""
+        self._seeded = _random_state_if_seeded()
 
-    def change_libraries(self) -> None:
+    def repeat(self) -> None:
+        if self._seeded is not None:
+            import torch
+
+            seed, state = self._seeded
+            torch.manual_seed(seed)  # for the cards
+            state.restore(torch.device("cpu"))
         for owner, name, value in self._changes:
             if vars(owner).get(name) is not value:
                 setattr(owner, name, value)
@@ -38,6 +49,21 @@ class Program:
                     owner = reduce(lambda each, name: getattr(each, name, None), rest, variables.get(first))
                     if _is_of_a_library(owner) and node.attr in vars(owner):
                         yield owner, node.attr, vars(owner)[node.attr]
+
+
+def _can_be_sent(code: Any) -> bool:
+    with suppress(Exception):
+        return bool(cloudpickle.dumps(code))
+    return False
+
+
+def _random_state_if_seeded() -> tuple[int, Any] | None:
+    """Each job then starts as a single run would. The seed that torch takes by itself has 63 bits or more."""
+    if (torch := sys.modules.get("torch")) is None or (seed := torch.initial_seed()) >= 2**32:
+        return None
+    from lightning_tune_dp._ranks.process.randomness import RandomState
+
+    return seed, RandomState.capture()
 
 
 def _is_of_a_library(owner: Any) -> bool:

@@ -29,7 +29,7 @@ from lightning_tune_dp._scripts.running.own_code import OwnCode
 from lightning_tune_dp._scripts.running.places import Places
 from lightning_tune_dp._scripts.running.scoring import Scoring
 from lightning_tune_dp._scripts.running.trainers import Trainers
-from lightning_tune_dp._scripts.sweep import fields
+from lightning_tune_dp._scripts.sweep import checkpoint_files, fields
 from lightning_tune_dp._scripts.sweep.command import Command
 from lightning_tune_dp._scripts.sweep.folder import OUTPUT
 from lightning_tune_dp._tune import trial
@@ -50,13 +50,14 @@ class Attempt:
         self._lessons: set[str] = stand_ins.in_the_caller(remarks.lessons)
         self._code = OwnCode(command.script.file)
         self._libraries = Libraries(self._code)
-        self._places = Places(folder, self._code, stays_in_place=self._holds(_IN_PLACE))
+        self._places = Places(folder, stays_in_place=self._holds(_IN_PLACE))
         self._scoring = Scoring(metric, this, of_the_study)
 
     def score(self) -> float | None:
         """None for a trial that has failed. Its progress then has the error."""
         global _runs_in_this_process
         is_warm, _runs_in_this_process = _runs_in_this_process > 0, _runs_in_this_process + 1
+        checkpoint_files.collect(self._folder)
         shutil.rmtree(self._folder, ignore_errors=True)  # of an attempt that was interrupted
         self._folder.mkdir(parents=True, exist_ok=True)
         with output.written_to(self._folder / OUTPUT):
@@ -77,7 +78,7 @@ class Attempt:
                 raise OSError(cause.errno, cause.strerror, cause.filename)  # a neighbour may have caused it
             return None
         for remedy in filter(self._is_trying, (_IN_PLACE, _NEW_PROCESSES)):
-            self._learn(remedy, "the script has failed otherwise")
+            self._learn(remedy, "a trial has failed without that and succeeded with it")
             break
         if self._scoring.score is None:
             self._this.progress[fields.ERROR] = self._scoring.why_there_is_none()
@@ -92,12 +93,11 @@ class Attempt:
         this.ends_its_process = _NEW_PROCESSES in self._lessons
         with ExitStack() as stack:
             stack.enter_context(tidying.afterwards(self._code))
-            stack.callback(self._places.collect)
             stack.enter_context(trainers.on_the_trials_devices(self._places.lead_away))
             stack.enter_context(self._hydra_in_the_folder())
+            stack.enter_context(self._places.watched())
             stack.enter_context(self._libraries.watched())
             stack.callback(self._look_for_leftovers)
-            stack.enter_context(self._places.watched())
             try:
                 as_main.run(self._script, self._arguments, self._code)
             except Clash:
@@ -116,7 +116,7 @@ class Attempt:
             with self._scoring.following(trainer):
                 yield
         finally:
-            self._places.note_checkpoints(trainer)
+            self._places.after_a_call(trainer)
 
     @contextmanager
     def _hydra_in_the_folder(self) -> Iterator[None]:

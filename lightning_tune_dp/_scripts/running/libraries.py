@@ -85,7 +85,7 @@ class Libraries:
                 value = each.now.get(name, _ABSENT)
                 if value is each.before.get(name, _ABSENT) or issubclass(type(value), ModuleType):
                     continue
-                # torch wraps each optimizer's `step`.
+                # torch wraps each optimizer's `step`, and a sweep some functions too.
                 if is_its_function(value) or not (type(value) is FunctionType and "__wrapped__" in vars(value)):
                     return f"{each.name}.{name}"
         for name, copies in _containers.items():

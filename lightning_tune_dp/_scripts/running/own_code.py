@@ -12,7 +12,8 @@ from typing import Any
 
 from lightning_tune_dp._ranks.process.ownership import is_installed
 
-_CAN_SET_BY_NAME = {"setattr", "delattr", "patch", "__dict__", "vars"}
+_SET_BY_NAME = {"setattr", "delattr", "patch", "object"}
+"""The last two are of `unittest.mock`."""
 
 
 @dataclass
@@ -76,6 +77,7 @@ def _words_in(file: str) -> Words:
         tree = ast.parse(Path(file).read_bytes())
     except (OSError, SyntaxError, ValueError):  # a compiled module
         return words
+    imported = {node.asname or node.name.partition(".")[0] for node in ast.walk(tree) if isinstance(node, ast.alias)}
     for node in ast.walk(tree):
         if isinstance(node, ast.Attribute):
             words.used.add(node.attr)
@@ -85,6 +87,14 @@ def _words_in(file: str) -> Words:
             words.used.add(node.id if isinstance(node, ast.Name) else node.name)
         elif isinstance(node, ast.Constant) and isinstance(node.value, str):
             words.texts.add(node.value)
-    if words.used & _CAN_SET_BY_NAME:
+    if any(_sets_by_name(node, imported) for node in ast.walk(tree)):
         words.assigned |= {text.rpartition(".")[2] for text in words.texts}
     return words
+
+
+def _sets_by_name(node: ast.AST, imported: set[str]) -> bool:
+    """As in `setattr(nn.Linear, name, ...)`, but not `setattr(args, name, ...)`."""
+    if not (isinstance(node, ast.Call) and node.args and ast.unparse(node.func).rpartition(".")[2] in _SET_BY_NAME):
+        return False
+    owner = node.args[0]
+    return isinstance(owner, ast.Constant) or ast.unparse(owner).split(".")[0] in imported

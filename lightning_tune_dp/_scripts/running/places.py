@@ -4,25 +4,30 @@ What a Trainer would write to `logs/` goes to `trial_3/logs/`. A script that the
 run again with everything in its place. Its checkpoints are moved once it has ended, or the next trial would find them.
 """
 
+import functools
 import os
 import re
-import shutil
 import sys
 import traceback
-from collections.abc import Iterator
-from contextlib import contextmanager
-from functools import cache
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
+
+import lightning.pytorch
+import pytorch_lightning
 
 from lightning_tune_dp._lightning.internals import folders
 from lightning_tune_dp._lightning.internals.namespaces import Trainer, namespace_of
 from lightning_tune_dp._lightning.internals.sending import callbacks_of
 from lightning_tune_dp._ranks.process.ownership import library_of
-from lightning_tune_dp._scripts.running.own_code import OwnCode
+from lightning_tune_dp._scripts.sweep import checkpoint_files
 from lightning_tune_dp._scripts.sweep.folder import OWN_FILES
+from lightning_tune_dp._upstream import set_for_a_while
 
 _EVENTS = frozenset({"open", "os.listdir", "os.scandir"})
+_QUESTIONS = {os.path: ("exists", "isfile", "isdir"), Path: ("exists", "is_file", "is_dir")}
+"""These have no audit event."""
 _OF_THE_SYSTEM = ("/proc/", "/sys/", "/dev/null", f"{sys.prefix}/lib/")
 _DARTS_MODEL = "_model.pth.tar"
 """It lies beside the folder of a model's checkpoints, and darts needs it to load them."""
@@ -33,80 +38,93 @@ class Missed(BaseException):
 
 
 class Places:
-    def __init__(self, folder: Path, code: OwnCode, *, stays_in_place: bool) -> None:
+    def __init__(self, folder: Path, *, stays_in_place: bool) -> None:
         self.missed, self.best_checkpoint = "", ""
         self.has_led_away = False
-        self._folder, self._home, self._code = os.path.realpath(folder), os.getcwd(), code
-        self._stays_in_place = stays_in_place
-        self._checkpoints: set[str] = set()
+        self._folder, self._home, self._stays_in_place = folder.resolve(), os.getcwd(), stays_in_place
+        self._elsewhere: set[str] = set()
         self._shadowed: dict[str, str] = {}
         """Lightning has written `best-v1.ckpt`, since `best.ckpt` was there."""
 
     @contextmanager
     def watched(self) -> Iterator[None]:
-        _listeners().append(self)
-        try:
+        with ExitStack() as stack:
+            stack.callback(checkpoint_files.collect, self._folder)
+            for owner, names in _QUESTIONS.items():
+                for name in names:
+                    stack.enter_context(set_for_a_while(owner, name, _heard(getattr(owner, name))))
+            for owner in (lightning.pytorch.Trainer, pytorch_lightning.Trainer):
+                stack.enter_context(set_for_a_while(owner, "save_checkpoint", self._noting(owner.save_checkpoint)))
+            _listeners().append(self)
+            stack.callback(_listeners().remove, self)
             yield
-        finally:
-            _listeners().remove(self)
 
     def lead_away(self, trainer: Trainer) -> None:
-        # darts finds its checkpoints by the model's name.
-        if self._stays_in_place or any(
-            library_of(f.f_code.co_filename) == "darts" for f, _ in traceback.walk_stack(None)
-        ):
+        callers = (library_of(frame.f_code.co_filename) for frame, _ in traceback.walk_stack(None))
+        if self._stays_in_place or "darts" in callers:  # it finds its checkpoints by the model's name
             return
         folders.move_logs(trainer, self._own)
-        # Nothing is heard of `os.path.exists`, so a script that spells out a checkpoint's name is not led astray.
-        names_one = any(text.endswith(".ckpt") for text in self._code.words().texts)
         for callback in _checkpoint_callbacks(trainer):
-            if callback.dirpath is not None and not names_one:
+            if callback.dirpath is not None:
                 callback.dirpath = self._own(callback.dirpath)
 
-    def note_checkpoints(self, trainer: Trainer) -> None:
+    def _noting(self, save: Callable[..., None]) -> Callable[..., None]:
+        @functools.wraps(save)
+        def save_checkpoint(trainer: Trainer, filepath: Any, *args: Any, **kwargs: Any) -> None:
+            self._note(filepath)
+            save(trainer, filepath, *args, **kwargs)
+
+        return save_checkpoint
+
+    def _note(self, given: Any) -> None:
+        if self._own(given) == str(given) or (path := _located(given)) in self._elsewhere:
+            return
+        self._elsewhere.add(path)
+        self._shadowed.pop(path, None)
+        checkpoint_files.note(self._folder, path, self._own(path))
+        if (older := re.sub(r"-v\d+(\.\w+)$", r"\1", path)) not in self._elsewhere:
+            self._shadowed[older] = path
+        if os.path.lexists(model := str(Path(path).parent.parent / _DARTS_MODEL)):
+            checkpoint_files.note(self._folder, model, self._own(model), is_needed_there=True)
+
+    def after_a_call(self, trainer: Trainer) -> None:
         for callback in reversed(_checkpoint_callbacks(trainer)):
-            self._checkpoints |= {*callback.best_k_models, callback.best_model_path, callback.last_model_path} - {""}
-            if trainer.state.fn == "fit":
-                self.best_checkpoint = callback.best_model_path or callback.last_model_path or self.best_checkpoint
-        older = {re.sub(r"-v\d+(\.\w+)$", r"\1", path): path for path in self._checkpoints}
-        self._shadowed = {name: path for name, path in older.items() if name not in self._checkpoints}
+            if os.path.islink(last := callback.last_model_path) and os.path.realpath(last) in self._elsewhere:
+                self._note(last)
+            if trainer.state.fn == "fit" and (best := callback.best_model_path or last):
+                # One that the fit has resumed from is not this trial's to move.
+                self.best_checkpoint = self._own(best) if _located(best) in self._elsewhere else best
         self.has_led_away = not self._stays_in_place and any(name not in OWN_FILES for name in os.listdir(self._folder))
 
-    def collect(self) -> None:
-        """By a copy, since reading a file shows whether a neighbour has written it too."""
-        beside = {os.path.join(Path(path).parents[1], _DARTS_MODEL) for path in self._checkpoints if path[:1] == "/"}
-        for path in sorted(self._checkpoints | beside):
-            if (own := self._own(path)) != path and os.path.isfile(path):
-                os.makedirs(os.path.dirname(own), exist_ok=True)
-                shutil.copyfile(path, own)
-        for path in self._checkpoints:
-            if self._own(path) != path and os.path.isfile(path):
-                os.remove(path)
-        self.best_checkpoint = self.best_checkpoint and self._own(self.best_checkpoint)
-
     def _own(self, path: Any) -> str:
-        if "://" in str(path) or Path(full := os.path.realpath(path)).is_relative_to(self._folder):
+        if "://" in str(path) or Path(full := _located(path)).is_relative_to(self._folder):
             return str(path)
         start = self._home if Path(full).is_relative_to(self._home) else "/"
-        return os.path.normpath(os.path.join(self._folder, os.path.relpath(full, start)))
+        return os.path.normpath(self._folder / os.path.relpath(full, start))
 
-    def hear(self, event: str, path: Any, flags: int = 0) -> None:
+    def hear(self, path: Any, mode: object = None, flags: int = 0, *, only_asks: bool = False) -> None:
         if not isinstance(path, str | os.PathLike) or str(path).startswith(_OF_THE_SYSTEM):
             return
         if (own := self._own(path)) == str(path):
             return
-        full, is_read = os.path.realpath(path), not flags & (os.O_WRONLY | os.O_TRUNC)
-        if is_read and full in self._shadowed:
+        full, is_read = _located(path), not flags & (os.O_WRONLY | os.O_TRUNC)
+        if is_read and not only_asks and full in self._shadowed:
             raise FileExistsError(
                 f"The script reads {full}, which was there before this trial, so Lightning has saved the trial's own "
                 f"model as {self._shadowed[full]}. Move the old file away, or read `best_model_path`."
             )
-        if self._stays_in_place or own == self._folder or os.path.relpath(own, self._folder) in OWN_FILES:
+        if self._stays_in_place or os.path.relpath(own, self._folder) in (".", *OWN_FILES):
             return
-        needs_the_folder = not os.path.isdir(os.path.dirname(full)) and os.path.isdir(os.path.dirname(own))
-        if ((is_read and os.path.exists(own)) or needs_the_folder) and not _is_importing():
+        lacks_its_folder = not os.path.lexists(os.path.dirname(full)) and os.path.lexists(os.path.dirname(own))
+        if (os.path.lexists(own) if is_read else lacks_its_folder) and not _is_importing():
             self.missed = full
             raise Missed
+
+
+def _located(path: Any) -> str:
+    """With links followed up to its last part."""
+    parent, name = os.path.split(os.path.abspath(os.fsdecode(path)))
+    return os.path.join(os.path.realpath(parent), name)
 
 
 def _checkpoint_callbacks(trainer: Trainer) -> list[Any]:
@@ -117,15 +135,26 @@ def _is_importing() -> bool:
     return sys._getframe(3).f_code.co_filename.startswith("<frozen importlib")
 
 
-@cache
+def _heard(ask: Callable[..., bool]) -> Callable[..., bool]:
+    @functools.wraps(ask)
+    def heard(*args: Any, **kwargs: Any) -> bool:
+        if not (answer := ask(*args, **kwargs)) and args and _listeners():
+            _listeners()[-1].hear(args[0], only_asks=True)
+        return answer
+
+    return heard
+
+
+@functools.cache
 def _listeners() -> list[Places]:
     """An audit hook cannot be taken away."""
     listeners: list[Places] = []
-    events, pid = _EVENTS, os.getpid()
+    events = _EVENTS
 
     def hook(event: str, arguments: tuple[Any, ...]) -> None:
-        if event in events and listeners and os.getpid() == pid:
-            listeners[-1].hear(event, arguments[0], *arguments[2:])
+        if event in events and listeners:
+            listeners[-1].hear(*arguments)
 
     sys.addaudithook(hook)
+    os.register_at_fork(after_in_child=listeners.clear)
     return listeners

@@ -1,6 +1,8 @@
 """Follows what a script's Trainers log, for its score, the live table and the pruner."""
 
+import logging
 import time
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -11,6 +13,7 @@ import optuna
 from lightning_tune_dp._lightning.internals.folders import last_logged
 from lightning_tune_dp._lightning.internals.namespaces import Trainer
 from lightning_tune_dp._optuna import stand_ins
+from lightning_tune_dp._scripts.running.output import say_once
 from lightning_tune_dp._scripts.sweep import fields
 from lightning_tune_dp._tune.trial import Trial
 from lightning_tune_dp._upstream import Seam
@@ -23,6 +26,7 @@ class Scoring:
         self.score: float | None = None
         self.is_pruned = self.has_seen_a_trainer = False
         self._metric, self._this, self._of_the_study = metric, this, of_the_study
+        self._last_model: Callable[[], Any] | None = None
         self._names: set[str] = set()
         self._reports, self._show_at = 0, 0.0
 
@@ -34,7 +38,17 @@ class Scoring:
             Seam(trainer.strategy, "on_train_batch_start").wrapped(partial(self._before_a_batch, trainer)),
         ):
             yield
-        self._read(trainer)
+        if self._read(trainer) and trainer.state.fn == "fit":
+            self._count_the_model(trainer.lightning_module)
+
+    def _count_the_model(self, model: Any) -> None:
+        if self._last_model is not None and self._last_model() is not model:
+            say_once(
+                f"The script fits several models that log {self._metric!r}, and a trial's score is that of the last. "
+                "For the mean over folds, return it from an objective of `lightning_tune_dp.optimize`.",
+                logging.WARNING,
+            )
+        self._last_model = weakref.ref(model)
 
     def why_there_is_none(self) -> str:
         if not self.has_seen_a_trainer:

@@ -51,9 +51,20 @@ def process_put_back() -> Iterator[None]:
 
 def _forget(code: own_code.OwnCode) -> None:
     names = list(code.new_modules())
+    _forget_safe_globals({"__main__", *names})
     own_code.forget(names)
     hydra_internals.reset(libraries.hydra_as_imported)
     pool.have_each(partial(_forget_on_another_rank, names))
+
+
+def _forget_safe_globals(modules: set[str]) -> None:
+    """`torch.load` finds them by name, and might take the class of an earlier trial."""
+    serialization = sys.modules["torch"].serialization
+    allowed = serialization.get_safe_globals()
+    serialization.clear_safe_globals()
+    serialization.add_safe_globals(
+        [each for each in allowed if getattr(each[0] if type(each) is tuple else each, "__module__", "") not in modules]
+    )
 
 
 def _forget_on_another_rank(names: list[str]) -> None:
@@ -67,7 +78,7 @@ def _finish_the_run_of_wandb() -> None:
         wandb.finish()
 
 
-def _loggers() -> list[logging.Logger]:
+def loggers() -> list[logging.Logger]:
     known = list(logging.root.manager.loggerDict.values())
     return [logging.root, *(each for each in known if isinstance(each, logging.Logger))]
 
@@ -76,13 +87,13 @@ def _loggers() -> list[logging.Logger]:
 def _logging_put_back() -> Iterator[None]:
     """A library that was imported meanwhile keeps the handlers that it has given its logger, unless they are files."""
     before = {
-        each: (each.level, each.handlers[:], each.filters[:], each.propagate, each.disabled) for each in _loggers()
+        each: (each.level, each.handlers[:], each.filters[:], each.propagate, each.disabled) for each in loggers()
     }
     disabled_up_to = logging.root.manager.disable
     try:
         yield
     finally:
-        for logger in _loggers():
+        for logger in loggers():
             kept = [each for each in logger.handlers if not isinstance(each, logging.FileHandler)]
             is_a_librarys = logger.name in sys.modules and not is_users(sys.modules[logger.name])
             new = (logger.level, kept, logger.filters, logger.propagate, False)

@@ -14,11 +14,12 @@ from optuna.study import StudyDirection
 from optuna.trial import TrialState
 
 from lightning_tune_dp._optuna import internals
+from lightning_tune_dp._scripts.sweep import checkpoint_files
 from lightning_tune_dp._scripts.sweep.command import Command
 from lightning_tune_dp._tune.trial import KEY, check_format
 
 STUDY, DATABASE, OUTPUT = "sweep", "study.db", "output.log"
-OWN_FILES = (OUTPUT, "result.json")
+OWN_FILES = (OUTPUT, "result.json", checkpoint_files.LIST)
 SCORED = (TrialState.COMPLETE, TrialState.PRUNED)
 _FORMAT = 1
 _DIFFERENCES = {
@@ -54,6 +55,8 @@ def _study_in(folder: Path, own: dict[str, Any]) -> optuna.Study:
     storage = optuna.storages.RDBStorage(f"sqlite:///{quote(str(folder / DATABASE))}")
     if STUDY in optuna.get_all_study_names(storage):
         study = optuna.load_study(study_name=STUDY, storage=storage)
+        for trial in study.get_trials(deepcopy=False, states=(TrialState.RUNNING,)):
+            checkpoint_files.collect(of_trial(folder, trial.number))
         if _can_go_on(study, own, folder):
             internals.put_back_running_trials(study)
             return study

@@ -14,9 +14,9 @@ from lightning_tune_dp._optuna import internals
 from lightning_tune_dp._optuna.open_trials import OpenTrial, OpenTrials, Result
 from lightning_tune_dp._optuna.records import Records
 from lightning_tune_dp._ranks.failures.exceptions import ProcessDiedError
-from lightning_tune_dp._scripts.sweep import fields
+from lightning_tune_dp._scripts.sweep import checkpoint_files, fields
 from lightning_tune_dp._scripts.sweep.command import Command
-from lightning_tune_dp._scripts.sweep.folder import SCORED
+from lightning_tune_dp._scripts.sweep.folder import SCORED, of_trial
 
 FIRST_FEW = 3
 NOT_A_NUMBER = "Its score is not a number."
@@ -33,7 +33,7 @@ class SweepTrials(OpenTrials):
     ) -> None:
         """`ended` is given each trial that has."""
         super().__init__(study, (Exception,), (), Records(folder, study))
-        self.has_given_up = False
+        self.has_given_up, self._folder = False, folder
         self._command, self._ended, self._random = command, ended, random.Random(seed)
         earlier = study.get_trials(deepcopy=False)
         self._has_a_score = any(each.state in SCORED for each in earlier)
@@ -71,6 +71,7 @@ class SweepTrials(OpenTrials):
             pass
         except ProcessDiedError as death:
             error = str(death)
+            checkpoint_files.collect(of_trial(self._folder, trial.number))
         except Exception as other:
             error = error or str(other.__cause__ or other).strip()  # the cause has its traceback
         attributes = {"checkpoint": opened.fields.get(fields.CHECKPOINT), "error": error}
