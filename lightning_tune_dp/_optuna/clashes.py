@@ -15,8 +15,8 @@ from lightning_tune_dp._log import log
 
 _ONE_AT_A_TIME = (
     "Trial %d and another that runs beside it may both be using %s. Such trials start over, and trials go one at a "
-    "time for as long as they share a file. To keep them side by side, put the trial's number or its values into the name: "
-    "into `model_name` for darts, or into `dirpath` for Lightning's ModelCheckpoint."
+    "time for as long as they share a file. To keep them side by side, put the trial's number or its values into the "
+    "name: into `model_name` for darts, or into `dirpath` for Lightning's ModelCheckpoint."
 )
 
 

@@ -13,6 +13,8 @@ from typing import Any
 from lightning_tune_dp._optuna.clashes import Use
 from lightning_tune_dp._ranks.process import importing
 
+OWN_NOTES = ".lightning_tune_dp"
+"""The suffix of a file that outlasts a stopped attempt."""
 _EVENTS = frozenset({"open", "os.rename", "os.remove", "os.mkdir", "tempfile.mkstemp", "tempfile.mkdtemp"})
 _NEW_PROCESS = frozenset({"os.fork", "os.system", "subprocess.Popen"})
 _CACHE_VARIABLES = ("HF_HOME", "TORCH_HOME", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "MPLCONFIGDIR")
@@ -142,7 +144,7 @@ class FileUses:
             self._read.add(path)
 
     def _matters(self, path: str) -> bool:
-        if path.startswith(self._shared_safely) or path.endswith(".lock") or "/__pycache__/" in path:
+        if path.startswith(self._shared_safely) or path.endswith((".lock", OWN_NOTES)) or "/__pycache__/" in path:
             return False
         while path not in self._private and path != "/":
             path = os.path.dirname(path)

@@ -57,15 +57,23 @@ def conclude(
 
     So the checks of the value, the state, the log line, `catch` and the callbacks are Optuna's own.
     """
-    with ExitStack() as stack:
+    with ExitStack() as whole, ExitStack() as stack:
 
         def asked_already(_: object) -> optuna.Trial:
             stack.close()
             return trial
 
+        if isinstance(study.sampler, optuna.samplers.GridSampler):
+            whole.enter_context(Seam(study.sampler, "after_trial").wrapped(even_off_the_grid))
         stack.enter_context(Seam(study, "ask").wrapped(asked_already))
         study.optimize(lambda _: result(), n_trials=1, catch=tuple(catch), callbacks=list(callbacks))
     return study._stop_flag
+
+
+def even_off_the_grid(after_trial: Callable[..., None], *args: Any) -> None:
+    """Optuna 4.0 fails on an enqueued trial that ends while one point of the grid is left."""
+    with suppress(KeyError):
+        after_trial(*args)
 
 
 def heartbeat(trial: optuna.Trial) -> AbstractContextManager[None]:

@@ -53,6 +53,9 @@ class OpenTrials:
         opened.heartbeat.enter_context(internals.heartbeat(opened.trial))
         return opened
 
+    def tidy_up(self) -> None:
+        """Called before a trial starts, if no other is running."""
+
     def tell(self, opened: OpenTrial, result: Result) -> bool:
         """Raises what `study.optimize` would. Returns whether the study has been told to stop."""
         opened.heartbeat.close()

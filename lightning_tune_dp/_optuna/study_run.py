@@ -212,6 +212,8 @@ class StudyRun:
             return
         if not self._trials.asked:
             self._began = time.monotonic()
+        if not self._running:
+            self._trials.tidy_up()
         opened = self._to_run_again.pop(0) if self._to_run_again else self._trials.ask()
         self._clashes.clear_away(number := opened.trial.number, opened.leftovers or ())
         opened.fields = message.fields | dict.fromkeys(("ranks/started_at", "ranks/working_from"), time.time())

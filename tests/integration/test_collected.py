@@ -456,7 +456,7 @@ def making_a_metric(self, batch, batch_idx):
     ("make_step", "cause"),
     [
         (counting_in_a_closure, "change or read `seen`"),
-        (lambda: reading_its_list, "read `model.errors`"),
+        (lambda: reading_its_list, "read `model.errors`" if torch.__version__ >= "2.7" else "TypeError: stack()"),
         (lambda: making_a_metric, "make a torchmetrics object"),
     ],
 )

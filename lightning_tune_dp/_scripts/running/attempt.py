@@ -29,7 +29,7 @@ from lightning_tune_dp._scripts.running.own_code import OwnCode
 from lightning_tune_dp._scripts.running.places import Places
 from lightning_tune_dp._scripts.running.scoring import Scoring
 from lightning_tune_dp._scripts.running.trainers import Trainers
-from lightning_tune_dp._scripts.sweep import checkpoint_files, fields
+from lightning_tune_dp._scripts.sweep import fields
 from lightning_tune_dp._scripts.sweep.command import Command
 from lightning_tune_dp._scripts.sweep.folder import OUTPUT
 from lightning_tune_dp._tune import trial
@@ -57,7 +57,6 @@ class Attempt:
         """None for a trial that has failed. Its progress then has the error."""
         global _runs_in_this_process
         is_warm, _runs_in_this_process = _runs_in_this_process > 0, _runs_in_this_process + 1
-        checkpoint_files.collect(self._folder)
         shutil.rmtree(self._folder, ignore_errors=True)  # of an attempt that was interrupted
         self._folder.mkdir(parents=True, exist_ok=True)
         with output.written_to(self._folder / OUTPUT):

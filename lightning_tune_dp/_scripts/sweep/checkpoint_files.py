@@ -8,7 +8,9 @@ import os
 import shutil
 from pathlib import Path
 
-LIST = ".checkpoints-elsewhere"
+from lightning_tune_dp._optuna.file_uses import OWN_NOTES
+
+LIST = f"checkpoints{OWN_NOTES}"
 
 
 def note(folder: Path, path: str, own: str, *, is_needed_there: bool = False) -> None:

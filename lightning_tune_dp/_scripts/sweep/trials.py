@@ -62,6 +62,11 @@ class SweepTrials(OpenTrials):
             pass
         return values
 
+    def tidy_up(self) -> None:
+        """A trial that was stopped for a clash could not move its checkpoints."""
+        for opened in self.open:
+            checkpoint_files.collect(of_trial(self._folder, opened.trial.number))
+
     def tell(self, opened: OpenTrial, result: Result) -> bool:
         trial, error = opened.trial, opened.fields.get(fields.ERROR, "")
         try:
