@@ -5,7 +5,7 @@ OLDEST_PYTHON ?= python3.10
 NEWEST_PYTHON ?= python3.13
 PYTEST = $(VENV)/bin/python -m pytest
 LADDER = $(VENV)/bin/python -m tests.gpu
-CORE_TESTS := $(addprefix tests/unit/test_,$(addsuffix .py,upstream arguments pickling channel module_globals)) \
+CORE_TESTS := $(addprefix tests/unit/test_,$(addsuffix .py,upstream arguments pickling channel module_globals tripwires)) \
 	$(addprefix tests/integration/test_,$(addsuffix .py,strategy evaluation training split_batches sharding trials resume \
 		step collected loaders regrouping one_model differential failures functions)) \
 	tests/libraries/test_optuna.py tests/libraries/test_optimize.py

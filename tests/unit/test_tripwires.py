@@ -3,6 +3,7 @@
 import copy
 import pickle
 import types
+from functools import partial
 
 import pytest
 
@@ -56,3 +57,18 @@ def test_wires_on_one_name_end_in_any_order_and_are_not_pickled():
     assert (owner.table, heard) == ([1], [2])
     other.__exit__(None, None, None)
     assert set(map(type, vars(owner))) == {str}
+
+
+def test_an_object_keeps_its_attributes_and_only_the_wired_ones_are_heard():
+    class Holder:
+        def __init__(self):
+            self.first, self.wired, self.also, self.last = range(4)
+
+    for _ in range(50):
+        holder, heard = Holder(), []
+        with tripwires.laid(vars(holder), dict.fromkeys(("also", "wired"), partial(heard.append, 1))):
+            holder.last = 4
+            assert not heard
+            assert holder.wired == 1
+            assert heard
+        assert (holder.first, holder.wired, holder.also, holder.last) == (0, 1, 2, 4)

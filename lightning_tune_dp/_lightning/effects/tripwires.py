@@ -28,6 +28,13 @@ class _Tripwire(str):
         return codecs.encode, (codecs.encode(str(self), "rot13"), "rot13")
 
 
+class _Spare(str):
+    """As a key, it makes a dict keep its own keys and values."""
+
+
+_SPARE = _Spare("__spare__")
+
+
 @contextmanager
 def laid(namespace: dict[str, Any], listeners: Mapping[str, Callable[[], None]]) -> Iterator[None]:
     """Each listener is called before its name is read, assigned or deleted. Such contexts may end in any order."""
@@ -46,6 +53,8 @@ def laid(namespace: dict[str, Any], listeners: Mapping[str, Callable[[], None]])
 
 def _swap_keys(namespace: dict[str, Any], new: Mapping[str, str]) -> None:
     """In their order, and within one call into C, so that no other thread finds a name missing."""
+    # Python 3.13 keeps attributes inside their object, and loses one if the dict stops doing so while some are out.
+    namespace.pop(namespace.setdefault(_SPARE, _SPARE))
     keys = list(namespace)
     namespace.update(zip([new.get(str(key), key) for key in keys], map(namespace.pop, keys), strict=True))
 
