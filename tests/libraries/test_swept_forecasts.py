@@ -22,11 +22,11 @@ DARTS = """
     series = TimeSeries.from_values(np.sin(np.arange(60) / 3).astype("float32"))
     model = NLinearModel(
         6, 2, n_epochs=2, batch_size=8, random_state=0, optimizer_kwargs=options,
-        model_name="model", save_checkpoints=True, pl_trainer_kwargs={"enable_progress_bar": False},
+        work_dir="saved", model_name="model", save_checkpoints=True, pl_trainer_kwargs={"enable_progress_bar": False},
     )
     model.fit(series[:40], val_series=series[40:])
     print("val_loss", model.trainer.callback_metrics["val_loss"].item())
-    NLinearModel.load_from_checkpoint("model").predict(2, series)
+    NLinearModel.load_from_checkpoint("model", "saved").predict(2, series)
 """
 NEURALFORECAST = """
     import sys
