@@ -14,7 +14,7 @@ FOR_CORE_TESTS := -e . cmaes hydra-core optuna-integration pytest pytest-timeout
 # Runs the command $(2) on the simulated machine $(1). The simulation needs a CPU build of torch.
 define on_simulated_gpus
 	@if $(VENV)/bin/python -c 'import sys, torch; sys.exit(torch.backends.cuda.is_built())'; then \
-		log=$$(mktemp) && trap 'rm -f $$log' EXIT && \
+		log=$$(mktemp) && trap 'rm -rf $$log $$log.use' EXIT && \
 		$(VENV)/bin/python tests/fake_gpus/run.py $(1) --log $$log -- $(2); \
 	else echo "Skipping the simulated GPUs: this torch is a CUDA build. See CONTRIBUTING.md."; fi
 endef

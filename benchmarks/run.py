@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import gc
 import io
+import itertools
 import logging
 import os
 import statistics
@@ -15,9 +16,23 @@ import optuna
 import ray
 import torch
 
-from benchmarks import calls, faults, job, late_imports, memory, searches, sleeping, state, steps, sweeps, tails
+from benchmarks import (
+    calls,
+    faults,
+    job,
+    late_imports,
+    memory,
+    packing,
+    searches,
+    sleeping,
+    state,
+    steps,
+    sweeps,
+    tails,
+)
 from lightning_tune_dp import optimize
 from lightning_tune_dp._ranks import pool
+from lightning_tune_dp._ranks.process import cards
 
 
 def medians(repeats, *arms, warm_up=True):
@@ -230,6 +245,32 @@ def long_trial(accelerator, repeats):
     show("Training stands still in its longest change, against the target", grown.longest_standstill, 1)
 
 
+def new_rank(accelerator, repeats):
+    cold, warm = (packing.seconds_to_a_new_rank(accelerator, with_a_spare=each) for each in (False, True))
+    show("From an idle device to a rank that trains on it, with a spare against without", warm, cold)
+
+
+def sharing(accelerator, repeats):
+    fixed, packed = (packing.light(accelerator, devices) for devices in (1, "auto"))
+    ratio = f"{fixed / packed:.2f} times faster"
+    show("12 trials that hardly use their device, against `devices=1`", packed, fixed, ratio=ratio)
+    fixed, packed = (packing.hindering(accelerator, devices) for devices in (1, "auto"))
+    show("12 trials that slow each other down, against `devices=1`", packed, fixed)
+
+
+def unequal_memory(accelerator, repeats):
+    if accelerator == "gpu":
+        complete = packing.complete_of_unequal_sizes(min(card.total_gb for card in cards.survey()))
+        show("Complete trials whose memory differs tenfold, against all", complete, packing.TRIALS, unit="")
+
+
+def policy(accelerator, repeats):
+    for mix, seed in itertools.product(packing.MIXES, range(repeats)):
+        ours, bound, (fixed, trials) = packing.simulated(mix, seed)
+        show(f"The policy on the {mix} mix, seed {seed}, against the bound", ours, bound)
+        show(f"The same, against the best fixed setting, {trials} on a card", ours, fixed)
+
+
 def asha(accelerator, repeats):
     fixed, grown = (tails.asha(accelerator, most) for most in (None, tails.DEVICES))
     resized = tails.asha(accelerator, None, resizing=True)
@@ -289,6 +330,10 @@ PARTS = {
         peaks,
         scaling,
         long_trial,
+        new_rank,
+        sharing,
+        unequal_memory,
+        policy,
         asha,
         wide_model,
         no_gain,

@@ -127,7 +127,7 @@ def _sleep(config, callbacks):
 
 
 def one_long_trial(accelerator, most):
-    configs = {"epochs": tune.grid_search([200, 20, 20, 20]), "quality": 0.0}
+    configs = {"epochs": tune.grid_search([65, 7, 7, 7]), "quality": 0.0}
     return _search("One long trial", _sleep, configs, accelerator, most)
 
 

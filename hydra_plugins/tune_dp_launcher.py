@@ -16,7 +16,7 @@ class TuneDPLauncherConf:
     """The options of `with_devices`."""
 
     _target_: str = "hydra_plugins.tune_dp_launcher.TuneDPLauncher"
-    devices: int = 1
+    devices: Any = "auto"
     accelerator: str = "auto"
     num_nodes: int = 1
     cpus_per_device: float = 1

@@ -117,6 +117,8 @@ def _title(search: Search, rows: Sequence[Row], seconds: float) -> str:
     for noun, is_cpu in (("card", False), ("CPU rank", True)):
         if chosen := [row for row in rows if row.card.is_cpu == is_cpu]:
             parts.append(f"{_count(len(chosen), noun)} {busy_share(chosen, seconds):.0%} busy")
+    if (most := max(row.most_at_once for row in rows)) > 1:
+        parts.append(f"up to {most} trials on a card")
     unfinished = any(trial.status is TrialStatus.UNFINISHED for trial in search.trials)
     return f"{_plain(search.folder.resolve().name, 40)}{' (unfinished)' if unfinished else ''}: {', '.join(parts)}"
 

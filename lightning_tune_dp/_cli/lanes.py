@@ -4,6 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from itertools import accumulate
 
 from lightning_tune_dp._cli.search_log import Attempt, Card, Trial
 
@@ -31,6 +32,11 @@ class Row:
     card: Card
     label: str
     bars: tuple[Bar, ...]
+
+    @property
+    def most_at_once(self) -> int:
+        changes = sorted(each for bar in self.bars for each in ((bar.attempt.start, 1), (bar.attempt.end, -1)))
+        return max(accumulate(change for _, change in changes))
 
 
 def without_pauses(trials: Sequence[Trial]) -> tuple[Sequence[Trial], list[tuple[float, float]]]:

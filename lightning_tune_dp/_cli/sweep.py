@@ -19,7 +19,7 @@ _OF_A_REQUEST = {
     "accelerator_type": (str, "Ray's name for the kind of card, such as A100"),
     "gpu_fraction": (float, "the share of each of its cards that a trial holds"),
     "gpu_memory_gb": (float, "memory that each rank needs; trials go to the cards that have it"),
-    "max_devices": (int, "let a trial borrow idle devices, up to this many in all"),
+    "max_devices": (int, "the most devices that a trial may have, with the idle ones that it borrows"),
 }
 _EXAMPLE = """\
 A range is uniform(a, b), loguniform(a, b), int(a, b) or choice(a, b, ...), in quotes:
@@ -40,7 +40,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--prune", action="store_true", help="stop a trial that is worse than the median at the same point")
     add("--seed", type=int, help="the seed of the values that are drawn")
     add("--timeout", type=float, metavar="SECONDS", help="start no trial after this time")
-    add("--devices", type=int, default=1, help="devices for each trial (default: 1)")
+    add("--devices", type=_devices, metavar="N|auto", help="devices for each trial (default: auto, the search chooses)")
     add("--accelerator", type=str.lower, choices=("auto", "gpu", "cpu"), default="auto", help="the kind of device")
     for name, (kind, summary) in _OF_A_REQUEST.items():
         add(
@@ -52,6 +52,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         )
     add("-m", dest="module", nargs=argparse.REMAINDER, help="run a module, as `python -m` does")
     add("command", nargs=argparse.REMAINDER, metavar="SCRIPT", help="the script, and its arguments")
+
+
+def _devices(text: str) -> int | str:
+    try:
+        return "auto" if text.strip().lower() == "auto" else int(text)
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"takes a whole number or auto, but got {text!r}") from None
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -88,8 +95,10 @@ def _command_in(arguments: argparse.Namespace) -> "Command":
 
 def _request_in(arguments: argparse.Namespace) -> Request:
     given = {name: value for name in _OF_A_REQUEST if (value := getattr(arguments, name)) is not None}
+    is_fixed = given.get("gpu_fraction", 1) < 1 or given.get("num_nodes", 1) > 1
+    usual = 1 if is_fixed else "auto"
     try:
-        return Request(arguments.devices, arguments.accelerator, **given)
+        return Request(usual if arguments.devices is None else arguments.devices, arguments.accelerator, **given)
     except ValueError as error:
         names = "|".join(["devices", *_OF_A_REQUEST, "accelerator"])
         as_flags = re.sub(rf"`({names})(=)?", lambda at: f"`--{at[1].replace('_', '-')}{at[2] or ''}", str(error))

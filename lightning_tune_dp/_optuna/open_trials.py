@@ -23,7 +23,7 @@ class OpenTrial:
     fields: dict[str, Any] = field(default_factory=dict)
     heartbeat: ExitStack = field(default_factory=ExitStack)
     leftovers: frozenset[str] | None = None
-    """If it has been stopped for a clash: the files that it had made."""
+    """If it has been stopped to start again: the files that it had made."""
     needs_a_new_process: bool = False
 
 

@@ -4,7 +4,7 @@ import inspect
 import os
 from collections.abc import Callable, Iterable, Sequence
 from numbers import Integral, Real
-from typing import Any
+from typing import Any, Literal
 
 import optuna
 
@@ -20,7 +20,7 @@ from lightning_tune_dp._tune.request import Request, check_count
 def optimize(
     study: optuna.Study,
     objective: Callable[[optuna.Trial], float | Sequence[float]],
-    devices: int = 1,
+    devices: int | Literal["auto"] = 1,
     *,
     n_trials: int | None = None,
     timeout: float | None = None,
@@ -39,7 +39,7 @@ def optimize(
     Args:
         study: Any Optuna study.
         objective: The function of a trial that `study.optimize` would be given.
-        devices: Devices on each of a trial's nodes.
+        devices: Devices on each of a trial's nodes, or "auto" for the search to choose, as in `with_devices`.
         n_trials: As in `study.optimize`.
         timeout: As in `study.optimize`: no trial starts later than this many seconds after the first one.
         n_jobs: The most trials to run at a time, or -1 for as many as fit.
@@ -69,7 +69,8 @@ def optimize(
     importing.refuse_to_start_others()
     if trial.current() is not None:
         raise RuntimeError("`optimize` was called inside a trial, whose devices it cannot share. Use `study.optimize`.")
-    check_count("devices", devices)
+    if callable(devices):
+        check_count("devices", devices)
     if n_jobs != -1:
         check_count("n_jobs", n_jobs)
     for name, value, kind in (("n_trials", n_trials, Integral), ("timeout", timeout, Real)):

@@ -98,8 +98,8 @@ class SlotActor:
             )
         return self._vocabulary.unwrap(self._say(Kind.QUESTION, self._vocabulary.dumps(question)))
 
-    def _run(self, job: Job, name: TrialName) -> Any:
-        with self._files.heard() if self._files else nullcontext():
+    def _run(self, job: Job, this: trial.Trial, name: TrialName) -> Any:
+        with this.on_its_seat(), self._files.heard() if self._files else nullcontext():
             value = job(stand_ins.named(name))
         try:
             self._vocabulary.dumps(value)
@@ -125,7 +125,7 @@ class SlotActor:
                     self._vocabulary = Vocabulary(job.code, stand_ins.name_of, stand_ins.named)
                     name = self._say(Kind.READY)
                     this.start(str(name.number))
-                    result = self._vocabulary.result_of(partial(self._run, job, name))
+                    result = self._vocabulary.result_of(partial(self._run, job, this, name))
                     if result.error is None:
                         trainable.comment_on(this)
                     fields = reporting.location_fields(this) | this.meters | this.progress

@@ -20,10 +20,13 @@ from lightning_tune_dp._optuna.clashes import Attempt, Clash, Clashes
 from lightning_tune_dp._optuna.messages import FILE, STOP, Kind, Message, RunAgain, TrialName, ValueOrError, Vocabulary
 from lightning_tune_dp._optuna.open_trials import OpenTrial, OpenTrials, Result, raising
 from lightning_tune_dp._optuna.slot_actor import Setting
-from lightning_tune_dp._optuna.slots import Slot
+from lightning_tune_dp._optuna.slots import OwnDevices, SharedDevices, Slot, Slots
 from lightning_tune_dp._ranks.failures import exceptions
 from lightning_tune_dp._ranks.process.process_state import ProcessState
 from lightning_tune_dp._tune import capacity
+from lightning_tune_dp._tune.packing.tenant import NeedsRoomError
+from lightning_tune_dp._tune.packing.usher import SECONDS_BETWEEN_REVIEWS
+from lightning_tune_dp._tune.plan import Plan
 from lightning_tune_dp._tune.request import Request
 
 _SECONDS_BETWEEN_MESSAGES = 60
@@ -59,15 +62,18 @@ class StudyRun:
         imports: Sequence[str] = (),
     ) -> None:
         self._study, self._request, self._trials = study, request, trials
+        self._seconds_between_fittings = SECONDS_BETWEEN_REVIEWS if request.is_automatic else 1.0
         self._trainable, code = sending.pack(objective, study, request, imports)
         self._vocabulary = Vocabulary(code, trials.name_of, trials.named)
-        self._slots: list[Slot] = []
-        self._waiting: list[Slot] = []
-        """Those that are ready, and have been kept for the next call."""
+        self._slots = Slots(self._new_slot)
         self._running: dict[Slot, _Running] = {}
         self._clashes = Clashes()
         self._to_run_again: list[OpenTrial] = []
-        self._began = self._said_at = time.monotonic()
+        self._to_run_alone: list[OpenTrial] = []
+        """Again too, on a device that they do not share."""
+        self._limits = Limits(None, None, None)
+        self._plan: Plan | None = None
+        self._began = self._said_at = self._fitted_at = time.monotonic()
         self._line, self._slot_numbers, self._called_at = "", itertools.count(), time.time()
         self._is_stopped = False
         self._false_starts = 0
@@ -75,25 +81,21 @@ class StudyRun:
 
     def to_its_end(self, limits: Limits, *, shows_progress: bool = False, keeps_slots: bool = False) -> None:
         """With `keeps_slots` it can be called again with a higher number of trials, and `let_go` must follow."""
-        self._limits, self._keeps_slots, self._slots, self._waiting = limits, keeps_slots, self._waiting, []
+        slots, self._limits, self._slots.keeps_them = self._slots, limits, keeps_slots
         self._stored, self._state, self._began = ray.put(self._trainable), ProcessState.capture(), time.monotonic()
         bar = ExitStack()
         try:
             self._fit_slots()
             self._advance = bar.enter_context(internals.progress(shows_progress, limits.trials, limits.seconds))
-            while self._slots:
-                waiting = {slot.next_message: slot for slot in self._slots}
-                ray.wait(list(waiting), timeout=1)
-                ready, _ = ray.wait(list(waiting), num_returns=len(waiting), timeout=0)
-                for slot in (waiting[each] for each in ready if waiting[each] in self._slots):
+            while slots.in_use or slots.are_awaited:
+                for slot in slots.with_a_message(self._seconds_between_fittings):
                     self._hear(slot)
-                if not ready:
+                if time.monotonic() - self._fitted_at >= self._seconds_between_fittings:
                     self._fit_slots()
                     self._say_if_kept_waiting()
         except BaseException as error:
             self._error = error
-        for slot in list(self._slots):
-            self._close(slot)
+        slots.end_call()
         self._trials.close(self._error)
         bar.close()
         if self._error is not None:
@@ -101,8 +103,7 @@ class StudyRun:
             raise self._error
 
     def let_go(self) -> None:
-        while self._waiting:
-            self._waiting.pop().close()
+        self._slots.let_go()
 
     # Slots
 
@@ -118,7 +119,7 @@ class StudyRun:
         """The clock starts anew with the first trial, so that starting the processes does not use up the time."""
         if self._limits.seconds is None or (over := time.monotonic() - self._began - self._limits.seconds) < 0:
             return False
-        is_starting = not self._trials.asked and any(slot.has_its_devices for slot in self._slots)
+        is_starting = not self._trials.asked and self._slots.have_devices
         return not (is_starting and over < _SECONDS_TO_START)
 
     @property
@@ -127,43 +128,33 @@ class StudyRun:
         return 1 if self._clashes.go_one_at_a_time or has_clashed else self._limits.at_once
 
     def _fit_slots(self) -> None:
-        """No more devices are held than there are trials for. The cluster may have grown since the last time."""
-        wanted, to_start = 0, 0.0
+        """The cluster may have grown since the last time."""
+        to_start, self._fitted_at = 0.0, time.monotonic()
         with self._holding_errors():  # a grid asks the storage
             to_start = self._trials_to_start()
         if to_start:
-            plan = capacity.plan_for(self._request, self._request.devices_for({}))
-            wanted = int(min(self._at_once or max(plan.trials_at_once, 1), len(self._running) + to_start))
+            plan = self._plan = capacity.plan_for(self._request, self._request.devices_for({}))
             if (line := plan.headline(*self._limits.tightest)) != self._line:
                 (log.info if plan.trials_at_once else log.warning)(line)
                 self._line = line
-            while len(self._slots) < wanted and self._waiting:
-                self._slots.append(self._waiting.pop())
-            while len(self._slots) < wanted:
-                node, has_neighbours = ray.get_runtime_context().get_node_id(), self._limits.at_once != 1
-                setting = Setting(plan, self._state, node, next(self._slot_numbers), has_neighbours, self._called_at)
-                self._slots.append(Slot(self._stored, setting))
-        idle = sorted((slot for slot in self._slots if slot not in self._running), key=lambda slot: slot.has_been_ready)
-        for slot in idle[: max(len(self._slots) - wanted, 0)]:
-            self._set_aside(slot)
+        if self._plan is not None:
+            fitting = math.inf if self._request.is_automatic else max(self._plan.trials_at_once, 1)
+            room = max((self._at_once or fitting) - len(self._running), 0)
+            alone = int(min(len(self._to_run_alone), room))
+            idle = [slot for slot in self._slots.in_use if slot not in self._running]
+            self._slots.fit(self._plan, idle, min(to_start, room - alone), alone)
 
-    def _set_aside(self, slot: Slot) -> None:
-        if self._keeps_slots and slot.has_its_devices:
-            self._slots.remove(slot)
-            self._waiting.append(slot)
-        else:
-            self._close(slot)
-
-    def _close(self, slot: Slot) -> None:
-        slot.close()
-        self._slots.remove(slot)
+    def _new_slot(self, plan: Plan, devices: OwnDevices | SharedDevices) -> Slot:
+        node, has_neighbours = ray.get_runtime_context().get_node_id(), self._limits.at_once != 1
+        setting = Setting(plan, self._state, node, next(self._slot_numbers), has_neighbours, self._called_at)
+        return Slot(self._stored, setting, devices)
 
     def _say_if_kept_waiting(self) -> None:
         if self._running:
             self._said_at = time.monotonic()
         elif time.monotonic() - self._said_at > _SECONDS_BETWEEN_MESSAGES:
             self._said_at = time.monotonic()
-            if self._slots and not any(slot.has_its_devices for slot in self._slots):
+            if not (self._slots.have_devices or (self._request.is_automatic and self._request.gpu_memory_gb)):
                 log.warning(
                     "Waiting for devices: others hold what a trial needs. `ray status` shows the cluster's use."
                 )
@@ -204,17 +195,19 @@ class StudyRun:
 
     def _start_trial(self, slot: Slot, message: Message) -> None:
         is_used, slot.has_been_ready, self._false_starts = slot.has_been_ready, True, 0
-        if not self._trials_to_start() or len(self._running) >= (self._at_once or math.inf):
-            self._set_aside(slot)
+        again = self._to_run_alone if slot.devices.is_exclusive else self._to_run_again
+        has_work = bool(again) if slot.devices.is_exclusive else self._trials_to_start()
+        if is_used and (not slot.devices.take_another_trial() or (again and again[0].needs_a_new_process)):
+            self._slots.close(slot)
             return
-        if is_used and self._to_run_again and self._to_run_again[0].needs_a_new_process:
-            self._close(slot)
+        if not has_work or len(self._running) >= (self._at_once or math.inf):
+            self._slots.set_aside(slot)
             return
         if not self._trials.asked:
             self._began = time.monotonic()
         if not self._running:
             self._trials.tidy_up()
-        opened = self._to_run_again.pop(0) if self._to_run_again else self._trials.ask()
+        opened = again.pop(0) if again else self._trials.ask()
         self._clashes.clear_away(number := opened.trial.number, opened.leftovers or ())
         opened.fields = message.fields | dict.fromkeys(("ranks/started_at", "ranks/working_from"), time.time())
         self._running[slot] = _Running(opened, self._clashes.begin(number))
@@ -241,21 +234,24 @@ class StudyRun:
     def _take_result(self, slot: Slot, message: Message) -> None:
         result: ValueOrError = pickle.loads(message.body)
         running, failure = self._running.get(slot), result.error
-        if message.is_last or (failure is not None and (running is None or exceptions.spoils_cuda(failure.summary))):
-            self._close(slot)
+        error = None if failure is None else failure.bare(self._vocabulary.loads)
+        is_spoilt = failure is not None and (running is None or exceptions.spoils_cuda(failure.summary))
+        if message.is_last or is_spoilt or isinstance(error, NeedsRoomError):
+            self._slots.close(slot)
         else:
             slot.answer(None)
-        error = None if failure is None else failure.bare(self._vocabulary.loads)
         if running is not None and error is not None:
             self._clashes.note_error(running.attempt, error)
             running.opened.needs_a_new_process = message.is_last and isinstance(error, RunAgain)
         self._conclude(slot, partial(self._vocabulary.unwrap, result), message.created, error)
 
     def _lose(self, slot: Slot, cause: Exception) -> None:
-        self._close(slot)
+        self._slots.close(slot)
         self._false_starts += slot not in self._running
         if slot in self._running or self._false_starts >= _MOST_FALSE_STARTS:
-            error = exceptions.ProcessDiedError.of("the trial")
+            error: Exception = exceptions.ProcessDiedError.of("the trial")
+            if isinstance(cause, ray.exceptions.OutOfMemoryError) and slot in self._running and slot.is_shared:
+                error = NeedsRoomError("Ray has ended a trial for the host's memory. It starts again.")
             error.__cause__ = cause
             self._conclude(slot, partial(raising, error), frozenset(), error)
 
@@ -263,11 +259,15 @@ class StudyRun:
 
     def _conclude(self, slot: Slot, result: Result, created: frozenset[str], error: BaseException | None) -> None:
         if slot not in self._running:
-            self._to_run_again.clear()  # no process can be had for them
+            self._to_run_again, self._to_run_alone = [], []  # no process can be had for them
             result()  # the error that kept it from getting ready
         opened, attempt = self._running.pop(slot)
         self._clashes.end(attempt, is_complete=error is None)
-        if attempt.clash or isinstance(error, RunAgain):
+        if isinstance(error, NeedsRoomError) and not attempt.clash:
+            log.info(error)
+            opened.leftovers = created
+            self._to_run_alone.append(opened)
+        elif attempt.clash or isinstance(error, RunAgain):
             opened.leftovers = created if attempt.clash else None
             self._to_run_again.append(opened)
         else:

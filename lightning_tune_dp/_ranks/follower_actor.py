@@ -67,6 +67,22 @@ class FollowerActor:
             devices.take_card(rank)  # first, in case a module uses CUDA as it is imported
             importing.ahead_of_need(["lightning_tune_dp._ranks.follower", *modules])
 
+    def stand_by(self, state: ProcessState, libraries: list[str]) -> None:
+        """Import without starting CUDA, which reads the mask only once."""
+        without_cuda = environment.changed({"PYTORCH_NVML_BASED_CUDA_CHECK": "1"})
+        with state.adopted(same_machine=True), without_cuda, importing.quickly():
+            importing.ahead_of_need(["lightning_tune_dp._ranks.follower", *libraries])
+
+    def take_over(self, rank: Rank, state: ProcessState, modules: list[str], first_ranks_card: str | None) -> None:
+        """After `stand_by`, once it has a device. Fails if a library has started CUDA all the same."""
+        if rank.device.mask is not None:
+            from lightning_tune_dp._ranks.process import devices
+
+            environment.write({environment.MASK: rank.device.mask})
+            if devices.this_process(rank.index, devices.to_torch(rank.device)).uuid == first_ranks_card:
+                raise RuntimeError("This process is bound to the card of rank 0.")
+        self.warm_up(rank, state, modules)
+
     def take_part(self, invitation: "Invitation") -> None:
         import torch
 

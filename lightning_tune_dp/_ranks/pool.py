@@ -8,16 +8,18 @@ import os
 import sys
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum, auto
+from functools import partial
 from typing import Any, TypeVar
 
 import psutil
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
 
+from lightning_tune_dp._ranks import call
 from lightning_tune_dp._ranks.follower_actor import FollowerActor
-from lightning_tune_dp._ranks.process import environment
+from lightning_tune_dp._ranks.process import environment, ownership
 from lightning_tune_dp._ranks.process.layout import Layout, Rank
 from lightning_tune_dp._ranks.process.process_state import ProcessState
 
@@ -44,14 +46,18 @@ class _Follower:
     process: psutil.Process | None = None
     """Once it is known, on this machine."""
     is_warm: bool = False
+    start_cold: Callable[[], "_Follower"] | None = None
+    """For one that was a spare."""
     last_order: Any = None
     """Ray would print the error of an answer that nobody holds."""
 
 
 _followers: dict[int, _Follower] = {}
+_spares: dict[int, _Follower] = {}
+"""For ranks that a growing trial may get. They have imported its libraries, and have no device yet."""
 
 
-def followers_for(layout: Layout, preload: list[str] | None = None) -> dict[int, Any]:
+def followers_for(layout: Layout, preload: list[str] | None = None, *, has_borrowed: bool = False) -> dict[int, Any]:
     """The actor of each rank from 1 on. Starts those that are missing, and does not wait for them."""
     context = ray.get_runtime_context()
     masks: dict[int, Any] = {0: environment.read(environment.MASKS)}
@@ -66,12 +72,42 @@ def followers_for(layout: Layout, preload: list[str] | None = None) -> dict[int,
             masks[rank.node_rank] = followers[rank.index - rank.local_rank].masks.remote()
         if rank.index not in _followers:
             own = masks.get(rank.node_rank, {} if node.gpus_to_claim else {environment.MASK: ""})
-            actor = _start(rank, own)
-            pid, modules = actor.ask.remote(os.getpid), _heavy_modules() if preload is None else preload
-            warmed_up = actor.warm_up.remote(rank, ProcessState.capture(), modules)
-            _followers[rank.index] = _Follower(circumstances, actor, pid, warmed_up, is_here=node.remote_id is None)
+            modules = _heavy_modules() if preload is None else preload
+            start_cold = partial(_start_cold, rank, circumstances, own, modules)
+            if has_borrowed and (spare := _spares.pop(rank.index, None)):
+                card = (this_call := call.current()) and this_call.process.uuid
+                answer = spare.actor.take_over.remote(rank, ProcessState.capture(), modules, card)
+                _followers[rank.index] = replace(
+                    spare, circumstances=circumstances, warmed_up=answer, start_cold=start_cold
+                )
+            else:
+                _followers[rank.index] = start_cold()
         followers[rank.index] = _followers[rank.index].actor
     return followers
+
+
+def _start_cold(rank: Rank, circumstances: object, masks: Any, modules: list[str]) -> _Follower:
+    actor = _start(rank, masks)
+    pid, warmed_up = actor.ask.remote(os.getpid), actor.warm_up.remote(rank, ProcessState.capture(), modules)
+    return _Follower(circumstances, actor, pid, warmed_up, is_here=rank.node.remote_id is None)
+
+
+def start_spare(beside: Rank, rank: int, modules: list[str]) -> None:
+    """The user's own modules are left out, since they may use CUDA as they are imported, or change between trials."""
+    libraries = [name for name in modules if (module := sys.modules.get(name)) and not ownership.is_users(module)]
+    actor = _start(replace(beside, index=rank), environment.read(environment.MASKS))
+    pid, warmed_up = actor.ask.remote(os.getpid), actor.stand_by.remote(ProcessState.capture(), libraries)
+    _spares[rank] = _Follower(None, actor, pid, warmed_up, is_here=True)
+
+
+def spares() -> dict[int, bool]:
+    """Whether each has done its imports."""
+    return {rank: bool(ray.wait([each.warmed_up], timeout=0)[0]) for rank, each in _spares.items()}
+
+
+def dismiss_spares() -> None:
+    while _spares:
+        ray.kill(_spares.popitem()[1].actor)
 
 
 def stage_of(rank: int) -> Stage:
@@ -87,7 +123,11 @@ def has_warmed_up(rank: int) -> bool | None:
     with suppress(ray.exceptions.RayError):
         ray.get(answer)
         return True
-    return False
+    if (start_cold := _followers[rank].start_cold) is None:
+        return False
+    dismiss(rank)
+    _followers[rank] = start_cold()
+    return None
 
 
 def process_of(rank: int) -> psutil.Process | None:

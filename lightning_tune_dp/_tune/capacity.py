@@ -26,6 +26,10 @@ def plan_for(request: Request, devices: int) -> Plan:
     """Raises ValueError if the cluster has no room for such a trial, and cannot grow to have any."""
     nodes = live_nodes()
     plan = Plan(request, devices, list(nodes.values()))
+    if request.is_automatic and plan.on_gpu:  # cores are measured, so they must not keep a card empty
+        for_each = (each.get("CPU", 0) / each["GPU"] for each in nodes.values() if each.get("GPU"))
+        cpus = max(int(100 * min([request.cpus_per_device, *for_each])), 1) / 100
+        plan = replace(plan, request=replace(request, cpus_per_device=cpus))
     if request.leases_cards and not request.accelerator_type and not any(each.get("GPU") for each in nodes.values()):
         future = _future_nodes(nodes)
         if future is None or any(each.get("GPU") for each in future):  # the trial's CPUs alone would fit on the head
@@ -38,7 +42,7 @@ def plan_for(request: Request, devices: int) -> Plan:
         future = _future_nodes(nodes)
         if future is not None and not replace(plan, nodes=[*plan.nodes, *future]).trials_at_once:
             raise ValueError(plan.shortfall())
-    elif plan.leases_cards and (request.gpu_memory_gb is not None or plan.is_short_of_cpus):
+    elif plan.on_gpu and (request.gpu_memory_gb is not None or (plan.leases_cards and plan.is_short_of_cpus)):
         with_cards = [node for node, resources in nodes.items() if resources.get("GPU") and plan.suits(resources)]
         sizes = [card.total_gb for node in with_cards for card in _ask(node, cards.survey)]
         if request.gpu_memory_gb is not None:

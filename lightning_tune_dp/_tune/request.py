@@ -14,7 +14,7 @@ SHORTEST_TIMEOUT, LONGEST_TIMEOUT = timedelta(milliseconds=1), timedelta(days=36
 
 @dataclass(frozen=True)
 class Request:
-    devices: int | Callable[[Config], int]
+    devices: int | str | Callable[[Config], int]
     accelerator: str = "auto"
     num_nodes: int = 1
     cpus_per_device: float = 1
@@ -24,7 +24,7 @@ class Request:
     max_devices: int | None = None
 
     def __post_init__(self) -> None:
-        if not callable(self.devices):
+        if not (callable(self.devices) or self.is_automatic):
             check_count("devices", self.devices)
         check_count("num_nodes", self.num_nodes)
         _check_amount("cpus_per_device", self.cpus_per_device, "above 0", "1")
@@ -41,10 +41,16 @@ class Request:
                 f"`accelerator_type` must be Ray's name for a kind of card, but got {self.accelerator_type!r}. Pass, "
                 'for example, `accelerator_type="A100"`.'
             )
-        if self.accelerator == "cpu" and (self.leases_cards or self.accelerator_type):
+        if self.accelerator == "cpu" and (self.gpu_fraction < 1 or self.gpu_memory_gb or self.accelerator_type):
             raise ValueError(
                 '`gpu_fraction`, `gpu_memory_gb` and `accelerator_type` are about GPUs, but got `accelerator="cpu"`. '
                 'Leave them out, or pass `accelerator="gpu"`.'
+            )
+        if self.is_automatic and (self.gpu_fraction < 1 or self.num_nodes > 1):
+            given = f"gpu_fraction={self.gpu_fraction:g}" if self.gpu_fraction < 1 else f"num_nodes={self.num_nodes}"
+            raise ValueError(
+                f"With `devices=auto` the search chooses how much of one node a trial gets, but got `{given}`. Leave "
+                "that out, or pass a number such as `devices=1`."
             )
         if self.leases_cards and self.num_nodes > 1:
             raise ValueError(
@@ -57,7 +63,7 @@ class Request:
 
     def _check_growth(self, most: int) -> None:
         check_count("max_devices", most)
-        if not callable(self.devices) and most < self.devices:
+        if isinstance(self.devices, Integral) and most < int(self.devices):
             raise ValueError(
                 f"A trial starts on `devices={self.devices}` and may grow from there, but got `max_devices={most}`. "
                 f"Pass {self.devices} or more."
@@ -74,9 +80,13 @@ class Request:
             )
 
     @property
+    def is_automatic(self) -> bool:
+        return isinstance(self.devices, str) and self.devices.strip().lower() == "auto"
+
+    @property
     def leases_cards(self) -> bool:
         """Ray can neither spread shares over cards nor see other people's memory, so then we choose the cards."""
-        return self.gpu_fraction < 1 or self.gpu_memory_gb is not None
+        return not self.is_automatic and (self.gpu_fraction < 1 or self.gpu_memory_gb is not None)
 
     def wants_gpus(self, nodes: Iterable[Mapping[str, float]]) -> bool:
         if self.accelerator == "auto":
@@ -85,7 +95,7 @@ class Request:
 
     def devices_for(self, config: Config) -> int:
         if not callable(self.devices):
-            return int(self.devices)
+            return 1 if self.is_automatic else int(self.devices)
         devices = self.devices(config)
         check_count("devices", devices, source=" from the function of the config")
         return int(devices)

@@ -15,6 +15,7 @@ from lightning_tune_dp._tune.request import Request
 Bundle = Mapping[str, float]
 REFUSED: Bundle = {"CPU": 0.0001}
 """For a trial that asks for more than the cluster has. It starts only to raise that error."""
+_ANY_NUMBER = 1024
 
 
 def bundle_for(request: Request, devices: int, *, takes_gpus: bool) -> dict[str, float]:
@@ -41,6 +42,8 @@ class Reservation:
     fixes_devices: bool
     """False for a plain reservation of CPUs, which may as well be meant for threads or loader workers."""
     max_devices: int = 0
+    is_automatic: bool = False
+    """Then the user has not asked for growth, so it may neither fail a trial nor change its random numbers."""
 
     @classmethod
     def read(
@@ -56,8 +59,9 @@ class Reservation:
                 remote_id = None if machines.get(index) == machines.get(0) else machines[index]
                 holdings.append(Holding(index, max(devices, 1), cpus, gpus, remote_id))
         fraction = request.gpu_fraction if request and leased else 1.0
-        most = int((request and request.max_devices) or 0)
-        return cls(tuple(holdings), from_ray or leased, fraction, from_ray or request is not None, most)
+        is_automatic = request is not None and request.is_automatic
+        most = int((request and request.max_devices) or (_ANY_NUMBER if is_automatic else 0))
+        return cls(tuple(holdings), from_ray or leased, fraction, from_ray or request is not None, most, is_automatic)
 
     @property
     def devices(self) -> int:

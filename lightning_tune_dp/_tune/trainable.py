@@ -16,6 +16,7 @@ from lightning_tune_dp._ranks.process import environment, importing
 from lightning_tune_dp._tune import leases, trial
 from lightning_tune_dp._tune.early_imports import ImportNoter
 from lightning_tune_dp._tune.ledger import Need
+from lightning_tune_dp._tune.packing import tenant
 from lightning_tune_dp._tune.request import Request
 
 
@@ -62,6 +63,10 @@ class Trainable:
             leases.acquire(Need(this.reservation.devices, self.request.gpu_fraction, self.request.gpu_memory_gb))
             this.started_at = time.time()
         variables = environment.without_outer_job()
+        if self.request.is_automatic:
+            this.tenant = tenant.of_this_process()
+            if (threads := int(this.reservation.holdings[0].cpus)) > 1:  # Ray counts only what the actor itself holds
+                variables["OMP_NUM_THREADS"] = str(threads)
         if not this.reservation.holds_gpus:
             variables[environment.MASK] = ""
         with environment.changed(variables):

@@ -14,6 +14,7 @@ import ray
 
 from lightning_tune_dp._log import count, log
 from lightning_tune_dp._ranks.internals import ray_internals
+from lightning_tune_dp._tune.packing.tenant import Tenant
 from lightning_tune_dp._tune.request import Request
 from lightning_tune_dp._tune.reservation import Bundle, Reservation
 
@@ -63,6 +64,9 @@ class Trial:
     shares_files_in: str = ""
     """The call of `optimize` whose trials run side by side with this one, in one directory."""
     say: Callable[[str], None] = log.info
+    tenant: Tenant | None = None
+    """Under `devices="auto"`."""
+    obstacle_to_growth: str = ""
     meters: dict[str, float] = field(default_factory=dict)
     """The result fields of memory and speed, over all of its calls."""
     progress: dict[str, Any] = field(default_factory=dict)
@@ -94,6 +98,10 @@ class Trial:
     def start(self, name: str) -> None:
         """Under `optimize`, the process is ready before the study has a trial for it."""
         self.id, self.started_at = name, time.time()
+
+    def on_its_seat(self) -> AbstractContextManager[None]:
+        """Around the user's function."""
+        return self.tenant.running(self.id) if self.tenant else nullcontext()
 
     def note_report(self, model: Any, names: set[str]) -> None:
         last_model, last_names = self.last_fit

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, TypeVar
 
 import psutil
@@ -10,6 +10,7 @@ import psutil
 from lightning_tune_dp._log import log
 from lightning_tune_dp._ranks.internals import ray_internals
 from lightning_tune_dp._tune import capacity, lost_checkpoints, reservation, trial
+from lightning_tune_dp._tune.packing.tenant import Tenant
 from lightning_tune_dp._tune.request import Config, Request
 from lightning_tune_dp._tune.trainable import Trainable
 
@@ -24,7 +25,7 @@ def running(trainable: Trainable, config: Config) -> Iterator[Callable[..., Any]
     this, is_cold = _begin(trainable.request, config), trainable.is_cold
     trainable.adopt_log_level()
     lost_checkpoints.catch_up(this)
-    with trainable.ready_for(this) as function:
+    with trainable.ready_for(this) as function, this.on_its_seat(), _judging_results(this.tenant):
         began = time.time()
 
         def comment() -> None:
@@ -40,6 +41,20 @@ def running(trainable: Trainable, config: Config) -> Iterator[Callable[..., Any]
             raise
         comment()
         _warn_of_the_last_fold(this)
+
+
+def _judging_results(tenant: Tenant | None) -> AbstractContextManager[None]:
+    if tenant is None:
+        return nullcontext()
+
+    def judged(report: Callable[..., None], metrics: Any, checkpoint: Any = None, **options: Any) -> None:
+        tenant.judge(None)
+        is_ours = trial.note_in(checkpoint) is not None  # the function may never load one of its own
+        report(metrics, checkpoint=checkpoint, **options)
+        if is_ours:
+            tenant.note_checkpoint()
+
+    return ray_internals.report_seam().wrapped(judged)
 
 
 def ending_with(result: T) -> T:
@@ -72,7 +87,11 @@ def _comment_on_start_up(trainable: Trainable, this: trial.Trial, cold_until: fl
     # Ray starts some workers ahead of need, so a process may be much older than its trial.
     start_up = min(cold_until - psutil.Process().create_time(), cold_until - this.started_at + 3)
     work = time.time() - cold_until
-    if start_up > work and _more_cold_starts_than_slots(trainable, this.reservation.holdings[0].devices):
+    if (
+        start_up > work
+        and this.tenant is None
+        and _more_cold_starts_than_slots(trainable, this.reservation.holdings[0].devices)
+    ):
         log.info(
             "Starting a trial took %.0f s and running it %.1f s. Pass `reuse_actors=True` to `tune.TuneConfig` to "
             "start the processes only once.",

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
 from ray import tune
 
@@ -10,6 +10,7 @@ from lightning_tune_dp._log import log
 from lightning_tune_dp._ranks.internals import ray_internals, tune_internals
 from lightning_tune_dp._ranks.process import importing
 from lightning_tune_dp._tune import capacity, reservation, tune_trial
+from lightning_tune_dp._tune.packing import for_tune
 from lightning_tune_dp._tune.request import Config, Request
 from lightning_tune_dp._tune.trainable import Trainable
 
@@ -18,7 +19,7 @@ _announced: set[tuple[str, str]] = set()
 
 def with_devices(
     trainable: Callable[..., Any],
-    devices: int | Callable[[Config], int],
+    devices: int | Literal["auto"] | Callable[[Config], int],
     *,
     accelerator: str = "auto",
     num_nodes: int = 1,
@@ -35,7 +36,8 @@ def with_devices(
 
     Args:
         trainable: The function of the config that Tune would otherwise be given. It is not modified.
-        devices: Devices on each node: a number, or a function of the config.
+        devices: Devices on each node: a number, or a function of the config. With "auto" the search chooses: several
+            trials on a card while that is faster, and more cards for a trial while they stand idle.
         accelerator: "gpu", "cpu", or "auto" for GPUs if the cluster has any.
         num_nodes: The number of nodes that one trial spans.
         cpus_per_device: CPUs reserved for each rank, for its threads and its loader workers.
@@ -84,7 +86,8 @@ def with_devices(
 
 def _reserve(trainable: Trainable, config: Config) -> tune.PlacementGroupFactory:
     importing.refuse_to_start_others()
-    tune_internals.mend_the_calling_search()
+    if (search := tune_internals.calling_search()) is not None:
+        tune_internals.mend(search)
     request = trainable.request
     try:
         plan = capacity.plan_for(request, request.devices_for(config))
@@ -97,4 +100,7 @@ def _reserve(trainable: Trainable, config: Config) -> tune.PlacementGroupFactory
     if (trainable.search, line) not in _announced:
         _announced.add((trainable.search, line))
         (log.info if plan.trials_at_once else log.warning)(line)
-    return tune.PlacementGroupFactory([plan.bundle] * request.num_nodes, strategy="STRICT_SPREAD")
+    resources = tune.PlacementGroupFactory([plan.bundle] * request.num_nodes, strategy="STRICT_SPREAD")
+    if request.is_automatic and search is not None:
+        for_tune.seat_trials_of(search, resources, request.gpu_memory_gb)
+    return resources

@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import shutil
 import subprocess
 import tempfile
 import zlib
@@ -71,6 +72,7 @@ def main():
             "LD_LIBRARY_PATH": in_front(nvml_directory(), "LD_LIBRARY_PATH"),
         }
         options.log.write_bytes(b"")
+        shutil.rmtree(f"{options.log}.use", ignore_errors=True)
         os.execvpe(options.command[0], options.command, environment)
     except (OSError, subprocess.CalledProcessError) as problem:
         cli.exit(1, f"{cli.prog}: could not start {options.command[0]}: {problem}\n")

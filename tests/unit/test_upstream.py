@@ -107,8 +107,10 @@ OF_THE_OTHERS = {
     "ray.experimental.internal_kv": "_internal_kv_del _internal_kv_get _internal_kv_list _internal_kv_put",
     "ray.train._internal.storage.StorageContext": "_update_checkpoint_index",
     "ray.train._internal.session": "_TrainingResult",
-    "controller": "_actor_to_trial _callbacks _on_saving_result _resetting_trials _started_actors",
-    "controller._actor_manager": "_actor_task_failed",
+    "controller": "_actor_cache _actor_to_trial _callbacks _on_saving_result _resetting_trials _schedule_trial_stop "
+    "_schedule_trial_train _set_trial_status _started_actors",
+    "controller._actor_manager": "_actor_task_failed _actor_task_resolved _live_actors_to_ray_actors_resources "
+    "_resource_manager",
     "task": "_on_error _tracked_actor",
     "sys": "_current_frames",
     "trial": "_trial_id",

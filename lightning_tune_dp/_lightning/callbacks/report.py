@@ -109,7 +109,10 @@ class TuneReportCallback(Callback):
         self._forget_call()
         this_trial = trial.current()
         may_have_others = trainer.world_size > 1 or (stage == "fit" and this_trial and this_trial.reservation.may_grow)
-        if may_have_others and (hooks := sorted(_ON_ONE_RANK.intersection(self._on))):
+        hooks = sorted(_ON_ONE_RANK.intersection(self._on))
+        if hooks and this_trial and this_trial.reservation.is_automatic:
+            this_trial.obstacle_to_growth = f"a report with `on={hooks[0]!r}` needs each batch on every rank."
+        elif hooks and may_have_others:
             raise ValueError(
                 f"Got `on={hooks[0]!r}`, but each such batch runs on only one of the ranks, and "
                 f'a report needs all. Pass `on="{hooks[0].partition("_")[0]}_end"`.'

@@ -42,6 +42,7 @@ class PassLoader(loaders.IndexedLoader):
         super().__init__(original, call, noise, piece_loading)
         self.lists_samples = original.batch_sampler is not None or isinstance(original.sampler, BatchSampler)
         self.largest_batch = 1
+        self.latest_indices: Any = None
         self.name = f"loader {call.channel.new_topic()}"
         self.next_pass: Rest | None = None
         self.this_pass: Rest | None = None
@@ -74,7 +75,8 @@ class PassLoader(loaders.IndexedLoader):
         return self._drawing_for_all(indices) if is_for_all else indices
 
     def _note(self, batch: Any) -> Any:
-        self._untrained.append(copy.copy(batch))
+        self.latest_indices = copy.copy(batch)
+        self._untrained.append(self.latest_indices)
         if self.lists_samples and hasattr(batch, "__len__"):
             self.largest_batch = max(self.largest_batch, len(batch))
         return batch

@@ -7,8 +7,9 @@ WHOLE = 2**62
 
 
 class PieceSize:
-    def __init__(self, micro_batch_size: int | str, found: dict[str, int]) -> None:
-        """`found` is the strategy's, and outlasts the call."""
+    def __init__(self, micro_batch_size: int | str, found: dict[str, int], *, is_imposed: bool = False) -> None:
+        """`found` is the strategy's, and outlasts the call. Imposed pieces must not change the answer."""
+        self.is_imposed = is_imposed
         self.is_automatic = micro_batch_size == "auto"
         self.found = found
         self.largest = 0

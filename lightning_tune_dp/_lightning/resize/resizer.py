@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from contextvars import ContextVar
 from typing import Any
 
@@ -70,9 +70,11 @@ class Resizer:
             raise _Leaving
         if self._borrower is None or boundary.wants_to_regroup:
             return advance(fetcher)
-        start = time.perf_counter()
-        advance(fetcher)
-        if self._borrower.is_measuring and call.device.type == "cuda":
-            torch.cuda.synchronize()
-        boundary.wants_to_regroup = self._borrower.wants_a_change(self._fit, time.perf_counter() - start)
+        with self._fit.looking_for_draws() if self._borrower.is_measuring else nullcontext():
+            start = time.perf_counter()
+            advance(fetcher)
+            if self._borrower.is_measuring and call.device.type == "cuda":
+                torch.cuda.synchronize()
+            seconds = time.perf_counter() - start
+        boundary.wants_to_regroup = self._borrower.wants_a_change(self._fit, seconds)
         return None

@@ -2,6 +2,7 @@
 
 import math
 import sys
+from contextlib import AbstractContextManager, nullcontext
 
 import torch
 
@@ -10,10 +11,12 @@ from lightning_tune_dp._lightning.data.passes import PassLoader
 from lightning_tune_dp._lightning.internals import data as lightning_data
 from lightning_tune_dp._lightning.internals.position import Position
 from lightning_tune_dp._lightning.internals.sending import callbacks_of
+from lightning_tune_dp._lightning.resize.draws import Draws
 from lightning_tune_dp._lightning.step.rank_run import RankRun
 from lightning_tune_dp._ranks.internals import torch_internals
 from lightning_tune_dp._ranks.process import cards
 from lightning_tune_dp._ranks.transport import unpicklable
+from lightning_tune_dp._tune import trial
 from lightning_tune_dp._tune.growth.borrower import CannotGrowError
 
 _LATE_IMPORTS = ("torch.", "torchmetrics.", "lightning_tune_dp._lightning.")
@@ -23,7 +26,12 @@ _LATE_IMPORTS = ("torch.", "torchmetrics.", "lightning_tune_dp._lightning.")
 class RunningFit:
     def __init__(self, run: RankRun) -> None:
         self._run, self._parts, self._trainer = run, run.parts, run.parts.trainer
-        self._position = Position(self._trainer)
+        self._position, self._draws, this = Position(self._trainer), Draws(run.parts), trial.current()
+        has_fixed_pieces = run.parts.piece_size is not None and not run.parts.piece_size.is_automatic
+        self._must_not_draw = this is not None and this.reservation.is_automatic and not has_fixed_pieces
+
+    def looking_for_draws(self) -> AbstractContextManager[None]:
+        return self._draws.watched() if self._must_not_draw else nullcontext()
 
     @property
     def step(self) -> int:
@@ -81,6 +89,8 @@ class RunningFit:
 
     def _obstacle(self) -> str:
         parts, strategy = self._parts, self._trainer.strategy
+        if (this := trial.current()) and this.obstacle_to_growth:
+            return this.obstacle_to_growth
         if not self._run.loading.may_deal:
             return "with `use_distributed_sampler=False` each new rank would add to the batch."
         for loader in lightning_data.loaders_of(self._trainer.fit_loop):
@@ -97,6 +107,11 @@ class RunningFit:
             )
         if strategy.has_communication_hook:  # type: ignore[attr-defined]
             return "a `ddp_comm_hook` would make the result depend on when the trial grew."
+        if self._must_not_draw and self._draws.are_there_any():
+            return (
+                "its steps draw random numbers, as dropout does, and would draw others on more devices. With a number "
+                "as `micro_batch_size` they draw the same."
+            )
         own = next((card for card in cards.survey() if card.uuid == parts.call.process.uuid), None)
         if own and parts.call.world_size == 1 and own.free_gb < (needed := self._gb_for_joining() + cards.CONTEXT_GB):
             return (

@@ -41,6 +41,7 @@ class Parts:
         self.trainer, self.call, self.channel = trainer, call, call.channel
         self.split_batches, self.sharded, self.may_grow = split_batches, sharded, may_grow
         self.piece_size, self.loss_weight = piece_size, loss_weight
+        self.has_imposed_pieces = piece_size is not None and piece_size.is_imposed
         self.divides = call.world_size > 1 or piece_size is not None
         """Otherwise Lightning runs as it does on one device."""
         self.needs_every_rank = sharded and call.world_size > 1

@@ -6,11 +6,17 @@ import torch
 
 from lightning_tune_dp._lightning.data.piece_size import WHOLE
 from lightning_tune_dp._lightning.effects.reach import Reach
+from lightning_tune_dp._lightning.step import batch_norm
 from lightning_tune_dp._lightning.step.parts import Parts
 from lightning_tune_dp._ranks.failures import memory
+from lightning_tune_dp._tune import trial
 
 SHARDED = "the other ranks are waiting for this one's shards"
 TOO_LATE = "an optimizer has already stepped"
+_CHANGES_BATCH_NORM = (
+    "The trial does not go on in pieces by itself, since BatchNorm would then see one piece at a time. If that is "
+    'acceptable, pass `micro_batch_size="auto"`.'
+)
 _PLANS = {
     "train": "train",
     "test": "test",
@@ -36,11 +42,23 @@ def smaller_size(error: Exception, parts: Parts, samples: int, obstacle: str, *,
         parts.no_way_out = not_even(parts, least)
     elif not parts.piece_size.is_automatic or size is None:
         parts.no_way_out = f'Pass a smaller `micro_batch_size`, such as {size or smallest}, or "auto".'
+    elif parts.has_imposed_pieces and _has_batch_norm(parts):
+        parts.no_way_out = _CHANGES_BATCH_NORM
     elif obstacle:
         parts.no_way_out = f"The step cannot be run again, because {obstacle}. Pass `micro_batch_size={size}` or less."
     else:
         return size
     raise error
+
+
+def _has_batch_norm(parts: Parts) -> bool:
+    return bool(batch_norm.layers_among(parts.trainer.lightning_module.modules()))
+
+
+def leave_if_cramped() -> None:
+    """Before pieces, or the user's own `except`, make the trial's result depend on its neighbours."""
+    if (this := trial.current()) and this.tenant:
+        this.tenant.leave_if_cramped()
 
 
 def needs_the_whole(cause: str) -> str:
@@ -111,7 +129,11 @@ def explain(error: Exception, parts: Parts) -> None:
     """Add to an out-of-memory error that ends the call where it happened, and what would help."""
     if not memory.ran_out(error):
         return
+    leave_if_cramped()
     stage, batch = parts.trainer.state.stage, parts.call.meter.batch_size
+    if (this := trial.current()) and this.tenant and parts.piece_size is None and not parts.sharded and stage:
+        parts.no_way_out = _CHANGES_BATCH_NORM if _has_batch_norm(parts) else ""
+        this.tenant.pieces_might_help = not (parts.no_way_out or parts.call.builds_its_own_model)
     if stage is None or (stage == "train" and batch is None):
         where, in_evaluation = "", False
     else:

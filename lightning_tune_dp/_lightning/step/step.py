@@ -290,10 +290,11 @@ class Step:
         if memory.is_of_nccl(error):
             raise error
         if memory.ran_out(error):
+            shortage.leave_if_cramped()
             obstacle = shortage.SHARDED if parts.needs_every_rank else "" if self._can_go_back else shortage.TOO_LATE
             if not is_divided and self._is_beyond_its_calls(error):
                 can_be_cut = not (obstacle or self._obstacle() or self._batch.why_it_cannot_be_cut)
-                if self._is_auto and can_be_cut and not self._plan.runs_in_sequence:
+                if self._is_auto and can_be_cut and not (self._plan.runs_in_sequence or parts.has_imposed_pieces):
                     return Trouble(smaller_size=self._size, is_too_large_as_a_whole=True)
                 parts.no_way_out = shortage.needs_the_whole(self._batch.why_it_cannot_be_cut or self._plan.cause)
                 raise error

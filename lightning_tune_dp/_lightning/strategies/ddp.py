@@ -71,6 +71,7 @@ class TuneDDPStrategy(StrategyHooks, DDPStrategy):
     """For a script that was written for so many devices, and runs on another number."""
     micro_batch_size: int | Literal["auto"] | None = None  # here too, since the Trainers of format 1 lack them
     loss_weight: LossWeight | None = None
+    has_imposed_pieces = False
     _found_sizes: dict[str, int] = {}  # noqa: RUF012
 
     def __init__(
@@ -191,7 +192,7 @@ class TuneDDPStrategy(StrategyHooks, DDPStrategy):
     @contextmanager
     def taking_part(self, trainer: Trainer, this_call: call.Call, *, may_grow: bool) -> Iterator[RankRun]:
         size, self._found_sizes = self.micro_batch_size, dict(self._found_sizes)
-        piece_size = None if size is None else PieceSize(size, self._found_sizes)
+        piece_size = None if size is None else PieceSize(size, self._found_sizes, is_imposed=self.has_imposed_pieces)
         options = {"split_batches": self.split_batches, "sharded": self.shards, "may_grow": may_grow}
         run = RankRun(Parts(trainer, this_call, piece_size=piece_size, loss_weight=self.loss_weight, **options))
         self._run, self._announced, this_call.has_trainer = run, False, True
@@ -207,6 +208,11 @@ class TuneDDPStrategy(StrategyHooks, DDPStrategy):
             self._run, this_call.has_trainer = None, False
             if may_grow:
                 self.parallel_devices = own_devices
+
+    def impose_pieces(self) -> None:
+        """For a trial that has run out of memory under `devices="auto"`."""
+        if self.micro_batch_size is None and not self.shards:
+            self.micro_batch_size, self.has_imposed_pieces = "auto", True
 
     def join_in_mid_fit(self) -> None:
         """In the place of `setup`. The model is on its device, and has its optimizers."""

@@ -18,6 +18,8 @@ def borrower_for(trainer: Trainer, layout: Layout) -> Borrower | None:
     this_trial, strategy = trial.current(), trainer.strategy
     if this_trial is None or not this_trial.reservation.may_grow or trainer.state.fn != "fit":
         return None
+    if this_trial.reservation.is_automatic and (strategy.shards or not strategy.split_batches):  # type: ignore[attr-defined]
+        return None
     if strategy.shards:  # type: ignore[attr-defined]
         raise ValueError(
             "A sharded model cannot move to other ranks while it trains, so `TuneFSDPStrategy` cannot go with "

@@ -49,7 +49,7 @@ class Launcher:
                 '`test` or `predict`, which is using the ranks. Give the inner one `strategy="auto", devices=1`.'
             )
         else:
-            if this_trial is not None and this_trial.reservation.may_grow:
+            if this_trial is not None and this_trial.reservation.may_grow and not this_trial.tenant:
                 this_trial.warn_once("Inside `run_on_ranks` a trial does not grow, so `max_devices` has no effect.")
             tuner_exit, result = _run(contents, this_call)
         if tuner_exit:
@@ -70,6 +70,8 @@ def _launch(contents: dict[str, Any]) -> tuple[bool, Any]:
         layout = this_trial.reservation.layout(gpu=devices[0].index is not None, devices=len(devices))
         contents["announce"] = not this_trial.used_its_ranks
         this_trial.used_its_ranks = True
+        if this_trial.tenant and this_trial.tenant.needs_pieces:
+            strategy.impose_pieces()
     else:
         layout = local_ray.layout_for(devices[:1]) if alone else local_ray.layout_for(devices, strategy.num_nodes)
     if alone or is_held_back:

@@ -50,6 +50,11 @@ def trial_slot(key: str, make: Callable[[], Any]) -> Any:
     return session.get_state(key)
 
 
+def report_seam() -> _upstream.Seam:
+    """Every result of the current trial passes through it, with its checkpoint."""
+    return _upstream.Seam(tune_session(), "report")
+
+
 def next_checkpoint_path() -> tuple[str, Any]:
     """The path to which Tune will copy the current trial's next checkpoint, and its filesystem."""
     storage = copy.copy(tune_session().storage)
@@ -100,27 +105,43 @@ def post(key: str, text: str | None) -> None:
         internal_kv._internal_kv_put(key, text, namespace=_NAMESPACE)
 
 
+def read(key: str) -> str:
+    return (internal_kv._internal_kv_get(key, namespace=_NAMESPACE) or b"").decode()
+
+
 def posts_under(prefix: str) -> dict[str, str]:
     """By the rest of their keys."""
     keys = internal_kv._internal_kv_list(prefix, namespace=_NAMESPACE)
-    found = {key.decode().removeprefix(prefix): internal_kv._internal_kv_get(key, namespace=_NAMESPACE) for key in keys}
-    return {name: text.decode() for name, text in found.items() if text}
+    found = internal_kv.internal_kv_get_gcs_client().internal_kv_multi_get(keys, _NAMESPACE.encode()) if keys else {}
+    return {key.decode().removeprefix(prefix): text.decode() for key, text in found.items() if text}
 
 
 Resources = dict[str, float]
 
 
 def supply_and_demand(node_id: str) -> tuple[Resources, Resources, list[tuple[Resources, int]]]:
-    """What the node has, what is free there, and each request of the cluster that waits, with their number."""
+    """What the node has, what is free there, and the `waiting_requests`."""
+    cluster = _state_of_the_cluster()
+    total = next((dict(each.total_resources) for each in cluster.node_states if each.node_id.hex() == node_id), {})
+    return total, state.available_resources_per_node().get(node_id, {}), _waiting_in(cluster)
+
+
+def waiting_requests() -> list[tuple[Resources, int]]:
+    """Each request of the cluster that waits, and how many there are of it."""
+    return _waiting_in(_state_of_the_cluster())
+
+
+def _state_of_the_cluster() -> Any:
     from ray.autoscaler.v2.sdk import get_cluster_resource_state  # slow to import
 
-    cluster = get_cluster_resource_state(internal_kv.internal_kv_get_gcs_client())
-    total = next((dict(each.total_resources) for each in cluster.node_states if each.node_id.hex() == node_id), {})
+    return get_cluster_resource_state(internal_kv.internal_kv_get_gcs_client())
+
+
+def _waiting_in(cluster: Any) -> list[tuple[Resources, int]]:
     waiting = [(dict(each.request.resources_bundle), each.count) for each in cluster.pending_resource_requests]
     for group in cluster.pending_gang_resource_requests:
         waiting += [(dict(bundle.resources_bundle), 1) for bundle in group.requests]
-    free = state.available_resources_per_node().get(node_id, {})
-    return total, free, [each for each in waiting if _LOAN not in each[0].items()]
+    return [each for each in waiting if _LOAN not in each[0].items()]
 
 
 def here_and_now(resources: Mapping[str, float]) -> dict[str, Any]:

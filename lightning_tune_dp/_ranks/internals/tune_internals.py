@@ -17,11 +17,14 @@ from ray.tune.execution.tune_controller import TuneController
 from lightning_tune_dp import _upstream
 
 
-def mend_the_calling_search() -> None:
+def calling_search() -> Any:
     """Call this while Tune asks for a trial's resources: a trainable gets no other turn in the driver."""
     callers = (frame.f_locals.get("self") for frame, _ in traceback.walk_stack(None))
-    controller = next((caller for caller in callers if isinstance(caller, TuneController)), None)
-    if controller is None or "_actor_task_failed" in vars(controller._actor_manager):
+    return next((caller for caller in callers if isinstance(caller, TuneController)), None)
+
+
+def mend(controller: Any) -> None:
+    if "_actor_task_failed" in vars(controller._actor_manager):
         return
     # Tune stores the controller's own attributes, but neither of these two objects.
     actors, callbacks = controller._actor_manager, controller._callbacks

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache
+from typing import Any
 
 import psutil
 import pynvml
@@ -46,10 +47,32 @@ def survey() -> list[Card]:
     return found
 
 
-def reserved_by_torch_gb() -> float:
-    """In this process, on its current card."""
+def called(entry: str) -> Card | None:
+    return next((card for card in survey() if card.is_called(entry)), None)
+
+
+def _started_cuda() -> Any:
     torch = sys.modules.get("torch")
-    return torch.cuda.memory_reserved() / GB if torch and torch.cuda.is_initialized() else 0.0
+    return torch.cuda if torch and torch.cuda.is_initialized() else None
+
+
+def reserved_by_torch_gb() -> float:
+    """Like the next three, it is about this process and its current card."""
+    return cuda.memory_reserved() / GB if (cuda := _started_cuda()) else 0.0
+
+
+def peak_of_torch_gb() -> float:
+    return cuda.max_memory_reserved() / GB if (cuda := _started_cuda()) else 0.0
+
+
+def forget_peak() -> None:
+    if cuda := _started_cuda():
+        cuda.reset_peak_memory_stats()
+
+
+def failed_allocations() -> int:
+    """Whether or not the program has caught their errors."""
+    return cuda.memory_stats().get("num_ooms", 0) if (cuda := _started_cuda()) else 0
 
 
 def cuda_of_driver() -> tuple[int, int] | None:

@@ -33,6 +33,7 @@ from lightning_tune_dp._scripts.sweep import fields
 from lightning_tune_dp._scripts.sweep.command import Command
 from lightning_tune_dp._scripts.sweep.folder import OUTPUT
 from lightning_tune_dp._tune import trial
+from lightning_tune_dp._tune.packing.tenant import Leaving
 from lightning_tune_dp._upstream import set_for_a_while
 
 _NEW_PROCESSES = "Each trial gets a new process, which is slower to start"
@@ -61,6 +62,8 @@ class Attempt:
         self._folder.mkdir(parents=True, exist_ok=True)
         with output.written_to(self._folder / OUTPUT):
             error = self._run()
+        if self._this.tenant is not None:
+            self._this.tenant.judge(error)
         if self._libraries.is_stale:
             self._learn(_NEW_PROCESSES, "the script sets other environment variables before it imports a library")
             raise RunAgain
@@ -76,18 +79,15 @@ class Attempt:
             if isinstance(cause := _cause_of(error), FileExistsError | FileNotFoundError):
                 raise OSError(cause.errno, cause.strerror, cause.filename)  # a neighbour may have caused it
             return None
-        for remedy in filter(self._is_trying, (_IN_PLACE, _NEW_PROCESSES)):
+        if remedy := next(filter(self._is_trying, (_IN_PLACE, _NEW_PROCESSES)), None):
             self._learn(remedy, "a trial has failed without that and succeeded with it")
-            break
         if self._scoring.score is None:
             self._this.progress[fields.ERROR] = self._scoring.why_there_is_none()
         return self._scoring.score
 
     def _run(self) -> BaseException | None:
-        this, trainers = (
-            self._this,
-            Trainers(self._this, self._code, self._libraries, environment.read(environment.MASKS)),
-        )
+        this = self._this
+        trainers = Trainers(this, self._code, self._libraries, environment.read(environment.MASKS))
         this.say, this.around_a_call = log.info, self._around_a_call
         this.ends_its_process = _NEW_PROCESSES in self._lessons
         with ExitStack() as stack:
@@ -99,7 +99,7 @@ class Attempt:
             stack.callback(self._look_for_leftovers)
             try:
                 as_main.run(self._script, self._arguments, self._code)
-            except Clash:
+            except (Clash, Leaving):
                 raise
             except BaseException as error:
                 this.ends_its_process |= exceptions.spoils_cuda(_summary_of(error))

@@ -88,7 +88,12 @@ class Trainers:
             devices = count(reservation.devices, "GPU" if reservation.holds_gpus else "CPU rank")
             batch = f" A step still has the batch of {written_for} devices." if written_for > 1 else ""
             batch = "" if _is_ours(strategy) else batch
-            say_once(f"The script's {', '.join(typed)} is overridden: each trial runs on its own {devices}.{batch}")
+            where = (
+                "the search chooses the devices"
+                if reservation.is_automatic
+                else f"each trial runs on its own {devices}"
+            )
+            say_once(f"The script's {', '.join(typed)} is overridden: {where}.{batch}")
         return overrides
 
     def _in_place_of(self, strategy: Any, written_for: int) -> TuneDDPStrategy:
@@ -118,6 +123,8 @@ class Trainers:
     def _needs_one_rank(self) -> bool:
         if not (change := self._libraries.change()):
             return False
+        if self._this.reservation.is_automatic:
+            return True
         problem = f"The script changes `{change}` in a library, and the other ranks of a trial would not see that."
         if self._has_a_batch_for_each_rank:
             raise ValueError(f"{problem} Give each trial one device.")

@@ -13,6 +13,7 @@ from lightning_tune_dp._tune.growth.loans import Loan
 from lightning_tune_dp._tune.growth.market import Market
 from lightning_tune_dp._tune.growth.pace import Pace
 from lightning_tune_dp._tune.growth.shares import useful_ranks
+from lightning_tune_dp._tune.growth.spares import Spares, room_for_ranks
 from lightning_tune_dp._tune.trial import Borrowed, Trial
 
 _SECONDS_BETWEEN_REVIEWS = 0.1
@@ -20,6 +21,7 @@ _SECONDS_AFTER_A_LOST_RACE, _SECONDS_AFTER_BUSY_CARDS = 2.0, 30.0
 _SECONDS_TO_GAIN = 1.0
 """The least that a change must save, since it costs about as much."""
 _SECONDS_UNTIL_STUCK = 30.0
+_SECONDS_FOR_A_SPARE, _SECONDS_OF_A_RECENT_PACE = 2.0, 40.0
 _CHANCES = 3
 """Another process that is starting can spoil a measurement."""
 
@@ -27,7 +29,7 @@ _SECONDS_TO_START = 3.0, 15.0
 """The bounds of a first guess, since the trial's own start may have been warm, or may have loaded much data."""
 
 _seconds_to_start = 0.0
-"""From asking for a device until its rank is ready, as it was the last time in this process."""
+"""From asking for a device until a new process is ready on it, as it was the last time in this process."""
 
 
 class CannotGrowError(Exception):
@@ -63,7 +65,8 @@ class Borrower:
         self._trial, self._own, self._pace = trial, layout, Pace()
         self._ceiling = trial.reservation.max_devices
         self._device = trial.reservation.one_device
-        self._market = Market(self._device, self._free_if_stuck)
+        self._market = Market(self._device, layout.world_size, self._free_if_stuck)
+        self._spares = Spares(layout.ranks[0])
         self._joined: list[Loan] = []
         self._coming: list[Loan] = []
         self._modules: list[str] | None = None
@@ -72,7 +75,7 @@ class Borrower:
         """`_keep` is how many loans the next set of ranks is to have."""
         self._why = ""
         self._review_at = self._borrow_at = 0.0
-        self._has_fresh_pace = False
+        self._has_fresh_pace = self._uses_spares = False
         self._chances = 0
         """The measurements that new ranks have left to show a gain in."""
         self._fit: Fit | None = None
@@ -111,13 +114,15 @@ class Borrower:
         if self._chances and not self._pace.is_measuring:
             self._judge(fit)
         sound = next((number for number, loan in enumerate(self._joined) if loan.is_lost), math.inf)
-        keep = int(min(market.may_keep, sound, self._ceiling - own))
+        shares_its_card = self._trial.tenant is not None and self._trial.tenant.order.is_shared
+        most = 0 if shares_its_card else loans_for(self._ceiling)
+        keep = int(min(market.may_keep, sound, 0 if shares_its_card else self._ceiling - own))
         if keep < len(self._joined) + len(self._coming):
             keep = loans_for(keep)
             self._cancel(beyond=max(keep - len(self._joined), 0))
         self._keep = min(keep, len(self._joined))
-        most, more = loans_for(self._ceiling), loans_for(market.may_have)
-        is_worth_more = self._coming or self._gains_from(most, fit, _seconds_to_start)
+        more = min(loans_for(market.may_have), most)
+        is_worth_more = self._coming or self._gains_from(most, fit, self._seconds_to_start)
         market.wanted = max(most if is_worth_more else 0, len(self._joined))
         if self._keep < len(self._joined):
             self._why = self._reason_to_shrink()
@@ -125,6 +130,12 @@ class Borrower:
             self._follow_up(fit)
         elif more > len(self._joined) and not self._chances and time.monotonic() >= self._borrow_at:
             self._borrow(more, fit)
+        elif is_worth_more and not self._chances and (expected := min(market.may_expect, most - len(self._joined))) > 0:
+            self._prepare_for(expected, fit)
+
+    @property
+    def _seconds_to_start(self) -> float:
+        return min(_seconds_to_start, _SECONDS_FOR_A_SPARE) if self._spares.are_warm else _seconds_to_start
 
     def _judge(self, fit: Fit) -> None:
         best = self._pace.best_up_to(self._size)
@@ -149,17 +160,31 @@ class Borrower:
 
     # Starting ranks, while training goes on
 
+    def _prepare_for(self, ranks: int, fit: Fit) -> None:
+        """With spare processes and a recent pace, which is measured while none of them is importing."""
+        if self._pace.is_measuring or self._spares.are_starting:
+            return
+        if time.monotonic() - self._pace.measured_at > _SECONDS_OF_A_RECENT_PACE / 2:
+            self._pace.measure(self._size, fit.steps_in_a_group)
+            return
+        most = min(self._size + ranks, self._pace.most_to_try_from(self._size))
+        if self._spares.keep_for(range(self._size, int(most)), fit.check):
+            self._pace.measured_at = -math.inf
+
     def _borrow(self, loans: int, fit: Fit) -> None:
-        if not self._has_fresh_pace:
+        is_prepared = self._spares.are_warm and time.monotonic() - self._pace.measured_at < _SECONDS_OF_A_RECENT_PACE
+        if not (self._has_fresh_pace or is_prepared):
             if not self._pace.is_measuring:
                 self._pace.measure(self._size, fit.steps_in_a_group)
             return
-        ranks = min(self._own.world_size + loans, self._pace.most_to_try_from(self._size))
+        ranks = min(
+            self._own.world_size + loans, self._pace.most_to_try_from(self._size), self._size + room_for_ranks()
+        )
         loans = useful_ranks(int(ranks), fit.pieces) - self._own.world_size
-        if not self._gains_from(loans, fit, _seconds_to_start):
+        if not self._gains_from(loans, fit, self._seconds_to_start):
             self._borrow_at = time.monotonic() + _SECONDS_AFTER_A_LOST_RACE
             return
-        self._modules = fit.check()
+        self._modules, self._uses_spares = fit.check(), bool(pool.spares())
         self._asked_for = loans - len(self._joined)
         # Ray cannot be asked for a certain card, and knows nothing of other people's memory.
         number = max(min(self._asked_for + len(self._busy_cards(fit)), self._market.spare), self._asked_for)
@@ -180,7 +205,7 @@ class Borrower:
         if False in stages or any(loan.is_lost for loan in self._coming):
             raise CannotGrowError("a new rank has died as it started.")
         if all(stages):
-            _seconds_to_start = time.time() - self._coming[0].asked_at
+            _seconds_to_start = max(time.time() - self._coming[0].asked_at, _seconds_to_start * self._uses_spares)
             if self._gains_from(loans := len(self._joined) + len(self._coming), fit, 0):
                 fit.check()
                 self._keep, self._why = loans, "which stood idle"
@@ -198,7 +223,7 @@ class Borrower:
                 loan.give_back()
         self._coming, self._modules = chosen, None
         self._market.held = len(self._joined) + len(chosen)
-        pool.followers_for(self._layout_with([*self._joined, *chosen]), preload=modules)
+        pool.followers_for(self._layout_with([*self._joined, *chosen]), preload=modules, has_borrowed=True)
 
     def _cancel(self, beyond: int = 0) -> None:
         if self._modules is not None:  # no rank has been started, and there may be more claims than wishes
@@ -219,7 +244,9 @@ class Borrower:
     def _stay_at(self, ranks: int, reason: str) -> None:
         self._cancel()
         self._ceiling, self._keep = ranks, ranks - self._own.world_size
-        self._trial.warn_once(f"Trial {self._trial.id} does not grow beyond {count(ranks, 'device')}: {reason}")
+        trial = self._trial
+        if trial.is_new(line := f"Trial {trial.id} does not grow beyond {count(ranks, 'device')}: {reason}"):
+            (log.info if trial.reservation.is_automatic else log.warning)(line)
         self._retire_if_done()
 
     def _retire_if_done(self) -> None:
@@ -261,6 +288,7 @@ class Borrower:
                 loan.joined_at = time.time()
                 trial.borrowed.append(Borrowed(f"{process.node}/{process.card}", loan.asked_at, loan.joined_at))
         self._chances, self._pace.is_measuring = _CHANCES if self._joined else 0, False
+        self._pace.measured_at = -math.inf
         if self._chances:
             self._pace.measure(self._size, fit.steps_in_a_group)
         if self._size != self._size_before:

@@ -1,7 +1,8 @@
-"""How long a step takes on each number of ranks, and so whether more of them help. Plain values."""
+"""How long a step takes on each number of ranks, and so whether more of them help."""
 
 import math
 import statistics
+import time
 
 GAIN = 1.1
 """More ranks must make the steps at least so many times faster."""
@@ -18,6 +19,7 @@ class Pace:
         self.seconds: dict[int, float] = {}
         """For a step, by the number of ranks."""
         self.is_measuring = False
+        self.measured_at = -math.inf
         self._ranks = self._group = 0
         self._steps: list[float] = []
 
@@ -31,6 +33,7 @@ class Pace:
         if len(steps) >= _GROUPS * size and sum(steps) >= _SECONDS:
             groups = (sum(steps[end - size : end]) for end in range(size, len(steps) + 1, size))
             self.seconds[self._ranks], self.is_measuring = statistics.median(groups) / size, False
+            self.measured_at = time.monotonic()
 
     def most_to_try_from(self, ranks: int) -> float:
         """A short step seldom gains, and each rank that starts takes CPU time from the others."""

@@ -75,7 +75,8 @@ def _free_and_total(ordinal):
 def _statistics(ordinal):
     card = cards.get(ordinal)
     kinds = ("allocated", "reserved", "active")  # all equal, as nothing is cached
-    return {f"{kind}_bytes": {"all": {"current": card.used, "peak": card.peak}} for kind in kinds}
+    sizes = {f"{kind}_bytes": {"all": {"current": card.used, "peak": card.peak}} for kind in kinds}
+    return sizes | {"num_ooms": card.failures}
 
 
 @native("_cuda_resetPeakMemoryStats", "_accelerator_resetPeakStats")

@@ -3,13 +3,16 @@
 import itertools
 import os
 import threading
+from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 
 from . import journal
 
 CAPACITY = int(os.environ["FAKE_GPUS_CAPACITY"])
+LARGE = 2**26
 TAKEN = [int(amount) for amount in os.environ["FAKE_GPUS_TAKEN"].split(";")[:-1]]
 
 
@@ -21,6 +24,7 @@ class Card:
     used: int = 0
     peak: int = 0
     fraction: float = 1.0
+    failures: int = 0
 
     @property
     def device(self):
@@ -30,6 +34,18 @@ class Card:
     def free(self):
         return CAPACITY - TAKEN[self.physical] - self.used
 
+    def publish(self):
+        """So that other processes on the card find less room. Small tensors are left out, since a file is slow."""
+        folder = Path(f"{os.environ['FAKE_GPUS_LOG']}.use", str(self.physical))
+        folder.mkdir(parents=True, exist_ok=True)
+        with open(folder / str(os.getpid()), "ab") as file:
+            file.truncate(self.used // LARGE)
+
+    def held_by_other_processes(self):
+        files = Path(f"{os.environ['FAKE_GPUS_LOG']}.use", str(self.physical)).glob("*")
+        others = (file for file in files if int(file.name) != os.getpid() and _is_alive(file.name))
+        return LARGE * sum(file.stat().st_size for file in others)
+
     def note(self, event, detail, **extra):
         journal.note(event, detail, self.physical, index=self.ordinal, visible=_physical(), **extra)
 
@@ -38,6 +54,12 @@ class Card:
             self.has_context = True
             self.note("context", reason)
         return self
+
+
+def _is_alive(pid):
+    with suppress(OSError):
+        return Path(f"/proc/{pid}/statm").read_text().split()[0] != "0"
+    return False
 
 
 class _Selection(threading.local):

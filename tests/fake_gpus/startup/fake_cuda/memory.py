@@ -1,5 +1,7 @@
 """Data never leaves the CPU. A storage is "on" a card while it holds a lease there, so all of its views agree."""
 
+from contextlib import suppress
+
 import torch
 
 from . import cards, journal
@@ -8,24 +10,34 @@ from . import cards, journal
 class Lease:
     """Bytes of one card, given back when the storage that holds the lease dies."""
 
+    LARGE = cards.LARGE
+
     def __init__(self, card):
         self.card, self.nbytes = card, 0
 
     def resize(self, nbytes):
         card, growth = self.card, nbytes - self.nbytes
         allowance = int(card.fraction * cards.CAPACITY)
-        if growth > 0 and (growth > card.free or card.used + growth > allowance):
+        is_large = abs(growth) >= cards.LARGE
+        free = card.free - (card.held_by_other_processes() if is_large else 0)
+        if growth > 0 and (growth > free or card.used + growth > allowance):
+            card.failures += 1
             text = (
-                f"CUDA out of memory. Tried to allocate {growth} bytes. GPU {card.ordinal} has {card.free} bytes free; "
+                f"CUDA out of memory. Tried to allocate {growth} bytes. GPU {card.ordinal} has {free} bytes free; "
                 f"this process uses {card.used} of the {allowance} allowed."
             )
             journal.fail(torch.OutOfMemoryError(text))
         self.nbytes = nbytes
         card.used += growth
         card.peak = max(card.peak, card.used)
+        if is_large:
+            card.publish()
 
     def __del__(self):
         self.card.used -= self.nbytes
+        if self.nbytes >= self.LARGE:
+            with suppress(Exception):  # Python may be shutting down
+                self.card.publish()
 
 
 def tensors_in(*values):

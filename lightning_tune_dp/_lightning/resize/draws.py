@@ -1,0 +1,54 @@
+"""Whether a fit's steps draw random numbers, which on other ranks would be others."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from lightning_tune_dp._lightning.data import loaders
+from lightning_tune_dp._lightning.data.collating import generators_among
+from lightning_tune_dp._lightning.data.passes import PassLoader
+from lightning_tune_dp._lightning.internals import data as lightning_data
+from lightning_tune_dp._lightning.internals.position import Position
+from lightning_tune_dp._lightning.step.parts import Parts
+from lightning_tune_dp._ranks.process.randomness import RandomState
+from lightning_tune_dp._ranks.transport.digests import digest
+
+
+class Draws:
+    def __init__(self, parts: Parts) -> None:
+        self._parts, self._has_seen_some = parts, False
+
+    @property
+    def _loaders(self) -> list[Any]:
+        return [
+            each for each in lightning_data.loaders_of(self._parts.trainer.fit_loop) if isinstance(each, PassLoader)
+        ]
+
+    @cached_property
+    def _generators(self) -> dict[int, Any]:
+        return generators_among([(each.original.dataset, each.original.collate_fn) for each in self._loaders])
+
+    @contextmanager
+    def watched(self) -> Iterator[None]:
+        """Around a step. An epoch's first one also shuffles, so it counts only if it is the only one."""
+        trainer, device = self._parts.trainer, self._parts.call.device
+        is_telling = Position(trainer).batches_done or trainer.num_training_batches == 1
+        before = RandomState.capture(device, self._generators)
+        yield
+        self._has_seen_some |= bool(is_telling) and RandomState.capture(device, self._generators) != before
+
+    def are_there_any(self) -> bool:
+        parts = self._parts
+        if self._has_seen_some or parts.noise.has_drawn or parts.plans["train"].has_dropout:
+            return True
+        return any(_draws_in_its_workers(each) for each in self._loaders if each.original.num_workers)
+
+
+def _draws_in_its_workers(loader: PassLoader) -> bool:
+    """One more worker loads the latest batch twice."""
+    options = {"num_workers": 1, "persistent_workers": False, "pin_memory": False, "generator": torch.Generator()}
+    first, second = map(digest, loaders.with_indices(loader.original, [loader.latest_indices] * 2, **options))
+    return first != second

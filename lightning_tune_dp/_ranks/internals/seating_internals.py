@@ -1,0 +1,56 @@
+"""Lets another resource manager decide, for one search, where Tune's trials run and which of them start again."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from lightning_tune_dp import _upstream
+
+
+def manager_of(controller: Any) -> Any:
+    return controller._actor_manager._resource_manager
+
+
+class Seats:
+    """Besides a resource manager's methods, `manager` has `keeps` and `request_after`."""
+
+    def __init__(self, controller: Any, manager: Any) -> None:
+        self._controller, self._manager, actors = controller, manager, controller._actor_manager
+        self._heard: dict[str, int] = {}
+        """For each trial that has had to start again: how many results Tune has of it."""
+        # Tune stores the controller's own attributes, but neither of these two objects.
+        cache = controller._actor_cache
+        self._fail, self._resolve = actors._actor_task_failed, actors._actor_task_resolved
+        self._cache: Callable[..., bool] = cache.cache_object
+        _upstream.assign(actors, "_resource_manager", manager)
+        _upstream.assign(actors, "_actor_task_failed", self.on_failure)
+        _upstream.assign(actors, "_actor_task_resolved", self.on_result)
+        _upstream.assign(cache, "cache_object", self.keep_for_reuse)
+
+    def held_by(self, actor: Any) -> Any:
+        return self._controller._actor_manager._live_actors_to_ray_actors_resources[actor][1]
+
+    def keep_for_reuse(self, request: Any, actor: Any) -> bool:
+        return self._manager.keeps(self.held_by(actor)) and self._cache(request, actor)
+
+    def on_failure(self, tracked_actor_task: Any, exception: Exception) -> None:
+        """Like a pause, except that the scheduler does not hear of it. So it is no failure, and counts as none."""
+        controller, actor = self._controller, tracked_actor_task._tracked_actor
+        trial = controller._actor_to_trial.get(actor)
+        is_running = trial is not None and trial.status == trial.RUNNING and not trial.is_saving
+        if not (is_running and (request := self._manager.request_after(exception, self.held_by(actor)))):
+            self._fail(tracked_actor_task, exception)
+            return
+        self._heard[trial.trial_id] = trial.run_metadata.last_result.get("training_iteration", 0)
+        controller._schedule_trial_stop(trial, exception=exception)
+        trial.update_resources(request)
+        controller._set_trial_status(trial, trial.PENDING)
+
+    def on_result(self, tracked_actor_task: Any, result: Any) -> None:
+        """Those since the trial's last checkpoint would come twice."""
+        trial = self._controller._actor_to_trial.get(tracked_actor_task._tracked_actor)
+        number = result.get("training_iteration", math.inf) if isinstance(result, dict) else math.inf
+        if trial is not None and number <= self._heard.get(trial.trial_id, -1) and not result.get("done"):
+            self._controller._schedule_trial_train(trial)
+        else:
+            self._resolve(tracked_actor_task, result)

@@ -1,0 +1,1 @@
+"""`devices="auto"`: how many trials share a device, and which."""
