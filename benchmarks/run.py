@@ -239,10 +239,11 @@ def scaling(accelerator, repeats):
 
 
 def long_trial(accelerator, repeats):
-    fixed, grown = (tails.one_long_trial(accelerator, most) for most in (None, tails.DEVICES))
-    ratio = f"{fixed.seconds / grown.seconds:.2f} times faster"
-    show("One long trial among three short ones, against no `max_devices`", grown.seconds, fixed.seconds, ratio=ratio)
-    show("Training stands still in its longest change, against the target", grown.longest_standstill, 1)
+    for steps in (20, 4):
+        fixed, grown = (tails.one_long_trial(accelerator, most, steps) for most in (None, tails.DEVICES))
+        measure = f"One long trial among three short ones, {steps} steps in an epoch, against no `max_devices`"
+        show(measure, grown.seconds, fixed.seconds, ratio=f"{fixed.seconds / grown.seconds:.2f} times faster")
+        show("Training stands still in its longest change, against the target", grown.longest_standstill, 1)
 
 
 def new_rank(accelerator, repeats):

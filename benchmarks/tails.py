@@ -120,15 +120,16 @@ def _search(name, fit, configs, accelerator, most, *, scheduler=None, reuse=True
 
 
 def _sleep(config, callbacks):
-    data = DataLoader(Subset(job.loaders()[0].dataset, range(STEPS * BATCH)), BATCH, shuffle=True)
+    data = DataLoader(Subset(job.loaders()[0].dataset, range(config.get("steps", STEPS) * BATCH)), BATCH, shuffle=True)
     strategy = TuneDDPStrategy(micro_batch_size=PIECE)
     trainer = pl.Trainer(max_epochs=config["epochs"], strategy=strategy, callbacks=callbacks, **job.QUIET)
     trainer.fit(_Sleeping(config["quality"], per_sample=SECONDS_FOR_AN_EPOCH / (STEPS * BATCH)), data)
 
 
-def one_long_trial(accelerator, most):
-    configs = {"epochs": tune.grid_search([65, 7, 7, 7]), "quality": 0.0}
-    return _search("One long trial", _sleep, configs, accelerator, most)
+def one_long_trial(accelerator, most, steps):
+    """It sleeps for 130 s on one device, in epochs of so many `steps`, and the others for 10 s."""
+    configs = {"epochs": tune.grid_search([260 // steps, *[20 // steps] * 3]), "steps": steps, "quality": 0.0}
+    return _search(f"One long trial, {steps} steps in an epoch", _sleep, configs, accelerator, most)
 
 
 class _Replayed(FIFOScheduler):

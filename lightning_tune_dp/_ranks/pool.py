@@ -94,9 +94,11 @@ def _start_cold(rank: Rank, circumstances: object, masks: Any, modules: list[str
 
 def start_spare(beside: Rank, rank: int, modules: list[str]) -> None:
     """The user's own modules are left out, since they may use CUDA as they are imported, or change between trials."""
-    libraries = [name for name in modules if (module := sys.modules.get(name)) and not ownership.is_users(module)]
     actor = _start(replace(beside, index=rank), environment.read(environment.MASKS))
-    pid, warmed_up = actor.ask.remote(os.getpid), actor.stand_by.remote(ProcessState.capture(), libraries)
+    pid, warmed_up = (
+        actor.ask.remote(os.getpid),
+        actor.stand_by.remote(ProcessState.capture(), ownership.libraries_behind(modules)),
+    )
     _spares[rank] = _Follower(None, actor, pid, warmed_up, is_here=True)
 
 

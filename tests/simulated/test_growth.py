@@ -7,10 +7,11 @@ import ray
 import torch
 
 from lightning_tune_dp import TuneDDPStrategy, TuneReportCallback, with_devices
+from lightning_tune_dp._ranks import pool
 from tests import growth
 from tests.growth import Log, meanwhile, sizes, until_size
 from tests.models import QUIET, build, loader
-from tests.searches import assert_no_errors, history, is_running, notes, search, wait_until
+from tests.searches import assert_no_errors, history, is_running, note, notes, search, wait_until
 from tests.simulated import cards
 
 
@@ -45,6 +46,28 @@ def test_each_new_rank_touches_its_own_card_alone_and_leaves_it_before_the_next_
     assert ",".join(f"127.0.0.1/gpu{card}" for card in held[:2]) == history(results[0])[-2]["ranks/cards"]
     outcome = results[0].metrics
     assert_no_errors(search(with_devices(lambda _: growth.assert_as_on_one_rank(outcome), 1)))  # the driver holds none
+
+
+def test_a_spare_process_touches_no_card_until_it_gets_its_own(cluster, tmp_path):
+    class Spare(pl.Callback):
+        def on_train_epoch_end(self, trainer, module):
+            if trainer.is_global_zero and pool.spares().get(1):
+                note(tmp_path / "spare", ray.get(pool._spares[1].first_answer))
+
+    def story():
+        assert not cards.touched(wait_until(lambda: notes(tmp_path / "spare"), 100)[0])
+        ray.kill(holder)
+        until_size(path, 2)
+
+    path = tmp_path / "ranks"
+    holder = ray.remote(num_gpus=7)(type("Holder", (), {"cards": lambda self: ray.get_gpu_ids()})).remote()
+    ray.get(holder.cards.remote(), timeout=100)
+    with meanwhile(story, path):
+        results = search(with_devices(lambda _: growth.fit([Log(path), Spare()]), 1, max_devices=2))
+    assert_no_errors(results)
+    pids = notes(path)[1]
+    assert pids[1] == notes(tmp_path / "spare")[0]
+    assert len(set(cards.one_card_each(pids))) == 2
 
 
 def test_a_try_that_ran_out_of_memory_does_not_make_idle_cards_look_too_small(cluster, tmp_path):

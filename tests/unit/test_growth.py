@@ -99,3 +99,14 @@ def test_a_trial_borrows_only_what_it_has_work_for(monkeypatch, steps_left, step
 def test_what_cannot_grow_is_refused_at_once(options, message):
     with pytest.raises(ValueError, match=message):
         with_devices(print, 2, **options)
+
+
+def test_spare_processes_go_to_the_trials_that_will_outlast_the_others():
+    def expected(devices, *seconds_left):
+        posts = [shares.Post(1, 0, 7, seconds) for seconds in seconds_left]
+        return [shares.to_expect(devices, own, posts) for own in posts]
+
+    assert expected(4, 130, 14, 14, 14) == [3, 0, 0, 0]
+    assert expected(8, 100, 120, 10) == [3, 3, 0]
+    assert expected(3, 100, 110, 120) == [1, 1, 1]
+    assert expected(1, 100) == [0]

@@ -5,10 +5,11 @@ import os
 import site
 import sys
 import sysconfig
+from collections.abc import Iterable
 from functools import cache
 from importlib import metadata
 from pathlib import Path
-from types import ModuleType
+from types import FunctionType, ModuleType
 from typing import Any
 
 PYTHON = "Python"
@@ -26,6 +27,18 @@ def is_users(code: Any) -> bool:
     if home == "__main__" or (module := sys.modules.get(home)) is None:
         return True
     return library_of(vars(module).get("__file__") or "<frozen") is None
+
+
+def libraries_behind(names: Iterable[str]) -> list[str]:
+    """Those of the imported modules that are installed, and what the others have imported from installed ones."""
+    waiting, found = list(names), dict[str, bool]()
+    for name in waiting:
+        if name not in found and isinstance(module := sys.modules.get(name), ModuleType):
+            found[name] = not is_users(module)
+            for value in () if found[name] else list(vars(module).values()):
+                if issubclass(type(value), ModuleType | type | FunctionType):
+                    waiting.append(value.__name__ if isinstance(value, ModuleType) else value.__module__)
+    return [name for name, is_a_library in found.items() if is_a_library]
 
 
 def is_installed(filename: str) -> bool:

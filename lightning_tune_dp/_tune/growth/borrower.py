@@ -22,6 +22,8 @@ _SECONDS_TO_GAIN = 1.0
 """The least that a change must save, since it costs about as much."""
 _SECONDS_UNTIL_STUCK = 30.0
 _SECONDS_FOR_A_SPARE, _SECONDS_OF_A_RECENT_PACE = 2.0, 40.0
+_SECONDS_TO_COMPARE = 2.0
+"""For the other trials of the node to post how long they will last."""
 _CHANCES = 3
 """Another process that is starting can spoil a measurement."""
 
@@ -124,14 +126,15 @@ class Borrower:
         more = min(loans_for(market.may_have), most)
         is_worth_more = self._coming or self._gains_from(most, fit, self._seconds_to_start)
         market.wanted = max(most if is_worth_more else 0, len(self._joined))
+        market.seconds_left = fit.steps_left * self._pace.seconds.get(self._size, math.inf) if fit.steps_left else 0
         if self._keep < len(self._joined):
             self._why = self._reason_to_shrink()
         elif self._coming:
             self._follow_up(fit)
         elif more > len(self._joined) and not self._chances and time.monotonic() >= self._borrow_at:
             self._borrow(more, fit)
-        elif is_worth_more and not self._chances and (expected := min(market.may_expect, most - len(self._joined))) > 0:
-            self._prepare_for(expected, fit)
+        elif is_worth_more and not self._chances and market.spare == 0 and most > len(self._joined):
+            self._prepare_for(min(market.may_expect, most - len(self._joined)), fit)
 
     @property
     def _seconds_to_start(self) -> float:
@@ -162,17 +165,15 @@ class Borrower:
 
     def _prepare_for(self, ranks: int, fit: Fit) -> None:
         """With spare processes and a recent pace, which is measured while none of them is importing."""
-        if self._pace.is_measuring or self._spares.are_starting:
-            return
-        if time.monotonic() - self._pace.measured_at > _SECONDS_OF_A_RECENT_PACE / 2:
+        is_old = time.monotonic() - self._pace.measured_at > _SECONDS_OF_A_RECENT_PACE / 2
+        if is_old and not (self._pace.is_measuring or self._spares.are_starting):
             self._pace.measure(self._size, fit.steps_in_a_group)
-            return
-        most = min(self._size + ranks, self._pace.most_to_try_from(self._size))
-        if self._spares.keep_for(range(self._size, int(most)), fit.check):
-            self._pace.measured_at = -math.inf
+        if not is_old and time.monotonic() - self._pace.measured_at > _SECONDS_TO_COMPARE:
+            most = min(self._size + ranks, self._pace.most_to_try_from(self._size))
+            self._spares.keep_for(range(self._size, int(most)), fit.check)
 
     def _borrow(self, loans: int, fit: Fit) -> None:
-        is_prepared = self._spares.are_warm and time.monotonic() - self._pace.measured_at < _SECONDS_OF_A_RECENT_PACE
+        is_prepared = pool.spares() and time.monotonic() - self._pace.measured_at < _SECONDS_OF_A_RECENT_PACE
         if not (self._has_fresh_pace or is_prepared):
             if not self._pace.is_measuring:
                 self._pace.measure(self._size, fit.steps_in_a_group)

@@ -1,5 +1,6 @@
 """Watches what stands idle on a trial's node, who waits for it, and which other trials would like some."""
 
+import json
 import math
 import os
 import threading
@@ -26,9 +27,10 @@ class Market:
         """`on_recall` is called in the market's thread, again and again while someone waits for what is held."""
         self.held = self.wanted = 0
         """Borrowed devices, as the trial sets them."""
+        self.seconds_left = math.inf
         self.may_keep = self.may_have = self.spare = 0
         self.may_expect = 0
-        """Further devices, if nobody waits: its share of those whose work will end before its own."""
+        """Further devices, if none is idle and nobody waits."""
         self._device, self._own, self._on_recall = device, own, on_recall
         self._node = ray.get_runtime_context().get_node_id()
         self._board = f"growing on {self._node}/"
@@ -57,15 +59,13 @@ class Market:
         now, trials = time.monotonic(), self._read_the_board()
         total, free, waiting = ray_internals.supply_and_demand(self._node)
         self.spare = shares.spare_devices(self._device, total, free, waiting)
-        staying = [own + held for own, held, wanted in trials.values() if wanted > held]
-        others = shares.spare_devices(self._device, total, total, []) - sum(staying)
-        is_possible = self.spare == 0 and staying and (others > 0 or len(staying) > 1)
-        self.may_expect = max(math.ceil(others / len(staying)), 1) if is_possible else 0
-        held = {pid: each for pid, (_, each, _) in trials.items()}
+        all_devices = shares.spare_devices(self._device, total, total, [])
+        self.may_expect = shares.to_expect(all_devices, trials[os.getpid()], trials.values()) if not self.spare else 0
+        held = {pid: each.held for pid, each in trials.items()}
         if sum(held.values()) < self._all_held:
             self._given_back_at = now
         self._all_held, own = sum(held.values()), held[os.getpid()]
-        wanted = {pid: each for pid, (_, _, each) in trials.items()}
+        wanted = {pid: each.wanted for pid, each in trials.items()}
         share = shares.fair_shares(self.spare + self._all_held, held, wanted)[os.getpid()]
         self._recent = [*(each for each in self._recent if each[0] > now - 2 * _MOST_SECONDS_OF_CALM), (now, share)]
         is_recalled = self.spare < 0 and share < own and now - self._given_back_at > _SECONDS_TO_SETTLE
@@ -82,15 +82,14 @@ class Market:
         earlier = [0, *(share for then, share in self._recent if then <= start)]
         return [earlier[-1], *(share for then, share in self._recent if then > start)]
 
-    def _read_the_board(self) -> dict[int, tuple[int, ...]]:
-        """What each growing trial of the node has of its own, holds and wants, by its process id."""
-        trials: dict[int, tuple[int, ...]] = {}
-        own = self._own, self.held, self.wanted
+    def _read_the_board(self) -> dict[int, shares.Post]:
+        """That of each growing trial of the node, by its process id."""
+        trials, own = {}, shares.Post(self._own, self.held, self.wanted, self.seconds_left)
         for pid, text in ray_internals.posts_under(self._board).items():
             if psutil.pid_exists(int(pid)):
-                trials[int(pid)] = tuple(map(int, text.split()))
+                trials[int(pid)] = shares.Post(*json.loads(text))
             else:
                 ray_internals.post(f"{self._board}{pid}", None)
         if trials.get(os.getpid()) != own:
-            ray_internals.post(f"{self._board}{os.getpid()}", " ".join(map(str, own)))
+            ray_internals.post(f"{self._board}{os.getpid()}", json.dumps(own))
         return trials | {os.getpid(): own}

@@ -2,9 +2,19 @@
 
 import math
 from collections.abc import Iterable, Mapping
+from typing import NamedTuple
 
 Resources = Mapping[str, float]
 _SLACK = 1e-6
+
+
+class Post(NamedTuple):
+    """What a growing trial tells the others of its node."""
+
+    own: int
+    held: int
+    wanted: int
+    seconds_left: float
 
 
 def spare_devices(
@@ -30,6 +40,15 @@ def fair_shares(devices: int, held: Mapping[int, int], wanted: Mapping[int, int]
         if hungry := [trial for trial in shares if shares[trial] < wanted[trial]]:
             shares[min(hungry, key=lambda trial: (shares[trial], held[trial] <= shares[trial], trial))] += 1
     return shares
+
+
+def to_expect(devices: int, own: Post, trials: Iterable[Post]) -> int:
+    """A trial's share of the devices whose work will end well before its own. One, if that is anybody's guess."""
+    lasting = [each for each in trials if each.wanted > each.held and 2 * each.seconds_left >= own.seconds_left]
+    if own not in lasting or any(each.seconds_left > 2 * own.seconds_left for each in lasting):
+        return 0
+    others = devices - sum(each.own + each.held for each in lasting)
+    return max(math.ceil(others / len(lasting)), int(len(lasting) > 1))
 
 
 def useful_ranks(ranks: int, pieces: int) -> int:

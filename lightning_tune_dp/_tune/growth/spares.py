@@ -1,5 +1,6 @@
 """Processes that import a trial's libraries ahead of need, so that a device which falls idle is soon at work."""
 
+import time
 from collections.abc import Callable
 
 import psutil
@@ -10,6 +11,8 @@ from lightning_tune_dp._ranks.process.cards import GB
 from lightning_tune_dp._ranks.process.layout import Rank
 
 _LEAST_IDLE_CORES = 0.5
+_SECONDS_BETWEEN_LOOKS = 1.5
+"""By then those that were started last show in the load."""
 
 
 def room_for_ranks() -> int:
@@ -19,7 +22,7 @@ def room_for_ranks() -> int:
 
 class Spares:
     def __init__(self, first_rank: Rank) -> None:
-        self._first_rank, self._load = first_rank, host.Load()
+        self._first_rank, self._load, self._look_at = first_rank, host.Load(), 0.0
 
     @property
     def are_warm(self) -> bool:
@@ -29,8 +32,11 @@ class Spares:
     def are_starting(self) -> bool:
         return not all(pool.spares().values())
 
-    def keep_for(self, ranks: range, modules: Callable[[], list[str]]) -> bool:
-        """As far as the host has room. Returns whether it has started any."""
+    def keep_for(self, ranks: range, modules: Callable[[], list[str]]) -> None:
+        """As far as the host has room."""
+        if time.monotonic() < self._look_at:
+            return
+        self._look_at = time.monotonic() + _SECONDS_BETWEEN_LOOKS
         if host.room_gb() < 0:
             pool.dismiss_spares()
         found, (_, idle_cores) = pool.spares(), self._load.read()
@@ -39,4 +45,3 @@ class Spares:
             needed = modules()
             for rank in missing:
                 pool.start_spare(self._first_rank, rank, needed)
-        return bool(missing)
