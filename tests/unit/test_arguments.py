@@ -31,7 +31,7 @@ def train(config):
         ({"devices": 0}, r"1 or more, but got `devices=0`. Pass, for example, `devices=2`"),
         ({"devices": 1.5}, r"got `devices=1.5`.*`gpu_fraction=0.5`"),
         ({"devices": True}, r"got `devices=True`"),
-        ({"devices": "auto"}, r"got `devices='auto'`"),
+        ({"devices": "all"}, r"got `devices='all'`"),
         ({"accelerator": "tpu"}, r'"auto", "gpu" or "cpu", but got `accelerator=\'tpu\'`. Pass `accelerator="auto"`'),
         ({"num_nodes": 0}, r"got `num_nodes=0`"),
         ({"cpus_per_device": -1}, r"above 0, but got `cpus_per_device=-1`"),

@@ -121,23 +121,23 @@ Resources = dict[str, float]
 
 def supply_and_demand(node_id: str) -> tuple[Resources, Resources, list[tuple[Resources, int]]]:
     """What the node has, what is free there, and the `waiting_requests`."""
-    cluster = _state_of_the_cluster()
+    cluster = state_of_the_cluster()
     total = next((dict(each.total_resources) for each in cluster.node_states if each.node_id.hex() == node_id), {})
-    return total, state.available_resources_per_node().get(node_id, {}), _waiting_in(cluster)
+    return total, state.available_resources_per_node().get(node_id, {}), waiting_in(cluster)
 
 
 def waiting_requests() -> list[tuple[Resources, int]]:
     """Each request of the cluster that waits, and how many there are of it."""
-    return _waiting_in(_state_of_the_cluster())
+    return waiting_in(state_of_the_cluster())
 
 
-def _state_of_the_cluster() -> Any:
+def state_of_the_cluster() -> Any:
     from ray.autoscaler.v2.sdk import get_cluster_resource_state  # slow to import
 
     return get_cluster_resource_state(internal_kv.internal_kv_get_gcs_client())
 
 
-def _waiting_in(cluster: Any) -> list[tuple[Resources, int]]:
+def waiting_in(cluster: Any) -> list[tuple[Resources, int]]:
     waiting = [(dict(each.request.resources_bundle), each.count) for each in cluster.pending_resource_requests]
     for group in cluster.pending_gang_resource_requests:
         waiting += [(dict(bundle.resources_bundle), 1) for bundle in group.requests]
