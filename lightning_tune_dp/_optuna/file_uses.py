@@ -20,6 +20,8 @@ _NEW_PROCESS = frozenset({"os.fork", "os.system", "subprocess.Popen"})
 _CACHE_VARIABLES = ("HF_HOME", "TORCH_HOME", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "MPLCONFIGDIR")
 _CACHES = ("~/.cache/huggingface/", "~/.cache/torch/", "~/.cache/matplotlib/", "~/.triton/")
 """Libraries fill these in ways that several processes can share."""
+_OF_A_DISTRIBUTION = (".dist-info", ".egg-info")
+"""Each new Trainer looks for a file in hundreds of such folders, and telling of a missing one is a round trip."""
 _SECONDS_OF_A_TICK = 0.02
 """The clock that stamps files lags by up to this."""
 
@@ -104,6 +106,8 @@ class FileUses:
                 self.created.add(path)
 
     def _open(self, path: str, flags: int, began: float) -> None:
+        if os.path.dirname(path).endswith(_OF_A_DISTRIBUTION):
+            return
         changed_at = None
         with suppress(OSError, ValueError):
             if not stat.S_ISREG((found := os.stat(path)).st_mode):
