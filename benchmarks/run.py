@@ -239,9 +239,9 @@ def scaling(accelerator, repeats):
 
 
 def long_trial(accelerator, repeats):
-    for steps in (20, 4):
-        fixed, grown = (tails.one_long_trial(accelerator, most, steps) for most in (None, tails.DEVICES))
-        measure = f"One long trial among three short ones, {steps} steps in an epoch, against no `max_devices`"
+    for length in (20, 4):
+        fixed, grown = (tails.one_long_trial(accelerator, most, length) for most in (None, tails.DEVICES))
+        measure = f"One long trial among three short ones, {length} steps in an epoch, against no `max_devices`"
         show(measure, grown.seconds, fixed.seconds, ratio=f"{fixed.seconds / grown.seconds:.2f} times faster")
         show("Training stands still in its longest change, against the target", grown.longest_standstill, 1)
 

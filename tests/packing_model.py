@@ -68,9 +68,7 @@ class Simulation:
     def __init__(self, trials, cards, fixed=None, *, switching=0.98, noise=0.03):
         """With `fixed`, each card has so many processes in place of the policy's. A trial then waits for memory."""
         nodes = [Node(CORES_OF_A_NODE, 1000) for _ in range(0, cards, CARDS_OF_A_NODE)]
-        self.search = Search(
-            devices=[Device(nodes[each // CARDS_OF_A_NODE], CARD_GB, CARD_GB) for each in range(cards)]
-        )
+        self.search = Search(devices=[Device(nodes[each // CARDS_OF_A_NODE], *[CARD_GB] * 3) for each in range(cards)])
         self.now, self.most_at_once, self.ended = 0.0, 0, []
         self._queues = {False: deque(trials), True: deque()}
         self._processes, self._fixed, self._switching = {}, fixed, switching

@@ -1,5 +1,6 @@
 """Hears which files an objective is about to read, write or remove, by Python's audit events."""
 
+import functools
 import os
 import stat
 import sys
@@ -7,16 +8,21 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
 from typing import Any
 
 from lightning_tune_dp._optuna.clashes import Use
 from lightning_tune_dp._ranks.process import importing
+from lightning_tune_dp._ranks.process.ownership import is_installed
+from lightning_tune_dp._upstream import set_for_a_while
 
 OWN_NOTES = ".lightning_tune_dp"
 """The suffix of a file that outlasts a stopped attempt."""
 _EVENTS = frozenset({"open", "os.rename", "os.remove", "os.mkdir", "tempfile.mkstemp", "tempfile.mkdtemp"})
 _NEW_PROCESS = frozenset({"os.fork", "os.system", "subprocess.Popen"})
+_MEASURES = (os.path, "getsize"), (Path, "stat")
+"""A model's size on disk can be a score. These have no audit event."""
 _CACHE_VARIABLES = ("HF_HOME", "TORCH_HOME", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "MPLCONFIGDIR")
 _CACHES = ("~/.cache/huggingface/", "~/.cache/torch/", "~/.cache/matplotlib/", "~/.triton/")
 """Libraries fill these in ways that several processes can share."""
@@ -65,9 +71,21 @@ class FileUses:
         )
         self._began = time.time() - _SECONDS_OF_A_TICK
         try:
-            yield
+            with ExitStack() as stack:
+                for owner, name in _MEASURES:
+                    stack.enter_context(set_for_a_while(owner, name, self._as_a_read(getattr(owner, name))))
+                yield
         finally:
             self._began = None
+
+    def _as_a_read(self, measure: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(measure)
+        def heard(*args: Any, **kwargs: Any) -> Any:
+            if args and not is_installed(sys._getframe(1).f_code.co_filename):
+                self._hear("open", (args[0], "r", os.O_RDONLY))
+            return measure(*args, **kwargs)
+
+        return heard
 
     @contextmanager
     def unheard(self) -> Iterator[None]:
@@ -124,7 +142,9 @@ class FileUses:
         if flags & os.O_APPEND:
             self._appended.add(os.path.realpath(path))
         if access != os.O_RDONLY:
-            self._change(os.path.realpath(path), Use.WRITE)
+            self._change(real := os.path.realpath(path), Use.WRITE)
+            if access == os.O_RDWR and real in self._changed:  # as a memmap, which is read without being opened again
+                self._note_read(real)
 
     def _rename(self, old: str, new: str) -> None:
         inner = [os.path.join(folder, name)[len(old) :] for folder, _, names in os.walk(old) for name in names]
@@ -143,7 +163,11 @@ class FileUses:
     def _presume_a_read(self, path: str) -> None:
         """Nothing is heard of another process, such as a loader's worker. It may read what the trial has written."""
         is_open_to_it = self._has_started_a_process and self._changed[path] is Use.WRITE
-        if is_open_to_it and path not in self._read and path not in self._appended:
+        if is_open_to_it:
+            self._note_read(path)
+
+    def _note_read(self, path: str) -> None:
+        if path not in self._read and path not in self._appended:
             self._tell(Use.READ, path)
             self._read.add(path)
 

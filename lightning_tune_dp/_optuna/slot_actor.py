@@ -74,7 +74,7 @@ class SlotActor:
         return "objective"
 
     def start(self, trainable: bytes, setting: Setting) -> Message:
-        if setting.has_neighbours:
+        if setting.has_neighbours or setting.plan.request.is_automatic:  # then a trial may have to start again
             self._files = FileUses(partial(self._in_the_caller, FILE), setting.began_at)
         work = partial(self._work, pickle.loads(trainable), setting)
         threading.Thread(target=work, name="lightning_tune_dp objective", daemon=True).start()
@@ -96,6 +96,8 @@ class SlotActor:
                 "Only the objective's own process can use the trial and the study, and this is another, such as a "
                 "loader's worker. Draw the value in the objective, and pass that on."
             )
+        if question[0] != FILE and (this := trial.current()) and this.tenant and not this.tenant.is_leaving:
+            this.tenant.judge()  # before the study hears of anything that a neighbour has caused
         return self._vocabulary.unwrap(self._say(Kind.QUESTION, self._vocabulary.dumps(question)))
 
     def _run(self, job: Job, this: trial.Trial, name: TrialName) -> Any:

@@ -100,8 +100,12 @@ class Plan:
             return f"Waiting for the cluster to grow. {self.shortfall()}"
         if self.request.is_automatic:
             devices = count(self._all_gpus, "GPU") if self.on_gpu else count(self._all_cpus, "CPU")
-            limit = "" if most is None else f" At most {count(most, 'trial')} at a time, by `{option}`."
-            return f"{devices}: trials share them where that is faster, and grow where they stand idle.{limit}"
+            limit = (
+                ""
+                if most is None or option == "n_trials"
+                else f" At most {count(most, 'trial')} at a time, by `{option}`."
+            )
+            return f"{devices}: trials share a device where that is faster, and borrow idle ones.{limit}"
         if most is None or most >= self.trials_at_once:
             return self.describe()
         room = f"There is room for {self.trials_at_once}."

@@ -2,15 +2,14 @@
 
 import time
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import psutil
 
 from lightning_tune_dp._log import log
 from lightning_tune_dp._ranks.internals import ray_internals
-from lightning_tune_dp._tune import capacity, lost_checkpoints, reservation, trial
-from lightning_tune_dp._tune.packing.tenant import Tenant
+from lightning_tune_dp._tune import capacity, lost_checkpoints, reservation, trial, tune_tenancy
 from lightning_tune_dp._tune.request import Config, Request
 from lightning_tune_dp._tune.trainable import Trainable
 
@@ -25,7 +24,7 @@ def running(trainable: Trainable, config: Config) -> Iterator[Callable[..., Any]
     this, is_cold = _begin(trainable.request, config), trainable.is_cold
     trainable.adopt_log_level()
     lost_checkpoints.catch_up(this)
-    with trainable.ready_for(this) as function, this.on_its_seat(), _judging_results(this.tenant):
+    with trainable.ready_for(this) as function, tune_tenancy.around(this):
         began = time.time()
 
         def comment() -> None:
@@ -41,20 +40,6 @@ def running(trainable: Trainable, config: Config) -> Iterator[Callable[..., Any]
             raise
         comment()
         _warn_of_the_last_fold(this)
-
-
-def _judging_results(tenant: Tenant | None) -> AbstractContextManager[None]:
-    if tenant is None:
-        return nullcontext()
-
-    def judged(report: Callable[..., None], metrics: Any, checkpoint: Any = None, **options: Any) -> None:
-        tenant.judge(None)
-        is_ours = trial.note_in(checkpoint) is not None  # the function may never load one of its own
-        report(metrics, checkpoint=checkpoint, **options)
-        if is_ours:
-            tenant.note_checkpoint()
-
-    return ray_internals.report_seam().wrapped(judged)
 
 
 def ending_with(result: T) -> T:

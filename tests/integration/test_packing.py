@@ -173,6 +173,23 @@ def test_the_last_trial_grows_with_a_spare_process_unless_its_random_numbers_wou
     assert study.trials[1].value == pytest.approx(on_one_device(0.01, epochs[1]), abs=1e-6)
 
 
+@pytest.mark.slow
+def test_a_trial_that_starts_over_finds_its_folder_empty_and_ends_with_its_own_score(cores, tmp_path):
+    def train(config):
+        os.mkdir("model")
+        is_first = first_time(tmp_path / "first")
+        for _ in range(5 if is_first else 2):
+            tune.report({"loss": 100})
+        fit(0.01, 1, mixin=Hungry)
+        return {"loss": 1, "test_loss": ray.get(ray.remote(num_cpus=1.5)(lambda: 2).remote())}
+
+    cores(3)
+    results = search(with_devices(train, "auto"))
+    assert_no_errors(results)
+    assert [row["loss"] for row in history(results[0])] == [100] * 5 + [1]
+    assert (results[0].metrics["loss"], results[0].metrics["test_loss"]) == (1, 2)
+
+
 def test_what_cannot_grow_keeps_its_size(cluster):
     def train(config):
         return {"loss": fit(0.01, 2, [TuneReportCallback(on="validation_batch_end")], strategy=strategy)[0]}

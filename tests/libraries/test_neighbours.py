@@ -80,8 +80,24 @@ def moved_into_place(name):
     return keep, text_in(f"{name}/score")[1]
 
 
+def mapped(name):
+    maps = {}
+
+    def keep(number):
+        maps[number] = np.memmap(name.format(number), mode="w+", shape=1)
+        maps[number][0] = number
+
+    return keep, lambda number: maps[number][0]
+
+
+def as_its_size(name):
+    return lambda n: Path(name.format(n)).write_text("x" * n), lambda n: os.path.getsize(name.format(n))
+
+
 @pytest.mark.filterwarnings("error:.*already reported")
-@pytest.mark.parametrize("kind", [text_in, saved_by_torch, written_by_another_program, moved_into_place])
+@pytest.mark.parametrize(
+    "kind", [text_in, saved_by_torch, written_by_another_program, moved_into_place, mapped, as_its_size]
+)
 def test_each_score_is_from_the_trials_own_file(kind, caplog):
     keep, fetch = kind("best")
     optimize(study := optuna.create_study(), scored_from_a_file(keep, fetch), n_trials=4, n_jobs=2)

@@ -2,6 +2,9 @@
 
 import logging
 import os
+import subprocess
+import sys
+from contextlib import ExitStack
 
 import lightning.pytorch as pl
 import optuna
@@ -38,6 +41,7 @@ def test_a_trial_that_has_caught_a_shortage_which_its_neighbour_caused_runs_agai
             _held = take(12)
         except torch.OutOfMemoryError:
             (tmp_path / "ran out").mkdir()  # trials that met in a file would take turns
+            trial.set_user_attr("is_too_large", True)
             return float("inf")
         return fit(0.01, 2)[0]
 
@@ -45,9 +49,34 @@ def test_a_trial_that_has_caught_a_shortage_which_its_neighbour_caused_runs_agai
     optimize(study := optuna.create_study(), objective, "auto", n_trials=2, gpu_memory_gb=4)
     numbers, pids = zip(*notes(tmp_path / "runs"), strict=True)
     assert numbers == (0, 1, 1)
+    assert study.trials[1].user_attrs == {}
     assert cards.one_card_each(pids) == [2, 2, 2]
     assert study.trials[1].value == pytest.approx(on_one_device(0.01, 2), abs=1e-6)
     wait_until(lambda: ray.available_resources().get("GPU") == 2, 10)
+
+
+@pytest.mark.slow
+def test_a_search_leaves_the_cards_that_others_have_filled(no_cluster, monkeypatch, tmp_path):
+    """Others hold 14 GB of card 0 from the start, and take 13 of the first trial's card once that has ended."""
+
+    def objective(trial):
+        trial.set_user_attr("card", int(*ray.get_gpu_ids()))
+        note(tmp_path / "runs", trial.number)
+        return take(6).numel() / 2**30
+
+    def colleague(study, trial):  # in a process of its own, since this one must touch no card
+        if trial.number == 0:
+            program = "import torch; x = torch.empty(13 * 2**30, dtype=torch.uint8, device='cuda'); print(); input()"
+            mask = {"CUDA_VISIBLE_DEVICES": str(trial.user_attrs["card"]), "PYTHONUNBUFFERED": "1"}
+            pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "env": os.environ | mask}
+            stack.enter_context(subprocess.Popen([sys.executable, "-c", program], **pipes)).stdout.readline()
+
+    start_ray(monkeypatch, "0,2,5")
+    with ExitStack() as stack:
+        optimize(study := optuna.create_study(), objective, "auto", n_trials=3, n_jobs=1, callbacks=[colleague])
+    first, *later = (each.user_attrs["card"] for each in study.trials)
+    assert later == [7 - first] * 2
+    assert notes(tmp_path / "runs") == [0, 1, 1, 2]
 
 
 @pytest.mark.slow

@@ -19,7 +19,7 @@ WORKING = Report(1.0, "a", 20, 1.0, 1.0, True, card_gb=2.0, host_gb=1.0, cores=1
 def search_with(*rooms, report=WORKING, node=None, **fields):
     """One trial works on the first card."""
     node = node or Node(16, 64)
-    search = Search(devices=[Device(node, room, room) for room in rooms], **{"waiting": 5} | fields)
+    search = Search(devices=[Device(node, 16, room, room) for room in rooms], **{"waiting": 5} | fields)
     search.devices[0].seats.append(seat := Seat(search.devices[0]))
     search.hear(seat, report)
     return search
@@ -94,11 +94,12 @@ def test_the_emptiest_card_is_cleared_for_a_trial_that_has_run_out():
     search = search_with(16, 6, waiting_to_be_alone=1)
     assert not Policy(search).keeps(search.seats[0])
     assert Policy(search).next_seat().device is search.devices[1]
+    assert Policy(search).next_seat(expects_devices=True) is None  # others use that card, and a better one may come
     search.remove(search.seats[0])
     seat = Policy(search).next_seat()
     assert (seat.device, seat.is_exclusive) == (search.devices[0], True)
     search.add(seat)
-    assert not Policy(search).orders()[seat].could_have_more_room
+    assert Policy(search).orders()[seat].is_exclusive
 
 
 def test_cards_beyond_its_half_go_to_other_work():

@@ -4,6 +4,8 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+from ray.tune.result import DONE, RESULT_DUPLICATE, SHOULD_CHECKPOINT, TRAINING_ITERATION
+
 from lightning_tune_dp import _upstream
 
 
@@ -18,6 +20,7 @@ class Seats:
         self._controller, self._manager, actors = controller, manager, controller._actor_manager
         self._heard: dict[str, int] = {}
         """For each trial that has had to start again: how many results Tune has of it."""
+        self._dropped: dict[str, dict[str, Any]] = {}
         # Tune stores the controller's own attributes, but neither of these two objects.
         cache = controller._actor_cache
         self._fail, self._resolve = actors._actor_task_failed, actors._actor_task_resolved
@@ -41,16 +44,22 @@ class Seats:
         if not (is_running and (request := self._manager.request_after(exception, self.held_by(actor)))):
             self._fail(tracked_actor_task, exception)
             return
-        self._heard[trial.trial_id] = trial.run_metadata.last_result.get("training_iteration", 0)
+        self._heard[trial.trial_id] = trial.run_metadata.last_result.get(TRAINING_ITERATION, 0)
         controller._schedule_trial_stop(trial, exception=exception)
         trial.update_resources(request)
         controller._set_trial_status(trial, trial.PENDING)
 
     def on_result(self, tracked_actor_task: Any, result: Any) -> None:
-        """Those since the trial's last checkpoint would come twice."""
+        """Those since the trial's last checkpoint would come twice. But its last one is always this attempt's."""
         trial = self._controller._actor_to_trial.get(tracked_actor_task._tracked_actor)
-        number = result.get("training_iteration", math.inf) if isinstance(result, dict) else math.inf
-        if trial is not None and number <= self._heard.get(trial.trial_id, -1) and not result.get("done"):
-            self._controller._schedule_trial_train(trial)
-        else:
-            self._resolve(tracked_actor_task, result)
+        if trial is not None and trial.trial_id in self._heard and isinstance(result, dict):
+            heard, dropped = self._heard[trial.trial_id], self._dropped.pop(trial.trial_id, None)
+            if result.get(TRAINING_ITERATION, math.inf) <= heard:
+                self._dropped[trial.trial_id] = result
+                self._controller._schedule_trial_train(trial)
+                return
+            del self._heard[trial.trial_id]
+            is_news = dropped and (dropped[TRAINING_ITERATION] < heard or dropped.keys() - trial.last_result.keys())
+            if RESULT_DUPLICATE in result and dropped and is_news:  # that is how a function's end arrives
+                result = dropped | {TRAINING_ITERATION: heard + 1, DONE: True, SHOULD_CHECKPOINT: False}
+        self._resolve(tracked_actor_task, result)

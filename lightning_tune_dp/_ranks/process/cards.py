@@ -52,8 +52,9 @@ def called(entry: str) -> Card | None:
 
 
 def _started_cuda() -> Any:
-    torch = sys.modules.get("torch")
-    return torch.cuda if torch and torch.cuda.is_initialized() else None
+    """Another thread may be in the middle of importing it."""
+    cuda = sys.modules.get("torch.cuda")
+    return cuda if getattr(cuda, "is_initialized", bool)() else None
 
 
 def reserved_by_torch_gb() -> float:

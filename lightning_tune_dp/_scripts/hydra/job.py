@@ -41,7 +41,7 @@ class Job:
             self._on_its_devices(),
         ):
             context = HydraContext(self._loader, callbacks)
-            result = run_job(self._task, config, "hydra.sweep.dir", "hydra.sweep.subdir", context)
+            result = run_job(self._judged_task, config, "hydra.sweep.dir", "hydra.sweep.subdir", context)
         try:
             result.return_value  # noqa: B018 (it raises the job's error, which then travels with its traceback)
         except Exception:
@@ -50,6 +50,15 @@ class Job:
         finally:
             self._hand_in(number, result)
         return 0.0
+
+    def _judged_task(self, config: Any) -> Any:
+        """Hydra and its callbacks must not hear of a shortage for which the job starts again."""
+        try:
+            return self._task(config)
+        except Exception as error:
+            if (this := trial.current()) and this.tenant:
+                this.tenant.judge(error)
+            raise
 
     def _hand_in(self, number: int, result: Any) -> None:
         try:

@@ -32,7 +32,7 @@ class Claim:
     @property
     def options(self) -> dict[str, Any]:
         """For an actor or a task that is to run on the device."""
-        inside = PlacementGroupSchedulingStrategy(self._group, 0, placement_group_capture_child_tasks=True)
+        inside = PlacementGroupSchedulingStrategy(self._group, 0)
         return {"num_cpus": 0, "num_gpus": _SLIVER * self._has_a_card, "scheduling_strategy": inside}
 
     @property

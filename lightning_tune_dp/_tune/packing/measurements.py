@@ -5,6 +5,8 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any
 
+MORE_ROOM_GB = 1.0
+"""Cards that differ by less count as equally empty."""
 _REMEMBERED = 64
 """Of trials. A searcher moves on to other configs, so older ones say less."""
 
@@ -38,7 +40,10 @@ class Order:
 
     is_shared: bool = False
     """Other trials work on its device."""
-    could_have_more_room: bool = False
+    has_company: bool = False
+    """Other processes of the search are on its device, if only idle ones."""
+    is_exclusive: bool = False
+    """It has the best that there is, so a shortage is its own."""
     must_wait: bool = False
     needless_loss: float = 0.0
     """The part of its speed that it loses to its neighbours, while another device stands idle."""
@@ -63,13 +68,23 @@ class Device:
     """A card, or on a cluster without any, the cores of one rank."""
 
     node: Node
-    room_gb: float = math.inf
-    """What was free on it before this search used it."""
+    total_gb: float = math.inf
     free_gb: float = math.inf
+    free_at_first_gb: float = math.inf
+    """Before this search used it."""
     seats: list["Seat"] = field(default_factory=list)
     """The oldest first."""
     changed_at: float = 0.0
     """When `working` last did."""
+
+    @property
+    def room_gb(self) -> float:
+        """What would be free without this search."""
+        return min(self.free_at_first_gb, self.free_gb + sum(seat.report.card_gb for seat in self.seats))
+
+    @property
+    def is_used_by_others(self) -> bool:
+        return self.room_gb < self.total_gb - MORE_ROOM_GB
 
     @property
     def working(self) -> int:

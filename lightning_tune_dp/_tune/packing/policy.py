@@ -9,7 +9,7 @@ import operator
 from collections import Counter
 from statistics import fmean
 
-from lightning_tune_dp._tune.packing.measurements import Device, Node, Order, Pace, Report, Search, Seat
+from lightning_tune_dp._tune.packing.measurements import MORE_ROOM_GB, Device, Node, Order, Pace, Report, Search, Seat
 
 GAIN = 1.1
 """One more trial must make a device do at least so many times the work."""
@@ -18,8 +18,6 @@ _STEPS_OF_A_PACE, _SECONDS_OF_A_PACE = 3, 0.5
 _SECONDS_TO_GIVE_UP = 3.0
 """A verdict against sharing stands, so it takes more evidence than one in favour."""
 _HEADROOM = 1.1
-_MORE_ROOM_GB = 1.0
-"""Cards that differ by less count as equally empty."""
 
 
 def gain(search: Search, trials: int) -> float | None:
@@ -56,17 +54,21 @@ class Policy:
 
     # Where a waiting trial goes
 
-    def next_seat(self, *, may_share: bool = True) -> Seat | None:
+    def next_seat(self, *, expects_devices: bool = False) -> Seat | None:
         """Once the seat has been added to the search, this can be asked again."""
         search = self._search
+
+        def is_good_enough(device: Device) -> bool:
+            return not (expects_devices and (device.seats or device.is_used_by_others))
+
         if search.waiting_to_be_alone > 0:
             for device, is_for_one in self._clearing.items():
-                if is_for_one and not device.seats:
+                if is_for_one and not device.seats and is_good_enough(device):
                     return Seat(device, is_exclusive=True)
         if search.waiting > 0:
             starting = Counter(seat.device.node for seat in search.seats if not seat.has_trained)
             for device in sorted(search.devices, key=lambda device: (len(device.seats), -device.room_gb)):
-                if (may_share or not device.seats) and not self.obstacle(device, starting[device.node]):
+                if is_good_enough(device) and not self.obstacle(device, starting[device.node]):
                     return Seat(device)
         return None
 
@@ -89,14 +91,13 @@ class Policy:
         """Others may have filled it. If no card has room for a usual trial, the emptiest are tried all the same."""
         if device.room_gb < (self._search.least_gb or 0):
             return False
-        return device.room_gb >= min(self._usual.card_gb, self._best_room - _MORE_ROOM_GB)
+        return device.room_gb >= min(self._usual.card_gb, self._best_room - MORE_ROOM_GB)
 
     def _room_gb(self, device: Device, seats: list[Seat]) -> float:
         """The card shows what trials use so far, and one that has just begun will take more."""
         peaks = [seat.report.card_gb * _HEADROOM if seat.report.steps else self._usual.card_gb for seat in seats]
         claims = sum(max(peak, self._search.least_gb or 0) for peak in peaks)
-        without_us = device.free_gb + sum(seat.report.card_gb for seat in device.seats)
-        return min(device.room_gb, without_us) - claims
+        return device.room_gb - claims
 
     def _shortage_of_the_host(self, node: Node, starting: int) -> str:
         usual, latest = self._usual, node.latest
@@ -115,7 +116,7 @@ class Policy:
         roomy = [
             device
             for device in devices[surplus:]
-            if device.room_gb >= self._best_room - _MORE_ROOM_GB and self.is_usable(device)
+            if device.room_gb >= self._best_room - MORE_ROOM_GB and self.is_usable(device)
             if not any(seat.is_exclusive for seat in device.seats)
         ]
         return dict.fromkeys(devices[:surplus], False) | dict.fromkeys(roomy[: search.waiting_to_be_alone], True)
@@ -147,9 +148,8 @@ class Policy:
                 loss = 0.0
                 if idle and seat in running[1:]:
                     idle, loss = idle - 1, 1.0 if seat in paused else self._loss(len(running))
-                is_cramped = len(device.seats) > 1 or device.room_gb < self._best_room - _MORE_ROOM_GB
                 is_shared = any(each is not seat and (each in running or not each.has_trained) for each in device.seats)
-                orders[seat] = Order(is_shared, is_cramped and not seat.is_exclusive, seat in paused, loss)
+                orders[seat] = Order(is_shared, len(device.seats) > 1, seat.is_exclusive, seat in paused, loss)
         return orders
 
     def _to_pause(self, seats: list[Seat]) -> list[Seat]:

@@ -21,7 +21,7 @@ import ray
 from lightning_tune_dp._ranks import call
 from lightning_tune_dp._ranks.internals import ray_internals
 from lightning_tune_dp._ranks.process import cards, host, importing
-from lightning_tune_dp._tune.packing.measurements import Order, Report
+from lightning_tune_dp._tune.packing.measurements import MORE_ROOM_GB, Order, Report
 from lightning_tune_dp._tune.packing.steps import Steps
 
 PREFIX = "lightning_tune_dp seat "
@@ -48,11 +48,11 @@ class Tenant:
     def __init__(self, name: str) -> None:
         self._name, self._pid, self.order = name, os.getpid(), Order()
         self._card = next(map(str, ray.get_gpu_ids()), None)
-        self.needs_pieces = self.pieces_might_help = False
+        self.needs_pieces = self.pieces_might_help = self.is_leaving = False
         self._trial = self._reason_to_leave = ""
         self._steps, self._load = Steps(), host.Load()
         self._has_trained = self._is_waiting = self._counts_steps = False
-        self._ended_at = self._cramped_at = self._saw_the_card_at = -math.inf
+        self._ended_at = self._cramped_at = self._look_at = -math.inf
         self._saved_at = self._loss = 0.0
         self._failed_allocations = 0
         self._measured = Report()
@@ -65,9 +65,9 @@ class Tenant:
         if not self._counts_steps:
             importing.once_imported(_OPTIMIZERS, self._count_steps)
         self.needs_pieces, self.pieces_might_help = bool(ray_internals.read(self._key_of(trial))), False
-        self._failed_allocations = cards.failed_allocations()
-        cards.forget_peak()
         with self._talking:
+            cards.forget_peak()
+            self._failed_allocations, self._look_at = cards.failed_allocations(), -math.inf
             self._trial, self._steps, self._reason_to_leave = trial, Steps(), ""
             self._saved_at, self._loss, self._measured = time.monotonic(), 0.0, replace(self._measured, card_gb=0.0)
         self._talk()
@@ -77,7 +77,7 @@ class Tenant:
             except Exception as error:
                 self.judge(error)
                 raise
-            self.judge(None)
+            self.judge()
         except Leaving:
             raise NeedsRoomError(f"Trial {trial} {self._reason_to_leave}.") from None
         finally:
@@ -89,22 +89,24 @@ class Tenant:
 
     # Running out of memory
 
-    def judge(self, error: BaseException | None) -> None:
+    def judge(self, error: BaseException | None = None) -> None:
         """Before a result counts, with the error that the trial has ended in. It may also have caught one itself."""
         ran_out = error is not None and "torch" in sys.modules and _is_about_memory(error)
         if ran_out or cards.failed_allocations() > self._failed_allocations:
-            self.leave_if_cramped()
-        if ran_out and self.pieces_might_help and not self.needs_pieces:
+            self._talk(has_run_out=True)
+        if ran_out and self.pieces_might_help and not (self.needs_pieces or self._reason_to_leave):
             ray_internals.post(self._key_of(self._trial), "1")
             self._reason_to_leave = "ran out of memory with its card to itself, and starts again in pieces"
-        if self._reason_to_leave:
-            raise Leaving
+        self._leave_if_due()
 
     def leave_if_cramped(self) -> None:
         """For a trial that has just run out of memory."""
-        self._talk()
-        if time.monotonic() - self._cramped_at < _SECONDS_FOR_MEMORY_TO_COME_BACK:
-            self._reason_to_leave = "ran out of memory beside other work, and starts again once a card is free for it"
+        self._talk(has_run_out=True)
+        self._leave_if_due()
+
+    def _leave_if_due(self) -> None:
+        if self._reason_to_leave:
+            self.is_leaving = True
             raise Leaving
 
     # Steps
@@ -140,10 +142,11 @@ class Tenant:
         self._loss = self._loss + seconds * self.order.needless_loss if self.order.needless_loss else 0.0
         if self._loss > _SECONDS_TO_MOVE + time.monotonic() - self._saved_at:
             self._reason_to_leave = "is slowed by its neighbours, and starts again on a device that stands idle"
-            raise Leaving
+        self._leave_if_due()
 
-    def note_checkpoint(self) -> None:
-        self._saved_at = time.monotonic()
+    def note_checkpoint(self, *, is_ours: bool) -> None:
+        """The function may never load one of its own, and Tune would count on from it all the same."""
+        self._saved_at = time.monotonic() if is_ours else -math.inf
 
     # Talking
 
@@ -153,22 +156,33 @@ class Tenant:
                 self._talk()
             time.sleep(_SECONDS_BETWEEN_REPORTS)
 
-    def _talk(self) -> None:
+    def _talk(self, *, has_run_out: bool = False) -> None:
+        """A shortage is judged at once, since the neighbour that has caused it may soon be gone."""
         with self._talking:
+            failures = cards.failed_allocations()
+            has_run_out, self._failed_allocations = has_run_out or failures > self._failed_allocations, failures
+            if self._card is not None and (has_run_out or time.monotonic() > self._look_at):
+                self._look_at_the_card(self._card)
             ray_internals.post(f"{REPORTS}{self._name}", json.dumps(asdict(self._report())))
-            was_cramped = self.order.could_have_more_room
+            had_company = self.order.has_company
             self.order = Order(**json.loads(ray_internals.read(f"{ORDERS}{self._name}") or "{}"))
-            if was_cramped or self.order.could_have_more_room:
+            if had_company or self.order.has_company:
                 self._cramped_at = time.monotonic()
+            is_cramped = time.monotonic() - self._cramped_at < _SECONDS_FOR_MEMORY_TO_COME_BACK
+            if has_run_out and is_cramped and self._trial and not self.order.is_exclusive:
+                self._reason_to_leave = "ran out of memory beside other work, and starts again on the emptiest card"
+
+    def _look_at_the_card(self, name: str) -> None:
+        card, self._look_at = cards.called(name), time.monotonic() + _SECONDS_BETWEEN_LOOKS_AT_THE_CARD
+        self._measured = replace(self._measured, card_free_gb=card.free_gb if card else 0.0)
+        own_gb = cards.reserved_by_torch_gb() + cards.CONTEXT_GB
+        if card and card.total_gb - card.free_gb - own_gb > MORE_ROOM_GB:
+            self._cramped_at = time.monotonic()
 
     def _report(self) -> Report:
         now, last, (steps, seconds, last_step_at) = time.monotonic(), self._measured, self._steps.counted
         if self._card is not None:
-            peak_gb = cards.peak_of_torch_gb() if self._has_trained else 0.0  # or torch may be half imported
-            last = replace(last, card_gb=max(last.card_gb, peak_gb + cards.CONTEXT_GB))
-            if now - self._saw_the_card_at > _SECONDS_BETWEEN_LOOKS_AT_THE_CARD:
-                card, self._saw_the_card_at = cards.called(self._card), now
-                last = replace(last, card_free_gb=card.free_gb if card else 0.0)
+            last = replace(last, card_gb=max(last.card_gb, cards.peak_of_torch_gb() + cards.CONTEXT_GB))
         this_call, (own_cores, idle_cores) = call.current(), self._load.read(is_at_work=steps > last.steps)
         is_in_use = bool(self._trial) or now - self._ended_at < _SECONDS_UNTIL_IDLE
         self._measured = replace(

@@ -60,7 +60,7 @@ class Usher:
             self._look_at_the_cluster()
         is_one_coming = self._take_what_is_granted() or self._ask_for_devices(most_devices)
         self._policy, seats = Policy(search), []
-        while seat := self._policy.next_seat(may_share=not is_one_coming):
+        while seat := self._policy.next_seat(expects_devices=is_one_coming):
             search.add(seat)
             self._names[seat] = f"{self._name}/{next(self._numbers)}"
             seats.append(seat)
@@ -126,10 +126,10 @@ class Usher:
     def _ask_for_devices(self, most: float) -> bool:
         """One for each trial that waits. Returns whether they have only just been asked for."""
         search = self._search
-        unusable = sum(not device.seats and not self._policy.is_usable(device) for device in search.devices)
-        empty = sum(not device.seats for device in search.devices) - unusable
-        room = min(most, search.most_devices + unusable) - len(search.devices)
-        wanted = max(min(search.waiting + search.waiting_to_be_alone - empty, room), 0)
+        empty = [device for device in search.devices if not device.seats]
+        busy = sum(device.is_used_by_others for device in empty)  # Ray may have a better one
+        room = min(most, search.most_devices + busy) - len(search.devices)
+        wanted = max(min(search.waiting + search.waiting_to_be_alone - len(empty) + busy, room), 0)
         while len(self._asked) > wanted:
             self._asked.pop().give_back()
         while len(self._asked) < wanted:
@@ -148,7 +148,8 @@ class Usher:
                 resources = capacity.live_nodes().get(node, {})
                 self._nodes[node] = Node(resources.get("CPU", 0), resources.get("memory", 0) / GB)
             self._asked.remove(claim)
-            self._search.devices.append(device := Device(self._nodes[node], claim.free_gb, claim.free_gb))
+            total_gb = claim.card.total_gb if claim.card else claim.free_gb
+            self._search.devices.append(device := Device(self._nodes[node], total_gb, claim.free_gb, claim.free_gb))
             self._claims[device] = claim
         return False
 
@@ -160,7 +161,7 @@ class Usher:
                 search.devices.remove(device)
                 self._claims.pop(device).give_back()
             elif claim.has_seen_its_card():
-                device.room_gb = device.free_gb = claim.free_gb
+                device.free_at_first_gb = device.free_gb = claim.free_gb
         busy = [card for device in search.devices if (card := self._claims[device].card)]
         if busy and search.least_gb and not self._names and now - self._said_at > _SECONDS_BETWEEN_MESSAGES:
             self._said_at, reasons = now, "; ".join(card.describe_busy(card.free_gb) for card in busy)
