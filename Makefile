@@ -20,7 +20,7 @@ define on_simulated_gpus
 endef
 EIGHT_CARDS := --gpus 8 --busy 0:14,3:10
 
-.PHONY: demo test test-slow test-gpu test-oldest test-newest lint bench soak
+.PHONY: demo test test-slow test-ladder test-gpu test-oldest test-newest lint bench soak
 
 demo: $(VENV)/.demo
 	@$(VENV)/bin/python -m lightning_tune_dp._cli.machine
@@ -34,6 +34,8 @@ test: $(VENV)/.dev
 test-slow: $(VENV)/.dev
 	$(PYTEST) -m slow
 	$(call on_simulated_gpus,$(EIGHT_CARDS),$(PYTEST) -m slow)
+
+test-ladder: $(VENV)/.dev
 	$(call on_simulated_gpus,--gpus 1,$(LADDER) --stretch 3)
 
 test-gpu: $(VENV)/.dev

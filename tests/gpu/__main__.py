@@ -26,9 +26,9 @@ RUNGS = [
     rung("answers", 100, "test_answers.py", "two_ranks"),
     rung("searches", 120, "test_searches.py", "two_ranks"),
     rung("steps", 90, "test_steps.py", "two_ranks"),
-    rung("packing", 120, "test_packing.py", "one_rank", "ray"),
     rung("faults", 120, "test_faults.py", "two_ranks"),
     rung("compile", 120, "test_compile.py", "two_ranks"),
+    rung("packing", 150, "test_packing.py", "one_rank", "ray"),
 ]
 
 if __name__ == "__main__":

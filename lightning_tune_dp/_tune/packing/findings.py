@@ -19,7 +19,7 @@ class Findings:
         self._told: set[int] = set()
 
     def note(self, search: Search, policy: Policy) -> None:
-        if len(policy.work) != len(self._work):
+        if len(policy.work) != len(self._work) or any(len(each.seats) > len(policy.work) for each in search.devices):
             self._shortages.clear()
         self._work = policy.work
         if (gain := policy.gain_of_one_more) is not None:
