@@ -20,7 +20,7 @@ def around(this: trial.Trial) -> Iterator[None]:
     if this.tenant is None:
         yield
         return
-    folder = Path(tune.get_context().get_trial_dir())
+    folder = Path(ray_internals.working_folder())
     before = set(folder.glob("*"))
     try:
         with this.on_its_seat(), ray_internals.report_seam().wrapped(partial(_report, this.tenant)):

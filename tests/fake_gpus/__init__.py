@@ -20,7 +20,8 @@ hardware, and these things are left out:
 
 - Timing, asynchrony, GPU numerics, autocast, CUDA graphs, DataParallel, MIG and multiple hosts.
 - CUDA-only kernels, other than SyncBatchNorm's.
-- Memory other than this process's own tensors and `--busy`. Random numbers always come from the CPU generator.
+- Memory other than tensors and `--busy`. Other processes' tensors count from 64 MB on.
+- Random numbers always come from the CPU generator.
 - Devices of tensors born in C++ (gradients inside hooks), and checks during backward.
 - `storage.device` and `repr(tensor)` say CPU, though `torch.serialization.location_tag` names the card.
 """

@@ -1,8 +1,10 @@
 /* The part of libnvidia-ml that Ray, torch and pynvml ask for. NVML lists every card, whatever the CUDA mask says.
  * FAKE_GPUS_TAKEN has one "bytes;" entry for each card, FAKE_GPUS_CAPACITY the size of a card. */
+#include <dirent.h>
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <sys/stat.h>
 
 #define SUCCESS 0
 #define BAD_ARGUMENT 2
@@ -81,11 +83,27 @@ int nvmlDeviceGetUtilizationRates(struct card *card, uint32_t *percent) {
     return SUCCESS;
 }
 
+/* With what live processes have published: a file for each, with a byte for every 64 MB. */
+static uint64_t used(struct card *card) {
+    char path[4096];
+    uint64_t bytes = card->taken;
+    snprintf(path, sizeof path, "%s.use/%u", getenv("FAKE_GPUS_LOG"), card->index);
+    DIR *folder = opendir(path);
+    if (!folder) return bytes;
+    for (struct dirent *entry; (entry = readdir(folder));) {
+        struct stat file, program;
+        snprintf(path, sizeof path, "/proc/%s/exe", entry->d_name);
+        if (!stat(path, &program) && !fstatat(dirfd(folder), entry->d_name, &file, 0)) bytes += file.st_size << 26;
+    }
+    closedir(folder);
+    return bytes < capacity ? bytes : capacity;
+}
+
 /* Fields: total, free, used. */
 int nvmlDeviceGetMemoryInfo(struct card *card, uint64_t *field) {
     field[0] = capacity;
-    field[1] = capacity - card->taken;
-    field[2] = card->taken;
+    field[2] = used(card);
+    field[1] = capacity - field[2];
     return SUCCESS;
 }
 
@@ -93,7 +111,7 @@ int nvmlDeviceGetMemoryInfo(struct card *card, uint64_t *field) {
 int nvmlDeviceGetMemoryInfo_v2(struct card *card, uint64_t *field) {
     field[1] = capacity;
     field[2] = 0;
-    field[3] = capacity - card->taken;
-    field[4] = card->taken;
+    field[4] = used(card);
+    field[3] = capacity - field[4];
     return SUCCESS;
 }

@@ -87,7 +87,7 @@ def mapped(name):
         maps[number] = np.memmap(name.format(number), mode="w+", shape=1)
         maps[number][0] = number
 
-    return keep, lambda number: maps[number][0]
+    return keep, lambda number: maps[number][0] if number in maps else Path(name.format(number)).read_bytes()[0]
 
 
 def as_its_size(name):

@@ -33,7 +33,7 @@ def alike(count, busy, gb=2.0, seconds=60.0):
 def test_a_card_takes_trials_until_it_is_busy(busy, trials):
     done = Simulation(alike(30, busy), 1, switching=1, noise=0).run()
     assert len(Policy(done.search).work) == trials
-    assert done.most_at_once == trials + 1
+    assert done.most_at_once in (trials + 1, trials + 2)  # a process that is one too many pauses after its first step
     assert done.now < 1.15 * Simulation(alike(30, busy), 1, trials, switching=1).run().now
 
 

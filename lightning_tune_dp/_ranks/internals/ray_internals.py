@@ -55,6 +55,11 @@ def report_seam() -> _upstream.Seam:
     return _upstream.Seam(tune_session(), "report")
 
 
+def working_folder() -> str:
+    """The current trial's. `get_trial_dir` gives another in an actor's first trial."""
+    return str(tune_session().storage.trial_working_directory)
+
+
 def next_checkpoint_path() -> tuple[str, Any]:
     """The path to which Tune will copy the current trial's next checkpoint, and its filesystem."""
     storage = copy.copy(tune_session().storage)

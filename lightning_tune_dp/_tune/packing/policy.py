@@ -17,6 +17,8 @@ SHORTAGES = _CARD, _MEMORY, _CORES = "the card's memory", "the host's memory", "
 _STEPS_OF_A_PACE, _SECONDS_OF_A_PACE = 3, 0.5
 _SECONDS_TO_GIVE_UP = 3.0
 """A verdict against sharing stands, so it takes more evidence than one in favour."""
+_NEARLY_IDLE = 0.85
+"""Trials that keep so much of their pace leave their device mostly idle."""
 _HEADROOM = 1.1
 
 
@@ -48,6 +50,9 @@ class Policy:
         self.gain_of_one_more = found
         self._proven = len(self.work)
         self._most = self._proven + (found is None)
+        is_promising = found is None and self._proven > 1 and self.work[-1] >= _NEARLY_IDLE * self._proven
+        self._most_processes = self._most + is_promising
+        """Starting one takes longer than measuring, so the one after the next may start too, and pause."""
         self._usual = _usual_needs(search)
         self._best_room = max((device.room_gb for device in search.devices), default=0.0)
         self._clearing = self._devices_to_clear()
@@ -79,7 +84,7 @@ class Policy:
             return "its trial needs it alone"
         if not seats:
             return "" if self.is_usable(device) else _CARD
-        if len(seats) >= self._most:
+        if len(seats) >= self._most_processes:
             return "sharing does not gain"
         if len(seats) == self._proven and not all(seat.has_trained for seat in seats):
             return "its pace is unknown"
@@ -126,7 +131,7 @@ class Policy:
     def keeps(self, seat: Seat) -> bool:
         """Whether its process may take the next trial."""
         device = seat.device
-        if seat.is_exclusive or device in self._clearing or len(device.seats) > self._most:
+        if seat.is_exclusive or device in self._clearing or len(device.seats) > self._most_processes:
             return False
         others = [each for each in device.seats if each is not seat]
         return self._room_gb(device, others) >= self._usual.card_gb if others else self.is_usable(device)
@@ -154,12 +159,13 @@ class Policy:
 
     def _to_pause(self, seats: list[Seat]) -> list[Seat]:
         """Those that have turned out to be too many. Or the youngest, until another has a pace to compare with."""
-        if len(seats) != self._proven + 1 or self.gain_of_one_more is not None:
-            return seats[self._most :]
+        seats, too_many = seats[: self._most], seats[self._most :]
+        if len(seats) <= self._proven:
+            return too_many
         with_all, without_it = (
             any(_is_known(seat.paces.get(trials)) for seat in seats[:-1]) for trials in (len(seats), len(seats) - 1)
         )
-        return seats[-1:] if with_all and not without_it else []
+        return [seats[-1], *too_many] if with_all and not without_it else too_many
 
     def _loss(self, trials: int) -> float:
         trials = min(trials, self._proven)

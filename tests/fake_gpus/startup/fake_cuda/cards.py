@@ -44,7 +44,7 @@ class Card:
     def held_by_other_processes(self):
         files = Path(f"{os.environ['FAKE_GPUS_LOG']}.use", str(self.physical)).glob("*")
         others = (file for file in files if int(file.name) != os.getpid() and _is_alive(file.name))
-        return LARGE * sum(file.stat().st_size for file in others)
+        return LARGE * sum(os.stat(file).st_size for file in others)
 
     def note(self, event, detail, **extra):
         journal.note(event, detail, self.physical, index=self.ordinal, visible=_physical(), **extra)
