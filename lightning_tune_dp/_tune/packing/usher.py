@@ -81,8 +81,10 @@ class Usher:
 
     def free(self, seat: Seat) -> None:
         """Ends its process."""
-        if (name := self._names.pop(seat, None)) is None:
+        if seat not in self._names:
             return
+        self._listen()  # its last report may say that others have filled the card
+        name = self._names.pop(seat)
         with suppress(ValueError):  # it has ended, or was never started
             ray.kill(ray.get_actor(name))
         self._search.remove(seat)
