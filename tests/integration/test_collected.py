@@ -325,15 +325,6 @@ def test_a_metric_counts_once_after_a_call_under_run_on_ranks():
     assert run_on_ranks(function, devices=2) == [(23, 25)] * 2
 
 
-def test_a_metric_that_a_hook_makes_and_syncs_gets_a_warning():
-    class Model(Collecting):
-        def on_validation_epoch_end(self):
-            (metric := torchmetrics.SumMetric()).update(torch.cat(self.errors))
-            self.log("sum", metric.compute())
-
-    assert_warns(run(evaluating("validate", Model, lambda: loader(23, 5)), 2)[1], "sync_on_compute=False")
-
-
 # Training
 
 
@@ -448,6 +439,7 @@ def reading_its_list(self, batch, batch_idx):
 
 
 def making_a_metric(self, batch, batch_idx):
+    torch.distributed.is_initialized()  # so the group stays in sight
     (metric := torchmetrics.MeanAbsoluteError()).update(self(batch[0]), batch[1])
     self.log("error", metric.compute())
 

@@ -80,6 +80,8 @@ class Reading:
     variables: dict[str, Any] = field(default_factory=dict)
     """The globals and closure variables that it uses."""
     calls_torch_collective: bool = False
+    uses_torch_distributed: bool = False
+    """In any way, if only to ask for the rank."""
     counts_ranks: bool = False
 
     def include(self, other: "Reading") -> None:
@@ -87,6 +89,7 @@ class Reading:
         self.measured |= other.measured
         self.appended |= other.appended
         self.calls_torch_collective |= other.calls_torch_collective
+        self.uses_torch_distributed |= other.uses_torch_distributed
         self.counts_ranks |= other.counts_ranks
 
     @property
@@ -145,6 +148,7 @@ class _Reader:
         for name, value in _variables(function, found.names):
             reading.variables.setdefault(name, value)
             reading.calls_torch_collective |= value is torch.distributed and f"{name}." in found.names
+            reading.uses_torch_distributed |= _is_of_torch_distributed(value)
             self._follow(value, is_method=False)
 
     def enter(self, owner: Any) -> None:
@@ -190,6 +194,13 @@ def _is_collective(function: FunctionType) -> bool:
     return function.__module__.startswith("torch.distributed") and function.__name__ in _ONLY_IN_TORCH | _ALSO_ELSEWHERE
 
 
+def _is_of_torch_distributed(value: Any) -> bool:
+    if not issubclass(kind := type(value), ModuleType | FunctionType | type):
+        return False
+    home = str(value.__name__ if issubclass(kind, ModuleType) else value.__module__)
+    return home.startswith(("torch.distributed", "torch.utils.data.distributed"))
+
+
 def _variables(function: FunctionType, names: set[str]) -> Iterator[tuple[str, Any]]:
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         try:
@@ -206,6 +217,7 @@ def _scan(code: CodeType) -> Reading:
     found = Reading({*code.co_names, *code.co_freevars, *(each for each in constants if isinstance(each, str))})
     steps = [step for step in dis.get_instructions(code) if step.opname not in ("EXTENDED_ARG", "PUSH_NULL")]
     imports_it = bool({"torch.distributed", "distributed"} & set(code.co_names))
+    found.uses_torch_distributed = imports_it and any(name.partition(".")[0] == "torch" for name in code.co_names)
     in_len = False
     for before, step, after, later in zip(steps, steps[1:], steps[2:], [*steps[3:], steps[-1]], strict=False):
         in_len = (in_len or before.argval == "len") and not before.opname.startswith("CALL")

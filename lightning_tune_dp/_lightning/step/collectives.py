@@ -6,15 +6,17 @@ so there is nothing to combine, and they give what they give on one rank.
 
 import math
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from lightning_tune_dp._lightning.effects.user_code import Reading
 from lightning_tune_dp._ranks.call import Call
 from lightning_tune_dp._ranks.transport.digests import digest
+from lightning_tune_dp._ranks.transport.hiding import group_hidden, group_in_sight
 from lightning_tune_dp._upstream import replaced
 
 _LARGEST_FOR_THE_CHANNEL = 4096
@@ -28,27 +30,40 @@ _REDUCTIONS: dict[str, Callable[..., Tensor]] = {
 
 
 class Collectives:
-    def __init__(self, call: Call) -> None:
+    def __init__(self, call: Call, *, sharded: bool) -> None:
         self.standing_in = False
         """Whether this rank's data are only a stand-in, which must not show in a result."""
         self.ranks_are_alike = False
         """Whether each rank holds the outputs of all, so that equal values are one value."""
-        self._call = call
+        self._call, self._sharded = call, sharded
         self._in_evaluation_batch = False
         self._alone = call.world_size == 1
 
     @contextmanager
-    def in_evaluation_batch(self, *, alone: bool) -> Iterator[None]:
-        """Ranks that have run out of batches are not waited for. Code that counts the ranks is not `alone`."""
+    def in_evaluation_batch(self, code: Reading) -> Iterator[None]:
+        """Ranks that have run out of batches are not waited for."""
         before = self._in_evaluation_batch, self._alone, self.ranks_are_alike
-        self._in_evaluation_batch, self._alone, self.ranks_are_alike = True, alone, False
+        self._in_evaluation_batch, self._alone, self.ranks_are_alike = True, not code.is_written_for_ddp, False
         try:
-            yield
+            with self.hidden_from(code):
+                yield
         finally:
             self._in_evaluation_batch, self._alone, self.ranks_are_alike = before
 
     def alone(self) -> AbstractContextManager[None]:
         return replaced(self, "_alone", True)
+
+    @property
+    def is_alone(self) -> bool:
+        return self._alone
+
+    def hides_from(self, code: Reading) -> bool:
+        """Whether it runs without torch's group in sight. FSDP has its own uses for that, so there it takes a cause."""
+        is_for_one_device = not (code.uses_torch_distributed or code.is_written_for_ddp)
+        return is_for_one_device and (not self._sharded or code.makes_metrics_that_sync)
+
+    def hidden_from(self, code: Reading) -> AbstractContextManager[None]:
+        return group_hidden() if self.hides_from(code) else nullcontext()
 
     def exchange(self, value: Any, name: str) -> dict[int, Any]:
         if self._in_evaluation_batch:
@@ -61,6 +76,7 @@ class Collectives:
     def broadcast(self, value: Any, source: int) -> Any:
         return self.exchange(value if self._call.rank == source else None, "broadcast").get(source, value)
 
+    @group_in_sight()
     def reduce(self, tensor: Tensor, group: Any, operation: Any) -> Tensor:
         """Out of place, and a mean of integers is a float. Lightning's own rounds it down."""
         name = "SUM" if operation is None else str(getattr(operation, "name", operation)).upper().replace("MEAN", "AVG")
@@ -85,6 +101,7 @@ class Collectives:
             own.fill_(_neutral(name, own.dtype))
         return counted or self._call.world_size
 
+    @group_in_sight()
     def all_gather(self, tensor: Tensor, group: Any, sync_grads: bool, stock: Callable[..., Tensor]) -> Tensor:
         """One row for each rank that has data. If their lengths differ, a single row that holds them all."""
         if not _is_world(group):

@@ -23,6 +23,7 @@ from torch.nn.parameter import is_lazy
 from lightning_tune_dp._lightning.internals.namespaces import Trainer
 from lightning_tune_dp._ranks.internals import torch_internals
 from lightning_tune_dp._ranks.transport.channel import Channel
+from lightning_tune_dp._ranks.transport.hiding import group_in_sight
 from lightning_tune_dp._upstream import replaced
 
 _IDENTITY = nn.Identity()
@@ -269,6 +270,7 @@ class Gradients:
         torch_internals.at_end_of_backward(average)
 
     @torch.no_grad()
+    @group_in_sight()
     def _average(self, parameters: Sequence[torch.Tensor], weight: float) -> None:
         """What has been averaged before stays as it is, since the ranks' weights have a mean of 1."""
         factor = weight / dist.get_world_size()

@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 
 from lightning_tune_dp._ranks.call import Call
+from lightning_tune_dp._ranks.transport.hiding import group_in_sight
 
 
 class Abandoned(BaseException):
@@ -51,6 +52,7 @@ class Team:
             raise Abandoned
         return everyone
 
+    @group_in_sight()
     def exchange(self, own: Sequence[torch.Tensor], forms: Sequence[Sequence[Form]]) -> list[list[torch.Tensor]]:
         """All ranks' tensors, by one collective that the host does not wait for."""
         if self.size == 1 or not any(forms):
@@ -71,6 +73,7 @@ class Team:
         dist.all_gather(list(table), sent)
         return [views(row, rank) for rank, row in enumerate(table)]
 
+    @group_in_sight()
     def add_up(self, own: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         """New tensors, by one collective for each type."""
         totals: dict[int, torch.Tensor] = {}

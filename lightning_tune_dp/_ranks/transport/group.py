@@ -28,7 +28,7 @@ import torch.distributed as dist
 from lightning_tune_dp._ranks.internals import ray_internals, torch_internals
 from lightning_tune_dp._ranks.process import environment
 from lightning_tune_dp._ranks.process.layout import Layout, Rank
-from lightning_tune_dp._ranks.transport import connections
+from lightning_tune_dp._ranks.transport import connections, hiding
 
 LOOPBACK = "127.0.0.1"
 DEFAULT_TIMEOUT = timedelta(minutes=30)
@@ -255,6 +255,7 @@ def connect(device: torch.device, timeout: timedelta) -> None:
 
 
 def abort() -> None:
+    hiding.show()
     with suppress(Exception):
         if dist.is_initialized():
             torch_internals.abort_process_groups()

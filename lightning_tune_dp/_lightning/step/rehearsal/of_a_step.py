@@ -150,9 +150,9 @@ def _run_in_sequence(reach: Reach, run: Callable[[Piece], _Run], pieces: list[Pi
 def _run_one(setting: Setting, piece: Piece, *, is_whole: bool) -> _Run:
     parts, noise = setting.parts, calm.Calm()
     trained = [each for each in all_parameters(parts.trainer) if each.requires_grad]
-    with ExitStack() as stack, noise.kept():
+    with ExitStack() as stack:
         stack.callback(Aside(trained).put_back)
-        with setting.together(), _failing_on_a_part(parts, FailsTogether if is_whole else Inconclusive):
+        with noise.kept(), setting.together(), _failing_on_a_part(parts, FailsTogether if is_whole else Inconclusive):
             outcome = setting.candidate.run(setting.task, piece, passes_on=is_whole)
             if any(each.grad is not None for each in trained):
                 raise Objection("it makes a backward pass of its own")
@@ -162,7 +162,7 @@ def _run_one(setting: Setting, piece: Piece, *, is_whole: bool) -> _Run:
             return _Run(outcome, noise, 0, None)
         nodes, sketch = graph.operations_of(outcome.loss).total(), None
         if setting.with_gradients:
-            with calm.precise(parts.call.device), _failing_on_a_part(parts):
+            with noise.kept(), calm.precise(parts.call.device), _failing_on_a_part(parts):
                 outcome.loss.backward()
             sketch = graph.sketch((each.grad for each in trained), parts.call.device)
     return _Run(outcome._replace(loss=outcome.loss.detach()), noise, nodes, sketch)
