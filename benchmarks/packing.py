@@ -111,6 +111,12 @@ def simulated(mix, seed):
     return seconds(None), bound, min((seconds(fixed), fixed) for fixed in (1, 2, 3, 4, 6, 8, 12))
 
 
+def simulated_with_foresight(mix, seed):
+    """The seconds of the policy if the trials come longest first. The bound knows their lengths too."""
+    trials = sorted(packing_model.under_asha(1000, MIXES[mix], seed), key=lambda trial: -trial.seconds)
+    return packing_model.Simulation(trials, 64).run().now
+
+
 def seconds_to_a_new_rank(accelerator, *, with_a_spare):
     """From the release of a device that other work has held, to the end of the first step on two ranks."""
     kind = "GPU" if accelerator == "gpu" else "CPU"

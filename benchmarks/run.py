@@ -270,6 +270,7 @@ def policy(accelerator, repeats):
         ours, bound, (fixed, trials) = packing.simulated(mix, seed)
         show(f"The policy on the {mix} mix, seed {seed}, against the bound", ours, bound)
         show(f"The same, against the best fixed setting, {trials} on a card", ours, fixed)
+        show("With the longest trials first, against the bound", packing.simulated_with_foresight(mix, seed), bound)
 
 
 def asha(accelerator, repeats):

@@ -15,6 +15,7 @@ from typing import Any
 from lightning_tune_dp._optuna.clashes import Use
 from lightning_tune_dp._ranks.process import importing
 from lightning_tune_dp._ranks.process.ownership import is_installed
+from lightning_tune_dp._ranks.process.paths import located
 from lightning_tune_dp._upstream import set_for_a_while
 
 OWN_NOTES = ".lightning_tune_dp"
@@ -113,14 +114,14 @@ class FileUses:
             elif event == "open":
                 self._open(os.fsdecode(path), arguments[2], began)
             elif event == "os.remove":
-                self._change(_located(path, arguments[1]), Use.REMOVAL)
+                self._change(located(path, arguments[1]), Use.REMOVAL)
             elif event == "os.rename":
-                self._rename(_located(path, arguments[2]), _located(arguments[1], arguments[3]))
+                self._rename(located(path, arguments[2]), located(arguments[1], arguments[3]))
             elif event == "torch.save":
                 self._change(os.path.realpath(os.fsdecode(path)), Use.WRITE)
             elif event != "os.mkdir":
-                self._private.add(_located(path))
-            elif not os.path.lexists(path := _located(path, arguments[2])):
+                self._private.add(located(path))
+            elif not os.path.lexists(path := located(path, arguments[2])):
                 self.created.add(path)
 
     def _open(self, path: str, flags: int, began: float) -> None:
@@ -177,10 +178,3 @@ class FileUses:
         while path not in self._private and path != "/":
             path = os.path.dirname(path)
         return path == "/"
-
-
-def _located(path: Any, folder: int | None = None) -> str:
-    """With links followed up to its last part. `folder` is the descriptor that a relative path starts from."""
-    start = "" if folder is None or folder < 0 else f"/proc/self/fd/{folder}"
-    parent, name = os.path.split(os.path.join(start, os.fsdecode(path)).rstrip("/"))
-    return os.path.join(os.path.realpath(parent), name)

@@ -90,12 +90,12 @@ def _layout_outside_a_trial(devices: int | None) -> Layout:
     return local_ray.layout_for(first_devices(devices or gpus or 1, gpu=gpus > 0))
 
 
+@environment.put_back()
 def _call_function(contents: dict[str, Any]) -> Any:
     this_call = call.current()
     assert this_call is not None
     this_call.builds_its_own_model = True
     reporting.announce("run_on_ranks")
-    before = dict(os.environ)
     if this_call.device.type == "cpu":  # without it, accelerate takes CPU ranks for separate programs
         os.environ["ACCELERATE_USE_CPU"] = "true"
     _reset_accelerate()
@@ -105,7 +105,6 @@ def _call_function(contents: dict[str, Any]) -> Any:
         return result
     finally:
         _reset_accelerate()
-        environment.write(dict.fromkeys(os.environ) | before)
 
 
 def _reset_accelerate() -> None:

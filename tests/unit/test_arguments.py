@@ -1,6 +1,8 @@
 """Bad arguments get one message: what was asked, what was found, what to type."""
 
+import argparse
 import copy
+from dataclasses import asdict
 from datetime import timedelta
 from functools import partial
 
@@ -10,6 +12,7 @@ from ray import tune
 from torch import nn
 
 import lightning_tune_dp
+from hydra_plugins.tune_dp_launcher import TuneDPLauncherConf
 from lightning_tune_dp import (
     OptunaPruningCallback,
     TuneDDPStrategy,
@@ -19,6 +22,8 @@ from lightning_tune_dp import (
     run_on_ranks,
     with_devices,
 )
+from lightning_tune_dp._cli import sweep
+from lightning_tune_dp._tune.request import Request
 
 
 def train(config):
@@ -106,3 +111,10 @@ def test_micro_batch_size_turns_on_split_batches_and_travels_with_a_copy():
     strategy.micro_batch_size = 4
     copied = copy.deepcopy(strategy)
     assert (copied.split_batches, copied.micro_batch_size) == (True, 4)
+
+
+def test_the_launcher_and_the_sweep_have_every_option_of_with_devices():
+    options = asdict(Request("auto"))
+    assert {name: value for name, value in asdict(TuneDPLauncherConf()).items() if name != "_target_"} == options
+    sweep.add_arguments(parser := argparse.ArgumentParser())
+    assert options.keys() <= vars(parser.parse_args([])).keys()

@@ -42,6 +42,16 @@ def changed(variables: Variables) -> Iterator[None]:
         write(before)
 
 
+@contextmanager
+def put_back() -> Iterator[None]:
+    """All of them, whatever is set or removed inside."""
+    before = dict(os.environ)
+    try:
+        yield
+    finally:
+        write(dict.fromkeys(os.environ) | before)
+
+
 def without_outer_job() -> dict[str, str | None]:
     """A Ray that was started under srun or torchrun hands that job's ranks down to every trial."""
     return dict.fromkeys(_OF_AN_OUTER_JOB)

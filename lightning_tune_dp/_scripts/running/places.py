@@ -21,6 +21,7 @@ from lightning_tune_dp._lightning.internals import folders
 from lightning_tune_dp._lightning.internals.namespaces import Trainer, namespace_of
 from lightning_tune_dp._lightning.internals.sending import callbacks_of
 from lightning_tune_dp._ranks.process.ownership import library_of
+from lightning_tune_dp._ranks.process.paths import located
 from lightning_tune_dp._scripts.sweep import checkpoint_files
 from lightning_tune_dp._scripts.sweep.folder import OWN_FILES
 from lightning_tune_dp._upstream import set_for_a_while
@@ -77,7 +78,7 @@ class Places:
         return save_checkpoint
 
     def _note(self, given: Any) -> None:
-        if self._own(given) == str(given) or (path := _located(given)) in self._elsewhere:
+        if self._own(given) == str(given) or (path := located(given)) in self._elsewhere:
             return
         self._elsewhere.add(path)
         self._shadowed.pop(path, None)
@@ -93,11 +94,11 @@ class Places:
                 self._note(last)
             if trainer.state.fn == "fit" and (best := callback.best_model_path or last):
                 # One that the fit has resumed from is not this trial's to move.
-                self.best_checkpoint = self._own(best) if _located(best) in self._elsewhere else best
+                self.best_checkpoint = self._own(best) if located(best) in self._elsewhere else best
         self.has_led_away = not self._stays_in_place and any(name not in OWN_FILES for name in os.listdir(self._folder))
 
     def _own(self, path: Any) -> str:
-        if "://" in str(path) or Path(full := _located(path)).is_relative_to(self._folder):
+        if "://" in str(path) or Path(full := located(path)).is_relative_to(self._folder):
             return str(path)
         start = self._home if Path(full).is_relative_to(self._home) else "/"
         return os.path.normpath(self._folder / os.path.relpath(full, start))
@@ -107,7 +108,7 @@ class Places:
             return
         if (own := self._own(path)) == str(path):
             return
-        full, is_read = _located(path), not flags & (os.O_WRONLY | os.O_TRUNC)
+        full, is_read = located(path), not flags & (os.O_WRONLY | os.O_TRUNC)
         if is_read and not only_asks and full in self._shadowed:
             raise FileExistsError(
                 f"The script reads {full}, which was there before this trial, so Lightning has saved the trial's own "
@@ -119,12 +120,6 @@ class Places:
         if (os.path.lexists(own) if is_read else lacks_its_folder) and not _is_importing():
             self.missed = full
             raise Missed
-
-
-def _located(path: Any) -> str:
-    """With links followed up to its last part."""
-    parent, name = os.path.split(os.path.abspath(os.fsdecode(path)))
-    return os.path.join(os.path.realpath(parent), name)
 
 
 def _checkpoint_callbacks(trainer: Trainer) -> list[Any]:

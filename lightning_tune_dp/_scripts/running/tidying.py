@@ -31,12 +31,11 @@ def afterwards(code: own_code.OwnCode) -> Iterator[None]:
 
 @contextmanager
 def process_put_back() -> Iterator[None]:
-    variables, path = dict(os.environ), sys.path[:]
     with ExitStack() as stack:
         stack.callback(ProcessState.capture().adopt_settings, import_torch="torch" in sys.modules)
-        stack.callback(lambda: environment.write(dict.fromkeys(os.environ) | variables))
+        stack.enter_context(environment.put_back())
         stack.callback(os.chdir, os.getcwd())
-        stack.callback(sys.path.__setitem__, slice(None), path)
+        stack.callback(sys.path.__setitem__, slice(None), sys.path[:])
         stack.callback(sys.setrecursionlimit, sys.getrecursionlimit())
         if (torch := sys.modules.get("torch")) is not None:
             stack.callback(torch.set_num_threads, torch.get_num_threads())

@@ -61,6 +61,6 @@ class Claim:
         ray.util.remove_placement_group(self._group)
 
 
-@ray.remote(max_calls=0)  # it never touches the card, so its worker can go on to be a trial's
+@ray.remote(max_calls=0)  # it never touches the card, so its worker can serve the next look too
 def _own_card() -> cards.Card | None:
     return cards.called(str(ray.get_gpu_ids()[0]))
