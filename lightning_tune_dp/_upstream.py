@@ -85,17 +85,23 @@ def is_seam(value: object) -> bool:
     return type(value) is _Wrapped
 
 
+def without_seams(method: Any) -> Any:
+    return without_seams(method.original) if is_seam(method) else method
+
+
 class _Wrapped:
     """A copy or a pickle of its owner gets the original method."""
 
     def __init__(self, wrapper: Callable[..., Any], original: Callable[..., Any], before: object) -> None:
         self.wrapper: Callable[..., Any] | None = wrapper
-        self.__wrapped__, self.before = original, before
+        self.original, self.before = original, before
+        self.__wrapped__ = getattr(original, "__wrapped__", original)
+        """Lightning looks one level deep for a hook's signature, and must find what it would without us."""
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if self.wrapper is None:
-            return self.__wrapped__(*args, **kwargs)
-        return self.wrapper(self.__wrapped__, *args, **kwargs)
+            return self.original(*args, **kwargs)
+        return self.wrapper(self.original, *args, **kwargs)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return operator.getitem, ((self.__wrapped__,), 0)
+        return operator.getitem, ((self.original,), 0)

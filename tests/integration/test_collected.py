@@ -438,18 +438,11 @@ def reading_its_list(self, batch, batch_idx):
     self.log("so far", torch.stack(self.errors).mean())
 
 
-def making_a_metric(self, batch, batch_idx):
-    torch.distributed.is_initialized()  # so the group stays in sight
-    (metric := torchmetrics.MeanAbsoluteError()).update(self(batch[0]), batch[1])
-    self.log("error", metric.compute())
-
-
 @pytest.mark.parametrize(
     ("make_step", "cause"),
     [
         (counting_in_a_closure, "change or read `seen`"),
         (lambda: reading_its_list, "read `model.errors`" if torch.__version__ >= "2.7" else "TypeError: stack()"),
-        (lambda: making_a_metric, "make a torchmetrics object"),
     ],
 )
 def test_other_steps_that_cannot_be_divided(make_step, cause):

@@ -61,11 +61,6 @@ class Hooks:
         hooks = self._find(_BETWEEN_STEPS)
         return [(owner, name, user_code.read([hook], [owner, self._module])) for owner, name, hook in hooks]
 
-    def of_a_training_batch(self) -> list[tuple[object, str]]:
-        """The owners and names of those that have none of the ranks' own work inside them."""
-        names = ("on_train_batch_start", "training_step", "on_train_batch_end")
-        return [(owner, name) for owner, name, _ in self._find(names)]
-
     def need_the_whole(self, stage: str) -> str:
         """Why the hooks around a step must have its whole batch before it runs, if they must."""
         if stage not in self._causes:

@@ -16,11 +16,13 @@ import torch
 from torchmetrics import Metric
 
 from lightning_tune_dp._ranks.process.ownership import is_users
+from lightning_tune_dp._upstream import without_seams
 
 _FRAMEWORKS = {"lightning", "lightning_fabric", "pytorch_lightning", "lightning_tune_dp", "ray", "torch"}
 _ONLY_IN_TORCH = {"all_gather_object", "all_gather_into_tensor", "all_reduce", "gather_object", "reduce_scatter"}
 _ALSO_ELSEWHERE = {"all_gather", "gather", "reduce"}
 _RANK_COUNTS = {"world_size", "get_world_size", "num_devices"}
+_ATTRIBUTES = ("LOAD_ATTR", "LOAD_METHOD")
 _CONSTANTS = ("LOAD_CONST", "LOAD_SMALL_INT")
 
 
@@ -51,7 +53,7 @@ def _plain(callable_: Any) -> FunctionType | None:
 
 def reads_argument(callable_: Any, position: int) -> bool:
     """Whether it uses the positional argument at all. What has no bytecode is taken to."""
-    function = _plain(callable_)
+    function = _plain(callable_ := without_seams(callable_))
     if function is None or isinstance(inspect.unwrap(callable_), partial):
         return True
     code = function.__code__
@@ -80,8 +82,9 @@ class Reading:
     variables: dict[str, Any] = field(default_factory=dict)
     """The globals and closure variables that it uses."""
     calls_torch_collective: bool = False
-    uses_torch_distributed: bool = False
-    """In any way, if only to ask for the rank."""
+    gathers_by_lightning: bool = False
+    asks_for_ranks: bool = False
+    """It asks `torch.distributed` for anything at all, or reads one of torchrun's variables."""
     counts_ranks: bool = False
 
     def include(self, other: "Reading") -> None:
@@ -89,7 +92,8 @@ class Reading:
         self.measured |= other.measured
         self.appended |= other.appended
         self.calls_torch_collective |= other.calls_torch_collective
-        self.uses_torch_distributed |= other.uses_torch_distributed
+        self.gathers_by_lightning |= other.gathers_by_lightning
+        self.asks_for_ranks |= other.asks_for_ranks
         self.counts_ranks |= other.counts_ranks
 
     @property
@@ -104,11 +108,19 @@ class Reading:
         homes += [vars(home[name]) for home in homes for name in self.names if isinstance(home.get(name), ModuleType)]
         values += [home[name] for home in homes for name in self.names & home.keys()]
         makes_one = any(isinstance(each, type) and issubclass(each, Metric) for each in values)
+        makes_one |= any(name.partition(".")[0] == "torchmetrics" for name in self.names - self.variables.keys())
         return makes_one and "compute" in self.names and "sync_on_compute" not in self.names
 
     @property
     def gathers(self) -> bool:
-        return self.calls_torch_collective or bool(self.names & {"all_gather", "reduce"})
+        return self.calls_torch_collective or self.gathers_by_lightning
+
+    @property
+    def may_sync_a_new_metric(self) -> bool:
+        """If it also needs the process group for itself, that takes more evidence."""
+        if self.is_written_for_ddp or self.names.isdisjoint({"compute", "sync", "sync_context", "Trainer"}):
+            return False
+        return self.makes_metrics_that_sync or not self.asks_for_ranks
 
 
 def read(hooks: Iterable[FunctionType], owners: Iterable[object]) -> Reading:
@@ -145,10 +157,10 @@ class _Reader:
             return
         reading, found = self.reading, _scan(function.__code__)
         reading.include(found)
+        reading.calls_torch_collective |= _calls_a_collective(function)
         for name, value in _variables(function, found.names):
             reading.variables.setdefault(name, value)
-            reading.calls_torch_collective |= value is torch.distributed and f"{name}." in found.names
-            reading.uses_torch_distributed |= _is_of_torch_distributed(value)
+            reading.asks_for_ranks |= _is_of_torch_distributed(value)
             self._follow(value, is_method=False)
 
     def enter(self, owner: Any) -> None:
@@ -181,7 +193,7 @@ class _Reader:
             elif is_users(function) or (is_method and _package(function) in self.packages):
                 self.waiting.append(function)
             elif not is_method:
-                self.reading.calls_torch_collective |= _scan(function.__code__).calls_torch_collective
+                self.reading.calls_torch_collective |= _calls_a_collective(function)
         elif hasattr(value, "__dict__") and is_users(value if isinstance(value, type | ModuleType) else type(value)):
             self.enter(value)
 
@@ -192,6 +204,13 @@ def _package(obj: Any) -> str:
 
 def _is_collective(function: FunctionType) -> bool:
     return function.__module__.startswith("torch.distributed") and function.__name__ in _ONLY_IN_TORCH | _ALSO_ELSEWHERE
+
+
+def _calls_a_collective(function: FunctionType) -> bool:
+    """In its own code. A variable that is called `dist` counts only if it is torch's module."""
+    found = _scan(function.__code__)
+    aliases = (name for name, value in _variables(function, found.names) if value is torch.distributed)
+    return found.calls_torch_collective or any(f"{name}." in found.names for name in aliases)
 
 
 def _is_of_torch_distributed(value: Any) -> bool:
@@ -216,8 +235,9 @@ def _scan(code: CodeType) -> Reading:
     constants = [each for constant in code.co_consts for each in (constant if type(constant) is tuple else [constant])]
     found = Reading({*code.co_names, *code.co_freevars, *(each for each in constants if isinstance(each, str))})
     steps = [step for step in dis.get_instructions(code) if step.opname not in ("EXTENDED_ARG", "PUSH_NULL")]
-    imports_it = bool({"torch.distributed", "distributed"} & set(code.co_names))
-    found.uses_torch_distributed = imports_it and any(name.partition(".")[0] == "torch" for name in code.co_names)
+    imported = {step.argval for step in steps if step.opname in ("IMPORT_NAME", "IMPORT_FROM")}
+    imports_it = "torch.distributed" in imported or {"torch", "distributed"} <= imported
+    found.asks_for_ranks = imports_it or not found.names.isdisjoint({"RANK", "LOCAL_RANK"})
     in_len = False
     for before, step, after, later in zip(steps, steps[1:], steps[2:], [*steps[3:], steps[-1]], strict=False):
         in_len = (in_len or before.argval == "len") and not before.opname.startswith("CALL")
@@ -228,11 +248,16 @@ def _scan(code: CodeType) -> Reading:
             found.measured.add(name)
         if after.argval in ("append", "extend", "add", "update", "setdefault"):
             found.appended.add(name)
-        is_on_a_local = before.opname.startswith("LOAD_FAST") and not imports_it
-        if name in _ALSO_ELSEWHERE and not is_on_a_local:
-            found.names.add(f"{before.argval}.")
-            found.calls_torch_collective |= before.argval in ("dist", "distributed")
+        owner = before.argval if step.opname in _ATTRIBUTES else None
+        if owner is not None and name == "distributed" and after.opname in _ATTRIBUTES:
+            found.asks_for_ranks = True
+            found.calls_torch_collective |= after.argval in _ALSO_ELSEWHERE
+        if name in _ALSO_ELSEWHERE and owner is not None:
+            found.names.add(f"{owner}.")
+            found.calls_torch_collective |= imports_it and owner in ("dist", "distributed")
         found.calls_torch_collective |= name in _ONLY_IN_TORCH
+        may_be_the_strategy = owner == "strategy" or (owner in code.co_varnames[1:] and "strategy" in code.co_names)
+        found.gathers_by_lightning |= name == "all_gather" or (name == "reduce" and may_be_the_strategy)
         if name in _RANK_COUNTS and not (after.opname in _CONSTANTS and later.opname == "COMPARE_OP"):
             found.counts_ranks = True
     for inner in (_scan(each) for each in code.co_consts if isinstance(each, CodeType)):

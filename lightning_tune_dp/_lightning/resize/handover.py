@@ -80,6 +80,7 @@ class Handover:
             parts.logged.take_over(self._logged.value)
         for callback, progress in self._reports:
             callback.join_ranks(trainer, progress)
+        run.look_at_hooks()
         run.look_at_model()
         run.loading.take_up(self._rests)
         if started := self.loops.set_up_loaders(run.loading.request):

@@ -6,17 +6,16 @@ so there is nothing to combine, and they give what they give on one rank.
 
 import math
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from lightning_tune_dp._lightning.effects.user_code import Reading
 from lightning_tune_dp._ranks.call import Call
 from lightning_tune_dp._ranks.transport.digests import digest
-from lightning_tune_dp._ranks.transport.hiding import group_hidden, group_in_sight
+from lightning_tune_dp._ranks.transport.hiding import group_in_sight
 from lightning_tune_dp._upstream import replaced
 
 _LARGEST_FOR_THE_CHANNEL = 4096
@@ -30,23 +29,22 @@ _REDUCTIONS: dict[str, Callable[..., Tensor]] = {
 
 
 class Collectives:
-    def __init__(self, call: Call, *, sharded: bool) -> None:
+    def __init__(self, call: Call) -> None:
         self.standing_in = False
         """Whether this rank's data are only a stand-in, which must not show in a result."""
         self.ranks_are_alike = False
         """Whether each rank holds the outputs of all, so that equal values are one value."""
-        self._call, self._sharded = call, sharded
+        self._call = call
         self._in_evaluation_batch = False
         self._alone = call.world_size == 1
 
     @contextmanager
-    def in_evaluation_batch(self, code: Reading) -> Iterator[None]:
-        """Ranks that have run out of batches are not waited for."""
+    def in_evaluation_batch(self, *, alone: bool) -> Iterator[None]:
+        """Ranks that have run out of batches are not waited for. Code that counts the ranks is not `alone`."""
         before = self._in_evaluation_batch, self._alone, self.ranks_are_alike
-        self._in_evaluation_batch, self._alone, self.ranks_are_alike = True, not code.is_written_for_ddp, False
+        self._in_evaluation_batch, self._alone, self.ranks_are_alike = True, alone, False
         try:
-            with self.hidden_from(code):
-                yield
+            yield
         finally:
             self._in_evaluation_batch, self._alone, self.ranks_are_alike = before
 
@@ -54,16 +52,9 @@ class Collectives:
         return replaced(self, "_alone", True)
 
     @property
-    def is_alone(self) -> bool:
-        return self._alone
-
-    def hides_from(self, code: Reading) -> bool:
-        """Whether it runs without torch's group in sight. FSDP has its own uses for that, so there it takes a cause."""
-        is_for_one_device = not (code.uses_torch_distributed or code.is_written_for_ddp)
-        return is_for_one_device and (not self._sharded or code.makes_metrics_that_sync)
-
-    def hidden_from(self, code: Reading) -> AbstractContextManager[None]:
-        return group_hidden() if self.hides_from(code) else nullcontext()
+    def is_in_a_batch_for_ddp(self) -> bool:
+        """Of an evaluation whose code counts the ranks."""
+        return self._in_evaluation_batch and not self._alone
 
     def exchange(self, value: Any, name: str) -> dict[int, Any]:
         if self._in_evaluation_batch:

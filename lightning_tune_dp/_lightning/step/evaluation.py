@@ -19,7 +19,6 @@ from lightning_tune_dp._lightning.data.batch import Batch
 from lightning_tune_dp._lightning.data.evaluation_loaders import ELSEWHERE, Loader
 from lightning_tune_dp._lightning.effects.of_evaluation import OfEvaluation, OutOfSight
 from lightning_tune_dp._lightning.effects.reach import Reach
-from lightning_tune_dp._lightning.effects.user_code import Reading
 from lightning_tune_dp._lightning.internals import data as lightning_data
 from lightning_tune_dp._lightning.internals.evaluation import EvaluationLoop
 from lightning_tune_dp._lightning.notices import listed
@@ -104,9 +103,10 @@ class Evaluation:
     def _start_loaders(self, start: Callable[[], None]) -> None:
         self._parts.boundary.meet()
         ours = [each for each in self._loaders() if isinstance(each, loaders.RankLoader)]
-        if self._code.names & {"backward", "manual_backward"}:
+        code = self._parts.hooks.in_steps(self._stage)
+        if code.names & {"backward", "manual_backward"}:
             self._stop_dividing("they compute gradients, which add up from batch to batch")
-        elif self._code.makes_metrics_that_sync and not self._parts.collectives.hides_from(self._code):
+        elif code.makes_metrics_that_sync and code.is_written_for_ddp:
             self._stop_dividing(
                 "they make a torchmetrics object, whose `compute` waits for all ranks",
                 " A sum or a count in that object is too large, though. Pass it `sync_on_compute=False`.",
@@ -161,7 +161,7 @@ class Evaluation:
     def _divide(self, run: _Run) -> None:
         parts = self._parts
         parts.noise.diverge(self._stage, parts.trainer.current_epoch, parts.trainer.global_step)
-        can_stop = run.is_dealt and not (parts.sharded or self._code.is_written_for_ddp)
+        can_stop = run.is_dealt and not (parts.sharded or self._is_written_for_ddp)
         collected = OfEvaluation(
             run.reach, parts.hooks, parts.metrics, parts.channel, can_be_redone=run.is_dealt, can_stop=can_stop
         )
@@ -169,8 +169,8 @@ class Evaluation:
         run.ways_back = [self._loop.bookmark(), *([] if self._loop.predicts else [parts.logged.bookmark()])]
 
     @property
-    def _code(self) -> Reading:
-        return self._parts.hooks.in_steps(self._stage)
+    def _is_written_for_ddp(self) -> bool:
+        return self._parts.hooks.in_steps(self._stage).is_written_for_ddp
 
     def _take_batch(self, run_batch: RunBatch, batch: Any, position: int, index: int, iterator: Any) -> None:
         if self._run is not None and self._run.index != index:
@@ -199,7 +199,7 @@ class Evaluation:
     def _run_own(self, run: _Run, collected: OfEvaluation, batch: Any, position: int, iterator: Any) -> None:
         try:
             with (
-                self._parts.collectives.in_evaluation_batch(self._code),
+                self._parts.collectives.in_evaluation_batch(alone=not self._is_written_for_ddp),
                 self._outputs.of_batch(position),
                 collected.of_batch(position, Batch(batch).samples),
             ):
@@ -218,7 +218,7 @@ class Evaluation:
         parts, run.done = self._parts, position + 1
         self._samples += Batch(batch).samples
         with (
-            parts.collectives.in_evaluation_batch(self._code),
+            parts.collectives.in_evaluation_batch(alone=not self._is_written_for_ddp),
             replaced(parts.logged, "muted", parts.call.rank > 0),
             run.reach.of_batch(position),
         ):
@@ -232,7 +232,7 @@ class Evaluation:
             reach = self._run.reach if self._run else stack.enter_context(closing(parts.reach(self._stage)))
             stack.callback(reach.record_step(None, can_be_redone=False).undo)
             stack.enter_context(reach.of_batch(0))
-            stack.enter_context(parts.collectives.in_evaluation_batch(self._code))
+            stack.enter_context(parts.collectives.in_evaluation_batch(alone=not self._is_written_for_ddp))
             stack.enter_context(replaced(parts.collectives, "standing_in", True))
             stack.enter_context(replaced(parts.logged, "muted", True))
             stack.enter_context(parts.noise.of("stand-in", generators=reach.generators))

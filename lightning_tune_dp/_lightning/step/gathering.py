@@ -1,7 +1,7 @@
-"""What the user's hooks see of the other ranks: nothing, unless they gather the ranks' outputs by themselves."""
+"""Hooks between the steps that were written for DDP, and gather the ranks' outputs by themselves."""
 
 from collections.abc import Callable
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -27,12 +27,10 @@ class Gathering:
 
     def attach(self, hooks: Hooks, stack: ExitStack, *, sharded: bool) -> None:
         for owner, name, code in hooks.between_steps:
-            if code.gathers or self._collectives.hides_from(code):
-                stack.enter_context(Seam(owner, name).wrapped(partial(self._run_between_steps, code)))
-            elif name.endswith("_end") and not (sharded or code.names & _MOVE_NO_DATA):
+            if code.gathers:
+                stack.enter_context(Seam(owner, name).wrapped(partial(self._run_on_shares, code)))
+            elif name.endswith("_end") and not (sharded or code.may_sync_a_new_metric or code.names & _MOVE_NO_DATA):
                 stack.enter_context(Seam(owner, name).wrapped(partial(self._watch, f"{type(owner).__name__}.{name}")))
-        for owner, name in hooks.of_a_training_batch():
-            stack.enter_context(Seam(owner, name).wrapped(partial(self._run_in_a_step, hooks)))
 
     def after_steps(self, stage: str, collected: Collected | None) -> None:
         """`collected` is None if every rank has run every batch."""
@@ -43,16 +41,12 @@ class Gathering:
     def sees_the_whole(self, stage: str) -> bool:
         return not (self._has_shown_shares or self._unmerged.get(stage))
 
-    def _run_in_a_step(self, hooks: Hooks, hook: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """A rank that has data of its own is under plain DDP."""
-        with self._collectives.hidden_from(hooks.in_steps("train")) if self._collectives.is_alone else nullcontext():
-            return hook(*args, **kwargs)
+    def sees_a_share(self, code: Reading) -> bool:
+        return any(code.names & names for names in self._unmerged.values())
 
-    def _run_between_steps(self, code: Reading, hook: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        sees_a_share = any(code.names & names for names in self._unmerged.values())
-        if not (code.is_written_for_ddp or (code.gathers and sees_a_share)):
-            with nullcontext() if sees_a_share else self._collectives.hidden_from(code):
-                return hook(*args, **kwargs)
+    def _run_on_shares(self, code: Reading, hook: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if not (code.is_written_for_ddp or self.sees_a_share(code)):
+            return hook(*args, **kwargs)
         self._has_shown_shares = True
         with (
             self._shares.shown(to_torch=code.calls_torch_collective) as is_lent,
@@ -62,7 +56,7 @@ class Gathering:
             return hook(*args, **kwargs)
 
     def _watch(self, name: str, hook: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """It uses `torch.distributed`, and may lead to a collective that its code did not show."""
+        """For a collective that the hook's code did not show, such as that of a metric which a library has made."""
         before = torch_internals.collectives_so_far()
         result = hook(*args, **kwargs)
         if torch_internals.collectives_so_far() != before:

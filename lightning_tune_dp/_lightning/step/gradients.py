@@ -146,6 +146,7 @@ class Gradients:
 
     # Backward passes
 
+    @group_in_sight()
     def backward(
         self,
         run: Callable[[torch.Tensor], None],

@@ -60,7 +60,7 @@ class Parts:
         self.boundary = Boundary(trainer, self.loop, call, self.noise, self.notices, piece_size)
         self.logged = LoggedValues(trainer, call.channel)
         self.metrics = MetricObjects(call)
-        self.collectives = Collectives(call, sharded=sharded)
+        self.collectives = Collectives(call)
         self.gathering = Gathering(call.channel, self.collectives, self.notices)
         self.drift = Drift(trainer, call.channel, self.notices)
         self.sameness = Sameness(call)

@@ -10,6 +10,8 @@ from lightning_tune_dp._lightning.internals.evaluation import EvaluationLoop
 from lightning_tune_dp._lightning.step import preparing, shortage
 from lightning_tune_dp._lightning.step.evaluation import Evaluation
 from lightning_tune_dp._lightning.step.loading import Loading
+from lightning_tune_dp._lightning.step.new_metrics import NewMetrics
+from lightning_tune_dp._lightning.step.own_data.step import OwnStep
 from lightning_tune_dp._lightning.step.parts import Parts
 from lightning_tune_dp._lightning.step.training import Training
 from lightning_tune_dp._ranks.failures import errors
@@ -27,6 +29,7 @@ class RankRun:
             name: Evaluation(parts, EvaluationLoop(parts.trainer, loop))
             for name, loop in zip(_STAGES, loops, strict=True)
         }
+        self._new_metrics = NewMetrics(parts, lambda: isinstance(self.training.step, OwnStep))
         self._changes = ExitStack()
         self._unsent = ""
         self.is_left_unfinished = False
@@ -77,6 +80,11 @@ class RankRun:
         self._unsent = preparing.prepare_data(self.parts, prepare)
         self.parts.boundary.meet()  # `setup` comes next, where `random_split` must draw alike on every rank
 
+    def look_at_hooks(self) -> None:
+        """Before the first of them runs."""
+        if self.call.world_size > 1:
+            self._new_metrics.attach(self._changes)
+
     def look_at_model(self) -> None:
         """Every rank calls this, once the model is on its device."""
         parts = self.parts
@@ -86,5 +94,6 @@ class RankRun:
         parts.look_over(_STAGES[self._function], quietly=True)
         if self.call.world_size > 1:
             parts.gathering.attach(parts.hooks, self._changes, sharded=parts.sharded)
+            self._new_metrics.attach_to_the_steps(self._changes)
         if self._function == "fit":
             self.training.attach_to_hooks(self._changes)

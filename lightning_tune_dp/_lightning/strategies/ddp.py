@@ -25,6 +25,7 @@ from lightning_tune_dp._lightning.strategies import arguments, binding
 from lightning_tune_dp._lightning.strategies.launcher import Launcher
 from lightning_tune_dp._ranks import call
 from lightning_tune_dp._ranks.transport.group import DEFAULT_TIMEOUT, connect
+from lightning_tune_dp._ranks.transport.hiding import group_in_sight
 from lightning_tune_dp._tune import reporting
 from lightning_tune_dp._tune.trial import check_format
 from lightning_tune_dp._upstream import Seam, moved, replaced
@@ -232,6 +233,7 @@ class TuneDDPStrategy(StrategyHooks, DDPStrategy):
         """The group is ready. Lightning's own would also reset the seed, which one device does not."""
         if self._run is None:
             raise moved("the Trainer running each call through its strategy's launcher")
+        self._run.look_at_hooks()
 
     @override
     def setup(self, trainer: Trainer) -> None:
@@ -327,7 +329,8 @@ class TuneDDPStrategy(StrategyHooks, DDPStrategy):
     def optimizer_step(self, optimizer: Any, closure: Callable[[], Any], model: Any = None, **kwargs: Any) -> Any:
         if self._step and self.lightning_module is not None and not self.lightning_module.automatic_optimization:
             closure = partial(self._step.pooled, closure)
-        return super().optimizer_step(optimizer, closure, model, **kwargs)
+        with group_in_sight():
+            return super().optimizer_step(optimizer, closure, model, **kwargs)
 
     @override
     def validation_step(self, *args: Any, **kwargs: Any) -> Any:

@@ -1,13 +1,11 @@
-"""Takes torch's default process group out of sight, while code that was written for one device runs.
-
-Libraries combine the ranks' values as soon as they find a group, as a new torchmetrics object does in `compute`. Where
-each rank holds all the data, that would count every sample once for each rank.
-"""
+"""Takes torch's default process group out of sight for a while, so that libraries act as they do on one device."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 import torch.distributed as dist
+
+from lightning_tune_dp._ranks.process import environment
 
 _NO_GROUP = "Default process group has not been initialized"
 _hidden: list[dist.ProcessGroup] = []
@@ -30,15 +28,15 @@ def group_hidden() -> Iterator[None]:
     was_hidden = bool(_hidden)
     _hide()
     try:
-        yield
+        with environment.changed(environment.without_outer_job()):  # or a library would start a group of its own
+            yield
     except ValueError as error:
         if _NO_GROUP not in str(error):
             raise
         raise RuntimeError(
-            "A library function needs `torch.distributed`, but the hook or step that calls it runs as on one device, "
-            "where there is no process group. Leave the call out, or use `self.all_gather` in its place. If the "
-            "function only asks for the rank or waits, call `torch.distributed.is_initialized()` in the same hook, "
-            "which keeps the group in sight."
+            "Something in a hook needs `torch.distributed`, but the hook also calls `compute` or makes a Trainer. So it "
+            "runs as on one device, with no process group, or a new torchmetrics object would count each sample once "
+            "for each rank. Move one of the two to another hook."
         ) from error
     finally:
         if not was_hidden:
