@@ -101,7 +101,7 @@ class Decorated(Regression):
         self.log("total of a batch", total_of(batch[1]))
 
 
-class InAManualStep(InTheSteps):
+class Manual(InTheSteps):
     def __init__(self):
         super().__init__()
         self.automatic_optimization = False
@@ -114,17 +114,7 @@ class InAManualStep(InTheSteps):
 
 @pytest.mark.parametrize(
     "model",
-    [
-        InTheHooks,
-        AfterGathering,
-        Cloning,
-        LoggingTheObject,
-        AskingForItsRank,
-        Probing,
-        InTheSteps,
-        Decorated,
-        InAManualStep,
-    ],
+    [InTheHooks, AfterGathering, Cloning, LoggingTheObject, AskingForItsRank, Probing, InTheSteps, Decorated, Manual],
 )
 def test_a_new_metric_counts_each_sample_once(model):
     assert_one_answer(fitting(model, *DATA), 3, tolerance=1e-5)

@@ -1,8 +1,8 @@
 """Keeps a torchmetrics object that a hook has only just made from syncing, which would count each sample on every rank.
 
 `MetricObjects` sees to those that the model holds. Nothing tells of a new one, and it syncs whenever it finds a process
-group. So a hook that may call `compute`, or make a Trainer that does, runs with the group out of sight. Other hooks keep
-it, since libraries also ask it which rank is to write a file.
+group. So a hook that may call `compute`, or make a Trainer that does, runs with the group out of sight. Other hooks
+keep it, since libraries also ask it which rank is to write a file.
 """
 
 import re

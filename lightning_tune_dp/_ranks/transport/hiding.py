@@ -34,9 +34,9 @@ def group_hidden() -> Iterator[None]:
         if _NO_GROUP not in str(error):
             raise
         raise RuntimeError(
-            "Something in a hook needs `torch.distributed`, but the hook also calls `compute` or makes a Trainer. So it "
-            "runs as on one device, with no process group, or a new torchmetrics object would count each sample once "
-            "for each rank. Move one of the two to another hook."
+            "Something in a hook needs `torch.distributed`, but the hook also calls `compute` or makes a Trainer. So "
+            "it runs as on one device, with no process group, or a new torchmetrics object would count each sample "
+            "once for each rank. Move one of the two to another hook."
         ) from error
     finally:
         if not was_hidden:
