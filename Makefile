@@ -7,7 +7,7 @@ PYTEST = $(VENV)/bin/python -m pytest
 LADDER = $(VENV)/bin/python -m tests.gpu
 CORE_TESTS := $(addprefix tests/unit/test_,$(addsuffix .py,upstream arguments pickling channel module_globals tripwires)) \
 	$(addprefix tests/integration/test_,$(addsuffix .py,strategy evaluation training split_batches sharding trials resume \
-		step collected loaders regrouping one_model differential failures functions)) \
+		step collected loaders regrouping one_model differential failures functions names new_metrics packing)) \
 	tests/libraries/test_optuna.py tests/libraries/test_optimize.py
 FOR_CORE_TESTS := -e . cmaes hydra-core optuna-integration pytest pytest-timeout tensorboard torchdata 'jsonargparse[signatures]'
 
