@@ -7,7 +7,9 @@ from torch import nn
 
 from tests.gpu.ranks import on_cards
 from tests.integration.test_any_step import Normalized, NormalizedDice, training
+from tests.integration.test_new_metrics import DATA, InTheHooks, Manual
 from tests.models import loader
+from tests.one_device import assert_one_answer, fitting
 from tests.steps import STEPS, Classifier, dice
 from tests.ways import CALLS, STEP, assert_exact
 
@@ -91,3 +93,8 @@ def test_a_rehearsal_under_autocast(name, size):
             return super().criterion(logits.float(), labels, batch)
 
     assert_exact_on_cards(Model, STEPS[name][1], size, 2e-2, precision="bf16-mixed")
+
+
+@pytest.mark.parametrize("model", [InTheHooks, Manual])
+def test_a_new_metric_counts_each_sample_once(model):
+    assert_one_answer(fitting(model, *DATA, accelerator="gpu", devices=1), tolerance=1e-4, strategy=on_cards)
