@@ -10,7 +10,7 @@ from torch.distributed.optim import ZeroRedundancyOptimizer
 
 from lightning_tune_dp import TuneDDPStrategy, TuneFSDPStrategy
 from tests.models import QUIET, Regression, build, loader
-from tests.one_device import assert_one_answer, evaluating, fitting, in_pieces, needs_sharding, run
+from tests.one_device import assert_one_answer, assert_warns, evaluating, fitting, in_pieces, needs_sharding, run
 
 pytestmark = pytest.mark.usefixtures("cluster")
 DATA = (lambda: loader(23, 8), lambda: loader(19, 4))
@@ -156,6 +156,41 @@ def test_a_hook_that_asks_torch_for_its_rank_gets_it_though_it_computes_a_metric
             self.seen = self.trainer.strategy.broadcast(dist.get_rank(), src=1), self.pattern.compute().sum()
 
     assert run(evaluating("validate", Asking, DATA[1], ["seen"]), 2)[0][1] == [(1, 1)]
+
+
+def test_a_hook_that_keeps_the_group_and_syncs_a_clone_gets_a_warning():
+    class Asking(Regression):
+        def __init__(self):
+            super().__init__()
+            self.pattern = torchmetrics.SumMetric()
+
+        def on_validation_epoch_end(self):
+            assert dist.is_initialized()
+            (metric := self.pattern.clone()).update(1.0)
+            self.log("total", metric.compute())
+
+    assert_warns(run(evaluating("validate", Asking, DATA[1]), 2)[1], "sync_on_compute=False")
+
+
+def test_steps_for_ddp_that_make_a_metric_are_not_divided():
+    class ForDDP(Regression):
+        def validation_step(self, batch, batch_idx):
+            if self.trainer.world_size > 1:
+                dist.all_reduce(torch.zeros(1))
+            (metric := torchmetrics.MeanAbsoluteError()).update(self(batch[0]), batch[1])
+            self.log("error", metric.compute())
+
+    assert_one_answer(evaluating("validate", ForDDP, DATA[1]), warns=["make a torchmetrics object"], tolerance=1e-6)
+
+
+@needs_sharding
+def test_a_hook_that_computes_can_gather_a_sharded_weight():
+    class Adding(Regression):
+        def on_validation_epoch_end(self):
+            weight = self.net[0].weight.detach()
+            self.log("total", total_of(weight.full_tensor() if hasattr(weight, "full_tensor") else weight))
+
+    assert_one_answer(fitting(Adding, *DATA), tolerance=1e-5, strategy=TuneFSDPStrategy)
 
 
 def test_a_library_finds_the_group_in_a_hook_that_computes_nothing():

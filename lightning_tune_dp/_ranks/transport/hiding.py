@@ -45,7 +45,7 @@ def group_hidden() -> Iterator[None]:
 
 @contextmanager
 def group_in_sight() -> Iterator[None]:
-    """For our own collectives, which that code may lead to."""
+    """For our own collectives, which a hook may lead to while the group is hidden."""
     was_hidden = bool(_hidden)
     show()
     try:
