@@ -1,17 +1,24 @@
 """Which of Lightning's hooks the model and the callbacks of one call have, and what kind of code is in them."""
 
-from functools import cached_property
+import re
+from collections.abc import Iterable, Iterator
+from functools import cache, cached_property
 from types import FunctionType
 from typing import Any
 
 import torch
 
 from lightning_tune_dp._lightning.effects import user_code
-from lightning_tune_dp._lightning.effects.user_code import Reading
-from lightning_tune_dp._lightning.internals.namespaces import Trainer
+from lightning_tune_dp._lightning.effects.live_code import LiveCode
+from lightning_tune_dp._lightning.effects.user_code import Reader, Reading
+from lightning_tune_dp._lightning.internals.namespaces import Trainer, namespace_of
 from lightning_tune_dp._lightning.internals.sending import callbacks_of
 from lightning_tune_dp._ranks.internals import torch_internals
 
+STEPS = ("training_step", "validation_step", "test_step", "predict_step")
+OF_THE_SET_UP = ("prepare_data", "setup", "configure_model", "on_load_checkpoint", "configure_optimizers")
+"""They have run by the time the model is on its device."""
+_HOOK = re.compile(r"(on|configure|write_on)_.+|[a-z]+_dataloader|optimizer_step|teardown|backward")
 _TRANSFER = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
 _AFTER_THE_FORWARD_PASS = (
     *("on_before_zero_grad", "optimizer_zero_grad", "on_before_backward", "backward", "on_after_backward"),
@@ -31,11 +38,27 @@ _BETWEEN_STEPS = (
 )
 
 
+def of(trainer: Trainer, names: Iterable[str]) -> Iterator[tuple[object, str, FunctionType]]:
+    """Those that the user or the user's library wrote, each with its owner and its name."""
+    for owner in (trainer.lightning_module, getattr(trainer, "datamodule", None), *callbacks_of(trainer)):
+        for name in names:
+            if callable(getattr(type(owner), name, None)) and (hook := user_code.own_hook(owner, name)):
+                yield owner, name, hook
+
+
+@cache
+def after_the_set_up(lightning: Any) -> list[str]:
+    kinds = lightning.LightningModule, lightning.LightningDataModule, lightning.callbacks.BasePredictionWriter
+    return sorted({name for kind in kinds for name in dir(kind) if _HOOK.fullmatch(name)} - {*OF_THE_SET_UP})
+
+
 class Hooks:
-    """Made once Lightning has attached the model's own callbacks."""
+    """Made once the model is on its device."""
 
     def __init__(self, trainer: Trainer) -> None:
-        self._module, self._callbacks = trainer.lightning_module, callbacks_of(trainer)
+        self._trainer, self._module, self._callbacks = trainer, trainer.lightning_module, callbacks_of(trainer)
+        self._live: LiveCode | None = None
+        self._of_one: dict[tuple[int, FunctionType], Reading] = {}
         self._datamodule = getattr(trainer, "datamodule", None)
         self._readings: dict[str, Reading] = {}
         self.can_end_the_epoch = user_code.own_hook(self._module, "on_train_batch_start") is not None
@@ -48,18 +71,40 @@ class Hooks:
         owners = (self._module, *self._callbacks)
         return [(owner, name, hook) for owner in owners for name in names if (hook := user_code.own_hook(owner, name))]
 
+    def read(self, hooks: list[FunctionType], owners: list[object]) -> Reading:
+        """A collective that a flag turns off does not count."""
+        if not (reading := Reader().read_all(hooks, owners)).gathers:
+            return reading
+        if self._live is None:
+            later = list(of(self._trainer, (*after_the_set_up(namespace_of(self._trainer)), *STEPS, "forward")))
+            all_hooks = [hook for *_, hook in later] + self._forward_hooks()
+            everything = Reader().read_all(all_hooks, [self._module, *(owner for owner, *_ in later)])
+            self._live = LiveCode(self._module, everything.assigned)
+        return self._live.corrected(reading, hooks, owners)
+
+    def read_one(self, owner: object, hook: FunctionType) -> Reading:
+        if (key := (id(owner), hook)) not in self._of_one:
+            self._of_one[key] = self.read([hook], [owner, self._module])
+        return self._of_one[key]
+
+    def check_flags(self) -> None:
+        if self._live is not None:
+            self._live.check()
+
+    def _forward_hooks(self) -> list[FunctionType]:
+        return user_code.own_functions(torch_internals.forward_hooks_in(self._module))
+
     def in_steps(self, stage: str) -> Reading:
         if stage not in self._readings:
             hooks = [hook for _, _, hook in self._find((*_IN_STEPS[stage], *_TRANSFER, "forward"))]
-            hooks += user_code.own_functions(torch_internals.forward_hooks_in(self._module))
-            self._readings[stage] = user_code.read(hooks, [self._module, *self._callbacks])
+            hooks += self._forward_hooks()
+            self._readings[stage] = self.read(hooks, [self._module, *self._callbacks])
         return self._readings[stage]
 
     @cached_property
     def between_steps(self) -> list[tuple[object, str, Reading]]:
         """Each hook's owner, name and code."""
-        hooks = self._find(_BETWEEN_STEPS)
-        return [(owner, name, user_code.read([hook], [owner, self._module])) for owner, name, hook in hooks]
+        return [(owner, name, self.read_one(owner, hook)) for owner, name, hook in self._find(_BETWEEN_STEPS)]
 
     def need_the_whole(self, stage: str) -> str:
         """Why the hooks around a step must have its whole batch before it runs, if they must."""
@@ -104,7 +149,8 @@ class Hooks:
         steps = self.in_steps("train")
         if steps.is_written_for_ddp or (steps.gathers and steps.names & {"global_rank", "get_rank"}):
             return True
-        attributes = (each for owner in (self._module, *self._callbacks) for each in list(vars(owner).items()))
+        holders = (each for owner in (self._module, *self._callbacks) for each in (owner, *type(owner).__mro__))
+        attributes = (each for holder in holders for each in list(vars(holder).items()))
         kept = {str(name) for name, value in attributes if _may_collect(value)} | steps.appended
         return any(code.is_written_for_ddp and code.names & steps.names & kept for *_, code in self.between_steps)
 

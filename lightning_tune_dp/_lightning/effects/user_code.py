@@ -7,10 +7,11 @@ is shows too late when it runs, since by then it has read its lists.
 import dis
 import inspect
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import lru_cache, partial
 from types import CodeType, FunctionType, ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torchmetrics import Metric
@@ -24,6 +25,9 @@ _ALSO_ELSEWHERE = {"all_gather", "gather", "reduce"}
 _RANK_COUNTS = {"world_size", "get_world_size", "num_devices"}
 _ATTRIBUTES = ("LOAD_ATTR", "LOAD_METHOD")
 _CONSTANTS = ("LOAD_CONST", "LOAD_SMALL_INT")
+_ASSIGNMENTS = ("STORE_ATTR", "STORE_GLOBAL", "DELETE_ATTR")
+_ASSIGN_BY_NAME = {"setattr", "register_buffer", "register_parameter", "add_module"}
+_AFTER_AN_ASSIGNED_KEY = ("STORE_SUBSCR", "DELETE_SUBSCR", "COPY", "DUP_TOP_TWO")
 
 
 def is_frameworks(obj: Any) -> bool:
@@ -79,6 +83,8 @@ class Reading:
     """Names of containers that the code reads: it looks at their length, loops over them, or passes them on."""
     appended: set[str] = field(default_factory=set)
     """Names of containers that it adds to."""
+    assigned: set[str] = field(default_factory=set)
+    """The attributes, keys and outer variables that it assigns to."""
     variables: dict[str, Any] = field(default_factory=dict)
     """The globals and closure variables that it uses."""
     calls_torch_collective: bool = False
@@ -91,6 +97,7 @@ class Reading:
         self.names |= other.names
         self.measured |= other.measured
         self.appended |= other.appended
+        self.assigned |= other.assigned
         self.calls_torch_collective |= other.calls_torch_collective
         self.gathers_by_lightning |= other.gathers_by_lightning
         self.asks_for_ranks |= other.asks_for_ranks
@@ -123,79 +130,97 @@ class Reading:
         return self.makes_metrics_that_sync or not self.asks_for_ranks
 
 
-def read(hooks: Iterable[FunctionType], owners: Iterable[object]) -> Reading:
-    """Follows names through globals, closures and the attributes of `owners`.
+class _Scope(NamedTuple):
+    """Where names may lead."""
+
+    attributes: Mapping[str, Any]
+    followed: set[str]
+    are_methods: bool
+    instance: object
+
+
+class Reader:
+    """Follows names through globals, closures and the attributes of the hooks' owners.
 
     In installed libraries it follows only methods, and looks one call deep for a helper that gathers.
     """
-    reader = _Reader(list(hooks))
-    for owner in owners if reader.waiting else ():
-        reader.packages.update(map(_package, type(owner).__mro__))
-        reader.enter(owner)
-    while reader.waiting:
-        while reader.waiting:
-            reader.read(reader.waiting.pop())
-        reader.look_up_names()
-    return reader.reading
 
+    def __init__(self) -> None:
+        self._reading, self._packages = Reading(), set[str]()
+        self._waiting: list[Any] = []
+        self._seen: set[object] = set()
+        self._scopes: list[_Scope] = []
 
-class _Reader:
-    def __init__(self, hooks: list[FunctionType]) -> None:
-        self.reading, self.waiting = Reading(), hooks
-        self._seen: set[int] = set()
-        self.packages: set[str] = set()
-        self._scopes: list[tuple[Mapping[str, Any], set[str], bool]] = []
-        """Where names may lead: the attributes, those that have been followed, and whether they are methods."""
+    def read_all(self, hooks: Iterable[Any], owners: Iterable[object]) -> Reading:
+        self._waiting += hooks
+        for owner in owners if self._waiting else ():
+            self._packages.update(map(_package, type(owner).__mro__))
+            self._enter(owner)
+        while self._waiting:
+            while self._waiting:
+                self._read(self._waiting.pop())
+            self._look_up_names()
+        return self._reading
 
-    def _is_new(self, obj: object) -> bool:
-        is_new = id(obj) not in self._seen
-        self._seen.add(id(obj))
+    def _is_new(self, key: object) -> bool:
+        is_new = key not in self._seen
+        self._seen.add(key)
         return is_new
 
-    def read(self, function: FunctionType) -> None:
-        if not self._is_new(function):
-            return
-        reading, found = self.reading, _scan(function.__code__)
+    def _read(self, function: Any) -> None:
+        if self._is_new(id(function)):
+            self._take_in(function, scan(function.__code__))
+
+    def _take_in(self, function: FunctionType, found: Reading) -> None:
+        reading = self._reading
         reading.include(found)
-        reading.calls_torch_collective |= _calls_a_collective(function)
+        reading.calls_torch_collective |= _calls_a_collective(function, found)
         for name, value in _variables(function, found.names):
             reading.variables.setdefault(name, value)
             reading.asks_for_ranks |= _is_of_torch_distributed(value)
             self._follow(value, is_method=False)
 
-    def enter(self, owner: Any) -> None:
+    def _enter(self, owner: Any) -> None:
         """Its base classes too, for the sake of `super()`. No property is evaluated."""
         classes = (owner if isinstance(owner, type) else type(owner)).__mro__
         for holder in (owner, *(cls for cls in classes if not is_frameworks(cls) and _package(cls) != "builtins")):
-            if self._is_new(holder):
+            instance = self._instance(owner) if holder is not owner and not isinstance(owner, type) else None
+            if self._is_new((id(holder), id(instance))):
                 children = dict(holder.named_children()) if isinstance(holder, torch.nn.Module) else {}
-                self._scopes.append(
-                    ({**getattr(holder, "__dict__", {}), **children}, set(), not isinstance(holder, ModuleType))
-                )
+                attributes = {**getattr(holder, "__dict__", {}), **children}
+                self._scopes.append(_Scope(attributes, set(), not isinstance(holder, ModuleType), instance))
 
-    def look_up_names(self) -> None:
-        for attributes, followed, are_methods in self._scopes:  # also those that are entered meanwhile
-            for name in sorted((attributes.keys() - followed) & self.reading.names):
+    def _instance(self, owner: object) -> object:
+        """For a reader that reads a method once for each object that has it."""
+        return None
+
+    def _wait_with(self, function: FunctionType, instance: object) -> None:
+        self._waiting.append(function)
+
+    def _look_up_names(self) -> None:
+        for attributes, followed, are_methods, instance in self._scopes:  # also those that are entered meanwhile
+            for name in sorted((attributes.keys() - followed) & self._reading.names):
                 followed.add(name)
-                self._follow(attributes[name], is_method=are_methods)
+                self._follow(attributes[name], instance, is_method=are_methods)
 
-    def _follow(self, value: Any, *, is_method: bool) -> None:
-        if isinstance(value, property | staticmethod | classmethod):
-            value = value.fget if isinstance(value, property) else value.__func__
+    def _follow(self, value: Any, instance: object = None, *, is_method: bool) -> None:
+        if isinstance(value, staticmethod | classmethod):
+            value, instance = value.__func__, None
+        value = value.fget if isinstance(value, property) else value
         if isinstance(value, torch.nn.Module):
             for part in value.modules():
-                if id(part) not in self._seen and (forward := own_hook(part, "forward")):
-                    self.enter(part)
-                    self._follow(forward, is_method=True)
+                if self._is_new(id(part)) and (forward := own_hook(part, "forward")):
+                    self._enter(part)
+                    self._follow(forward, self._instance(part), is_method=True)
         elif (function := _plain(value)) is not None:
             if is_frameworks(function):
-                self.reading.calls_torch_collective |= _is_collective(function)
-            elif is_users(function) or (is_method and _package(function) in self.packages):
-                self.waiting.append(function)
+                self._reading.calls_torch_collective |= _is_collective(function)
+            elif is_users(function) or (is_method and _package(function) in self._packages):
+                self._wait_with(function, instance if isinstance(value, FunctionType) else None)
             elif not is_method:
-                self.reading.calls_torch_collective |= _calls_a_collective(function)
+                self._reading.calls_torch_collective |= _calls_a_collective(function, scan(function.__code__))
         elif hasattr(value, "__dict__") and is_users(value if isinstance(value, type | ModuleType) else type(value)):
-            self.enter(value)
+            self._enter(value)
 
 
 def _package(obj: Any) -> str:
@@ -206,9 +231,8 @@ def _is_collective(function: FunctionType) -> bool:
     return function.__module__.startswith("torch.distributed") and function.__name__ in _ONLY_IN_TORCH | _ALSO_ELSEWHERE
 
 
-def _calls_a_collective(function: FunctionType) -> bool:
+def _calls_a_collective(function: FunctionType, found: Reading) -> bool:
     """In its own code. A variable that is called `dist` counts only if it is torch's module."""
-    found = _scan(function.__code__)
     aliases = (name for name, value in _variables(function, found.names) if value is torch.distributed)
     return found.calls_torch_collective or any(f"{name}." in found.names for name in aliases)
 
@@ -222,26 +246,35 @@ def _is_of_torch_distributed(value: Any) -> bool:
 
 def _variables(function: FunctionType, names: set[str]) -> Iterator[tuple[str, Any]]:
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-        try:
-            yield name, cell.cell_contents
-        except ValueError:  # not assigned yet
-            continue
+        with suppress(ValueError):  # not assigned yet
+            yield from [(name, cell.cell_contents)] if name in names else ()
     yield from ((name, function.__globals__[name]) for name in sorted(names & function.__globals__.keys()))
 
 
 @lru_cache(maxsize=4096)
-def _scan(code: CodeType) -> Reading:
-    """Of one function and those defined inside it. "x." among the names stands for `x.gather` or the like."""
-    constants = [each for constant in code.co_consts for each in (constant if type(constant) is tuple else [constant])]
-    found = Reading({*code.co_names, *code.co_freevars, *(each for each in constants if isinstance(each, str))})
+def scan(code: CodeType, offsets: frozenset[int] | None = None) -> Reading:
+    """Of one function and those defined inside it, or of the instructions at `offsets`.
+
+    "x." among the names stands for `x.gather` or the like.
+    """
     steps = [step for step in dis.get_instructions(code) if step.opname not in ("EXTENDED_ARG", "PUSH_NULL")]
+    steps = [step for step in steps if offsets is None or step.offset in offsets]
+    loaded = [code.co_consts[step.arg or 0] for step in steps if step.opcode in dis.hasconst]
+    constants = [each for constant in loaded for each in (constant if type(constant) is tuple else [constant])]
+    texts = {each for each in constants if isinstance(each, str)}
+    names = {step.argval for step in steps if step.opcode in dis.hasname or step.argval in code.co_freevars}
+    found = Reading(names | texts, assigned=set(texts) if names & _ASSIGN_BY_NAME else set())
     imported = {step.argval for step in steps if step.opname in ("IMPORT_NAME", "IMPORT_FROM")}
     imports_it = "torch.distributed" in imported or {"torch", "distributed"} <= imported
     found.asks_for_ranks = imports_it or not found.names.isdisjoint({"RANK", "LOCAL_RANK"})
     in_len = False
-    for before, step, after, later in zip(steps, steps[1:], steps[2:], [*steps[3:], steps[-1]], strict=False):
+    for before, step, after, later in zip(steps, steps[1:], steps[2:], steps[3:] + steps[-1:], strict=False):
         in_len = (in_len or before.argval == "len") and not before.opname.startswith("CALL")
         name = step.argval
+        is_outer = step.opname == "STORE_DEREF" and name in code.co_freevars
+        is_a_key = isinstance(name, str) and step.opname in _CONSTANTS and after.opname in _AFTER_AN_ASSIGNED_KEY
+        if step.opname in _ASSIGNMENTS or is_outer or is_a_key:
+            found.assigned.add(name)
         if not (step.opname.startswith("LOAD_") and step.opname not in _CONSTANTS and isinstance(name, str)):
             continue
         if not step.opname.startswith("LOAD_FAST") and (in_len or _reads_it(after.opname, later.opname)):
@@ -260,7 +293,7 @@ def _scan(code: CodeType) -> Reading:
         found.gathers_by_lightning |= name == "all_gather" or (name == "reduce" and may_be_the_strategy)
         if name in _RANK_COUNTS and not (after.opname in _CONSTANTS and later.opname == "COMPARE_OP"):
             found.counts_ranks = True
-    for inner in (_scan(each) for each in code.co_consts if isinstance(each, CodeType)):
+    for inner in (scan(each) for each in constants if isinstance(each, CodeType)):
         found.include(inner)
     return found
 

@@ -5,26 +5,20 @@ group. So a hook that may call `compute`, or make a Trainer that does, runs with
 keep it, since libraries also ask it which rank is to write a file.
 """
 
-import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import ExitStack, nullcontext
-from functools import cache, partial
-from types import FunctionType
+from functools import partial
 from typing import Any
 
 from torchmetrics import Metric
 
-from lightning_tune_dp._lightning.effects import user_code
+from lightning_tune_dp._lightning.effects import hooks, user_code
 from lightning_tune_dp._lightning.effects.user_code import Reading
 from lightning_tune_dp._lightning.internals import results
 from lightning_tune_dp._lightning.internals.namespaces import namespace_of
-from lightning_tune_dp._lightning.internals.sending import callbacks_of
 from lightning_tune_dp._lightning.step.parts import Parts
 from lightning_tune_dp._ranks.transport.hiding import group_hidden, group_in_sight
 from lightning_tune_dp._upstream import Seam
-
-_HOOK = re.compile(r"(on|configure|write_on)_.+|[a-z]+_dataloader|optimizer_step|setup|teardown|prepare_data|backward")
-_STEPS = ("training_step", "validation_step", "test_step", "predict_step")
 
 
 class NewMetrics:
@@ -37,20 +31,21 @@ class NewMetrics:
         stack.enter_context(Seam(trainer, "save_checkpoint").wrapped(_with_the_group))
         for each in results.of_all_loops(trainer):
             stack.enter_context(Seam(each, "log").wrapped(self._log))
-        for owner in (trainer.lightning_module, getattr(trainer, "datamodule", None), *callbacks_of(trainer)):
-            self._wrap(stack, owner, _names_of_hooks(namespace_of(trainer)))
+        for owner, name, hook in hooks.of(trainer, hooks.OF_THE_SET_UP):
+            self._wrap(stack, owner, name, user_code.Reader().read_all([hook], [owner, trainer.lightning_module]))
 
-    def attach_to_the_steps(self, stack: ExitStack) -> None:
+    def attach_to_the_rest(self, stack: ExitStack) -> None:
         """Once the model has its layers, and FSDP has wrapped the steps."""
-        module = self._parts.trainer.lightning_module
-        self._wrap(stack, module, _STEPS, *user_code.own_functions([module.forward]))
+        trainer, read = self._parts.trainer, self._parts.hooks
+        for owner, name, hook in hooks.of(trainer, hooks.after_the_set_up(namespace_of(trainer))):
+            self._wrap(stack, owner, name, read.read_one(owner, hook))
+        forward = user_code.own_functions([trainer.lightning_module.forward])
+        for owner, name, hook in hooks.of(trainer, hooks.STEPS):
+            self._wrap(stack, owner, name, read.read([hook, *forward], [owner]))
 
-    def _wrap(self, stack: ExitStack, owner: object, names: Iterable[str], *also_called: FunctionType) -> None:
-        for name in names:
-            if callable(getattr(type(owner), name, None)) and (hook := user_code.own_hook(owner, name)):
-                code = user_code.read([hook, *also_called], [owner, self._parts.trainer.lightning_module])
-                if code.may_sync_a_new_metric:
-                    stack.enter_context(Seam(owner, name).wrapped(partial(self._run, code)))
+    def _wrap(self, stack: ExitStack, owner: object, name: str, code: Reading) -> None:
+        if code.may_sync_a_new_metric:
+            stack.enter_context(Seam(owner, name).wrapped(partial(self._run, code)))
 
     @property
     def _is_under_plain_ddp(self) -> bool:
@@ -71,9 +66,3 @@ class NewMetrics:
 @group_in_sight()
 def _with_the_group(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     return function(*args, **kwargs)
-
-
-@cache
-def _names_of_hooks(lightning: Any) -> list[str]:
-    kinds = lightning.LightningModule, lightning.LightningDataModule, lightning.callbacks.BasePredictionWriter
-    return sorted({name for kind in kinds for name in dir(kind) if _HOOK.fullmatch(name)})

@@ -109,6 +109,7 @@ class Parts:
 
     def look_over(self, stage: str, *, quietly: bool = False) -> None:
         """Every rank calls this. Afterwards they hold one model."""
+        self.hooks.check_flags()
         with closing(self.reach(stage)) as reach:
             if self.call.world_size > 1:
                 self.drift.check(reach, quietly=quietly)

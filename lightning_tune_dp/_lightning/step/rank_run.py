@@ -30,7 +30,8 @@ class RankRun:
             for name, loop in zip(_STAGES, loops, strict=True)
         }
         self._new_metrics = NewMetrics(parts, lambda: isinstance(self.training.step, OwnStep))
-        self._changes = ExitStack()
+        self.changes = ExitStack()
+        """To the Trainer, the model and the callbacks. They end with the call."""
         self._unsent = ""
         self.is_left_unfinished = False
         """For other ranks to go on with."""
@@ -47,7 +48,7 @@ class RankRun:
     @contextmanager
     def attached(self) -> Iterator[None]:
         parts = self.parts
-        with self._changes as stack:
+        with self.changes as stack:
             stack.enter_context(parts.logged.attached())
             stack.enter_context(self.loading.attached())
             if parts.divides:
@@ -83,17 +84,17 @@ class RankRun:
     def look_at_hooks(self) -> None:
         """Before the first of them runs."""
         if self.call.world_size > 1:
-            self._new_metrics.attach(self._changes)
+            self._new_metrics.attach(self.changes)
 
     def look_at_model(self) -> None:
         """Every rank calls this, once the model is on its device."""
         parts = self.parts
-        pruning.pass_for_one_device(self._trainer, self._changes)
+        pruning.pass_for_one_device(self._trainer, self.changes)
         if not parts.divides:
             return
         parts.look_over(_STAGES[self._function], quietly=True)
         if self.call.world_size > 1:
-            parts.gathering.attach(parts.hooks, self._changes, sharded=parts.sharded)
-            self._new_metrics.attach_to_the_steps(self._changes)
+            self._new_metrics.attach_to_the_rest(self.changes)
+            parts.gathering.attach(parts.hooks, self.changes, sharded=parts.sharded)
         if self._function == "fit":
-            self.training.attach_to_hooks(self._changes)
+            self.training.attach_to_hooks(self.changes)
