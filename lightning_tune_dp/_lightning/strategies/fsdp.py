@@ -2,7 +2,7 @@
 
 import copy
 import gc
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from datetime import timedelta
 from functools import partial
@@ -16,17 +16,18 @@ from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, register_fsdp_f
 from torch.distributed.tensor import DTensor
 from typing_extensions import override
 
+from lightning_tune_dp._lightning.effects.hooks import STEPS
+from lightning_tune_dp._lightning.effects.user_code import is_frameworks
 from lightning_tune_dp._lightning.internals.evaluation import in_hook
 from lightning_tune_dp._lightning.internals.namespaces import Trainer
 from lightning_tune_dp._lightning.step.loss_weight import LossWeight
 from lightning_tune_dp._lightning.step.rank_run import RankRun
-from lightning_tune_dp._lightning.strategies import arguments, sharding
+from lightning_tune_dp._lightning.strategies import arguments, partial_results, sharding
 from lightning_tune_dp._lightning.strategies.ddp import TuneDDPStrategy
 from lightning_tune_dp._ranks import call
 from lightning_tune_dp._ranks.transport import group
 from lightning_tune_dp._upstream import replaced
 
-_STEPS = ("training_step", "validation_step", "test_step", "predict_step")
 _FORWARD, _SPARE = "a sharded forward pass", "its arguments"
 
 
@@ -88,7 +89,6 @@ class TuneFSDPStrategy(TuneDDPStrategy):
         self.auto_wrap_policy = auto_wrap_policy
         self.fully_shard_arguments = fully_shard_arguments
 
-    @override
     @contextmanager
     @override
     def taking_part(self, trainer: Trainer, this_call: call.Call, *, may_grow: bool) -> Iterator[RankRun]:
@@ -98,7 +98,7 @@ class TuneFSDPStrategy(TuneDDPStrategy):
             # Once a rank has left, its shard is lost. Weights on the meta device make any later use fail plainly.
             stack.callback(self._unshard, lambda value: None)
             stack.enter_context(replaced(this_call.channel, "while_sitting_out", self._stand_in))
-            for name in _STEPS:  # `register_fsdp_forward_method` overwrites them
+            for name in STEPS:  # `register_fsdp_forward_method` overwrites them
                 stack.enter_context(replaced(module, name, getattr(module, name)))
             yield stack.enter_context(super().taking_part(trainer, this_call, may_grow=may_grow))
 
@@ -119,9 +119,26 @@ class TuneFSDPStrategy(TuneDDPStrategy):
                 'has reached the CPU. Pass `precision="bf16-mixed"`.'
             )
         super().setup(trainer)
+        if run := self._shared:
+            partial_results.attach(run.parts, run.changes)
         for optimizer in self.optimizers if self._offloads else ():  # Lightning has moved their state to the card
             for parameter, state in optimizer.state.items():
                 state.update(move_data_to_device(dict(state), parameter.device))
+
+    @override
+    def optimizer_step(self, optimizer: Any, closure: Callable[[], Any], model: Any = None, **kwargs: Any) -> Any:
+        """torch's own optimizers know of shards. Another may read a norm."""
+        if (run := self._shared) is None or is_frameworks(type(optimizer)):
+            return super().optimizer_step(optimizer, closure, model, **kwargs)
+
+        def outside() -> Any:
+            stack.close()
+            loss = closure()
+            stack.enter_context(partial_results.completed(run.call.channel, knows_of_shards=True))
+            return loss
+
+        with ExitStack() as stack:
+            return super().optimizer_step(optimizer, outside, model, **kwargs)
 
     @property
     def _offloads(self) -> bool:
@@ -147,7 +164,7 @@ class TuneFSDPStrategy(TuneDDPStrategy):
                     dist.broadcast(tensor.detach(), src=0)
         mesh = init_device_mesh(self.root_device.type, (self.world_size,))
         sharding.shard(model, self.auto_wrap_policy, {"mesh": mesh, **self.fully_shard_arguments})
-        for name in _STEPS:
+        for name in STEPS:
             register_fsdp_forward_method(model, name)
         if self._offloads:
             sharding.move_all_but_shards(model, self.root_device)
