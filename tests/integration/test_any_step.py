@@ -73,6 +73,11 @@ def test_batchnorm_sees_the_whole_batch(mixin, way, ranks, size):
     assert_exact(training(mixin, lambda: loader(52, 16)), way, ranks, in_pieces(size))  # the last leaves a rank idle
 
 
+@pytest.mark.parametrize(("mixin", "way"), [(Normalized, STEP), (NormalizedDice, CALLS)])
+def test_sync_batchnorm_works_on_cpu_ranks_as_it_does_on_one_cpu(mixin, way):
+    assert_exact(training(mixin, sync_batchnorm=True), way)
+
+
 def test_batchnorm_over_rows_of_which_a_rank_has_none():
     class Model(Classifier):
         def __init__(self):

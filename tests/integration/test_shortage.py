@@ -48,10 +48,18 @@ def test_cudnns_failed_allocation_leads_to_smaller_pieces(caplog):
 
 def test_the_cause_that_keeps_training_whole_is_not_blamed_in_validation():
     class Greedy(Root):
-        on_validation_epoch_end = run_out
+        validation_step = run_out
 
-    with pytest.raises(torch.OutOfMemoryError, match=r"(?s)in validation.*Pass a small number"):
+    with pytest.raises(torch.OutOfMemoryError, match=r"(?s)in validation.*Pass a smaller"):
         fit(Greedy, 4)
+
+
+@pytest.mark.parametrize("size", [None, "auto"])
+@pytest.mark.parametrize("hook", ["on_train_start", "on_validation_epoch_end"])
+def test_pieces_are_not_advised_outside_the_steps(hook, size):
+    with pytest.raises(torch.OutOfMemoryError, match=r"(?s)outside the steps.*TuneFSDPStrategy") as caught:
+        fit(type("Greedy", (Root,), {hook: run_out}), size)
+    assert "micro_batch_size" not in str(caught.value)
 
 
 @needs_sharding

@@ -1,10 +1,12 @@
 """What follows when a piece does not fit: smaller pieces, or an error that says why those would not help."""
 
 import gc
+import traceback
 
 import torch
 
 from lightning_tune_dp._lightning.data.piece_size import WHOLE
+from lightning_tune_dp._lightning.effects.hooks import STEPS
 from lightning_tune_dp._lightning.effects.reach import Reach
 from lightning_tune_dp._lightning.step import batch_norm
 from lightning_tune_dp._lightning.step.parts import Parts
@@ -25,6 +27,7 @@ _PLANS = {
     "sanity_check": "validation",
 }
 """By Lightning's stage."""
+_WORK_ON_A_BATCH = {*STEPS, "backward", "batch_to_device"}
 
 
 def smaller_size(error: Exception, parts: Parts, samples: int, obstacle: str, *, training: bool) -> int:
@@ -131,7 +134,8 @@ def explain(error: Exception, parts: Parts) -> None:
         return
     leave_if_cramped()
     stage, batch = parts.trainer.state.stage, parts.call.meter.batch_size
-    if (this := trial.current()) and this.tenant and parts.piece_size is None and not parts.sharded and stage:
+    is_in_a_step = any(frame.f_code.co_name in _WORK_ON_A_BATCH for frame, _ in traceback.walk_tb(error.__traceback__))
+    if (this := trial.current()) and this.tenant and parts.piece_size is None and not parts.sharded and is_in_a_step:
         parts.no_way_out = _CHANGES_BATCH_NORM if _has_batch_norm(parts) else ""
         this.tenant.pieces_might_help = not (parts.no_way_out or parts.call.builds_its_own_model)
     if stage is None or (stage == "train" and batch is None):
@@ -143,7 +147,13 @@ def explain(error: Exception, parts: Parts) -> None:
             where += f", with a piece of {parts.piece_that_failed}"
         elif not in_evaluation:
             where += f", with a batch of {batch} on each rank"
-    memory.explain(error, parts.call, parts.no_way_out or _advice(parts, in_evaluation=in_evaluation), where)
+    advice = _advice(parts, in_evaluation=in_evaluation) if is_in_a_step else _advice_outside_the_steps(parts)
+    memory.explain(error, parts.call, parts.no_way_out or advice, where)
+
+
+def _advice_outside_the_steps(parts: Parts) -> str:
+    cure = "More devices would leave each a smaller part of the model." if parts.sharded else _of_the_weights(parts)
+    return f"This is outside the steps, so running them in pieces would not help. {cure}"
 
 
 def _advice(parts: Parts, *, in_evaluation: bool) -> str:
@@ -162,9 +172,15 @@ def _advice(parts: Parts, *, in_evaluation: bool) -> str:
             "If the model is too large, more devices would help, as would an `auto_wrap_policy` with smaller units. "
             "If the batch is too large, set `micro_batch_size` to a number."
         )
+    return (
+        f'{_of_the_weights(parts)} Otherwise the batch is too large: pass `micro_batch_size="auto"`, which cuts it '
+        "into pieces that fit."
+    )
+
+
+def _of_the_weights(parts: Parts) -> str:
     weights = sum(value.nbytes for value in parts.trainer.lightning_module.parameters()) / 2**30
     return (
         f"The weights take {weights:.2f} GB on every rank, and about {4 * weights:.2f} GB with gradients and Adam's "
-        "state. If that is most of the memory, use `TuneFSDPStrategy` and more devices. Otherwise the batch is too "
-        'large: pass `micro_batch_size="auto"`, which cuts it into pieces that fit.'
+        "state. If that is most of the memory, use `TuneFSDPStrategy` and more devices."
     )

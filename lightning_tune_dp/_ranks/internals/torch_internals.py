@@ -6,7 +6,7 @@ import importlib
 import inspect
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from datetime import timedelta
 from types import FunctionType
 from typing import Any
@@ -15,6 +15,8 @@ import torch
 from torch.distributed.device_mesh import DeviceMesh
 from torch.utils import _pytree
 from torch.utils.data import DataLoader
+
+from lightning_tune_dp._upstream import replaced
 
 _COMPILER_OPTIONS = ("compiler_config", "dynamic", "error_on_graph_break", "export", "fullgraph")
 BUFFERS = "_buffers"
@@ -82,11 +84,14 @@ def ignored_by_ddp(module: torch.nn.Module) -> set[str]:
 
 @contextmanager
 def hidden_from_ddp(module: torch.nn.Module, names: set[str]) -> Iterator[None]:
-    """DDP reads this list when it is built."""
+    """DDP reads this list when it is built. It also looks for a SyncBatchNorm, only to refuse one on the CPU."""
+    layers = [each for each in module.modules() if not isinstance(each, torch.nn.SyncBatchNorm)]
+    is_on_the_cpu = all(each.is_cpu for each in module.parameters())
     before = vars(module).get(_IGNORED)
     vars(module)[_IGNORED] = sorted(ignored_by_ddp(module) | names)
     try:
-        yield
+        with replaced(module, "modules", lambda: iter(layers)) if is_on_the_cpu else nullcontext():
+            yield
     finally:
         del vars(module)[_IGNORED]
         if before is not None:
