@@ -9,9 +9,11 @@ import torch
 import torch.distributed as dist
 
 from lightning_tune_dp import TuneDDPStrategy, TuneFSDPStrategy
+from lightning_tune_dp._ranks.internals import torch_internals
 from lightning_tune_dp._ranks.transport.channel import Channel
 from tests.models import Regression, build, from_every_rank, loader, trainer_for
 from tests.one_device import assert_one_answer, fitting, needs_sharding
+from tests.steps import TwoTowers
 
 pytestmark = pytest.mark.usefixtures("cluster")
 READS = {"item", "tolist", "numpy", "cpu", "__float__", "__int__", "__bool__", "__index__", "equal", "nonzero"}
@@ -79,6 +81,15 @@ def test_an_ordinary_step_has_one_round_trip_and_one_read_before_the_backward_pa
 
 def test_the_count_sees_what_a_model_adds():
     assert events_of_a_step(5, reading=True) == ["read", "round trip"] * 2 + ["backward"]
+
+
+def test_a_divided_call_has_one_collective_in_each_pass():
+    class Model(TwoTowers):
+        def on_train_batch_start(self, _, batch_idx):
+            self.counts = [*(self.counts if batch_idx else []), torch_internals.collectives_of(dist.group.WORLD)]
+
+    trainer_for(pl, 2, split=True, max_epochs=1).fit(model := build(pl, Model), loader(96, 16))
+    assert model.counts[5] - model.counts[4] == 2 * 2
 
 
 class CountsOnItsStep(Regression):

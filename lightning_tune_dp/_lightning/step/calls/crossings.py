@@ -65,8 +65,8 @@ class In(torch.autograd.Function):
 class Out(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, crossing: Crossing, axes: list[int | None], everyone: list[list[Any]], *tensors: Any) -> Any:
-        """`everyone` has each rank's `forms_of` its tensors."""
-        team, given = crossing.team, [at for at, each in enumerate(tensors) if each is not None]
+        """`everyone` has each rank's `forms_of` its tensors. The first only ties the graph together, and stays here."""
+        team, given = crossing.team, [at for at, each in enumerate(tensors) if at and each is not None]
         summed, gathered = ([at for at in given if (axes[at] is None) == is_summed] for is_summed in (True, False))
         results: list[Any] = [None] * len(tensors)
         ctx.crossing, ctx.rows = crossing, [None] * len(tensors)
