@@ -4,6 +4,7 @@ VENV := .venv
 OLDEST_PYTHON ?= python3.10
 NEWEST_PYTHON ?= python3.13
 PYTEST = $(VENV)/bin/python -m pytest
+MARKS = not slow and not broad
 LADDER = $(VENV)/bin/python -m tests.gpu
 CORE_TESTS := $(addprefix tests/unit/test_,$(addsuffix .py,upstream arguments pickling channel module_globals tripwires flags)) \
 	$(addprefix tests/integration/test_,$(addsuffix .py,strategy evaluation training split_batches sharding trials resume \
@@ -28,8 +29,8 @@ demo: $(VENV)/.demo
 
 test: $(VENV)/.dev
 	@$(VENV)/bin/python -m compileall -q lightning_tune_dp  # once, for hundreds of processes that may not write bytecode
-	$(PYTEST) -m 'not slow'
-	$(call on_simulated_gpus,$(EIGHT_CARDS),$(PYTEST) -m 'not slow')
+	$(PYTEST) -m '$(MARKS)'
+	$(call on_simulated_gpus,$(EIGHT_CARDS),$(PYTEST) -m '$(MARKS)')
 
 test-slow: $(VENV)/.dev
 	$(PYTEST) -m slow

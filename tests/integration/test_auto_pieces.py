@@ -15,7 +15,7 @@ from tests.models import QUIET, Regression, build, loader, trainer_for
 from tests.one_device import assert_one_answer, evaluating, fitting, in_pieces, needs_sharding, run
 from tests.searches import assert_no_errors, search
 
-pytestmark = pytest.mark.usefixtures("cluster")
+pytestmark = [pytest.mark.broad, pytest.mark.usefixtures("cluster")]
 
 
 def run_out(*_):

@@ -25,7 +25,7 @@ from tests.models import QUIET, build, from_every_rank, loader, rows, trainer_fo
 from tests.one_device import needs_sharding
 from tests.searches import assert_no_errors, first_time, is_running, note, notes, search, wait_until, write_script
 
-pytestmark = pytest.mark.usefixtures("cluster")
+pytestmark = [pytest.mark.broad, pytest.mark.usefixtures("cluster")]
 SHORT = timedelta(seconds=2)
 
 

@@ -11,6 +11,7 @@ import lightning_tune_dp
 from tests.models import CAN_SHARD
 from tests.searches import write_script
 
+pytestmark = pytest.mark.broad
 # What each example leaves in its variables, and what that must be.
 OUTCOMES = {
     "OptunaPruningCallback": (

@@ -18,7 +18,7 @@ from tests.growth import Log, meanwhile, sizes, stop, until_size
 from tests.models import QUIET, build, loader
 from tests.searches import assert_no_errors, history, is_running, notes, search, wait_until
 
-pytestmark = pytest.mark.usefixtures("cluster")
+pytestmark = [pytest.mark.broad, pytest.mark.usefixtures("cluster")]
 FOUR_DEVICES = {"cpus_per_device": 2}
 
 

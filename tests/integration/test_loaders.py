@@ -16,7 +16,7 @@ from torch.utils.data import BatchSampler, DataLoader, Dataset, IterableDataset,
 from tests.models import Regression, Witness, build, from_every_rank, loader, rows, trainer_for
 from tests.one_device import assert_one_answer, assert_warns, evaluating, fitting, run
 
-pytestmark = pytest.mark.usefixtures("cluster")
+pytestmark = [pytest.mark.broad, pytest.mark.usefixtures("cluster")]
 
 
 def draw():

@@ -12,7 +12,7 @@ from lightning_tune_dp import TuneDDPStrategy, TuneFSDPStrategy
 from tests.models import QUIET, Regression, build, loader
 from tests.one_device import assert_one_answer, assert_warns, evaluating, fitting, in_pieces, needs_sharding, run
 
-pytestmark = pytest.mark.usefixtures("cluster")
+pytestmark = [pytest.mark.broad, pytest.mark.usefixtures("cluster")]
 DATA = (lambda: loader(23, 8), lambda: loader(19, 4))
 
 

@@ -14,7 +14,7 @@ from tests.integration.test_collected import OWN_BATCHES
 from tests.models import Regression, build, from_every_rank, loader, rows
 from tests.one_device import assert_one_answer, assert_warns, fitting, run
 
-pytestmark = pytest.mark.usefixtures("cluster")
+pytestmark = [pytest.mark.broad, pytest.mark.usefixtures("cluster")]
 
 
 class WhollyFrozen(Regression):

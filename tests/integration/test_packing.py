@@ -19,6 +19,8 @@ from tests import packing
 from tests.packing import Until, at_work, fit, on_one_device
 from tests.searches import assert_no_errors, first_time, history, note, notes, search, wait_until
 
+pytestmark = pytest.mark.broad
+
 
 @pytest.fixture
 def cores(no_cluster):

@@ -13,7 +13,7 @@ from lightning_tune_dp import TuneFSDPStrategy
 from tests.models import Regression, build, loader, rows
 from tests.one_device import assert_warns, fitting, in_pieces, needs_sharding, run
 
-pytestmark = pytest.mark.usefixtures("cluster")
+pytestmark = [pytest.mark.broad, pytest.mark.usefixtures("cluster")]
 
 
 def noise():

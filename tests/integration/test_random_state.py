@@ -15,7 +15,7 @@ from tests.integration.test_resumed_state import fit, paused_and_unbroken
 from tests.models import Regression, build, loader
 from tests.one_device import in_pieces, run
 
-pytestmark = pytest.mark.usefixtures("cluster")
+pytestmark = [pytest.mark.broad, pytest.mark.usefixtures("cluster")]
 PIECE, BATCHES = 7, 11
 
 

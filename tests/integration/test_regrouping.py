@@ -26,7 +26,7 @@ from tests.integration import test_snapshots as snapshots
 from tests.models import Regression, assert_same_weights, build, from_every_rank, loader, rows, trainer_for
 from tests.one_device import assert_warns, warnings_said
 
-pytestmark = pytest.mark.usefixtures("cluster")
+pytestmark = [pytest.mark.broad, pytest.mark.usefixtures("cluster")]
 STRENGTH, CONFIG, CRITERION = 1.0, {"train": {}}, None
 
 

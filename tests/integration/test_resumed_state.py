@@ -20,7 +20,7 @@ from tests.integration.test_snapshots import attempt, resumed
 from tests.models import Regression, assert_same_weights, build, loader, trainer_for
 from tests.searches import note, notes
 
-pytestmark = pytest.mark.usefixtures("cluster")
+pytestmark = [pytest.mark.broad, pytest.mark.usefixtures("cluster")]
 penalty = 0.0
 
 

@@ -9,7 +9,7 @@ from lightning_tune_dp import TuneFSDPStrategy
 from tests.models import Regression, loader
 from tests.one_device import assert_one_answer, fitting, needs_sharding, run
 
-pytestmark = [pytest.mark.usefixtures("cluster"), needs_sharding]
+pytestmark = [pytest.mark.broad, pytest.mark.usefixtures("cluster"), needs_sharding]
 DATA = lambda: loader(23, 8), lambda: loader(10, 4)
 
 

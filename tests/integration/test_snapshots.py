@@ -32,7 +32,7 @@ from tests.models import Regression, Witness, assert_same_weights, build, loader
 from tests.one_device import needs_sharding, warnings_said
 from tests.stored import search as stored_search
 
-pytestmark = pytest.mark.usefixtures("cluster")
+pytestmark = [pytest.mark.broad, pytest.mark.usefixtures("cluster")]
 
 
 class Paused(BaseException):

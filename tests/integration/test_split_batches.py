@@ -9,7 +9,7 @@ from torch.utils.data import BatchSampler, DataLoader, IterableDataset, RandomSa
 
 from tests.models import Regression, Witness, assert_same_weights, build, from_every_rank, loader, rows, trainer_for
 
-pytestmark = pytest.mark.usefixtures("cluster")
+pytestmark = [pytest.mark.broad, pytest.mark.usefixtures("cluster")]
 
 
 def fit_both(pl, ranks, mixin, data, **options):

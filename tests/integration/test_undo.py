@@ -18,7 +18,7 @@ from lightning_tune_dp import TuneDDPStrategy
 from tests.models import Regression, build, loader
 from tests.one_device import in_pieces, run
 
-pytestmark = pytest.mark.usefixtures("cluster")
+pytestmark = [pytest.mark.broad, pytest.mark.usefixtures("cluster")]
 SAMPLES, BATCH, FITS = 60, 12, 3
 LONG_ROW = 45
 """In the second half of the fourth batch. So one try fails at once, and the next after a piece that has worked."""

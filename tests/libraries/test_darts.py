@@ -21,7 +21,7 @@ from tests.loopback import ROOT
 from tests.searches import DEADLINE, assert_no_errors, run_example, run_python, search
 from tests.ways import CALLS, STEP
 
-pytestmark = pytest.mark.usefixtures("cluster")
+pytestmark = [pytest.mark.broad, pytest.mark.usefixtures("cluster")]
 QUIET = {"accelerator": "cpu", "enable_progress_bar": False, "enable_model_summary": False}
 SERIES = [sine_timeseries(start=0, length=30, value_frequency=0.05 + number / 300) for number in range(50)]
 COVARIATE = linear_timeseries(start=0, length=60)

@@ -12,7 +12,7 @@ from pytorch_forecasting.models.temporal_fusion_transformer.tuning import optimi
 from lightning_tune_dp import TuneDDPStrategy
 from tests.models import QUIET
 
-pytestmark = pytest.mark.usefixtures("cluster")
+pytestmark = [pytest.mark.broad, pytest.mark.usefixtures("cluster")]
 DAYS = np.arange(14)
 TABLE = pd.concat(
     [pd.DataFrame({"shop": str(n), "day": DAYS, "sold": 9 + np.sin(DAYS + n)}) for n in range(10)], ignore_index=True

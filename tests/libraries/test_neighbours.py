@@ -20,7 +20,7 @@ from lightning_tune_dp import OptunaPruningCallback, optimize
 from tests.models import build, loader, trainer_for
 from tests.searches import first_time, note, notes, wait_until
 
-pytestmark = pytest.mark.usefixtures("cluster")
+pytestmark = [pytest.mark.broad, pytest.mark.usefixtures("cluster")]
 
 
 def states(study):

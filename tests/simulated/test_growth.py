@@ -3,6 +3,7 @@
 import os
 
 import lightning.pytorch as pl
+import pytest
 import ray
 import torch
 
@@ -13,6 +14,8 @@ from tests.growth import Log, meanwhile, sizes, until_size
 from tests.models import QUIET, build, loader
 from tests.searches import assert_no_errors, history, is_running, note, notes, search, wait_until
 from tests.simulated import cards
+
+pytestmark = pytest.mark.broad
 
 
 def test_each_new_rank_touches_its_own_card_alone_and_leaves_it_before_the_next_comes(cluster, tmp_path):

@@ -18,6 +18,8 @@ from tests.packing import Until, at_work, fit, on_one_device
 from tests.searches import assert_no_errors, note, notes, search, wait_until
 from tests.simulated import cards
 
+pytestmark = pytest.mark.broad
+
 
 def start_ray(monkeypatch, mask):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", mask)

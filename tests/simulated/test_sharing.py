@@ -21,6 +21,7 @@ from tests.models import from_every_rank
 from tests.searches import assert_no_errors, first_time, meet, note, notes, run_example, run_python, search, wait_until
 from tests.simulated import cards
 
+pytestmark = pytest.mark.broad
 GB = 2**30
 
 

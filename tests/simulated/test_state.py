@@ -14,7 +14,7 @@ from tests.models import Regression, build, loader, trainer_for
 from tests.searches import search
 from tests.steps import STEPS
 
-pytestmark = pytest.mark.usefixtures("cluster")
+pytestmark = [pytest.mark.broad, pytest.mark.usefixtures("cluster")]
 
 
 class Cramped(Regression):
