@@ -63,13 +63,20 @@ class WithItsOwnOptimizer(Clipping):
         return Normalized(self.parameters())
 
 
-class InAStep(Regression):
-    seen = ()
+class AtTheEnds(Clipping):
+    def optimizer_step(self, epoch, batch_idx, optimizer, closure):
+        optimizer.step(closure)
+        self.log("rank", 0.0, rank_zero_only=self.trainer.is_global_zero)
 
-    def loss(self, batch):
-        self.log("as a number", self.net[0].weight.sum().item())
-        self.log("as a tensor", self.net[0].weight.sum())
-        return super().loss(batch)
+    def configure_optimizers(self):
+        optimizer = super().configure_optimizers()
+        return [optimizer], [torch.optim.lr_scheduler.ConstantLR(optimizer)]
+
+    def lr_scheduler_step(self, scheduler, metric):
+        self.seen.append(self.net[0].weight.norm().item())
+
+    def on_fit_end(self):
+        self.seen.append(self.net[0].weight.sum().item())
 
 
 class Decaying(Regression):
@@ -77,7 +84,7 @@ class Decaying(Regression):
         return super().loss(batch) + 0.1 * sum(each.square().sum() for each in self.parameters())
 
 
-@pytest.mark.parametrize("model", [Watching, KnowingOfShards, WithItsOwnOptimizer, InAStep])
+@pytest.mark.parametrize("model", [Watching, KnowingOfShards, WithItsOwnOptimizer, AtTheEnds])
 def test_the_one_device_answer(model):
     assert_one_answer(fitting(model, *DATA, keep=["seen"]), strategy=TuneFSDPStrategy, tolerance=1e-6)
 
@@ -101,12 +108,31 @@ class OnRank0InAStep(Regression):
         return self.loss(batch)
 
 
+class LoggedInAStep(Regression):
+    def training_step(self, batch, batch_idx):
+        self.log("sum", self.net[0].weight.sum())
+        return self.loss(batch)
+
+
+class BesideACollective(Regression):
+    def on_train_epoch_end(self):
+        torch.distributed.all_reduce(torch.zeros(()))
+        self.net[0].weight.norm().item()
+
+
+class InAHookOnAGradient(Regression):
+    def on_train_start(self):
+        self.net[0].weight.register_post_accumulate_grad_hook(lambda each: print(each.grad.norm().item()))
+
+
 class InABatchOfValidation(Regression):
     def on_validation_batch_end(self, *_):
         self.log("sum", self.net[0].weight.sum())
 
 
-@pytest.mark.parametrize("model", [OnRank0, OnRank0InAStep, InABatchOfValidation])
+@pytest.mark.parametrize(
+    "model", [OnRank0, OnRank0InAStep, LoggedInAStep, BesideACollective, InAHookOnAGradient, InABatchOfValidation]
+)
 def test_a_sum_that_the_other_ranks_cannot_join_is_refused(model):
     with pytest.raises(RuntimeError, match="Compute the value on every rank"):
         run(fitting(model, *DATA), 2, TuneFSDPStrategy)

@@ -3,7 +3,7 @@
 import copy
 import gc
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from datetime import timedelta
 from functools import partial
 from typing import Any, Literal
@@ -16,6 +16,7 @@ from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, register_fsdp_f
 from torch.distributed.tensor import DTensor
 from typing_extensions import override
 
+from lightning_tune_dp._lightning.effects import hooks
 from lightning_tune_dp._lightning.effects.hooks import STEPS
 from lightning_tune_dp._lightning.effects.user_code import is_frameworks
 from lightning_tune_dp._lightning.internals.evaluation import in_hook
@@ -126,6 +127,12 @@ class TuneFSDPStrategy(TuneDDPStrategy):
                 state.update(move_data_to_device(dict(state), parameter.device))
 
     @override
+    def backward(self, *args: Any, **kwargs: Any) -> torch.Tensor:
+        has_hooks = self._shared is not None and self._shared.training.gradients.has_hooks()
+        with partial_results.RefusingInBackward() if has_hooks else nullcontext():
+            return super().backward(*args, **kwargs)
+
+    @override
     def optimizer_step(self, optimizer: Any, closure: Callable[[], Any], model: Any = None, **kwargs: Any) -> Any:
         """torch's own optimizers know of shards. Another may read a norm."""
         if (run := self._shared) is None or is_frameworks(type(optimizer)):
@@ -186,7 +193,13 @@ class TuneFSDPStrategy(TuneDDPStrategy):
 
     @property
     def _keeps_whole(self) -> bool:
-        return self.is_global_zero or (self._run is not None and self._run.call.builds_its_own_model)
+        """The last hooks come after the shards have been put together."""
+        if self.is_global_zero or self._run is None:
+            return self.is_global_zero
+        parts = self._run.parts
+        owners = [owner for owner, *_ in hooks.of(parts.trainer, ("on_fit_end", "teardown"))]
+        datamodule = getattr(parts.trainer, "datamodule", None)
+        return parts.call.builds_its_own_model or any(each is not datamodule for each in owners)
 
     def _unshard(self, gather: Any) -> None:
         module = self.lightning_module

@@ -1,6 +1,7 @@
 """Under sharding, `weight.sum()` or `gradient.norm()` covers one rank's shard, and `float` reads it just as it is.
 
-Where all ranks run the same code, such a result is completed at once. Elsewhere it is an error.
+In a hook that all ranks run, such a result is completed at once. Elsewhere reading it is an error: in a step, a rank
+that waited for the others could find them in one of FSDP's collectives.
 """
 
 from collections.abc import Callable, Iterator
@@ -14,42 +15,66 @@ from torch.distributed.tensor import DTensor, Replicate
 from lightning_tune_dp._lightning.effects import hooks
 from lightning_tune_dp._lightning.internals.namespaces import namespace_of
 from lightning_tune_dp._lightning.step.parts import Parts
+from lightning_tune_dp._ranks.failures import errors
+from lightning_tune_dp._ranks.internals import autograd_internals
 from lightning_tune_dp._ranks.transport.channel import Channel
 from lightning_tune_dp._upstream import Seam
 
 _ROUND = "a hook that may read sharded tensors"
+_READS = {"item", "__float__", "__int__", "__index__", "__bool__"}
 _WITH_A_PASS = (*hooks.STEPS, "optimizer_step", "backward")
-_RANKS = {"global_rank", "local_rank", "is_global_zero", "get_rank", "rank_zero_only"}
+_FOR_A_PENALTY = (
+    "For a penalty on the weights in the loss, use the optimizer's `weight_decay`, or pass an `auto_wrap_policy` that "
+    "leaves that layer out."
+)
 _ON_SOME_RANKS = (
-    "A sharded weight or gradient is added up where only some ranks may run, but each rank holds just a part of it. "
+    "A sharded weight or gradient is added up where not every rank can take part, and each holds just a piece of it. "
     "Compute the value on every rank, in a hook such as `on_before_optimizer_step` or `on_train_epoch_end`, and put "
-    "only its use under `if trainer.is_global_zero`."
+    f"only its use under `if trainer.is_global_zero`. {_FOR_A_PENALTY}"
+)
+_MIXED = (
+    f"Outside its layer's `forward` a weight is sharded, and cannot be combined with other tensors. {_FOR_A_PENALTY}"
 )
 
 
 def attach(parts: Parts, stack: ExitStack) -> None:
     trainer = parts.trainer
+    stack.enter_context(_explaining())
     for owner, name, hook in hooks.of(trainer, (*hooks.after_the_set_up(namespace_of(trainer)), *hooks.STEPS)):
         code = parts.hooks.read_one(owner, hook)
-        if code.calls_torch_collective:  # it may add the shards up by itself
-            continue
-        context: Callable[[], AbstractContextManager[Any]] = _Refusing
-        knows_of_shards = not code.names.isdisjoint({"full_tensor", "to_local"})
-        if name in _WITH_A_PASS:  # there the other ranks would wait in FSDP's collectives, and could not answer
-            context = context if code.names & _RANKS else partial(_Completing, None, knows_of_shards)
-        elif _is_run_by_all(name):
+        context: Callable[[], AbstractContextManager[Any]] = partial(_refused, trainer.lightning_module)
+        if _is_run_by_all(name) and not code.calls_torch_collective:  # which may add the pieces up by itself
+            knows_of_shards = not code.names.isdisjoint({"full_tensor", "to_local"})
             context = partial(completed, parts.channel, knows_of_shards=knows_of_shards)
         stack.enter_context(Seam(owner, name).wrapped(partial(_run_in, context)))
 
 
+@contextmanager
+def _explaining() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        if "mixed torch.Tensor and DTensor" in str(error):
+            errors.append(error, _MIXED)
+        raise
+
+
 def _is_run_by_all(name: str) -> bool:
     is_of_some = name.startswith(("write_on_", "on_exception")) or name.endswith("_dataloader") or "_batch_" in name
-    return name.startswith("on_train_") or not is_of_some
+    return name not in _WITH_A_PASS and (name.startswith("on_train_") or not is_of_some)
 
 
 def _run_in(context: Callable[[], Any], hook: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     with context():
         return hook(*args, **kwargs)
+
+
+def _is_partial(value: Any) -> bool:
+    return isinstance(value, DTensor) and any(each.is_partial() for each in value.placements)
+
+
+def _is_a_read(function: Any, args: Any) -> bool:
+    return bool(args) and _is_partial(args[0]) and getattr(function, "__name__", "") in _READS
 
 
 @contextmanager
@@ -60,46 +85,55 @@ def completed(channel: Channel, *, knows_of_shards: bool) -> Iterator[None]:
     channel.gather_present(False, _ROUND)
 
 
-def _is_partial(value: Any) -> bool:
-    return isinstance(value, DTensor) and any(each.is_partial() for each in value.placements)
-
-
 class _Completing(torch.overrides.TorchFunctionMode):
     """A single number becomes a plain tensor, except for code that `knows_of_shards` and may call their methods."""
 
-    def __init__(self, channel: Channel | None, knows_of_shards: bool) -> None:
+    def __init__(self, channel: Channel, knows_of_shards: bool) -> None:
         super().__init__()
         self._channel, self._knows_of_shards = channel, knows_of_shards
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if _is_a_read(function, args):  # of what a step has left
+            args = self._complete(args)
         result = function(*args, **kwargs or {})
-        results = result if isinstance(result, list | tuple) else [result]
-        if torch.compiler.is_compiling() or not (found := list(filter(_is_partial, results))):
-            return result
-        if self._channel and sum(self._channel.gather_present(True, _ROUND).values()) < found[0].device_mesh.size():
-            raise RuntimeError(_ON_SOME_RANKS)
-        return type(result)(list(map(self._whole, result))) if results is result else self._whole(result)
+        return self._complete(result) if isinstance(result, list | tuple) else self._complete([result])[0]
 
-    def _whole(self, value: Any) -> Any:
-        if not _is_partial(value):
-            return value
+    def _complete(self, values: Any) -> Any:
+        if torch.compiler.is_compiling() or not (found := list(filter(_is_partial, values))):
+            return values
+        if sum(self._channel.gather_present(True, _ROUND).values()) < found[0].device_mesh.size():
+            raise RuntimeError(_ON_SOME_RANKS)
+        return type(values)([self._whole(each) if _is_partial(each) else each for each in values])
+
+    def _whole(self, value: DTensor) -> torch.Tensor:
         if value.ndim or self._knows_of_shards:
             return value.redistribute(placements=[Replicate() if at.is_partial() else at for at in value.placements])
-        if (whole := value.full_tensor()).requires_grad:
-            whole.register_hook(_refuse_to_train)
-        return whole
+        return value.full_tensor()
 
 
-def _refuse_to_train(gradient: torch.Tensor) -> None:
-    """FSDP would neither average this gradient over the ranks, nor expect the way in which it is sharded."""
-    raise RuntimeError(
-        "The loss uses a sharded weight outside its layer's `forward`, as a penalty on `self.parameters()` does. Use "
-        "the optimizer's `weight_decay`, or pass an `auto_wrap_policy` that leaves that layer out."
-    )
+@contextmanager
+def _refused(model: torch.nn.Module) -> Iterator[None]:
+    with _Refusing(), Seam(model, "log").wrapped(_log):
+        yield
+
+
+def _log(log: Callable[..., None], name: str, value: Any, *args: Any, **options: Any) -> None:
+    if _is_partial(value):
+        raise RuntimeError(_ON_SOME_RANKS)
+    log(name, value, *args, **options)
 
 
 class _Refusing(torch.overrides.TorchFunctionMode):
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if _is_partial(result := function(*args, **kwargs or {})):
+        if _is_a_read(function, args):
             raise RuntimeError(_ON_SOME_RANKS)
-        return result
+        return function(*args, **kwargs or {})
+
+
+class RefusingInBackward(autograd_internals.TorchDispatchMode):
+    """For hooks on gradients. A backward pass runs outside any mode of the other kind."""
+
+    def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if autograd_internals.name_of(operation) == "aten::_local_scalar_dense" and _is_partial(args[0]):
+            raise RuntimeError(_ON_SOME_RANKS)
+        return operation(*args, **kwargs or {})
