@@ -3,12 +3,13 @@
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed.nn
 from torch import nn
 from torchmetrics import SumMetric
 
 from lightning_tune_dp import TuneFSDPStrategy
 from tests.models import Regression, loader
-from tests.one_device import assert_one_answer, fitting, needs_sharding
+from tests.one_device import assert_one_answer, assert_warns, fitting, needs_sharding, run
 from tests.ways import CALLS, NOTHING, assert_exact
 
 pytestmark = pytest.mark.usefixtures("cluster")
@@ -86,6 +87,26 @@ def test_in_a_step(model):
 @needs_sharding
 def test_with_sharding():
     assert_exact(fitting(InTheLoss, *DATA), NOTHING, strategy=TuneFSDPStrategy)
+
+
+def test_with_the_flag_on_the_loss_gathers_by_itself():
+    class Model(InTheLoss):
+        def __init__(self):
+            super().__init__()
+            self.criterion.gather_distributed = True
+
+    assert_one_answer(fitting(Model, lambda: loader(24, 8)))
+
+
+def test_a_collective_that_counts_and_never_comes_gets_a_warning():
+    class Model(Regression):
+        def loss(self, batch):
+            loss = super().loss(batch)
+            if self.current_epoch > 9:
+                dist.all_reduce(loss)
+            return loss
+
+    assert_warns(run(fitting(Model, DATA[0]), 2)[1], "has not run in a whole epoch")
 
 
 def test_in_the_hooks():

@@ -31,6 +31,39 @@ class Gathering(nn.Module):
             dist.all_reduce(x)
         return x
 
+    def turn_on(self):
+        self.on = True
+
+
+class Told(nn.Module):
+    def forward(self, x, on=False):
+        return gather(x, on)
+
+
+class Meter:
+    def __init__(self, on):
+        self.syncs = on
+
+    def __call__(self, x):
+        return gather(x, self.syncs)
+
+    def __enter__(self):
+        self.is_open = True
+
+    def __exit__(self, *_):
+        self.is_open = False
+
+
+class GatherLayer(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return gather(x, True)
+
+
+@torch.no_grad()
+def sinkhorn(x, ranks):
+    return gather(x, ranks > 1)
+
 
 def gather(x, on=False):
     if not on:
@@ -51,6 +84,8 @@ class Base(pl.LightningModule):
         self.pool, self.outputs, self.count, self.table = object() if on else None, [], 0, {"on": on, "count": 0}
         self.args, self.settings, self.config = Namespace(on=on), Settings(on), OmegaConf.create({"loss": {"on": on}})
         self.local, self.criterion = Gathering(False), nn.Sequential(Gathering(on))
+        self.told, self.listed, self.meter, self.meters = Told(), [Gathering(on)], Meter(False), {"all": Meter(on)}
+        self.meter.is_open = False
 
     @property
     def is_late(self):
@@ -82,7 +117,12 @@ CONDITIONS = [
     *("self.mode in ('ddp', 'fsdp')", "self.hparams.on", "self.hparams['on']", "self.hparams.get('on')", "ON"),
     *("self.table.get('other', self.on)", "getattr(self, 'on', False)", "getattr(self, 'other', self.on)", "enclosed"),
     *("self.args.on", "self.settings.on", "self.config.loss.on", "self.on is True", "self.training and self.on"),
-    *("self.on and index >= 0", "self.criterion_is_on if False else self.on"),
+    *(
+        "'dd' in self.mode",
+        "self.ranks * self.ranks > 1",
+        "self.on and index >= 0",
+        "self.criterion_is_on if False else self.on",
+    ),
 ]
 SWITCHED = [
     *(f"if {each}:\n  dist.all_reduce(x)" for each in CONDITIONS),
@@ -98,6 +138,11 @@ SWITCHED = [
     "gather(x), gather(x.sum(), on=self.hparams.on)",
     "self.gather(x if index else -x, on=self.on)",
     "self.criterion(self.local(x))",
+    "self.told(x), self.told(x, on=self.on)",
+    "sinkhorn(x, self.ranks)",
+    "if self.on:\n  GatherLayer.apply(x)",
+    "self.local(x)\nfor each in self.listed:\n  each(x)",
+    "self.meter(x), self.meters['all'](x)",
 ]
 IN_DOUBT = [
     ("if index == 2:\n  dist.all_reduce(x)", ""),
@@ -121,6 +166,13 @@ IN_DOUBT = [
     ("gather(x), list(map(gather, [x], [True]))", ""),
     ("first, second = self.on, True\nfirst, second = second, first\ngather(x, first)", ""),
     ("self.gather(x, on=self.on), self.gather(x)", ""),
+    ("self.local(x)", "self.local = Gathering(True)"),
+    ("self.criterion(x)", "self.criterion.append(Gathering(True))"),
+    ("self.criterion(x)", "[each.turn_on() for each in self.criterion]"),
+    ("self.local(x), Gathering(True)(x)", ""),
+    ("gather(x, self.hparams.on)", "self.hparams.update({'on': True})"),
+    ("gather(x, self.table['count'] > 1)", "key = 'count'; self.table[key] += 1"),
+    ("with self.meter:\n  gather(x, self.meter.is_open)", ""),
     ("gather(x), gather_down(x, 2)", ""),
 ]
 

@@ -8,6 +8,7 @@ import dis
 import inspect
 import operator
 from collections.abc import Callable, Mapping, Sequence, Set
+from enum import Enum
 from functools import partial
 from types import FunctionType, MemberDescriptorType
 from typing import Any, NamedTuple
@@ -17,7 +18,7 @@ from torch import nn
 from lightning_tune_dp._lightning.effects.user_code import is_frameworks
 
 _MISSING = object()
-_SCALARS = (bool, int, float, str, type(None))
+_SCALARS = (bool, int, float, str, type(None), Enum)
 _SET_BY_TORCH = {"training"}
 _COMPARISONS: dict[str, Callable[[Any, Any], Any]] = {
     "==": operator.eq,
@@ -29,7 +30,7 @@ _COMPARISONS: dict[str, Callable[[Any, Any], Any]] = {
 }
 _ENDS = ("RETURN_VALUE", "RETURN_CONST", "RAISE_VARARGS", "RERAISE", "JUMP_FORWARD", "JUMP_ABSOLUTE", "JUMP_BACKWARD")
 _WITHOUT_EFFECT = ("EXTENDED_ARG", "NOP", "NOT_TAKEN", "PRECALL", "PUSH_NULL", "KW_NAMES", "TO_BOOL", "RESUME")
-_WITH_ONE_RESULT = ("BINARY_", "INPLACE_", "UNARY_", "BUILD_")
+_WITH_ONE_RESULT = ("BINARY_", "INPLACE_", "UNARY_", "BUILD_", "FORMAT_", "CONVERT_VALUE")
 _CALLS_WITH_KEYWORDS = ("CALL_KW", "CALL_FUNCTION_KW")
 _CALLS = ("CALL", "CALL_FUNCTION", "CALL_METHOD", *_CALLS_WITH_KEYWORDS)
 
@@ -154,7 +155,7 @@ class LivePart:
         elif name == "BINARY_SUBSCR" or step.argrepr == "[]":
             owner, key = state.pop(2)
             stack.append(self._read(_item, owner, key and key.value, step.offset))
-        elif name in ("COMPARE_OP", "IS_OP", "CONTAINS_OP", "UNARY_NOT"):
+        elif name in ("COMPARE_OP", "IS_OP", "CONTAINS_OP", "UNARY_NOT", "BINARY_MULTIPLY") or step.argrepr == "*":
             stack.append(_compute(step, state.pop(1 if name == "UNARY_NOT" else 2)))
         elif name in _CALLS:
             stack.append(self._call(step, state))
@@ -234,13 +235,23 @@ def _compute(step: dis.Instruction, operands: Sequence[Known | None]) -> Known |
         return None
     elif name == "UNARY_NOT":
         result = not values[0]
-    elif name == "CONTAINS_OP" and isinstance(values[1], tuple | frozenset) and _are_scalars(values[1]):
+    elif name == "CONTAINS_OP" and _is_searchable(*values):
         result = (values[0] in values[1]) != step.argval
     elif name == "COMPARE_OP" and (_are_scalars(values) if step.argval in ("==", "!=") else _are_numbers(values)):
         result = _COMPARISONS[step.argval](*values)
+    elif name.startswith("BINARY_") and _are_numbers(values):
+        result = values[0] * values[1]
     else:
         return None
     return Known(result, sum((each.sources for each in known), ()))
+
+
+def _is_searchable(wanted: Any, among: Any) -> bool:
+    return (
+        isinstance(wanted, str)
+        if isinstance(among, str)
+        else isinstance(among, tuple | frozenset) and _are_scalars(among)
+    )
 
 
 def _are_scalars(values: Any) -> bool:

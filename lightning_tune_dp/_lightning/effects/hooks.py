@@ -18,7 +18,7 @@ from lightning_tune_dp._ranks.internals import torch_internals
 STEPS = ("training_step", "validation_step", "test_step", "predict_step")
 OF_THE_SET_UP = ("prepare_data", "setup", "configure_model", "on_load_checkpoint", "configure_optimizers")
 """They have run by the time the model is on its device."""
-_HOOK = re.compile(r"(on|configure|write_on)_.+|[a-z]+_dataloader|optimizer_step|teardown|backward")
+_HOOK = re.compile(r"(on|configure|write_on)_.+|[a-z]+_dataloader|optimizer_.+|lr_scheduler_step|teardown|backward")
 _TRANSFER = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
 _AFTER_THE_FORWARD_PASS = (
     *("on_before_zero_grad", "optimizer_zero_grad", "on_before_backward", "backward", "on_after_backward"),
@@ -77,9 +77,8 @@ class Hooks:
             return reading
         if self._live is None:
             later = list(of(self._trainer, (*after_the_set_up(namespace_of(self._trainer)), *STEPS, "forward")))
-            all_hooks = [hook for *_, hook in later] + self._forward_hooks()
-            everything = Reader().read_all(all_hooks, [self._module, *(owner for owner, *_ in later)])
-            self._live = LiveCode(self._module, everything.assigned)
+            held = [self._module, self._datamodule, *self._callbacks]
+            self._live = LiveCode(held, [hook for *_, hook in later] + self._forward_hooks(), OF_THE_SET_UP)
         return self._live.corrected(reading, hooks, owners)
 
     def read_one(self, owner: object, hook: FunctionType) -> Reading:
@@ -142,6 +141,14 @@ class Hooks:
                     hook, at = getattr(owner, _WRITER), at + position
                 found += [owner] * user_code.reads_argument(hook, at)
         return self._readers[name, position]
+
+    @cached_property
+    def only_the_step_gathers(self) -> bool:
+        """By `torch.distributed`, whose count of collectives then shows whether it really does."""
+        around = [hook for _, name, hook in self._find((*_IN_STEPS["train"], *_TRANSFER)) if name != "training_step"]
+        steps = self.in_steps("train")
+        is_elsewhere = self.gather_by_hand or self.read(around, [self._module, *self._callbacks]).gathers
+        return steps.calls_torch_collective and not (steps.gathers_by_lightning or is_elsewhere)
 
     @cached_property
     def train_as_under_ddp(self) -> bool:

@@ -11,7 +11,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import lru_cache, partial
 from types import CodeType, FunctionType, ModuleType
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torchmetrics import Metric
@@ -26,7 +26,7 @@ _RANK_COUNTS = {"world_size", "get_world_size", "num_devices"}
 _ATTRIBUTES = ("LOAD_ATTR", "LOAD_METHOD")
 _CONSTANTS = ("LOAD_CONST", "LOAD_SMALL_INT")
 _ASSIGNMENTS = ("STORE_ATTR", "STORE_GLOBAL", "DELETE_ATTR")
-_ASSIGN_BY_NAME = {"setattr", "register_buffer", "register_parameter", "add_module"}
+_ASSIGN_BY_NAME = {"setattr", "__setattr__", "register_buffer", "register_parameter", "add_module"}
 _AFTER_AN_ASSIGNED_KEY = ("STORE_SUBSCR", "DELETE_SUBSCR", "COPY", "DUP_TOP_TWO")
 
 
@@ -130,15 +130,6 @@ class Reading:
         return self.makes_metrics_that_sync or not self.asks_for_ranks
 
 
-class _Scope(NamedTuple):
-    """Where names may lead."""
-
-    attributes: Mapping[str, Any]
-    followed: set[str]
-    are_methods: bool
-    instance: object
-
-
 class Reader:
     """Follows names through globals, closures and the attributes of the hooks' owners.
 
@@ -147,11 +138,14 @@ class Reader:
 
     def __init__(self) -> None:
         self._reading, self._packages = Reading(), set[str]()
-        self._waiting: list[Any] = []
+        self._waiting: list[FunctionType] = []
         self._seen: set[object] = set()
-        self._scopes: list[_Scope] = []
+        self._scopes: list[tuple[Mapping[str, Any], set[str], bool]] = []
+        """Where names may lead: the attributes, those that have been followed, and whether they are methods."""
+        self.classes: list[type] = []
+        """Those of the user's that the code names."""
 
-    def read_all(self, hooks: Iterable[Any], owners: Iterable[object]) -> Reading:
+    def read_all(self, hooks: Iterable[FunctionType], owners: Iterable[object]) -> Reading:
         self._waiting += hooks
         for owner in owners if self._waiting else ():
             self._packages.update(map(_package, type(owner).__mro__))
@@ -167,7 +161,7 @@ class Reader:
         self._seen.add(key)
         return is_new
 
-    def _read(self, function: Any) -> None:
+    def _read(self, function: FunctionType) -> None:
         if self._is_new(id(function)):
             self._take_in(function, scan(function.__code__))
 
@@ -184,43 +178,39 @@ class Reader:
         """Its base classes too, for the sake of `super()`. No property is evaluated."""
         classes = (owner if isinstance(owner, type) else type(owner)).__mro__
         for holder in (owner, *(cls for cls in classes if not is_frameworks(cls) and _package(cls) != "builtins")):
-            instance = self._instance(owner) if holder is not owner and not isinstance(owner, type) else None
-            if self._is_new((id(holder), id(instance))):
+            if self._is_new((id(holder), "attributes")):
                 children = dict(holder.named_children()) if isinstance(holder, torch.nn.Module) else {}
                 attributes = {**getattr(holder, "__dict__", {}), **children}
-                self._scopes.append(_Scope(attributes, set(), not isinstance(holder, ModuleType), instance))
-
-    def _instance(self, owner: object) -> object:
-        """For a reader that reads a method once for each object that has it."""
-        return None
-
-    def _wait_with(self, function: FunctionType, instance: object) -> None:
-        self._waiting.append(function)
+                self._scopes.append((attributes, set(), not isinstance(holder, ModuleType)))
 
     def _look_up_names(self) -> None:
-        for attributes, followed, are_methods, instance in self._scopes:  # also those that are entered meanwhile
+        for attributes, followed, are_methods in self._scopes:  # also those that are entered meanwhile
             for name in sorted((attributes.keys() - followed) & self._reading.names):
                 followed.add(name)
-                self._follow(attributes[name], instance, is_method=are_methods)
+                self._follow(attributes[name], is_method=are_methods)
 
-    def _follow(self, value: Any, instance: object = None, *, is_method: bool) -> None:
-        if isinstance(value, staticmethod | classmethod):
-            value, instance = value.__func__, None
-        value = value.fget if isinstance(value, property) else value
+    def _follow(self, value: Any, *, is_method: bool) -> None:
+        if isinstance(value, property | staticmethod | classmethod):
+            value = value.fget if isinstance(value, property) else value.__func__
         if isinstance(value, torch.nn.Module):
             for part in value.modules():
-                if self._is_new(id(part)) and (forward := own_hook(part, "forward")):
+                if self._is_new(id(part)) and (own_hook(part, "forward") or not is_frameworks(type(part))):
                     self._enter(part)
-                    self._follow(forward, self._instance(part), is_method=True)
+                    self._follow(own_hook(part, "forward"), is_method=True)
         elif (function := _plain(value)) is not None:
             if is_frameworks(function):
                 self._reading.calls_torch_collective |= _is_collective(function)
             elif is_users(function) or (is_method and _package(function) in self._packages):
-                self._wait_with(function, instance if isinstance(value, FunctionType) else None)
+                self._waiting.append(function)
             elif not is_method:
                 self._reading.calls_torch_collective |= _calls_a_collective(function, scan(function.__code__))
         elif hasattr(value, "__dict__") and is_users(value if isinstance(value, type | ModuleType) else type(value)):
             self._enter(value)
+            self.classes += [value] * isinstance(value, type)
+            is_applied = isinstance(value, type) and issubclass(value, torch.autograd.Function)
+            self._follow(
+                own_hook(value, "forward") if is_applied else own_hook(type(value), "__call__"), is_method=True
+            )
 
 
 def _package(obj: Any) -> str:
@@ -233,8 +223,12 @@ def _is_collective(function: FunctionType) -> bool:
 
 def _calls_a_collective(function: FunctionType, found: Reading) -> bool:
     """In its own code. A variable that is called `dist` counts only if it is torch's module."""
-    aliases = (name for name, value in _variables(function, found.names) if value is torch.distributed)
+    aliases = (name for name, value in _variables(function, found.names) if _is_a_module_of_collectives(value))
     return found.calls_torch_collective or any(f"{name}." in found.names for name in aliases)
+
+
+def _is_a_module_of_collectives(value: Any) -> bool:
+    return type(value) is ModuleType and _is_of_torch_distributed(value)
 
 
 def _is_of_torch_distributed(value: Any) -> bool:
@@ -273,7 +267,10 @@ def scan(code: CodeType, offsets: frozenset[int] | None = None) -> Reading:
         name = step.argval
         is_outer = step.opname == "STORE_DEREF" and name in code.co_freevars
         is_a_key = isinstance(name, str) and step.opname in _CONSTANTS and after.opname in _AFTER_AN_ASSIGNED_KEY
-        if step.opname in _ASSIGNMENTS or is_outer or is_a_key:
+        is_a_table = (
+            isinstance(name, str) and after.opname.startswith("LOAD_") and later.opname in _AFTER_AN_ASSIGNED_KEY
+        )
+        if step.opname in _ASSIGNMENTS or is_outer or is_a_key or (is_a_table and after.opname not in _CONSTANTS):
             found.assigned.add(name)
         if not (step.opname.startswith("LOAD_") and step.opname not in _CONSTANTS and isinstance(name, str)):
             continue
@@ -288,6 +285,7 @@ def scan(code: CodeType, offsets: frozenset[int] | None = None) -> Reading:
         if name in _ALSO_ELSEWHERE and owner is not None:
             found.names.add(f"{owner}.")
             found.calls_torch_collective |= imports_it and owner in ("dist", "distributed")
+            found.calls_torch_collective |= name == "all_gather" and owner in ("nn", "functional")
         found.calls_torch_collective |= name in _ONLY_IN_TORCH
         may_be_the_strategy = owner == "strategy" or (owner in code.co_varnames[1:] and "strategy" in code.co_names)
         found.gathers_by_lightning |= name == "all_gather" or (name == "reduce" and may_be_the_strategy)

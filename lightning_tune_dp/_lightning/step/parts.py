@@ -51,6 +51,8 @@ class Parts:
         self.habits: defaultdict[str, Habits] = defaultdict(Habits)
         self.usual_batch = 2 * call.world_size
         """The training loader's `batch_size`, if it has one."""
+        self.has_gathered_in_a_step: bool | None = None
+        """None until a step has run on this rank's own samples."""
         self.piece_that_failed: int | None = None
         self.no_way_out = ""
         """Why an out-of-memory error has not led to smaller pieces."""

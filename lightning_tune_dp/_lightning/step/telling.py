@@ -52,6 +52,17 @@ def of_the_calls(parts: Parts, calls: Calls, cause: str, spans: list[list[range]
         )
 
 
+def of_a_missing_collective(parts: Parts) -> None:
+    """After an epoch."""
+    if parts.split_batches and parts.has_gathered_in_a_step is False and parts.hooks.only_the_step_gathers:
+        parts.notices.warn(
+            "no collective",
+            "`training_step` contains a collective of `torch.distributed`, so each rank trains on its own samples as "
+            "under plain DDP. But that call has not run in a whole epoch. If it never does, a loss that is not a mean "
+            "over samples differs from one device's. Turn the call off with a plain flag, as in `if self.gathers:`.",
+        )
+
+
 def _of_noise(parts: Parts, *, has_some: bool) -> None:
     if has_some:
         parts.notices.say("another seed", _AS_WITH_ANOTHER_SEED)

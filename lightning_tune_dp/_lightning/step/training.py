@@ -9,6 +9,7 @@ from lightning_tune_dp._lightning.data.batch import Batch
 from lightning_tune_dp._lightning.data.loaders import RankLoader
 from lightning_tune_dp._lightning.internals import data as lightning_data
 from lightning_tune_dp._lightning.internals.training import Fetcher, FilteredFetcher
+from lightning_tune_dp._lightning.step import telling
 from lightning_tune_dp._lightning.step.calls.calls import Calls
 from lightning_tune_dp._lightning.step.candidate import Candidate
 from lightning_tune_dp._lightning.step.gradients import Gradients
@@ -66,6 +67,7 @@ class Training:
         self._end_run()
         self._watching.close()
         self._shared_run = None
+        telling.of_a_missing_collective(self._parts)
 
     def _run_step(self, advance: Callable[[Fetcher], None], fetcher: Fetcher) -> None:
         parts, number = (

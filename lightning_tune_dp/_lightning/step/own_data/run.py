@@ -1,5 +1,8 @@
 """The steps between two validations, or up to the end of an epoch. Then what they have left is put together."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 from torch import nn
 
 from lightning_tune_dp._lightning.effects.of_training import OfTraining
@@ -10,6 +13,7 @@ from lightning_tune_dp._lightning.step.gradients import Gradients
 from lightning_tune_dp._lightning.step.own_data.buffers import Buffers
 from lightning_tune_dp._lightning.step.parts import Parts
 from lightning_tune_dp._lightning.step.team import Team
+from lightning_tune_dp._ranks.internals import torch_internals
 
 
 class OwnRun:
@@ -46,6 +50,17 @@ class OwnRun:
                 "The model has BatchNorm, which in code that is written for DDP sees only one rank's slice of each "
                 "batch. On GPUs, pass `Trainer(sync_batchnorm=True)`.",
             )
+
+    @contextmanager
+    def counting_collectives(self) -> Iterator[None]:
+        """Around a step, until one has shown that the code is written for DDP."""
+        parts = self._parts
+        if parts.has_gathered_in_a_step or parts.call.world_size == 1:
+            yield
+            return
+        before = torch_internals.collectives_so_far()
+        yield
+        parts.has_gathered_in_a_step = torch_internals.collectives_so_far() != before
 
     def merge(self) -> None:
         """Every rank calls this."""

@@ -161,6 +161,7 @@ class OwnStep:
                 stack.enter_context(
                     Seam(module, "log").wrapped(lambda *call, **options: logged.append((call, options)))
                 )
+            stack.enter_context(self._run.counting_collectives())
             output = run(*args)
         loss = output.get("loss") if isinstance(output, Mapping) else output
         for (log, *call), options in logged:
