@@ -78,7 +78,7 @@ class LivePart:
         self._decisions: dict[int, Known | None] = {}
         self._function, self._assigned = function, assigned
         bytecode = dis.Bytecode(function.__code__)
-        self._steps, self._handlers = list(bytecode), getattr(bytecode, "exception_entries", ())  # since Python 3.11
+        self._steps, self._handlers = list(bytecode), _handlers_in(bytecode)
         self._starts: dict[int, _State] = {}
         self._waiting: set[int] = set()
         self._go_to(0, _State([], dict(arguments)))
@@ -112,8 +112,8 @@ class LivePart:
             if step.is_jump_target and step.offset != start:
                 return self._go_to(step.offset, state)
             self.offsets.add(step.offset)
-            for handler in (each for each in self._handlers if each.start <= step.offset < each.end):
-                self._go_to(handler.target, _State([], state.variables))
+            for handler in (handler for guarded, handler in self._handlers if step.offset in guarded):
+                self._go_to(handler, _State([], state.variables))
             if step.opcode in (*dis.hasjrel, *dis.hasjabs):
                 if not self._jump(step, state):
                     return None
@@ -215,6 +215,13 @@ class LivePart:
         if value is _MISSING:
             return default and Known(default.value, sources + default.sources)
         return Known(value, sources, at)
+
+
+def _handlers_in(bytecode: dis.Bytecode) -> list[tuple[range, int]]:
+    """The offsets from which an exception leads to each. Python 3.10 has instructions for that, and no table."""
+    table = [(range(each.start, each.end), each.target) for each in getattr(bytecode, "exception_entries", ())]
+    set_ups = (each for each in bytecode if each.opname.startswith("SETUP_") and each.opcode in dis.hasjrel)
+    return table + [(range(each.offset, each.argval), each.argval) for each in set_ups]
 
 
 def _common(own: Known | None, other: Known | None) -> Known | None:
