@@ -58,11 +58,11 @@ def add_up(rank, backend, folder):
     torch.cuda.set_device(rank % torch.cuda.device_count())
     dist.init_process_group(backend, f"file://{folder}/store", rank=rank, world_size=2)
     dist.all_reduce(total := torch.full((1000,), rank + 1.0, device="cuda"))
-    (folder / f"total-{rank}").write_text(str(total.mean().item()))
+    (folder / f"total-{rank}").write_text(str(total.unique().tolist()))
     dist.destroy_process_group()
 
 
 @pytest.mark.parametrize("backend", ["gloo", "nccl"])
 def test_two_processes_add_up(backend, tmp_path):
     torch.multiprocessing.spawn(add_up, (backend, tmp_path), nprocs=2)
-    assert [path.read_text() for path in tmp_path.glob("total-*")] == ["3.0", "3.0"]
+    assert [path.read_text() for path in tmp_path.glob("total-*")] == ["[3.0]", "[3.0]"]
