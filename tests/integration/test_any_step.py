@@ -16,7 +16,7 @@ from tests.one_device import assert_one_answer, evaluating, fitting, in_pieces, 
 from tests.steps import STEPS, Classifier, dense
 from tests.ways import CALLS, NOTHING, STEP, assert_exact
 
-pytestmark = pytest.mark.usefixtures("cluster")
+pytestmark = [pytest.mark.broad, pytest.mark.usefixtures("cluster")]
 FORMS = pytest.mark.parametrize(("ranks", "size"), [(3, None), (2, 4)], ids=["slices", "pieces"])
 
 

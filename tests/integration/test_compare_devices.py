@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_tune_dp import TuneDDPStrategy, TuneReportCallback, compare_devices, with_devices
 
-pytestmark = pytest.mark.usefixtures("cluster")
+pytestmark = [pytest.mark.broad, pytest.mark.usefixtures("cluster")]
 
 CLASS_WEIGHTS = torch.tensor([1.0, 1.5, 4.0])
 

@@ -17,7 +17,7 @@ from tests.models import Regression, build, loader
 from tests.one_device import run
 from tests.searches import note, notes
 
-pytestmark = pytest.mark.usefixtures("cluster")
+pytestmark = [pytest.mark.broad, pytest.mark.usefixtures("cluster")]
 BATCHES = 21
 
 

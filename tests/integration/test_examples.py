@@ -11,7 +11,7 @@ from lightning_tune_dp._cli.main import main
 from tests.loopback import ROOT
 from tests.searches import run_example, write_script
 
-pytestmark = pytest.mark.usefixtures("cluster")
+pytestmark = [pytest.mark.broad, pytest.mark.usefixtures("cluster")]
 
 
 @pytest.mark.filterwarnings("default")  # the example changes the filters, and this puts them back
