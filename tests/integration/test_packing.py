@@ -192,6 +192,25 @@ def test_a_trial_that_starts_over_finds_its_folder_empty_and_ends_with_its_own_s
     assert (results[0].metrics["loss"], results[0].metrics["test_loss"]) == (1, 2)
 
 
+@pytest.mark.slow
+def test_a_trial_whose_hook_appends_to_a_file_keeps_its_size(cores, tmp_path):
+    class Appending(pl.Callback):
+        def on_train_epoch_end(self, trainer, module):
+            with open(tmp_path / "epochs", "a") as file:
+                print(trainer.current_epoch, file=file)
+
+    def train(config):
+        said = []
+        logging.getLogger("lightning_tune_dp").addFilter(lambda record: not said.append(record.getMessage()))
+        is_over = Until(lambda trainer: trainer.world_size > 1 or any("does not grow" in each for each in said))
+        return {"epochs": fit(0.01, callbacks=[Appending(), is_over], seconds=0.1)[1], "said": "".join(said)}
+
+    cores(2)
+    (result,) = search(with_devices(train, "auto"))
+    assert notes(tmp_path / "epochs") == list(range(result.metrics["epochs"]))
+    assert "`Appending.on_train_epoch_end` seems to change files" in result.metrics["said"]
+
+
 def test_what_cannot_grow_keeps_its_size(cluster):
     def train(config):
         return {"loss": fit(0.01, 2, [TuneReportCallback(on="validation_batch_end")], strategy=strategy)[0]}

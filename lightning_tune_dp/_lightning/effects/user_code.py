@@ -55,6 +55,11 @@ def _plain(callable_: Any) -> FunctionType | None:
             return callable_ if isinstance(callable_, FunctionType) else None
 
 
+def is_for_rank_zero(callable_: Any) -> bool:
+    """Whether `rank_zero_only` has decorated it."""
+    return isinstance(callable_, FunctionType) and "rank_zero_only" in callable_.__code__.co_names
+
+
 def reads_argument(callable_: Any, position: int) -> bool:
     """Whether it uses the positional argument at all. What has no bytecode is taken to."""
     function = _plain(callable_ := without_seams(callable_))
@@ -198,6 +203,7 @@ class Reader:
                     self._enter(part)
                     self._follow(own_hook(part, "forward"), is_method=True)
         elif (function := _plain(value)) is not None:
+            self._reading.names.update(["rank_zero_only"] * is_for_rank_zero(value))
             if is_frameworks(function):
                 self._reading.calls_torch_collective |= _is_collective(function)
             elif is_users(function) or (is_method and _package(function) in self._packages):

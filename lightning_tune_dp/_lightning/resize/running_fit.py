@@ -8,6 +8,7 @@ import torch
 
 from lightning_tune_dp._lightning.data import dealing, loaders
 from lightning_tune_dp._lightning.data.passes import PassLoader
+from lightning_tune_dp._lightning.effects import file_writers
 from lightning_tune_dp._lightning.internals import data as lightning_data
 from lightning_tune_dp._lightning.internals.position import Position
 from lightning_tune_dp._lightning.internals.sending import callbacks_of
@@ -28,7 +29,8 @@ class RunningFit:
         self._run, self._parts, self._trainer = run, run.parts, run.parts.trainer
         self._position, self._draws, this = Position(self._trainer), Draws(run.parts), trial.current()
         has_fixed_pieces = run.parts.piece_size is not None and not run.parts.piece_size.is_automatic
-        self._must_not_draw = this is not None and this.reservation.is_automatic and not has_fixed_pieces
+        self._is_automatic = this is not None and this.reservation.is_automatic
+        self._must_not_draw = self._is_automatic and not has_fixed_pieces
 
     def looking_for_draws(self) -> AbstractContextManager[None]:
         return self._draws.watched() if self._must_not_draw else nullcontext()
@@ -111,6 +113,11 @@ class RunningFit:
             return (
                 "its steps draw random numbers, as dropout does, and would draw others on more devices. With a number "
                 "as `micro_batch_size` they draw the same."
+            )
+        if self._is_automatic and (hook := file_writers.first_among(self._trainer, parts.hooks)):
+            return (
+                f"`{hook}` seems to change files, and each rank would run it. Put that under "
+                "`if trainer.is_global_zero`."
             )
         own = next((card for card in cards.survey() if card.uuid == parts.call.process.uuid), None)
         if own and parts.call.world_size == 1 and own.free_gb < (needed := self._gb_for_joining() + cards.CONTEXT_GB):

@@ -1,0 +1,48 @@
+"""Hooks that change files and know nothing of ranks. On several, each would append the line or remove the file.
+
+A write cannot be taken back, and may first come in the last epoch. So this goes by what a hook's code mentions, and a
+hook that is wrongly named here costs only the trial's growth.
+"""
+
+import re
+import traceback
+
+from lightning_tune_dp._lightning.effects import hooks
+from lightning_tune_dp._lightning.effects.user_code import Reading, is_for_rank_zero
+from lightning_tune_dp._lightning.internals.namespaces import Trainer, namespace_of
+from lightning_tune_dp._ranks.failures import errors
+
+_DURING_A_FIT = re.compile(r"on_(train_(batch|epoch|end)|validation|save|fit_end|before|after).*|teardown")
+_WRITES = re.compile(
+    r"save(z|z_compressed|txt|fig|_image|_pretrained|_file|_model)?|to_(csv|json|parquet|pickle|excel|onnx)"
+    r"|write_(text|bytes)|im(write|save)|unlink|rmtree|shutil|joblib|subprocess"
+)
+_ONLY_TOGETHER = {"open": {"w", "wb", "wt", "w+", "a", "ab", "at", "a+", "x"}, "os": {"remove", "rename", "mkdir"}}
+_TELL_RANKS_APART = {"is_global_zero", "global_rank", "local_rank", "world_size", "getpid", "rank_zero_only"}
+
+
+def first_among(trainer: Trainer, read: hooks.Hooks) -> str:
+    """The name of one that a fit which has begun may still run, or ""."""
+    names = list(filter(_DURING_A_FIT.fullmatch, hooks.after_the_set_up(namespace_of(trainer))))
+    for owner, name, hook in hooks.of(trainer, names):
+        if not is_for_rank_zero(getattr(type(owner), name)) and _writes_on_every_rank(read.read_one(owner, hook)):
+            return f"{type(owner).__name__}.{name}"
+    return ""
+
+
+def explain(error: Exception, trainer: Trainer) -> None:
+    if isinstance(error, FileExistsError | FileNotFoundError | EOFError):
+        running = {frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__)}
+        found = hooks.of(trainer, ["setup", *hooks.after_the_set_up(namespace_of(trainer))])
+        if name := next((name for _, name, hook in found if hook.__code__ in running), None):
+            errors.append(
+                error,
+                f"Every rank runs `{name}`. If it changes this file, put that under `if trainer.is_global_zero`.",
+            )
+
+
+def _writes_on_every_rank(code: Reading) -> bool:
+    if code.asks_for_ranks or code.names & _TELL_RANKS_APART:
+        return False
+    are_together = (name in code.names and code.names & others for name, others in _ONLY_TOGETHER.items())
+    return any(are_together) or any(map(_WRITES.fullmatch, code.names))
