@@ -12,6 +12,7 @@ import pytest
 import ray
 import torch
 from ray import tune
+from ray.tune.schedulers import PopulationBasedTraining
 from torch import nn
 
 from lightning_tune_dp import TuneDDPStrategy, TuneReportCallback, optimize, with_devices
@@ -209,6 +210,26 @@ def test_a_trial_whose_hook_appends_to_a_file_keeps_its_size(cores, tmp_path):
     (result,) = search(with_devices(train, "auto"))
     assert notes(tmp_path / "epochs") == list(range(result.metrics["epochs"]))
     assert "`Appending.on_train_epoch_end` seems to change files" in result.metrics["said"]
+
+
+@pytest.mark.slow
+def test_under_pbt_a_trial_that_runs_out_after_its_exploit_goes_on_from_its_donor(cores):
+    def train(config):
+        fit(config["lr"], 4, [TuneReportCallback("val_loss")], mixin=Hungry if config["hungry"] else packing.Light)
+
+    def mutate(config):
+        return config | {"lr": 0.05, "hungry": True}
+
+    scheduler = PopulationBasedTraining(
+        "training_iteration", perturbation_interval=2, custom_explore_fn=mutate, synch=True
+    )
+    cores(2)
+    space = {"lr": tune.grid_search([0.05, 1e-6]), "hungry": False}
+    results = search(with_devices(train, "auto"), space, scheduler=scheduler, metric="val_loss", mode="min")
+    assert_no_errors(results)
+    donor, taker = ([row["val_loss"] for row in notes(each)] for each in sorted(Path().glob("*.results")))
+    assert donor == [on_one_device(0.05, epochs) for epochs in range(1, 5)]
+    assert taker == pytest.approx([on_one_device(1e-6, 1), on_one_device(1e-6, 2), *donor[2:]], abs=1e-6)
 
 
 def test_what_cannot_grow_keeps_its_size(cluster):

@@ -10,7 +10,7 @@ import torch
 from hydra.test_utils import launcher_common_tests as common
 
 from tests import scripts
-from tests.searches import run_python
+from tests.searches import notes, run_python
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("on_the_cluster")]
 ONE_AT_A_TIME = "hydra.launcher.cpus_per_device=8"
@@ -116,3 +116,28 @@ def test_a_failure_is_raised_after_the_other_jobs_which_see_what_the_script_has_
     assert scripts.scores_in(printed) == pytest.approx([scripts.by_hand(rest=other)], rel=1e-5)
     assert "Error executing job with overrides: ['+lr=-1'" in printed
     assert 'raise ArithmeticError("a negative rate")' in printed
+
+
+HUNGRY = """
+from hydra.experimental.callback import Callback
+
+
+class Noting(Callback):
+    def on_job_end(self, config, job_return, **_):
+        note(status=job_return.status.name)
+
+
+class Model(Model):
+    def training_step(self, batch):
+        if len(batch[0]) > 3 and torch.is_grad_enabled():
+            raise torch.OutOfMemoryError("CUDA out of memory.")
+        return self.loss(batch)
+"""
+
+
+def test_hydra_hears_nothing_of_a_shortage_after_which_the_job_starts_again():
+    write(HUNGRY)
+    printed = run_python(*MULTIRUN, "+hydra.callbacks.own._target_=__main__.Noting", "+lr=0.1", "+at_once=1")
+    assert "starts again in pieces" in printed
+    assert [each["status"] for each in notes("jobs/0/notes.jsonl")] == ["COMPLETED"]
+    assert scripts.scores_in(printed) == pytest.approx([scripts.by_hand()], rel=1e-5)
