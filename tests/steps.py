@@ -136,7 +136,7 @@ class CountsKinds(Classifier):
         return super().loss(batch)
 
 
-@takes(CALLS, "frequencies")
+@takes(CALLS, "scale_grad_by_freq")
 class ByFrequency(Classifier):
     def __init__(self):
         super().__init__()

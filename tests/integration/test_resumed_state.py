@@ -13,9 +13,11 @@ import torch
 from lightning.pytorch.callbacks import ModelPruning
 from omegaconf import OmegaConf
 from torch import nn
+from torch.utils.data import DataLoader
 from torchmetrics import PearsonCorrCoef
 
 from lightning_tune_dp import TuneReportCallback
+from tests.integration.test_hidden_differences import Cursor
 from tests.integration.test_snapshots import attempt, resumed
 from tests.models import Regression, assert_same_weights, build, loader, trainer_for
 from tests.searches import note, notes
@@ -42,7 +44,7 @@ class NotesItsSteps(pl.Callback):
             note("steps", trainer.global_step)
 
 
-def fit(mixin, ranks, callbacks=list, arguments=(), **options):
+def fit(mixin, ranks, callbacks=list, arguments=(), data=Data, **options):
     """By default it reports in the middle and at the end of each of 3 epochs."""
     global penalty
     penalty = 0.0  # as in a new process
@@ -50,7 +52,7 @@ def fit(mixin, ranks, callbacks=list, arguments=(), **options):
     everything = [TuneReportCallback(), NotesItsSteps(), *callbacks()]
     options = {"val_check_interval": 2, "num_sanity_val_steps": 0} | options
     trainer = trainer_for(pl, ranks, split=True, callbacks=everything, **options)
-    trainer.fit(model := build(pl, mixin, *arguments), datamodule=Data())
+    trainer.fit(model := build(pl, mixin, *arguments), datamodule=data())
     return model
 
 
@@ -190,6 +192,32 @@ class Correlated(Regression):
 @pytest.mark.parametrize("counts", [(2,), (2, 1, 1, 2)], ids=["two ranks", "changing counts"])
 def test_a_metric_that_keeps_a_row_for_each_rank(counts):
     assert_resumes(partial(fit, Correlated, max_epochs=2), counts)
+
+
+class WithACursor(Data):
+    def train_dataloader(self):
+        return DataLoader(Cursor(24), 6)
+
+
+class ReadsItsLog(Regression):
+    def on_train_batch_start(self, batch, batch_idx):
+        self.factor = float(self.trainer.logged_metrics.get("val_loss", 1))
+        self.factor += self.trainer.progress_bar_metrics.get("shown", 0)
+
+    def on_validation_epoch_end(self):
+        self.log("shown", self.global_step / 10, prog_bar=True)
+
+    def training_step(self, batch, batch_idx):
+        return self.factor * self.loss(batch)
+
+
+def test_a_hook_finds_what_was_logged_before_the_pause():
+    assert_resumes(partial(fit, ReadsItsLog, max_epochs=2), (1,))
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_reading_past_the_batches_that_are_done_leaves_a_datasets_state(ranks):
+    assert_resumes(partial(fit, Regression, data=WithACursor, max_epochs=2), (ranks,))
 
 
 class Anchored(Regression):

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Sequence
-from contextlib import closing, nullcontext, suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -12,11 +12,11 @@ from torch.utils.data import DataLoader, Dataset, default_collate, get_worker_in
 from lightning_tune_dp._lightning.data.batches import size_of
 from lightning_tune_dp._lightning.data.collating import Collated, generators_in
 from lightning_tune_dp._lightning.data.parcels import Parcel
-from lightning_tune_dp._lightning.effects.record import Record
-from lightning_tune_dp._lightning.effects.watch import Watch
+from lightning_tune_dp._lightning.effects import record
 from lightning_tune_dp._ranks.internals import torch_internals
 from lightning_tune_dp._ranks.process import randomness
 from lightning_tune_dp._ranks.process.randomness import RandomState
+from lightning_tune_dp._ranks.transport.digests import digest
 
 _MOST_SENT_APART = 16
 """More pieces than that leave a worker as one parcel, which `pin_memory` still looks into."""
@@ -127,9 +127,7 @@ class PieceMaker(Dataset[Any]):
             return dataset[own if self.lists_samples else own[0]]
         if not isinstance(items, Samples):
             own = fetch(own) if (fetch := getattr(dataset, "__getitems__", None)) else [dataset[index] for index in own]
-        if self.is_certain or not isinstance(own, list):
-            return own
-        return [copy.copy(each) if isinstance(each, dict | list) else each for each in own]  # `collate_fn` may `pop`
+        return own if self.is_certain else _with_own_containers(own)
 
     def _for_a_rehearsal(self, order: Order) -> list[Collated] | str:
         """The first span is the others together. Its samples must have the same augmentation as theirs."""
@@ -138,7 +136,12 @@ class PieceMaker(Dataset[Any]):
             with self._seeded(order, span) as seeding:
                 return self._samples(order.items, span), seeding.has_drawn()
 
-        samples, have_drawn = map(list, zip(*map(fetch, order.spans), strict=True))
+        with record.of_data({"dataset": self._loader.dataset}) as before:
+            first = fetch(order.spans[0])
+            if (changes := before.results()) and digest(fetch(order.spans[0])) != digest(first):  # so it is no cache
+                before.undo()
+                return f"loading a sample changes `{changes[0].place.name}`"
+        samples, have_drawn = map(list, zip(first, *map(fetch, order.spans[1:]), strict=True))
         if any(have_drawn) and self._is_batched and isinstance(samples[0], list):
             samples[0] = [sample for span in order.spans[1:] for sample in fetch(span)[0]]
         if self.is_certain:
@@ -151,16 +154,24 @@ class PieceMaker(Dataset[Any]):
 
     def _collate_and_undo(self, samples: list[Any]) -> tuple[list[Collated], str]:
         """What only the first call changes, as a tokenizer's settings, does not count."""
-        with closing(Watch({"collate_fn": self._loader.collate_fn}, lambda node: False, position=0)) as watch:
-            at_first = Record(watch, lambda node: None)
-            made = [self._collate_a_part(samples[0])]
-            later = Record(watch, lambda node: None)
-            made += map(self._collate_a_part, samples[1:])
-            changes = [
-                each for each in later.results() if not (each.has_only_grown and isinstance(each.node.obj, dict))
-            ]
-            later.undo(), at_first.undo()
+        made, changes, function = [], list[record.Change](), {"collate_fn": self._loader.collate_fn}
+        for each in samples:  # each from the same state, as on its own rank, or a vocabulary would pass for a cache
+            with record.of_data(function) as at_first:
+                again = _with_own_containers(each)
+                made.append(self._collate_a_part(each))
+                if at_first.results():
+                    with record.of_data(function) as later:
+                        self._collate_a_part(again)
+                        changes += later.results()
+                at_first.undo()
         return list(map(Collated, made)), changes[0].place.name if changes else ""
+
+
+def _with_own_containers(samples: Any) -> Any:
+    """`collate_fn` may `pop`."""
+    if not isinstance(samples, list):
+        return samples
+    return [copy.copy(each) if isinstance(each, dict | list) else each for each in samples]
 
 
 def as_made(pieces: list[Collated]) -> list[Collated]:

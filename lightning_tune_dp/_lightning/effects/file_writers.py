@@ -24,7 +24,7 @@ _TELL_RANKS_APART = {"is_global_zero", "global_rank", "local_rank", "world_size"
 def first_among(trainer: Trainer, read: hooks.Hooks) -> str:
     """The name of one that a fit which has begun may still run, or ""."""
     names = list(filter(_DURING_A_FIT.fullmatch, hooks.after_the_set_up(namespace_of(trainer))))
-    for owner, name, hook in hooks.of(trainer, names):
+    for owner, name, hook in hooks.of(trainer, [*names, "validation_step"]):
         if not is_for_rank_zero(getattr(type(owner), name)) and _writes_on_every_rank(read.read_one(owner, hook)):
             return f"{type(owner).__name__}.{name}"
     return ""

@@ -5,18 +5,21 @@ and it crashes gloo if one rank's state is empty.
 """
 
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial, reduce
 from typing import Any, TypeVar
 
 import torch
+from lightning_utilities.core.apply_func import apply_to_collection
 from torchmetrics import MeanMetric, Metric, MetricCollection
 from torchmetrics.aggregation import BaseAggregator
 from torchmetrics.wrappers import Running
+from torchmetrics.wrappers.abstract import WrapperMetric
 
 from lightning_tune_dp._ranks.call import Call
 from lightning_tune_dp._ranks.internals import torchmetrics_internals as internals
+from lightning_tune_dp._ranks.transport.digests import digest
 from lightning_tune_dp._upstream import Seam
 
 Key = TypeVar("Key", bound=Hashable)
@@ -32,13 +35,13 @@ class Share:
     ends: dict[int, dict[str, int]] = field(default_factory=dict)
     """The lengths of its list states after each batch, by the batch's position."""
     is_inexact: bool = False
-    """It was read in an evaluation step, or given the loss of a slice."""
+    """It was read in an evaluation step, also by its own `update`, or given the loss of a slice."""
 
     @classmethod
     def of(cls, metric: Metric) -> "Share":
         states = metric.metric_state.items()
         return cls(
-            {name: list(s) if isinstance(s, list) else s.detach().clone() for name, s in states}, metric.update_count
+            {name: list(s) if isinstance(s, list) else s.detach().clone() for name, s in states}, _updates_of(metric)
         )
 
     def install(self, metric: Metric) -> None:
@@ -64,6 +67,7 @@ class MetricObjects:
         self._stage: str | None = None
         self._read_in_a_step: set[int] = set()
         self._before_stand_in: dict[int, Share] = {}
+        self._is_additive: dict[int, bool] = {}
 
     def adopt(self, metrics: Mapping[Any, Metric]) -> None:
         """A metric's `compute` is an attribute that torchmetrics leaves out of pickles, so none of this is stored."""
@@ -73,10 +77,21 @@ class MetricObjects:
                     leftover.close()
                 self._everything[id(metric)], self._adopted[id(metric)] = metric, ExitStack()
                 self._adopted[id(metric)].enter_context(Seam(metric, "compute").wrapped(partial(self._compute, metric)))
-                if isinstance(metric, BaseAggregator):
-                    self._adopted[id(metric)].enter_context(
-                        Seam(metric, "update").wrapped(partial(self._aggregate, metric))
-                    )
+                is_foreign = not type(metric).update.__module__.startswith("torchmetrics.")
+                wrappers = [self._aggregate] * isinstance(metric, BaseAggregator)
+                wrappers += [self._try_out] * (
+                    bool(metric.metric_state) and (is_foreign or isinstance(metric, Running))
+                )
+                for wrapper in wrappers:
+                    self._adopted[id(metric)].enter_context(Seam(metric, "update").wrapped(partial(wrapper, metric)))
+
+    def _try_out(self, metric: Metric, update: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        """Anyone's `update` may read the state that it writes, as a decaying mean does, whatever its reduction says."""
+        if self._stage == "evaluation":
+            if id(metric) not in self._is_additive:
+                self._is_additive[id(metric)] = _is_additive(metric, args, kwargs)
+            self._read_in_a_step.update(() if self._is_additive[id(metric)] else [id(metric)])
+        update(*args, **kwargs)
 
     def _aggregate(self, metric: Metric, update: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         """One device gives a `MeanMetric` one number for a batch, so a slice's number weighs the slice's share."""
@@ -126,7 +141,7 @@ class MetricObjects:
         for key, metric in new.items():
             if id(metric) in self._adopted:
                 self._metrics[key] = metric
-                self._had_counted |= {key} if metric.update_called else set()
+                self._had_counted |= {key} if _updates_of(metric) else set()
                 self._keep_own_share(metric)
                 self._ends |= {key: {-1: lengths}} if (lengths := _lengths(metric.metric_state)) else {}
 
@@ -158,8 +173,8 @@ class MetricObjects:
                 is_inexact=id(metric) in self._read_in_a_step | self._given_the_loss,
             )
             for key, metric in self._metrics.items()
-            if self._call.rank == 0 or metric.update_called
-            if metric.update_called or key in self._had_counted or id(metric) in self._read_in_a_step
+            if self._call.rank == 0 or _updates_of(metric)
+            if _updates_of(metric) or key in self._had_counted or id(metric) in self._read_in_a_step
         }
 
     def inexact(self, everyone: Sequence[Mapping[Key, Share]]) -> set[Key]:
@@ -192,6 +207,28 @@ class MetricObjects:
             value = compute()
         own.install(metric)
         return value
+
+
+def _updates_of(metric: Metric) -> int:
+    """A wrapper with states of its own, such as `Running`, does not count them."""
+    if metric.update_count or not isinstance(metric, WrapperMetric):
+        return metric.update_count
+    return int(digest(metric.metric_state) != digest(internals.defaults(metric)))
+
+
+def _is_additive(metric: Metric, args: Any, kwargs: Any) -> bool:
+    """Whether a second update with the same arguments adds what the first has, on an empty copy."""
+    with suppress(Exception):
+        (twin := metric.clone()).reset()
+        shares = []
+        for _ in range(2):
+            own_args, own_kwargs = apply_to_collection((args, kwargs), torch.Tensor, torch.Tensor.clone)
+            twin.update(*own_args, **own_kwargs)
+            shares.append(Share.of(twin))
+        expected = _combined(twin, [shares[0], shares[0]]).states if _can_combine(twin, shares) else {}
+        torch.testing.assert_close(shares[1].states, expected, rtol=1e-4, atol=1e-7, equal_nan=True, check_dtype=False)
+        return True
+    return False
 
 
 def _lengths(states: Mapping[str, Any]) -> dict[str, int]:

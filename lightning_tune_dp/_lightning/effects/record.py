@@ -2,7 +2,8 @@
 
 import operator
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import closing, contextmanager
 from types import BuiltinMethodType
 from typing import Any, NamedTuple
 
@@ -45,16 +46,6 @@ class Change(NamedTuple):
     @property
     def is_of_a_metric(self) -> bool:
         return any(node.is_metric_state for node in self.place.lineage())
-
-    @property
-    def has_only_grown(self) -> bool:
-        if self.key is not WHOLE:
-            return self.old is ABSENT and self.node.kind is Kind.MAPPING and not self.node.is_namespace
-        return (
-            bool(self.old <= self.new)
-            if type(self.old) is set
-            else type(self.old) is list and holds(self.new[: len(self.old)], self.old)
-        )
 
 
 class Record:
@@ -195,6 +186,17 @@ class Record:
             for key, value in content.items() if type(content) is dict else enumerate(content):
                 if stand_ins.is_closed(value):
                     node.put(key, successors.setdefault(id(value), value.successor()))
+
+
+@contextmanager
+def of_data(objects: Mapping[str, object]) -> Iterator[Record]:
+    """A container may be as long as a dataset, so only its entries' identities count. Generators are left out."""
+
+    def save(node: Node) -> Saved | None:
+        return copies.copy_of(node) if node.kind is Kind.ARRAY and copies.is_small(node) else None
+
+    with closing(Watch(objects, lambda node: False, position=0)) as watch:
+        yield Record(watch, save, is_append_only=lambda node: True)
 
 
 def _can_be_assigned(node: Node) -> bool:

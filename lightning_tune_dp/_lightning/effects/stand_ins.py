@@ -92,7 +92,8 @@ class Log:
 
 def can_stand_in_for(node: Node) -> bool:
     is_plain = type(node.obj) in _TYPES and not (node.is_namespace or node.is_of_every_module or node.is_metric_state)
-    return is_plain or node.kind is Kind.ITERATOR
+    is_read_natively = node.parent is not None and node.parent.kind is Kind.ARRAY  # as a parameter's hooks are
+    return (is_plain and not is_read_natively) or node.kind is Kind.ITERATOR
 
 
 def make(node: Node, log: Log) -> "StandIn":

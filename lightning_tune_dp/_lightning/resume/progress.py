@@ -134,6 +134,8 @@ class Progress:
         if self._restored is not None:
             self.reports, trainer.should_stop = self._restored["reports"], self._restored["should_stop"]
             trainer.callback_metrics.update(self._restored["metrics"])
+            trainer.logged_metrics.update(self._restored.get("logged_metrics", {}))
+            trainer.progress_bar_metrics.update(self._restored.get("progress_bar_metrics", {}))
             if self._restored.get("pieces") and hasattr(trainer.strategy, "resume_pieces"):
                 trainer.strategy.resume_pieces(self._restored["pieces"], is_own=self._is_own(self._restored))
             # A sanity check would clear them, and the fit that wrote the checkpoint has passed it.
@@ -168,10 +170,10 @@ class Progress:
             "reports": self.reports,
             "epoch_ended": epoch_ended,
             "should_stop": bool(trainer.should_stop) or not self._fits,
-            "metrics": {
-                name: value.detach().cpu()
-                for name, value in trainer.callback_metrics.items()
-                if isinstance(value, torch.Tensor)
+            "metrics": _tensors_among(trainer.callback_metrics),
+            "logged_metrics": _tensors_among(trainer.logged_metrics),
+            "progress_bar_metrics": {
+                name: value for name, value in trainer.progress_bar_metrics.items() if type(value) is float
             },
             "optimizer_settings": settings,
             "random_state": torch.get_rng_state(),
@@ -217,6 +219,10 @@ def _staging(trainer: Trainer) -> AbstractContextManager[tuple[str, Any]]:
         if writer.save_checkpoint is stock.save_checkpoint
         else checkpoint_staging.on_disk()
     )
+
+
+def _tensors_among(metrics: dict[str, Any]) -> dict[str, torch.Tensor]:
+    return {name: value.detach().cpu() for name, value in metrics.items() if isinstance(value, torch.Tensor)}
 
 
 def _numbers_in(group: dict[str, Any]) -> dict[str, Any]:

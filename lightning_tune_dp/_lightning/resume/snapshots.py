@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any
 
 from lightning_tune_dp._lightning.data import loaders
+from lightning_tune_dp._lightning.effects import record
 from lightning_tune_dp._lightning.internals import data as lightning_data
 from lightning_tune_dp._lightning.internals.namespaces import Trainer
 from lightning_tune_dp._lightning.internals.position import Position
@@ -231,14 +232,22 @@ class Snapshots:
                 loader.close() if isinstance(loader, loaders.RankLoader) else torch_internals.stop_workers(loader)
             with self._position.before_the_epochs_batches():
                 iter(fetcher)
-            for position in range(done):
+            self._read_past(fetcher, done)
+        self._draws.restore(own["now"])
+        if hasattr(self._trainer.strategy, "take_up_steps"):
+            self._trainer.strategy.take_up_steps([rank["logged"] for rank in self._given["ranks"]])
+
+    def _read_past(self, fetcher: Fetcher, batches: int) -> None:
+        """What loading them does to an indexed dataset has been restored already."""
+        originals = [getattr(each, "original", each) for each in self._train_loaders]
+        held = [(each.dataset, each.collate_fn) for each in originals if loaders.has_indices(each)]
+        with record.of_data({"datasets": held}) as before:
+            for position in range(batches):
                 if position in self._pass and (position or self._set_up):
                     self._draws.restore(self._pass[position])
                 if next(fetcher, None) is None:
                     break
-        self._draws.restore(own["now"])
-        if hasattr(self._trainer.strategy, "take_up_steps"):
-            self._trainer.strategy.take_up_steps([rank["logged"] for rank in self._given["ranks"]])
+            before.undo()
 
     def _take_batch(self, advance: Callable[[Fetcher], None], fetcher: Fetcher) -> None:
         """The shorter of several loaders starts over in mid-epoch, and shuffles anew."""

@@ -104,6 +104,7 @@ class Evaluation:
         self._parts.boundary.meet()
         ours = [each for each in self._loaders() if isinstance(each, loaders.RankLoader)]
         code = self._parts.hooks.in_steps(self._stage)
+        self._cannot_divide |= self._parts.ranks_differ
         if code.names & {"backward", "manual_backward"}:
             self._stop_dividing("they compute gradients, which add up from batch to batch")
         elif code.makes_metrics_that_sync and code.is_written_for_ddp:

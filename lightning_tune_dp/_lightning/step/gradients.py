@@ -72,7 +72,7 @@ class Gradients:
         self._is_alone = is_alone
         self._wrapper: DistributedDataParallel | None = None
         self._covered: dict[torch.Tensor, object] = {}
-        """DDP's parameters, each with the node of the graph on which DDP has its hook."""
+        """DDP's parameters, each with its shape and the node of the graph on which DDP has its hook."""
         self._once_trained: set[torch.Tensor] = set()
         self._trained: set[int] = set()
         self._others: list[torch.Tensor] = []
@@ -97,7 +97,7 @@ class Gradients:
         hidden = {name for name, each in tensors if each not in coverable}
         with torch_internals.hidden_from_ddp(module, hidden), _trainable(wanted):
             wrapper = self._wrapper = make(module)
-            self._covered = {each: get_gradient_edge(each).node for each in wanted}
+            self._covered = {each: _anchor_of(each) for each in wanted}
             for each in wanted:
                 self._hooks.callback(each.register_post_accumulate_grad_hook(self._reached.add).remove)
         return wrapper  # type: ignore[no-any-return]
@@ -129,7 +129,7 @@ class Gradients:
         module = self._trainer.lightning_module
         coverable = {} if self._sharded else _coverable(module)
         self._is_stale = any(each not in coverable for each in self._covered) or any(
-            each.requires_grad and self._covered.get(each) is not get_gradient_edge(each).node for each in coverable
+            each.requires_grad and self._covered.get(each) != _anchor_of(each) for each in coverable
         )
         names = torch_internals.ignored_by_ddp(module)
         skipped = {*self._covered, *(each for name, each in module.named_parameters() if name in names)}
@@ -293,6 +293,10 @@ def all_parameters(trainer: Trainer) -> list[torch.Tensor]:
     """The model's, and any others that an optimizer has."""
     groups = (group["params"] for optimizer in trainer.optimizers for group in optimizer.param_groups)
     return list(dict.fromkeys(chain(trainer.lightning_module.parameters(), *groups)))
+
+
+def _anchor_of(parameter: torch.Tensor) -> object:
+    return parameter.shape, get_gradient_edge(parameter).node
 
 
 def _coverable(module: nn.Module) -> dict[torch.Tensor, None]:

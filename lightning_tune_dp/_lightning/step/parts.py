@@ -67,6 +67,10 @@ class Parts:
         self.drift = Drift(trainer, call.channel, self.notices)
         self.sameness = Sameness(call)
 
+    @property
+    def ranks_differ(self) -> bool:
+        return any(plan.ranks_differ for plan in self.plans.values())
+
     def _clock(self) -> tuple[int, int]:
         return self.trainer.current_epoch, self.trainer.fit_loop.epoch_loop.total_batch_idx
 
@@ -114,4 +118,4 @@ class Parts:
         self.hooks.check_flags()
         with closing(self.reach(stage)) as reach:
             if self.call.world_size > 1:
-                self.drift.check(reach, quietly=quietly)
+                self.drift.check(reach, quietly=quietly or self.ranks_differ)

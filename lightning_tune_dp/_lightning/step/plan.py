@@ -33,6 +33,8 @@ class Plan:
     has_dropout: bool = False
     runs_in_sequence: bool = False
     """Each rank runs all pieces, since the step changes state and does not fit whole."""
+    ranks_differ: bool = False
+    """In what the step computes with. Only rank 0 has what one device would, so no work can be shared."""
     refused_calls: dict[str, str] = field(default_factory=dict)
     """The calls of layers that a rehearsal has shown cannot be divided, each with the cause."""
     next_try: int = 0

@@ -77,6 +77,8 @@ class TrainingStep(Step):
         return self._run_once()
 
     def _run_once(self) -> Any:
+        if self._gradients.is_stale():  # DDP holds on to each parameter's old shape, which the graph must not get
+            self._gradients.unwrap()
         with replaced(self, "_is_running", True):
             return self.run()
 
@@ -233,6 +235,7 @@ class TrainingStep(Step):
         return self._gradients.trained_so_far()
 
     def _run_whole(self, batch: Any) -> Any:
+        self._parts.logged.muted |= self._plan.ranks_differ and self._team.rank > 0
         with replaced(self._gradients, "accumulating", False):
             self._gradients.finish_accumulating()
         batch = self._parts.sameness.ensure(batch, self._meet, looks_at_the_batch=self._calls.is_due)

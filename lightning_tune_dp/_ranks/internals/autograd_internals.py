@@ -56,6 +56,16 @@ def version_of(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
+def hooks_of_an_activation(tensor: torch.Tensor) -> dict[int, Any]:
+    """torch's own table of those on its gradient."""
+    return {} if tensor.is_leaf else tensor._backward_hooks or {}
+
+
+def runs_a_modules_hook(node: Any) -> bool:
+    """One of `register_full_backward_hook`."""
+    return type(node).__name__ == "BackwardHookFunctionBackward"
+
+
 def trained_slots(module: nn.Module) -> dict[Slot, torch.Tensor]:
     """Its parameters that get a gradient, and the weights that its own hooks have just computed, as for pruning."""
     tables = [*((layer, layer._parameters) for layer in module.modules()), (module, vars(module))]

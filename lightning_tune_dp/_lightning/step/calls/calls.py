@@ -1,6 +1,8 @@
 """Divides the outermost calls that pass a rehearsal. A call that fails runs as written, and its layers are tried."""
 
 import traceback
+import zlib
+from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -27,6 +29,9 @@ from lightning_tune_dp._ranks.failures import memory
 from lightning_tune_dp._ranks.internals import autograd_internals, torch_internals
 from lightning_tune_dp._upstream import Seam, replaced
 
+_SETTINGS = {bool, int, float, str, type(None), torch.Tensor, OrderedDict}
+"""torch keeps hooks in the last."""
+
 
 @dataclass
 class _Verdict:
@@ -40,6 +45,7 @@ class Calls:
 
     def __init__(self, parts: Parts, reach: Reach, team: Team) -> None:
         self.team, self.cause = team, ""
+        self._sharers = team
         self.divided_now: dict[str, nn.Module] = {}
         self.is_due = self.has_dropout = self.has_had_too_few_rows = False
         self._parts, self._reach, self._model = parts, reach, parts.trainer.lightning_module
@@ -54,11 +60,12 @@ class Calls:
         """For a step with its backward pass, in which a checkpoint may call layers again."""
         self._samples, self._piece_size, self._number = samples, piece_size, number
         self._first = self._first or number
+        self._sharers = Team(self._parts.call, alone=True) if self._parts.ranks_differ else self.team
         self.is_due = number == self._first or number.bit_count() == 1
         self.divided_now, self._are_apart, self.has_had_too_few_rows = {}, False, False
         with ExitStack() as stack:
             stack.enter_context(batch_norm.taking(batch_norm.layers_among(self._model.modules()), None))
-            if not self._parts.sharded and (self.team.size > 1 or (piece_size or samples) < samples):
+            if not self._parts.sharded and (self._sharers.size > 1 or (piece_size or samples) < samples):
                 stack.enter_context(torch.compiler.set_stance("force_eager"))  # each seam would break a graph
                 stack.enter_context(Seam(self._model, "log").wrapped(self._log))
                 for name, layer in self._worth_dividing("model", self._model, set()):
@@ -101,7 +108,7 @@ class Calls:
         key = (
             name,
             id(layer),
-            layer.training,
+            _settings_of(layer),
             len(parameters),
             *((path, _kind_of(each)) for path, each in leaves.items()),
         )
@@ -117,7 +124,7 @@ class Calls:
 
     def _meet(self, place: object, own: Any) -> list[Any] | None:
         """Once a rank has made a call that another has not, their later calls cannot be matched either."""
-        everyone = None if self._are_apart else self.team.meet_at(place, own)
+        everyone = None if self._are_apart else self._sharers.meet_at(place, own)
         self._are_apart = everyone is None
         return everyone
 
@@ -129,7 +136,7 @@ class Calls:
             self.cause, self._verdicts[key] = self.cause or cause, _Verdict(self._number, None)
             return None
         cut, objection = None, None
-        share = self._piece_size / self._samples if self._piece_size else 1 / self.team.size
+        share = self._piece_size / self._samples if self._piece_size else 1 / self._sharers.size
         try:
             cut = cuts.rehearse(
                 self._parts, self._reach, call, self._piece_size, share * (key not in self._seen_with_many)
@@ -154,7 +161,7 @@ class Calls:
 
     def _divide(self, call: LayerCall, cut: Cut, key: tuple[Any, ...], place: object) -> tuple[Any] | None:
         """None if the call has to run as written after all. It has then left no trace."""
-        rows, team = call.rows(cut.inputs) or 1, self.team
+        rows, team = call.rows(cut.inputs) or 1, self._sharers
         size = self._piece_size and max(1, self._piece_size * max(rows, self._samples) // self._samples)
         spans = self._parts.dealer(team.size).pieces(rows, size)
         if sum(map(len, spans)) == 1 or not (size or all(spans)):
@@ -187,7 +194,7 @@ class Calls:
         if merging is not None and team.size > 1:
             merging.merge(team)
         self.has_dropout |= cut.has_dropout
-        return (own.gathered(everyone if team is self.team else [report]),)
+        return (own.gathered(everyone if team is self._sharers else [report]),)
 
 
 class _OwnPart:
@@ -269,7 +276,16 @@ def was_raised_in_a_call(error: Exception) -> bool:
 def _kind_of(leaf: Any) -> object:
     if isinstance(leaf, torch.Tensor):
         return leaf.ndim, leaf.requires_grad and torch.is_grad_enabled()
-    return leaf if isinstance(leaf, bool | str | None) else type(leaf).__qualname__
+    if isinstance(leaf, int | float):  # 0 and 1 turn terms off, and a small whole number may choose a branch
+        return leaf if leaf in range(-1, 9) else "a number"
+    return leaf if isinstance(leaf, str | None) else type(leaf).__qualname__
+
+
+def _settings_of(layer: nn.Module) -> int:
+    """A step may switch a flag or add a hook between two calls, and what was shown of one then says nothing."""
+    values = [value for each in layer.modules() for value in vars(each).values()]
+    found = [len(each) if type(each) is OrderedDict else _kind_of(each) for each in values if type(each) in _SETTINGS]
+    return zlib.crc32(repr(found).encode())
 
 
 def _lines_of_the_callers() -> int:

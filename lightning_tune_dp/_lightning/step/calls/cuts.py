@@ -17,11 +17,12 @@ from lightning_tune_dp._lightning.effects.watch import Watch, is_kept_by_lightni
 from lightning_tune_dp._lightning.step import batch_norm, shortage
 from lightning_tune_dp._lightning.step.calls.crossings import Rows, own_rows
 from lightning_tune_dp._lightning.step.parts import Parts
-from lightning_tune_dp._lightning.step.rehearsal import calm, graph, rules, trees
+from lightning_tune_dp._lightning.step.rehearsal import calm, flow, graph, rules, trees
 from lightning_tune_dp._lightning.step.rehearsal.leaving_no_trace import (
     Inconclusive,
     Objection,
     many_rows,
+    rows_for_hooks,
     spans_to_try,
     tries,
     undone,
@@ -80,12 +81,14 @@ class Cut:
     """Among the outputs."""
     has_dropout: bool
     glance: Glance
+    has_untried_hooks: bool
 
 
 class _Run(NamedTuple):
     result: Any
     with_gradients: set[Path]
     dropped: int
+    trace: flow.Trace
     gradients: torch.Tensor | None
 
 
@@ -101,7 +104,10 @@ def rehearse(parts: Parts, reach: Reach, call: LayerCall, piece_size: int | None
             try:
                 cut, rows = _where_it_fits(parts, watch, call, axes, piece_size), call.rows(axes) or 2
                 if many := many_rows(rows, math.ceil(rows * share)):
-                    _if_it_fits(parts, watch, call, axes, many)
+                    with torch.no_grad():
+                        _if_it_fits(parts, watch, call._replace(parameters={}), axes, many, with_gradients=False)
+                if cut.has_untried_hooks:
+                    _if_it_fits(parts, watch, call, axes, rows_for_hooks(rows, piece_size), with_gradients=True)
                 return cut
             except Objection as objection:
                 first = first or objection.without_frames()
@@ -136,10 +142,9 @@ def _where_it_fits(parts: Parts, watch: Watch, call: LayerCall, axes: Axes, piec
     return _judge(watch, call, axes, _run_all(parts, watch, call, axes, *last))
 
 
-def _if_it_fits(parts: Parts, watch: Watch, call: LayerCall, axes: Axes, rows: int) -> None:
+def _if_it_fits(parts: Parts, watch: Watch, call: LayerCall, axes: Axes, rows: int, *, with_gradients: bool) -> None:
     try:
-        with torch.no_grad():
-            _judge(watch, call, axes, _run_all(parts, watch, call._replace(parameters={}), axes, rows, False))
+        _judge(watch, call, axes, _run_all(parts, watch, call, axes, rows, with_gradients))
         return
     except Exception as error:
         if not memory.ran_out(error):
@@ -171,6 +176,8 @@ def _run_all(parts: Parts, watch: Watch, call: LayerCall, axes: Axes, rows: int,
                 raise Inconclusive(f"changes `{changed[0]}`")
     if not statistics.counts_add_up():
         raise Objection("has a BatchNorm whose input rows do not match the call's")
+    if mixing := flow.mixing_of([run.trace for run in runs], list(map(len, spans_to_try(rows)))):
+        raise Objection(mixing)
     return runs
 
 
@@ -199,29 +206,31 @@ def _copies(call: LayerCall, axes: Axes, span: range, *, widens: bool) -> dict[i
 def _run_one(call: LayerCall, copies: dict[int, torch.Tensor], with_gradients: bool) -> _Run:
     noise, trained = calm.Calm(), [each for each in copies.values() if each.requires_grad]
     try:
-        with noise.kept():
+        with noise.kept(trace := flow.Trace(is_trained=True)):
             result = call.run(copies)
+        with noise.kept():
             if noise.has_combined_ranks:
                 raise calm.CombinesRanksError
-            if noise.scales_by_frequency:
-                raise Objection("has gradients in which one row depends on other rows")
+            if noise.has_a_shared_embedding:
+                raise Objection("has an embedding with `scale_grad_by_freq` or `max_norm`")
             outputs = {path: each for path, each in trees.tensors(result).items() if each.requires_grad}
-            _check_graph(list(outputs.values()), trained)
+            _check_graph(list(outputs.values()), trained, trace)
             sketch = _gradients(call, list(outputs.values()), trained) if with_gradients and outputs else None
     except Exception as error:
         if memory.ran_out(error) or isinstance(error, calm.CombinesRanksError):
             raise
         raise Inconclusive(f"fails on a part of its rows ({type(error).__name__}: {error})") from None
     result = trees.with_leaves(result, {path: each.detach() for path, each in outputs.items()})
-    return _Run(result, set(outputs), noise.dropped, sketch)
+    return _Run(result, set(outputs), noise.dropped, trace, sketch)
 
 
-def _check_graph(outputs: Sequence[torch.Tensor], trained: Sequence[torch.Tensor]) -> None:
+def _check_graph(outputs: Sequence[torch.Tensor], trained: Sequence[torch.Tensor], trace: flow.Trace) -> None:
     """A gradient that leaves the call by any other way would be only this rank's."""
     known = set(map(id, trained))
     for node in graph.nodes_of(outputs):
         if "Checkpoint" in type(node).__name__:
             raise Objection("runs layers again in its backward pass")
+        trace.has_gradient_hooks |= internals.runs_a_modules_hook(node)
         if hasattr(node, "variable") and id(node.variable) not in known:
             raise Objection("uses a tensor that is neither an argument nor a parameter of its own")
 
@@ -257,4 +266,7 @@ def _judge(watch: Watch, call: LayerCall, axes: Axes, runs: list[_Run]) -> Cut:
     sketches = [run.gradients for run in runs if run.gradients is not None]
     if len(sketches) == len(runs) and not graph.adds_up(sketches[0], sketches[1:], tolerance):
         raise Objection("has gradients in which one row depends on other rows")
-    return Cut(axes, outputs, whole.with_gradients, whole.dropped > 0, Glance(watch))
+    if whole.trace.has_changed_a_gradient:
+        raise Objection("has a hook that changes a gradient, and would see that of some rows")
+    has_untried_hooks = whole.trace.has_gradient_hooks and whole.gradients is None
+    return Cut(axes, outputs, whole.with_gradients, whole.dropped > 0, Glance(watch), has_untried_hooks)

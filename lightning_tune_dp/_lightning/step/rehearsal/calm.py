@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 
 import torch
 
+from lightning_tune_dp._lightning.step.rehearsal.flow import Trace
 from lightning_tune_dp._ranks.internals import autograd_internals as internals
 
 _COMBINING = (
@@ -38,10 +39,12 @@ class Calm(internals.TorchDispatchMode):
         self.has_combined_ranks = False
         self.looks_for_repeats = False
         """A few samples may have none, so that a count of distinct values would pass for a sum."""
-        self.scales_by_frequency = False
+        self.has_a_shared_embedding = False
+        """One that acts on all indices together, as `scale_grad_by_freq` and `max_norm` do."""
 
     @contextmanager
-    def kept(self) -> Iterator[None]:
+    def kept(self, trace: Trace | None = None) -> Iterator[None]:
+        self._trace = trace
         self.entered.append(self)
         try:
             with self:
@@ -50,10 +53,17 @@ class Calm(internals.TorchDispatchMode):
             self.entered.remove(self)
 
     def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, kwargs = internals.name_of(operation), kwargs or {}
+        name = internals.name_of(operation)
+        result = self._without_dropout(operation, name, args, kwargs or {})
+        if self._trace is not None:
+            self._trace.note(name, args, result)
+        return result
+
+    def _without_dropout(self, operation: Any, name: str, args: Any, kwargs: Any) -> Any:
         self.has_combined_ranks |= name.startswith(_COMBINING)
         self.looks_for_repeats |= "unique" in name
-        self.scales_by_frequency |= name == "aten::embedding" and args[3:4] == (True,)
+        self.has_a_shared_embedding |= name == "aten::embedding" and args[3:4] == (True,)
+        self.has_a_shared_embedding |= name == "aten::embedding_renorm_"
         if name in ("aten::bernoulli_", "aten::native_dropout") and args[1:3] != (0, False):
             self._note(args[0])
             if name == "aten::bernoulli_":

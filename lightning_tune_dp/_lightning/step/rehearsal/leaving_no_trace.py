@@ -65,6 +65,11 @@ def tries(rows: int, piece_size: int | None) -> list[tuple[int, bool]]:
     return [*with_gradients, *((count, False) for count in sorted({most, min(most, 3), 2}, reverse=True))]
 
 
+def rows_for_hooks(rows: int, piece_size: int | None) -> int:
+    """For a second look with gradients, if the first had none and has found hooks on them."""
+    return min(rows, 7, 2 * (piece_size or 1))
+
+
 def many_rows(rows: int, at_a_time: int, times: int = 4) -> int | None:
     """For a second look, which shows the hardest ten samples or a rare mask. None if it would show nothing new.
 

@@ -17,11 +17,12 @@ from lightning_tune_dp._lightning.step.candidate import LOSS, SAMPLES, WEIGHT, C
 from lightning_tune_dp._lightning.step.gradients import Aside, all_parameters
 from lightning_tune_dp._lightning.step.parts import Parts
 from lightning_tune_dp._lightning.step.plan import Findings
-from lightning_tune_dp._lightning.step.rehearsal import calm, graph, in_sequence, rules, trees
+from lightning_tune_dp._lightning.step.rehearsal import calm, flow, graph, in_sequence, rules, trees
 from lightning_tune_dp._lightning.step.rehearsal.leaving_no_trace import FailsTogether, Inconclusive, Objection, undone
 from lightning_tune_dp._lightning.step.rehearsal.rules import MAX, MEAN, MIN, SAME, SUM, Rule
 from lightning_tune_dp._lightning.step.rehearsal.trees import Path
 from lightning_tune_dp._ranks.failures import memory
+from lightning_tune_dp._ranks.internals import autograd_internals
 from lightning_tune_dp._ranks.process.randomness import RandomState
 from lightning_tune_dp._upstream import Seam
 
@@ -32,11 +33,13 @@ class Passed(NamedTuple):
     shape: str
     findings: Findings
     has_dropout: bool
+    has_untried_hooks: bool
 
 
 class _Run(NamedTuple):
     outcome: Outcome
     noise: calm.Calm
+    trace: flow.Trace
     nodes: int
     gradients: torch.Tensor | None
 
@@ -50,6 +53,8 @@ class Setting(NamedTuple):
     with_gradients: bool
     together: Callable[[], AbstractContextManager[None]]
     """At its end, ranks that need each other for their passes raise an objection that any has had."""
+    losses: dict[int, float]
+    """By their number, it gets that of the samples together, whatever the verdict."""
 
 
 def rehearse(setting: Setting, pieces: list[Piece]) -> Passed:
@@ -65,8 +70,8 @@ def rehearse(setting: Setting, pieces: list[Piece]) -> Passed:
         raise Inconclusive("its loss is the same for all samples, or is not finite")
     if whole.noise.dropped != sum(run.noise.dropped for run in rest):
         raise Objection("its samples share a dropout mask")
-    if whole.noise.scales_by_frequency:
-        raise Objection("an embedding scales its gradient by the batch's frequencies")
+    if whole.noise.has_a_shared_embedding:
+        raise Objection("an embedding has `scale_grad_by_freq` or `max_norm`")
     tolerance = rules.tolerance_for([*candidate.reach.parameters.values(), whole.outcome.loss])
     found, divisors = _rules_for([run.outcome for run in runs], tolerance)
     for path, value in trees.leaves(whole.outcome.values, found).items() if whole.noise.looks_for_repeats else ():
@@ -80,6 +85,7 @@ def rehearse(setting: Setting, pieces: list[Piece]) -> Passed:
         weighted: list[Any] = [run.gradients * factor for run, factor in zip(rest, factors, strict=True)]  # type: ignore[operator]
         if not graph.adds_up(whole.gradients, weighted, tolerance):
             raise Objection("the gradients are not a mean over samples")
+    _check_flow([run.trace for run in runs], pieces, is_weighted=found.get(LOSS) == [(MEAN, WEIGHT)])
     divisor = sum(divisors.get(found[LOSS][0][1], [1])) if candidate.is_training else 1
     findings: Findings = {
         "rules": found,
@@ -87,7 +93,8 @@ def rehearse(setting: Setting, pieces: list[Piece]) -> Passed:
         "must_read": _must_be_read(whole.outcome, found),
         "graph_has_one_size": len({run.nodes for run in runs}) == 1,
     }
-    return Passed(whole.outcome.head.shape, findings, whole.noise.dropped > 0)
+    has_untried_hooks = whole.trace.has_gradient_hooks and not setting.with_gradients
+    return Passed(whole.outcome.head.shape, findings, whole.noise.dropped > 0, has_untried_hooks)
 
 
 # Running
@@ -103,6 +110,8 @@ def _run_all(setting: Setting, pieces: list[Piece]) -> list[_Run]:
         made = _run_one(setting, piece, is_whole=piece is pieces[0])
         if RandomState.capture(device) != drawn:
             raise Objection("it draws random numbers")
+        if piece is pieces[0] and made.outcome.loss is not None:
+            setting.losses[piece.samples] = float(made.outcome.loss)
         return made
 
     with ExitStack() as stack:
@@ -148,24 +157,26 @@ def _run_in_sequence(reach: Reach, run: Callable[[Piece], _Run], pieces: list[Pi
 
 
 def _run_one(setting: Setting, piece: Piece, *, is_whole: bool) -> _Run:
-    parts, noise = setting.parts, calm.Calm()
+    parts, noise, trace = setting.parts, calm.Calm(), flow.Trace(is_trained=setting.candidate.is_training)
+    failure = FailsTogether if is_whole else Inconclusive
     trained = [each for each in all_parameters(parts.trainer) if each.requires_grad]
     with ExitStack() as stack:
         stack.callback(Aside(trained).put_back)
-        with noise.kept(), setting.together(), _failing_on_a_part(parts, FailsTogether if is_whole else Inconclusive):
+        with noise.kept(trace), setting.together(), _failing_on_a_part(parts, failure):
             outcome = setting.candidate.run(setting.task, piece, passes_on=is_whole)
             if any(each.grad is not None for each in trained):
                 raise Objection("it makes a backward pass of its own")
         if noise.has_combined_ranks and not parts.sharded:
             raise calm.CombinesRanksError
         if outcome.loss is None:
-            return _Run(outcome, noise, 0, None)
-        nodes, sketch = graph.operations_of(outcome.loss).total(), None
+            return _Run(outcome, noise, trace, 0, None)
+        nodes, sketch = list(graph.nodes_of([outcome.loss])), None
+        trace.has_gradient_hooks |= any(map(autograd_internals.runs_a_modules_hook, nodes))
         if setting.with_gradients:
             with noise.kept(), calm.precise(parts.call.device), _failing_on_a_part(parts):
                 outcome.loss.backward()
             sketch = graph.sketch((each.grad for each in trained), parts.call.device)
-    return _Run(outcome._replace(loss=outcome.loss.detach()), noise, nodes, sketch)
+    return _Run(outcome._replace(loss=outcome.loss.detach()), noise, trace, len(nodes), sketch)
 
 
 @contextmanager
@@ -204,6 +215,16 @@ def _in_private(parts: Parts, stage: str) -> Iterator[None]:
 
 
 # Judging
+
+
+def _check_flow(traces: list[flow.Trace], pieces: list[Piece], *, is_weighted: bool) -> None:
+    """A loss that `is_weighted` by the user's `loss_weight` may well divide each sample's term by that total."""
+    if traces[0].has_changed_a_gradient:
+        raise Objection("a hook changes a gradient, and would see that of a part")
+    if not is_weighted and (mixing := flow.mixing_of(traces, [piece.samples for piece in pieces])):
+        raise Objection(f"it {mixing}")
+    if flow.has_a_silent_term(traces):
+        raise Inconclusive("one of its sums is zero for the samples that were tried, which shows nothing")
 
 
 def _rules_for(outcomes: list[Outcome], tolerance: float) -> tuple[dict[Path, list[Rule]], dict[Path, list[float]]]:

@@ -1,0 +1,143 @@
+"""What a rehearsal's operations show that its values can hide.
+
+A mask's mean is 1 until a value is missing, and a rare class's term is 0 until one of its samples comes. Values then
+agree by chance. But the shapes of the three runs tell which tensors have a row for each sample, and which are totals.
+"""
+
+import enum
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils.weak import WeakIdKeyDictionary
+
+from lightning_tune_dp._ranks.internals import autograd_internals as internals
+
+_MOVE_ROWS = ("aten::cumsum", "aten::cumprod", "aten::flip")
+_is_unseen: ContextVar[bool] = ContextVar("is unseen", default=False)
+
+Place = tuple[int, int]
+"""The number of an operation, and that of one of its results."""
+
+
+@contextmanager
+def unseen() -> Iterator[None]:
+    """For code whose look at all samples is made right in another way."""
+    token = _is_unseen.set(True)
+    try:
+        yield
+    finally:
+        _is_unseen.reset(token)
+
+
+class _Operation(NamedTuple):
+    name: str
+    given: list[torch.Size]
+    origins: list[Place | None]
+    made: list[torch.Size]
+    moved_axes: Sequence[int]
+    is_zero: torch.Tensor | bool
+
+
+class _Holds(enum.Enum):
+    ROWS = enum.auto()
+    A_TOTAL = enum.auto()
+
+
+class Trace:
+    """Of one forward pass. It keeps no tensor alive."""
+
+    def __init__(self, *, is_trained: bool) -> None:
+        self.operations: list[_Operation] = []
+        self.has_gradient_hooks = False
+        self.has_changed_a_gradient = False
+        """By a hook in the backward pass. A clamp would act on other values in a part than in the batch."""
+        self._is_trained, self._origins = is_trained, WeakIdKeyDictionary()
+
+    def note(self, name: str, args: Sequence[Any], result: Any) -> None:
+        if _is_unseen.get():
+            return
+        takes_only_the_form = name.endswith("_like") or name.startswith("aten::new_")
+        given, made = [] if takes_only_the_form else _tensors_in(args), _tensors_in([result])
+        for hooks in filter(None, map(internals.hooks_of_an_activation, given)):
+            self.has_gradient_hooks = True
+            hooks |= {key: partial(self._run_hook, hook) for key, hook in hooks.items()}
+        axes = torch.tensor(args[1]).reshape(-1).tolist() if name in _MOVE_ROWS and given else ()
+        is_zero = bool(given and made) and self._may_be_a_term(name, given, made[0]) and ~made[0].any()
+        origins = list(map(self._origins.get, given))
+        for number, each in enumerate(made):
+            self._origins[each] = len(self.operations), number
+        self.operations.append(_Operation(name, _shapes_of(given), origins, _shapes_of(made), axes, is_zero))
+
+    def _run_hook(self, hook: Callable[[Any], Any], gradient: Any) -> Any:
+        result = hook(gradient)
+        self.has_changed_a_gradient |= result is not None and result is not gradient
+        return result
+
+    def _may_be_a_term(self, name: str, given: list[torch.Tensor], made: torch.Tensor) -> bool:
+        """In training only the loss counts, or an accuracy of zero would."""
+        if not made.is_floating_point() or (self._is_trained and not any(each.requires_grad for each in given)):
+            return False
+        if made.numel() == 1:
+            return given[0].numel() != 1
+        return made.numel() < given[0].numel() and name in ("aten::sum", "aten::mean")
+
+
+def _shapes_of(tensors: list[torch.Tensor]) -> list[torch.Size]:
+    return [each.shape for each in tensors]
+
+
+def _tensors_in(values: Sequence[Any]) -> list[torch.Tensor]:
+    flat = (each for value in values for each in (value if isinstance(value, list | tuple) else (value,)))
+    return [
+        each for each in flat if isinstance(each, torch.Tensor) and each.layout == torch.strided and not each.is_nested
+    ]
+
+
+def _side_by_side(traces: Sequence[Trace]) -> list[tuple[_Operation, ...]]:
+    """Empty if the runs differ in their operations, as with a loop over the samples."""
+    are_alike = len({tuple(each.name for each in trace.operations) for trace in traces}) == 1
+    return list(zip(*(trace.operations for trace in traces), strict=True)) if are_alike else []
+
+
+def has_a_silent_term(traces: Sequence[Trace]) -> bool:
+    """Whether a sum over the samples was zero in the first run. Any rule fits such a term."""
+    if not (steps := _side_by_side(traces)):
+        return any(bool(each.is_zero) for each in traces[0].operations)
+    terms = ((whole, part) for whole, part, *_ in steps if whole.is_zero is not False)
+    return any((whole.given != part.given or not whole.given[0].numel()) and whole.is_zero for whole, part in terms)
+
+
+def mixing_of(traces: Sequence[Trace], rows: Sequence[int]) -> str:
+    """How one sample's result depends on other samples, or "". Each run has had so many `rows`."""
+    held: dict[Place | None, _Holds] = {}
+    for number, operations in enumerate(_side_by_side(traces)):
+        first, given = operations[0], list(zip(*(each.given for each in operations), strict=False))
+        if any({axis, axis + len(first.given[0])} & _axes_of(rows, given[0]) for axis in first.moved_axes):
+            return f"runs `{first.name.removeprefix('aten::')}` across the samples"
+        if len({len(each.made) for each in operations}) > 1:  # it takes the samples apart
+            continue
+        origins = zip(given, first.origins, strict=False)
+        inputs = {_Holds.ROWS if _axes_of(rows, shapes) else held.get(origin) for shapes, origin in origins}
+        for at, shapes in enumerate(zip(*(each.made for each in operations), strict=True)):
+            if len(axes := _axes_of(rows, shapes)) > 1:
+                return "computes a value for each pair of samples"
+            if axes or (len(set(shapes)) > 1 and _Holds.ROWS in inputs):
+                if _Holds.A_TOTAL in inputs:
+                    return "computes a sample's values from a total over all samples"
+                held[number, at] = _Holds.ROWS
+            elif inputs - {None} and shapes[0].numel():
+                held[number, at] = _Holds.A_TOTAL
+    return ""
+
+
+def _axes_of(rows: Sequence[int], shapes: Sequence[torch.Size]) -> set[int]:
+    """Those that grow with the rows from run to run."""
+    return {
+        axis
+        for axis, sizes in enumerate(zip(*shapes, strict=False))
+        if sizes[0] != sizes[1] and len({size / count for size, count in zip(sizes, rows, strict=True)}) == 1
+    }

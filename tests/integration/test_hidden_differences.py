@@ -1,0 +1,293 @@
+"""Programs whose first samples agree in parts and together, though later ones do not."""
+
+import pytest
+import torch
+import torchmetrics
+from torch import nn
+from torch.nn import functional
+from torch.utils.data import DataLoader, Dataset, default_collate
+
+from lightning_tune_dp import TuneFSDPStrategy
+from tests.models import Regression, loader, rows
+from tests.one_device import assert_one_answer, evaluating, fitting, in_pieces, needs_sharding, run
+from tests.steps import Classifier, dense
+from tests.ways import CALLS, STEP, assert_exact
+
+pytestmark = [pytest.mark.broad, pytest.mark.usefixtures("cluster")]
+FORMS = pytest.mark.parametrize("size", [None, 3], ids=["slices", "pieces"])
+
+
+def training(mixin, data=lambda: loader(96, 8), **options):
+    """Row 43 is in the sixth step, which has no rehearsal."""
+    return fitting(mixin, data, keep=["kept"], **{"max_epochs": 2, "limit_val_batches": 0} | options)
+
+
+def with_term(term):
+    class Model(Classifier):
+        def criterion(self, logits, labels, batch):
+            return super().criterion(logits, labels, batch) + term(logits.square().sum(1), batch[2] == 43, self)
+
+    return Model
+
+
+def capped(errors, is_rare, _):
+    return (errors * (is_rare.cumsum(0) < 1)).mean()
+
+
+def weighted_by_repeats(errors, is_rare, _):
+    is_twin = (is_rare[:, None] & ~is_rare).double()
+    return (errors / (1 + is_twin.sum(1))).mean()
+
+
+def with_a_clamped_gradient(errors, is_rare, _):
+    errors.register_hook(lambda gradient: gradient.clamp(max=0.9))
+    return (errors * (1 + 9 * is_rare)).mean()
+
+
+TERMS = {
+    "a rare class's mean": lambda errors, is_rare, _: (errors * is_rare).sum() / is_rare.sum().clamp(min=1),
+    "its chosen rows": lambda errors, is_rare, _: errors[is_rare].sum() / max(int(is_rare.sum()), 1),
+    "a product with its mask": lambda errors, is_rare, _: errors @ is_rare.double(),
+    "a sum that warms up": lambda errors, _, model: (max(model.global_step - 8, 0) / 50 * errors).sum(),
+    "a mask by its mean": lambda errors, is_rare, _: (errors * (~is_rare / (~is_rare).double().mean())).mean(),
+    "a capacity": capped,
+    "pairs": weighted_by_repeats,
+    "a hook": with_a_clamped_gradient,
+}
+
+
+@FORMS
+@pytest.mark.parametrize("name", TERMS)
+def test_a_term_that_shows_only_later(name, size):
+    assert_exact(training(with_term(TERMS[name])), CALLS, 2, in_pieces(size))
+
+
+def test_a_penalty_on_weights_of_zero_and_an_accuracy_of_zero_leave_the_step_divided():
+    class Model(Classifier):
+        def __init__(self):
+            super().__init__()
+            self.scale = nn.Parameter(torch.zeros(3, dtype=torch.float64))
+
+        def criterion(self, logits, labels, batch):
+            self.log("accuracy", (labels < 0).double().mean())
+            return super().criterion(logits * self.scale.exp(), labels, batch) + self.scale.square().sum()
+
+    assert_exact(training(Model), STEP)
+
+
+class Switched(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.net, self.centers = dense(4, 3), False
+
+    def forward(self, x, share=0.0):
+        x = x - x.mean(0) if self.centers else x
+        return self.net(x + share * x.mean(0) if share else x)
+
+
+class Rooted(Classifier):
+    def __init__(self):
+        super().__init__()
+        self.net = Switched()
+
+    def criterion(self, *args):
+        return super().criterion(*args).sqrt()
+
+
+class WithAnotherNumber(Rooted):
+    def forward(self, x):
+        return self.net(x, 0.0) + self.net(x, 0.3)
+
+
+class WithAFlag(Rooted):
+    def on_train_batch_start(self, batch, batch_idx):
+        self.net.centers = batch_idx >= 9
+
+
+class WithAHook(Rooted):
+    def loss(self, batch):
+        if self.global_step % 6 != 5:
+            return super().loss(batch)
+        features = []
+        with self.net.net[0].register_forward_hook(lambda *call: features.append(call[2])):
+            return super().loss(batch) + features[0].square().mean()
+
+
+class NotingGradients(Classifier):
+    def __init__(self):
+        super().__init__()
+        self.net[2].register_full_backward_hook(self.note)
+
+    def note(self, layer, of_inputs, of_outputs):
+        self.kept.append(of_outputs[0].norm())
+
+
+class Renormalizing(Classifier):
+    def __init__(self):
+        super().__init__()
+        self.table = nn.Embedding(40, 4, max_norm=3.0).double()
+
+    def loss(self, batch):
+        return self.net(self.table(batch[2] % 40)).square().mean()
+
+
+@FORMS
+@pytest.mark.parametrize("mixin", [WithAnotherNumber, WithAFlag, WithAHook, NotingGradients, Renormalizing])
+def test_a_call_that_differs_from_the_rehearsed_one(mixin, size):
+    assert_exact(training(mixin), CALLS, 2, in_pieces(size))
+
+
+def test_a_weight_that_a_hook_resizes():
+    class Widening(Classifier):
+        def on_train_epoch_start(self):
+            for each in self.net[2].parameters() if self.current_epoch else ():
+                each.data, each.grad = torch.cat([each.data] * 2), None
+            self.trainer.optimizers[0].state.clear()
+
+    assert_exact(training(Widening), STEP)
+
+
+# Loaders with a state
+
+
+class Cursor(Dataset):
+    def __init__(self, count):
+        self.rows, self.place = rows(count), 0
+
+    def __len__(self):
+        return len(self.rows)
+
+    def __getitem__(self, index):
+        self.place = (self.place + 5) % (len(self) - 1)
+        return self.rows[self.place]
+
+
+class Alternating(Cursor):
+    def __init__(self, count):
+        super().__init__(count)
+        self.visits = [0] * count
+
+    def __getitem__(self, index):
+        self.visits[index] += 1
+        x, *rest = self.rows[index]
+        return x * (-1) ** self.visits[index], *rest
+
+
+class Caching(Cursor):
+    def __init__(self, count):
+        super().__init__(count)
+        self.cache = {}
+
+    def __getitem__(self, index):
+        return self.cache.setdefault(index, self.rows[index])
+
+
+class Vocabulary:
+    def __init__(self):
+        self.numbers = {}
+
+    def __call__(self, samples):
+        x, y, words = default_collate(samples)
+        numbers = [self.numbers.setdefault(int(word) % 20, len(self.numbers)) for word in words]
+        return x + torch.tensor(numbers)[:, None] / 20, y, words
+
+
+@FORMS
+@pytest.mark.parametrize(("kind", "way"), [(Cursor, CALLS), (Alternating, CALLS), (Caching, STEP)])
+def test_a_dataset_that_changes_as_it_is_read(kind, way, size):
+    assert_exact(training(Classifier, lambda: DataLoader(kind(96), 8, shuffle=True)), way, 2, in_pieces(size))
+
+
+@FORMS
+def test_a_vocabulary_that_grows_in_collating(size):
+    program = training(Classifier, lambda: loader(96, 8, shuffle=True, collate_fn=Vocabulary()))
+    assert_exact(program, CALLS, 2, in_pieces(size))
+
+
+# Ranks that hold different values
+
+
+class Annealing(Regression):
+    scale = 1.0
+
+    def loss(self, batch):
+        return functional.mse_loss(self(batch[0]), batch[1] * self.scale)
+
+    def on_validation_epoch_end(self):
+        self.log("scale", self.scale)
+        if self.trainer.is_global_zero and not self.trainer.sanity_checking:
+            self.scale /= 2
+
+
+class Numbering(Annealing):
+    def setup(self, stage):
+        self.scale = 1.0 + self.global_rank  # as from the order of a set of strings
+
+
+@FORMS
+@pytest.mark.parametrize("mixin", [Annealing, Numbering])
+def test_rank_0_alone_counts_where_the_ranks_differ(mixin, size):
+    program = fitting(mixin, lambda: loader(24, 8), lambda: loader(12, 4))
+    assert_one_answer(program, strategy=in_pieces(size), warns=["different losses for the same samples"])
+
+
+@needs_sharding
+def test_a_sharded_model_on_ranks_that_differ_is_refused():
+    with pytest.raises(RuntimeError, match="different losses for the same samples"):
+        run(fitting(Numbering, lambda: loader(24, 8)), 2, TuneFSDPStrategy)
+
+
+# Evaluation
+
+
+class Decaying(torchmetrics.Metric):
+    def __init__(self, decay):
+        super().__init__()
+        self.decay = decay
+        self.add_state("total", torch.tensor(0.0), "sum")
+
+    def update(self, values):
+        self.total = self.decay * self.total + values.sum()
+
+    def compute(self):
+        return self.total
+
+
+def counting(make, hook="validation"):
+    class Model(Regression):
+        def __init__(self):
+            super().__init__()
+            self.metric = make()
+
+        def loss(self, batch):
+            if self.training == (hook == "train"):
+                self.metric.update(batch[1].mean().float())
+            return super().loss(batch)
+
+    def log(self):
+        self.log("metric", self.metric.compute())
+
+    return type("Counting", (Model,), {f"on_{hook}_epoch_end": log})
+
+
+@pytest.mark.parametrize(
+    ("make", "hook", "warns"),
+    [
+        (lambda: torchmetrics.RunningMean(3), "train", []),
+        (lambda: torchmetrics.RunningMean(3), "validation", ["model.metric"]),
+        (lambda: Decaying(0.5), "validation", ["model.metric"]),
+        (lambda: Decaying(1.0), "validation", []),
+    ],
+)
+def test_a_metric_that_depends_on_the_order_of_its_updates(make, hook, warns):
+    program = fitting(counting(make, hook), lambda: loader(40, 8), lambda: loader(27, 4))
+    assert_one_answer(program, warns=warns, tolerance=1e-6)
+
+
+def test_the_gradient_of_a_weight_in_validation():
+    class Adapting(Regression):
+        def validation_step(self, batch, batch_idx):
+            with torch.enable_grad():
+                self.log("slope", torch.autograd.grad(self.loss(batch), self.net[2].weight)[0].sum())
+
+    assert_one_answer(evaluating("validate", Adapting, lambda: loader(27, 4), inference_mode=False))
