@@ -7,6 +7,7 @@ from torch import nn
 
 from tests.gpu.ranks import on_cards
 from tests.integration.test_any_step import Normalized, NormalizedDice, training
+from tests.integration.test_hidden_differences import TERMS, with_term
 from tests.integration.test_new_metrics import DATA, InTheHooks, Manual
 from tests.models import loader
 from tests.one_device import assert_one_answer, fitting
@@ -19,6 +20,7 @@ CASES = {
     for name in ("RarelyIgnored", "Masked", "Bookkeeping", "LateCentre", "Adversarial", "FixedBatchSize")
 }
 CASES |= {"BatchNorm": (Normalized, STEP), "BatchNorm in a call": (NormalizedDice, CALLS)}
+CASES |= {name: (with_term(TERMS[name]), CALLS) for name in ("a rare class's mean", "a mask by its mean")}
 
 
 def assert_exact_on_cards(mixin, way, size=None, tolerance=1e-7, because="", **options):

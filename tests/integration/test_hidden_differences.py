@@ -44,7 +44,13 @@ def with_a_clamped_gradient(errors, is_rare, _):
     return (errors * (1 + 9 * is_rare)).mean()
 
 
+def after_a_loop(errors, is_rare, _):
+    is_known = torch.stack([~each for each in is_rare]).double()
+    return (errors * (is_known / is_known.mean())).mean()
+
+
 TERMS = {
+    "a total after a loop over the samples": after_a_loop,
     "a rare class's mean": lambda errors, is_rare, _: (errors * is_rare).sum() / is_rare.sum().clamp(min=1),
     "its chosen rows": lambda errors, is_rare, _: errors[is_rare].sum() / max(int(is_rare.sum()), 1),
     "a product with its mask": lambda errors, is_rare, _: errors @ is_rare.double(),

@@ -5,10 +5,11 @@ agree by chance. But the shapes of the three runs tell which tensors have a row 
 """
 
 import enum
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import partial
+from itertools import takewhile
 from typing import Any, NamedTuple
 
 import torch
@@ -65,7 +66,7 @@ class Trace:
         for hooks in filter(None, map(internals.hooks_of_an_activation, given)):
             self.has_gradient_hooks = True
             hooks |= {key: partial(self._run_hook, hook) for key, hook in hooks.items()}
-        axes = torch.tensor(args[1]).reshape(-1).tolist() if name in _MOVE_ROWS and given else ()
+        axes = _flat([args[1]]) if name in _MOVE_ROWS and given else []
         is_zero = bool(given and made) and self._may_be_a_term(name, given, made[0]) and ~made[0].any()
         origins = list(map(self._origins.get, given))
         for number, each in enumerate(made):
@@ -90,31 +91,37 @@ def _shapes_of(tensors: list[torch.Tensor]) -> list[torch.Size]:
     return [each.shape for each in tensors]
 
 
+def _flat(values: Sequence[Any]) -> list[Any]:
+    return [each for value in values for each in (value if isinstance(value, list | tuple) else (value,))]
+
+
 def _tensors_in(values: Sequence[Any]) -> list[torch.Tensor]:
-    flat = (each for value in values for each in (value if isinstance(value, list | tuple) else (value,)))
-    return [
-        each for each in flat if isinstance(each, torch.Tensor) and each.layout == torch.strided and not each.is_nested
-    ]
+    tensors = (each for each in _flat(values) if isinstance(each, torch.Tensor))
+    return [each for each in tensors if each.layout == torch.strided and not each.is_nested]
 
 
-def _side_by_side(traces: Sequence[Trace]) -> list[tuple[_Operation, ...]]:
-    """Empty if the runs differ in their operations, as with a loop over the samples."""
-    are_alike = len({tuple(each.name for each in trace.operations) for trace in traces}) == 1
-    return list(zip(*(trace.operations for trace in traces), strict=True)) if are_alike else []
+def _side_by_side(traces: Sequence[Trace]) -> dict[int, tuple[_Operation, ...]]:
+    """By their numbers in the first run. Where the runs differ, as in a loop over the samples, there are none."""
+
+    def while_alike(runs: Iterable[Iterable[_Operation]]) -> list[tuple[_Operation, ...]]:
+        return list(takewhile(lambda row: len({each.name for each in row}) == 1, zip(*runs, strict=False)))
+
+    start = while_alike(trace.operations for trace in traces)
+    end = while_alike(reversed(trace.operations[len(start) :]) for trace in traces)
+    return dict(enumerate(start)) | dict(enumerate(reversed(end), len(traces[0].operations) - len(end)))
 
 
 def has_a_silent_term(traces: Sequence[Trace]) -> bool:
     """Whether a sum over the samples was zero in the first run. Any rule fits such a term."""
-    if not (steps := _side_by_side(traces)):
-        return any(bool(each.is_zero) for each in traces[0].operations)
-    terms = ((whole, part) for whole, part, *_ in steps if whole.is_zero is not False)
-    return any((whole.given != part.given or not whole.given[0].numel()) and whole.is_zero for whole, part in terms)
+    paired = _side_by_side(traces).items()
+    of_no_samples = {at for at, (whole, part, *_) in paired if whole.given == part.given and all(map(all, part.given))}
+    return any(each.is_zero for at, each in enumerate(traces[0].operations) if at not in of_no_samples)
 
 
 def mixing_of(traces: Sequence[Trace], rows: Sequence[int]) -> str:
     """How one sample's result depends on other samples, or "". Each run has had so many `rows`."""
     held: dict[Place | None, _Holds] = {}
-    for number, operations in enumerate(_side_by_side(traces)):
+    for number, operations in _side_by_side(traces).items():
         first, given = operations[0], list(zip(*(each.given for each in operations), strict=False))
         if any({axis, axis + len(first.given[0])} & _axes_of(rows, given[0]) for axis in first.moved_axes):
             return f"runs `{first.name.removeprefix('aten::')}` across the samples"
