@@ -1,5 +1,8 @@
 """Programs whose first samples agree in parts and together, though later ones do not."""
 
+from types import SimpleNamespace
+
+import numpy as np
 import pytest
 import torch
 import torchmetrics
@@ -11,7 +14,7 @@ from lightning_tune_dp import TuneFSDPStrategy
 from tests.models import Regression, loader, rows
 from tests.one_device import assert_one_answer, evaluating, fitting, in_pieces, needs_sharding, run
 from tests.steps import Classifier, dense
-from tests.ways import CALLS, STEP, assert_exact
+from tests.ways import CALLS, STEP, assert_exact, ways_taken
 
 pytestmark = [pytest.mark.broad, pytest.mark.usefixtures("cluster")]
 FORMS = pytest.mark.parametrize("size", [None, 3], ids=["slices", "pieces"])
@@ -49,7 +52,21 @@ def after_a_loop(errors, is_rare, _):
     return (errors * (is_known / is_known.mean())).mean()
 
 
+def by_task(errors, is_rare, _):
+    is_known = torch.stack([is_rare, torch.ones_like(is_rare)], 1)
+    return ((errors[:, None] * is_known).sum(0) / torch.tensor([1, len(errors)], device=errors.device)).sum()
+
+
+def with_a_batchs_weight(errors, is_rare, _):
+    weight = (~is_rare).double().sum()
+    return functional.binary_cross_entropy_with_logits(errors, is_rare.double(), pos_weight=weight)
+
+
 TERMS = {
+    "a rare task": by_task,
+    "a class weight from the batch": with_a_batchs_weight,
+    "a softmax over the batch": lambda errors, is_rare, _: (errors - is_rare * errors.log_softmax(0)).mean(),
+    "a neighbour": lambda errors, is_rare, _: (errors + is_rare * errors.roll(1, 0)).mean(),
     "a total after a loop over the samples": after_a_loop,
     "a rare class's mean": lambda errors, is_rare, _: (errors * is_rare).sum() / is_rare.sum().clamp(min=1),
     "its chosen rows": lambda errors, is_rare, _: errors[is_rare].sum() / max(int(is_rare.sum()), 1),
@@ -68,7 +85,7 @@ def test_a_term_that_shows_only_later(name, size):
     assert_exact(training(with_term(TERMS[name])), CALLS, 2, in_pieces(size))
 
 
-def test_a_penalty_on_weights_of_zero_and_an_accuracy_of_zero_leave_the_step_divided():
+def test_a_penalty_a_mean_and_an_accuracy_of_zero_leave_the_step_divided():
     class Model(Classifier):
         def __init__(self):
             super().__init__()
@@ -76,7 +93,8 @@ def test_a_penalty_on_weights_of_zero_and_an_accuracy_of_zero_leave_the_step_div
 
         def criterion(self, logits, labels, batch):
             self.log("accuracy", (labels < 0).double().mean())
-            return super().criterion(logits * self.scale.exp(), labels, batch) + self.scale.square().sum()
+            extra = self.scale.square().sum() + (logits.abs() - 50).relu().mean()
+            return super().criterion(logits * self.scale.exp(), labels, batch) + extra
 
     assert_exact(training(Model), STEP)
 
@@ -84,10 +102,10 @@ def test_a_penalty_on_weights_of_zero_and_an_accuracy_of_zero_leave_the_step_div
 class Switched(nn.Module):
     def __init__(self):
         super().__init__()
-        self.net, self.centers = dense(4, 3), False
+        self.net, self.centers, self.options = dense(4, 3), False, SimpleNamespace(centers=False)
 
     def forward(self, x, share=0.0):
-        x = x - x.mean(0) if self.centers else x
+        x = x - x.mean(0) if self.centers or self.options.centers else x
         return self.net(x + share * x.mean(0) if share else x)
 
 
@@ -108,6 +126,11 @@ class WithAnotherNumber(Rooted):
 class WithAFlag(Rooted):
     def on_train_batch_start(self, batch, batch_idx):
         self.net.centers = batch_idx >= 9
+
+
+class WithAnOption(Rooted):
+    def on_train_batch_start(self, batch, batch_idx):
+        self.net.options.centers = batch_idx >= 9
 
 
 class WithAHook(Rooted):
@@ -138,9 +161,19 @@ class Renormalizing(Classifier):
 
 
 @FORMS
-@pytest.mark.parametrize("mixin", [WithAnotherNumber, WithAFlag, WithAHook, NotingGradients, Renormalizing])
+@pytest.mark.parametrize(
+    "mixin", [WithAnotherNumber, WithAFlag, WithAnOption, WithAHook, NotingGradients, Renormalizing]
+)
 def test_a_call_that_differs_from_the_rehearsed_one(mixin, size):
     assert_exact(training(mixin), CALLS, 2, in_pieces(size))
+
+
+def test_a_layer_with_a_new_setting_in_each_step_is_not_rehearsed_in_each():
+    class Tagging(Rooted):
+        def on_train_batch_start(self, batch, batch_idx):
+            self.net.tag = f"step {batch_idx}"
+
+    assert_exact(training(Tagging, lambda: loader(4096, 32), max_epochs=1), CALLS, most_work=0.9)
 
 
 def test_a_weight_that_a_hook_resizes():
@@ -237,6 +270,22 @@ def test_rank_0_alone_counts_where_the_ranks_differ(mixin, size):
     assert_one_answer(program, strategy=in_pieces(size), warns=["different losses for the same samples"])
 
 
+def test_noise_from_a_datasets_own_generator_is_no_such_difference():
+    class Noisy(Cursor):
+        def __getitem__(self, index):
+            x, *rest = self.rows[index]
+            return x + self.generator.normal(), *rest
+
+    class Loading(Regression):
+        def train_dataloader(self):
+            (dataset := Noisy(24)).generator = np.random.default_rng()
+            return DataLoader(dataset, 8)
+
+    with ways_taken() as lines:
+        assert run(fitting(Loading), 2)[1] == []
+    assert [line.startswith(STEP) for line in lines] == [True]
+
+
 @needs_sharding
 def test_a_sharded_model_on_ranks_that_differ_is_refused():
     with pytest.raises(RuntimeError, match="different losses for the same samples"):
@@ -288,6 +337,25 @@ def counting(make, hook="validation"):
 def test_a_metric_that_depends_on_the_order_of_its_updates(make, hook, warns):
     program = fitting(counting(make, hook), lambda: loader(40, 8), lambda: loader(27, 4))
     assert_one_answer(program, warns=warns, tolerance=1e-6)
+
+
+def test_a_metric_is_tried_out_until_it_counts_something_and_on_copies_of_its_arguments():
+    class Telling(Decaying):
+        def update(self, values, tell):
+            super().update(values)
+            tell(len(values))
+
+    class Model(Regression):
+        def __init__(self):
+            super().__init__()
+            self.metric, self.told = Telling(0.5), []
+
+        def validation_step(self, batch, batch_idx):
+            self.metric.update(batch[1].float() * (batch_idx > 1), self.told.append)
+            self.log("metric", self.metric)
+
+    program = evaluating("validate", Model, lambda: loader(27, 4), ["told"])
+    assert_one_answer(program, warns=["model.metric"], tolerance=1e-6)
 
 
 def test_the_gradient_of_a_weight_in_validation():

@@ -145,14 +145,14 @@ class PieceMaker(Dataset[Any]):
         if any(have_drawn) and self._is_batched and isinstance(samples[0], list):
             samples[0] = [sample for span in order.spans[1:] for sample in fetch(span)[0]]
         if self.is_certain:
-            return [Collated(self._collate_a_part(each)) for each in samples]
+            return [Collated(self._collate_a_part(each), has_drawn=any(have_drawn)) for each in samples]
         with self._seeded(order, order.spans[0]) as seeding:
             made, changed = self._collate_and_undo(samples)
             if seeding.has_drawn():
                 return "`collate_fn` draws random numbers"
-        return f"`collate_fn` changes `{changed}`" if changed else made
+        return f"`collate_fn` changes `{changed}`" if changed else [Collated(each, 0, any(have_drawn)) for each in made]
 
-    def _collate_and_undo(self, samples: list[Any]) -> tuple[list[Collated], str]:
+    def _collate_and_undo(self, samples: list[Any]) -> tuple[list[Any], str]:
         """What only the first call changes, as a tokenizer's settings, does not count."""
         made, changes, function = [], list[record.Change](), {"collate_fn": self._loader.collate_fn}
         for each in samples:  # each from the same state, as on its own rank, or a vocabulary would pass for a cache
@@ -164,7 +164,7 @@ class PieceMaker(Dataset[Any]):
                         self._collate_a_part(again)
                         changes += later.results()
                 at_first.undo()
-        return list(map(Collated, made)), changes[0].place.name if changes else ""
+        return made, changes[0].place.name if changes else ""
 
 
 def _with_own_containers(samples: Any) -> Any:
@@ -223,4 +223,7 @@ class Uncut:
 
     def to_try(self, spans: list[range]) -> list[Any] | str:
         made = self.load(self.order._replace(spans=spans, is_for_a_rehearsal=True))
-        return made if isinstance(made, str) else [each.batch for each in made]
+        if isinstance(made, str):
+            return made
+        self.has_drawn |= made[0].has_drawn
+        return [each.batch for each in made]

@@ -4,14 +4,15 @@ So `compute` needs no other rank. torchmetrics' own syncing is kept off: it woul
 and it crashes gloo if one rank's state is empty.
 """
 
+import pickle
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial, reduce
 from typing import Any, TypeVar
 
+import cloudpickle
 import torch
-from lightning_utilities.core.apply_func import apply_to_collection
 from torchmetrics import MeanMetric, Metric, MetricCollection
 from torchmetrics.aggregation import BaseAggregator
 from torchmetrics.wrappers import Running
@@ -19,6 +20,7 @@ from torchmetrics.wrappers.abstract import WrapperMetric
 
 from lightning_tune_dp._ranks.call import Call
 from lightning_tune_dp._ranks.internals import torchmetrics_internals as internals
+from lightning_tune_dp._ranks.process.randomness import RandomState
 from lightning_tune_dp._ranks.transport.digests import digest
 from lightning_tune_dp._upstream import Seam
 
@@ -67,7 +69,7 @@ class MetricObjects:
         self._stage: str | None = None
         self._read_in_a_step: set[int] = set()
         self._before_stand_in: dict[int, Share] = {}
-        self._is_additive: dict[int, bool] = {}
+        self._is_additive: dict[int, bool | None] = {}
 
     def adopt(self, metrics: Mapping[Any, Metric]) -> None:
         """A metric's `compute` is an attribute that torchmetrics leaves out of pickles, so none of this is stored."""
@@ -77,20 +79,18 @@ class MetricObjects:
                     leftover.close()
                 self._everything[id(metric)], self._adopted[id(metric)] = metric, ExitStack()
                 self._adopted[id(metric)].enter_context(Seam(metric, "compute").wrapped(partial(self._compute, metric)))
-                is_foreign = not type(metric).update.__module__.startswith("torchmetrics.")
                 wrappers = [self._aggregate] * isinstance(metric, BaseAggregator)
-                wrappers += [self._try_out] * (
-                    bool(metric.metric_state) and (is_foreign or isinstance(metric, Running))
-                )
+                wrappers += [self._try_out] * _may_read_its_state(metric)
                 for wrapper in wrappers:
                     self._adopted[id(metric)].enter_context(Seam(metric, "update").wrapped(partial(wrapper, metric)))
 
     def _try_out(self, metric: Metric, update: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         """Anyone's `update` may read the state that it writes, as a decaying mean does, whatever its reduction says."""
         if self._stage == "evaluation":
-            if id(metric) not in self._is_additive:
-                self._is_additive[id(metric)] = _is_additive(metric, args, kwargs)
-            self._read_in_a_step.update(() if self._is_additive[id(metric)] else [id(metric)])
+            if self._is_additive.get(id(metric)) is None:
+                self._is_additive[id(metric)] = _is_additive(metric, (args, kwargs))
+            if self._is_additive[id(metric)] is False:
+                self._read_in_a_step.add(id(metric))
         update(*args, **kwargs)
 
     def _aggregate(self, metric: Metric, update: Callable[..., None], *args: Any, **kwargs: Any) -> None:
@@ -216,19 +216,34 @@ def _updates_of(metric: Metric) -> int:
     return int(digest(metric.metric_state) != digest(internals.defaults(metric)))
 
 
-def _is_additive(metric: Metric, args: Any, kwargs: Any) -> bool:
-    """Whether a second update with the same arguments adds what the first has, on an empty copy."""
-    with suppress(Exception):
+def _may_read_its_state(metric: Metric) -> bool:
+    is_foreign = not type(metric).update.__module__.startswith("torchmetrics.")
+    has_sums = any(isinstance(each, torch.Tensor) for each in metric.metric_state.values())
+    return isinstance(metric, Running) or (is_foreign and has_sums)
+
+
+def _is_additive(metric: Metric, arguments: Any) -> bool | None:
+    """Whether a second update of an empty copy adds what the first has. None if that has left a sum as it was."""
+    drawn = RandomState.capture(metric.device)
+    with ExitStack() as stack, suppress(Exception):
+        stack.callback(drawn.restore, metric.device)
         (twin := metric.clone()).reset()
-        shares = []
+        pickled, shares = cloudpickle.dumps(arguments), [Share.of(twin)]
         for _ in range(2):
-            own_args, own_kwargs = apply_to_collection((args, kwargs), torch.Tensor, torch.Tensor.clone)
-            twin.update(*own_args, **own_kwargs)
+            args, kwargs = pickle.loads(pickled)
+            drawn.restore(metric.device)
+            twin.update(*args, **kwargs)
             shares.append(Share.of(twin))
-        expected = _combined(twin, [shares[0], shares[0]]).states if _can_combine(twin, shares) else {}
-        torch.testing.assert_close(shares[1].states, expected, rtol=1e-4, atol=1e-7, equal_nan=True, check_dtype=False)
-        return True
+        if isinstance(metric, Running) or not _can_combine(twin, shares):
+            return False
+        empty, once, twice, expected = map(_tensors_of, (*shares, _combined(twin, [shares[1]] * 2)))
+        torch.testing.assert_close(twice, expected, rtol=1e-4, atol=1e-7, equal_nan=True, check_dtype=False)
+        return None if any(digest(once[name]) == digest(empty[name]) or not once[name].any() for name in once) else True
     return False
+
+
+def _tensors_of(share: Share) -> dict[str, torch.Tensor]:
+    return {name: each for name, each in share.states.items() if isinstance(each, torch.Tensor)}
 
 
 def _lengths(states: Mapping[str, Any]) -> dict[str, int]:

@@ -2,12 +2,13 @@
 
 import traceback
 import zlib
-from collections import OrderedDict
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from enum import Enum
 from functools import partial
-from itertools import takewhile
+from itertools import islice, takewhile
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from torch import nn
 from torch.nn.parameter import is_lazy
 from torchmetrics import Metric
 
+from lightning_tune_dp._lightning.effects.kinds import Kind, kind_of
 from lightning_tune_dp._lightning.effects.reach import Reach
 from lightning_tune_dp._lightning.step import batch_norm
 from lightning_tune_dp._lightning.step.calls import crossings, cuts, in_pieces
@@ -29,8 +31,9 @@ from lightning_tune_dp._ranks.failures import memory
 from lightning_tune_dp._ranks.internals import autograd_internals, torch_internals
 from lightning_tune_dp._upstream import Seam, replaced
 
-_SETTINGS = {bool, int, float, str, type(None), torch.Tensor, OrderedDict}
-"""torch keeps hooks in the last."""
+_MOST_SETTINGS = 128
+_MOST_VARIANTS = 12
+"""Of one layer's call in an epoch. Beyond that, rehearsing each would cost more than dividing gains."""
 
 
 @dataclass
@@ -51,6 +54,7 @@ class Calls:
         self._parts, self._reach, self._model = parts, reach, parts.trainer.lightning_module
         self._refused = parts.plans[reach.stage].refused_calls
         self._verdicts: dict[tuple[Any, ...], _Verdict] = {}
+        self._variants: Counter[str] = Counter()
         self._seen_with_many: set[tuple[Any, ...]] = set()
         self._is_inside = self._are_apart = False
         self._first: int | None = None
@@ -132,6 +136,9 @@ class Calls:
         verdict = self._verdicts.get(key)
         if verdict and (verdict.number == self._number or not self.is_due):
             return verdict.cut
+        self._variants[call.name] += verdict is None
+        if verdict is None and self._variants[call.name] > _MOST_VARIANTS:
+            return None
         if cause := self._refused.get(in_any_process := repr((key[0], *key[2:]))):
             self.cause, self._verdicts[key] = self.cause or cause, _Verdict(self._number, None)
             return None
@@ -276,6 +283,8 @@ def was_raised_in_a_call(error: Exception) -> bool:
 def _kind_of(leaf: Any) -> object:
     if isinstance(leaf, torch.Tensor):
         return leaf.ndim, leaf.requires_grad and torch.is_grad_enabled()
+    if isinstance(leaf, Enum):
+        return leaf.name
     if isinstance(leaf, int | float):  # 0 and 1 turn terms off, and a small whole number may choose a branch
         return leaf if leaf in range(-1, 9) else "a number"
     return leaf if isinstance(leaf, str | None) else type(leaf).__qualname__
@@ -284,8 +293,11 @@ def _kind_of(leaf: Any) -> object:
 def _settings_of(layer: nn.Module) -> int:
     """A step may switch a flag or add a hook between two calls, and what was shown of one then says nothing."""
     values = [value for each in layer.modules() for value in vars(each).values()]
-    found = [len(each) if type(each) is OrderedDict else _kind_of(each) for each in values if type(each) in _SETTINGS]
-    return zlib.crc32(repr(found).encode())
+    for holder in {id(each): each for each in values if kind_of(type(each)) in (Kind.MAPPING, Kind.OBJECT)}.values():
+        inner = holder if isinstance(holder, dict) else getattr(holder, "__dict__", {})  # such as a config
+        values += [len(inner), *islice(inner.values(), _MOST_SETTINGS)]
+    plain = (each for each in values if kind_of(type(each)) in (Kind.CONSTANT, Kind.ARRAY))
+    return zlib.crc32(repr(list(map(_kind_of, plain))).encode())
 
 
 def _lines_of_the_callers() -> int:

@@ -17,7 +17,13 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from lightning_tune_dp._ranks.internals import autograd_internals as internals
 
-_MOVE_ROWS = ("aten::cumsum", "aten::cumprod", "aten::flip")
+_ALONG_AN_AXIS = {
+    f"aten::{name}": 1 for name in ("cumsum", "cumprod", "logcumsumexp", "flip", "_softmax", "_log_softmax")
+}
+_ALONG_AN_AXIS["aten::roll"] = 2
+"""They keep the shape and mix the entries. Each has the place of the argument that names its axes."""
+_ADD_UP = ("aten::sum", "aten::mean", "aten::mv", "aten::index_add", "aten::scatter_add", "aten::scatter_reduce")
+_USES_A_TOTAL = "computes a sample's values from a total over all samples"
 _is_unseen: ContextVar[bool] = ContextVar("is unseen", default=False)
 
 Place = tuple[int, int]
@@ -40,7 +46,7 @@ class _Operation(NamedTuple):
     origins: list[Place | None]
     made: list[torch.Size]
     moved_axes: Sequence[int]
-    is_zero: torch.Tensor | bool
+    has_a_zero: torch.Tensor | bool
 
 
 class _Holds(enum.Enum):
@@ -66,12 +72,12 @@ class Trace:
         for hooks in filter(None, map(internals.hooks_of_an_activation, given)):
             self.has_gradient_hooks = True
             hooks |= {key: partial(self._run_hook, hook) for key, hook in hooks.items()}
-        axes = _flat([args[1]]) if name in _MOVE_ROWS and given else []
-        is_zero = bool(given and made) and self._may_be_a_term(name, given, made[0]) and ~made[0].any()
+        axes = _flat(args[at : at + 1]) if given and (at := _ALONG_AN_AXIS.get(name)) else []
+        has_a_zero = bool(given and made) and self._may_be_a_term(name, given, made[0]) and ~made[0].all()
         origins = list(map(self._origins.get, given))
         for number, each in enumerate(made):
             self._origins[each] = len(self.operations), number
-        self.operations.append(_Operation(name, _shapes_of(given), origins, _shapes_of(made), axes, is_zero))
+        self.operations.append(_Operation(name, _shapes_of(given), origins, _shapes_of(made), axes, has_a_zero))
 
     def _run_hook(self, hook: Callable[[Any], Any], gradient: Any) -> Any:
         result = hook(gradient)
@@ -82,9 +88,7 @@ class Trace:
         """In training only the loss counts, or an accuracy of zero would."""
         if not made.is_floating_point() or (self._is_trained and not any(each.requires_grad for each in given)):
             return False
-        if made.numel() == 1:
-            return given[0].numel() != 1
-        return made.numel() < given[0].numel() and name in ("aten::sum", "aten::mean")
+        return given[0].numel() != 1 if made.numel() == 1 else name.startswith(_ADD_UP)
 
 
 def _shapes_of(tensors: list[torch.Tensor]) -> list[torch.Size]:
@@ -111,11 +115,20 @@ def _side_by_side(traces: Sequence[Trace]) -> dict[int, tuple[_Operation, ...]]:
     return dict(enumerate(start)) | dict(enumerate(reversed(end), len(traces[0].operations) - len(end)))
 
 
-def has_a_silent_term(traces: Sequence[Trace]) -> bool:
+def has_a_silent_term(traces: Sequence[Trace], rows: Sequence[int], *, trusts_means: bool) -> bool:
     """Whether a sum over the samples was zero in the first run. Any rule fits such a term."""
-    paired = _side_by_side(traces).items()
-    of_no_samples = {at for at, (whole, part, *_) in paired if whole.given == part.given and all(map(all, part.given))}
-    return any(each.is_zero for at, each in enumerate(traces[0].operations) if at not in of_no_samples)
+    paired = _side_by_side(traces)
+
+    def is_over_samples(number: int, operation: _Operation) -> bool:
+        if number not in paired:
+            return operation.made[0].numel() == 1
+        whole, part, *_ = operations = paired[number]
+        if trusts_means and whole.name == "aten::mean" and _axes_of(rows, [each.given[0] for each in operations]):
+            return False
+        return whole.made == part.made and (whole.given != part.given or not all(map(all, whole.given)))
+
+    found = ((at, each) for at, each in enumerate(traces[0].operations) if each.has_a_zero is not False)
+    return any(is_over_samples(at, each) and each.has_a_zero for at, each in found)
 
 
 def mixing_of(traces: Sequence[Trace], rows: Sequence[int]) -> str:
@@ -129,12 +142,14 @@ def mixing_of(traces: Sequence[Trace], rows: Sequence[int]) -> str:
             continue
         origins = zip(given, first.origins, strict=False)
         inputs = {_Holds.ROWS if _axes_of(rows, shapes) else held.get(origin) for shapes, origin in origins}
+        if inputs >= set(_Holds):
+            return _USES_A_TOTAL
         for at, shapes in enumerate(zip(*(each.made for each in operations), strict=True)):
             if len(axes := _axes_of(rows, shapes)) > 1:
                 return "computes a value for each pair of samples"
             if axes or (len(set(shapes)) > 1 and _Holds.ROWS in inputs):
                 if _Holds.A_TOTAL in inputs:
-                    return "computes a sample's values from a total over all samples"
+                    return _USES_A_TOTAL
                 held[number, at] = _Holds.ROWS
             elif inputs - {None} and shapes[0].numel():
                 held[number, at] = _Holds.A_TOTAL

@@ -85,7 +85,7 @@ def rehearse(setting: Setting, pieces: list[Piece]) -> Passed:
         weighted: list[Any] = [run.gradients * factor for run, factor in zip(rest, factors, strict=True)]  # type: ignore[operator]
         if not graph.adds_up(whole.gradients, weighted, tolerance):
             raise Objection("the gradients are not a mean over samples")
-    _check_flow([run.trace for run in runs], pieces, is_weighted=found.get(LOSS) == [(MEAN, WEIGHT)])
+    _check_flow([run.trace for run in runs], [piece.samples for piece in pieces], found.get(LOSS, []))
     divisor = sum(divisors.get(found[LOSS][0][1], [1])) if candidate.is_training else 1
     findings: Findings = {
         "rules": found,
@@ -217,13 +217,13 @@ def _in_private(parts: Parts, stage: str) -> Iterator[None]:
 # Judging
 
 
-def _check_flow(traces: list[flow.Trace], pieces: list[Piece], *, is_weighted: bool) -> None:
-    """A loss that `is_weighted` by the user's `loss_weight` may well divide each sample's term by that total."""
+def _check_flow(traces: list[flow.Trace], rows: list[int], of_the_loss: list[Rule]) -> None:
+    """A loss whose divisor is the user's `loss_weight` may well divide each sample's term by that total."""
     if traces[0].has_changed_a_gradient:
         raise Objection("a hook changes a gradient, and would see that of a part")
-    if not is_weighted and (mixing := flow.mixing_of(traces, [piece.samples for piece in pieces])):
+    if of_the_loss != [(MEAN, WEIGHT)] and (mixing := flow.mixing_of(traces, rows)):
         raise Objection(f"it {mixing}")
-    if flow.has_a_silent_term(traces):
+    if flow.has_a_silent_term(traces, rows, trusts_means=(MEAN, SAMPLES) in of_the_loss):
         raise Inconclusive("one of its sums is zero for the samples that were tried, which shows nothing")
 
 

@@ -139,9 +139,10 @@ class Rehearsal:
 
     def _agree(self, own: Passed | Objection | None) -> bool:
         plan, self._parts.no_way_out = self._plan, ""
-        everyone, tried = zip(*self._team.gather((own, self._tried()), "a rehearsal"), strict=True)
+        told = self._team.gather((own, self._tried(), self._batch.has_drawn), "a rehearsal")
+        everyone, tried, have_drawn = zip(*told, strict=True)
         objections = [each for each in everyone if isinstance(each, Objection)]
-        if self._do_losses_differ(tried, have_passed=not objections):
+        if self._do_losses_differ(tried, is_without_noise=not (objections or any(have_drawn))):
             self._leave_it_to_rank_0()
         elif objections:
             if certain := [each for each in objections if not isinstance(each, Inconclusive)]:
@@ -155,8 +156,8 @@ class Rehearsal:
     def _tried(self) -> dict[int, tuple[bytes, float]]:
         return {rows: (each, self._losses[rows]) for rows, each in self._samples.items() if rows in self._losses}
 
-    def _do_losses_differ(self, tried: Sequence[dict[int, tuple[bytes, float]]], *, have_passed: bool) -> bool:
-        """Other samples are no excuse once they have passed, since noise that no seed reaches would not have."""
+    def _do_losses_differ(self, tried: Sequence[dict[int, tuple[bytes, float]]], *, is_without_noise: bool) -> bool:
+        """If loading `is_without_noise`, the ranks should have had the same samples too."""
         trainer: Any = self._parts.trainer
         if trainer.strategy.lets_weights_differ or torch_internals.ignored_by_ddp(trainer.lightning_module):
             return False
@@ -166,17 +167,18 @@ class Rehearsal:
         tolerance = 10 * rules.tolerance_for(self._candidate.reach.parameters.values())
         finite = list(filter(math.isfinite, losses))
         are_close = all(math.isclose(each, finite[0], rel_tol=tolerance, abs_tol=tolerance / 1000) for each in finite)
-        return not are_close and (have_passed or len(set(samples)) == 1)
+        return not are_close and (is_without_noise or len(set(samples)) == 1)
 
     def _leave_it_to_rank_0(self) -> None:
         if self._parts.needs_every_rank:
             raise RuntimeError(f"A sharded model cannot be trained, since {RANKS_DIFFER}. {_CAUSES}")
+        so_far = "The steps since the last rehearsal may have mixed their values. " * bool(self._plan.signatures)
         self._plan.give_up(RANKS_DIFFER)
         self._plan.ranks_differ = True
         self._parts.notices.warn(
             "nothing",
-            f"Every rank runs the whole training step, and only rank 0 counts, since {RANKS_DIFFER}. The result is "
-            f"right, but no faster than on one device. {_CAUSES}",
+            f"Every rank runs the whole training step, and only rank 0 counts, since {RANKS_DIFFER}. That is no "
+            f"faster than on one device. {so_far}{_CAUSES}",
         )
 
     def _take_in(self, passed: Passed) -> None:
