@@ -295,7 +295,7 @@ def _settings_of(layer: nn.Module) -> int:
     values = [value for each in layer.modules() for value in vars(each).values()]
     for holder in {id(each): each for each in values if kind_of(type(each)) in (Kind.MAPPING, Kind.OBJECT)}.values():
         inner = holder if isinstance(holder, dict) else getattr(holder, "__dict__", {})  # such as a config
-        values += [len(inner), *islice(inner.values(), _MOST_SETTINGS)]
+        values += [len(inner), *islice(inner.values(), _MOST_SETTINGS)] if inner else ()
     plain = (each for each in values if kind_of(type(each)) in (Kind.CONSTANT, Kind.ARRAY))
     return zlib.crc32(repr(list(map(_kind_of, plain))).encode())
 

@@ -19,6 +19,7 @@ from lightning_tune_dp._lightning.step.calls.crossings import Rows, own_rows
 from lightning_tune_dp._lightning.step.parts import Parts
 from lightning_tune_dp._lightning.step.rehearsal import calm, flow, graph, rules, trees
 from lightning_tune_dp._lightning.step.rehearsal.leaving_no_trace import (
+    FEW,
     Inconclusive,
     Objection,
     many_rows,
@@ -165,7 +166,9 @@ def _run_all(parts: Parts, watch: Watch, call: LayerCall, axes: Axes, rows: int,
         stack.callback(drawn.restore, device)
         for span in spans_to_try(rows):
             statistics.start_run()
-            runs.append(_run_one(call, _copies(call, axes, span, widens=is_autocast), with_gradients))
+            runs.append(
+                _run_one(call, _copies(call, axes, span, widens=is_autocast), with_gradients, is_whole=not runs)
+            )
             if RandomState.capture(device) != drawn:
                 raise Objection("draws random numbers")
             if len(runs) == 2:
@@ -203,10 +206,10 @@ def _copies(call: LayerCall, axes: Axes, span: range, *, widens: bool) -> dict[i
     return made
 
 
-def _run_one(call: LayerCall, copies: dict[int, torch.Tensor], with_gradients: bool) -> _Run:
+def _run_one(call: LayerCall, copies: dict[int, torch.Tensor], with_gradients: bool, *, is_whole: bool) -> _Run:
     noise, trained = calm.Calm(), [each for each in copies.values() if each.requires_grad]
     try:
-        with noise.kept(trace := flow.Trace(is_trained=True)):
+        with noise.kept(trace := flow.Trace(is_whole=is_whole)):
             result = call.run(copies)
         with noise.kept():
             if noise.has_combined_ranks:
@@ -260,7 +263,7 @@ def _judge(watch: Watch, call: LayerCall, axes: Axes, runs: list[_Run]) -> Cut:
             raise Objection("computes an output row from several input rows")
     if not outputs or whole.dropped != sum(run.dropped for run in rest):
         raise Objection("computes an output row from several input rows")
-    cut = [call.tensors[path].narrow(axis, 0, min(7, call.rows(axes) or 2)) for path, axis in axes.items()]
+    cut = [call.tensors[path].narrow(axis, 0, min(FEW, call.rows(axes) or 2)) for path, axis in axes.items()]
     if all(bool((each == each.narrow(axis, 0, 1)).all()) for each, axis in zip(cut, axes.values(), strict=True)):
         raise Inconclusive("is given rows that are all alike")
     sketches = [run.gradients for run in runs if run.gradients is not None]

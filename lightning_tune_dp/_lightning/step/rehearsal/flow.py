@@ -57,18 +57,22 @@ class _Holds(enum.Enum):
 class Trace:
     """Of one forward pass. It keeps no tensor alive."""
 
-    def __init__(self, *, is_trained: bool) -> None:
+    def __init__(self, *, is_whole: bool, is_trained: bool = True) -> None:
+        """Of a run on a part of the samples, only the names and the shapes are needed."""
         self.operations: list[_Operation] = []
         self.has_gradient_hooks = False
         self.has_changed_a_gradient = False
         """By a hook in the backward pass. A clamp would act on other values in a part than in the batch."""
-        self._is_trained, self._origins = is_trained, WeakIdKeyDictionary()
+        self._is_whole, self._is_trained, self._origins = is_whole, is_trained, WeakIdKeyDictionary()
 
     def note(self, name: str, args: Sequence[Any], result: Any) -> None:
         if _is_unseen.get():
             return
         takes_only_the_form = name.endswith("_like") or name.startswith("aten::new_")
         given, made = [] if takes_only_the_form else _tensors_in(args), _tensors_in([result])
+        if not self._is_whole:
+            self.operations.append(_Operation(name, _shapes_of(given), [], _shapes_of(made), (), False))
+            return
         for hooks in filter(None, map(internals.hooks_of_an_activation, given)):
             self.has_gradient_hooks = True
             hooks |= {key: partial(self._run_hook, hook) for key, hook in hooks.items()}

@@ -12,6 +12,9 @@ from lightning_tune_dp._lightning.effects.record import Record
 from lightning_tune_dp._lightning.effects.walk import Node
 from lightning_tune_dp._lightning.effects.watch import Watch
 
+FEW = 7
+"""The samples of a rehearsal."""
+
 
 class Objection(BaseException):
     """Why work cannot be divided. The user's `except Exception` does not stop it."""
@@ -60,14 +63,14 @@ def spans_to_try(rows: int) -> list[range]:
 
 def tries(rows: int, piece_size: int | None) -> list[tuple[int, bool]]:
     """How many rows to take, and whether to compare gradients. Each next one is for when the memory has run out."""
-    most = min(rows, 7)
+    most = min(rows, FEW)
     with_gradients = [(most, True)] if most <= 2 * (piece_size or most) else []
     return [*with_gradients, *((count, False) for count in sorted({most, min(most, 3), 2}, reverse=True))]
 
 
 def rows_for_hooks(rows: int, piece_size: int | None) -> int:
     """For a second look with gradients, if the first had none and has found hooks on them."""
-    return min(rows, 7, 2 * (piece_size or 1))
+    return min(rows, FEW, 2 * (piece_size or 1))
 
 
 def many_rows(rows: int, at_a_time: int, times: int = 4) -> int | None:
@@ -76,4 +79,4 @@ def many_rows(rows: int, at_a_time: int, times: int = 4) -> int | None:
     It keeps no activations, and so has room for several times the rows of a training pass.
     """
     many = min(rows, times * at_a_time)
-    return many if many > 7 else None
+    return many if many > FEW else None

@@ -18,7 +18,13 @@ from lightning_tune_dp._lightning.step.gradients import Aside, all_parameters
 from lightning_tune_dp._lightning.step.parts import Parts
 from lightning_tune_dp._lightning.step.plan import Findings
 from lightning_tune_dp._lightning.step.rehearsal import calm, flow, graph, in_sequence, rules, trees
-from lightning_tune_dp._lightning.step.rehearsal.leaving_no_trace import FailsTogether, Inconclusive, Objection, undone
+from lightning_tune_dp._lightning.step.rehearsal.leaving_no_trace import (
+    FEW,
+    FailsTogether,
+    Inconclusive,
+    Objection,
+    undone,
+)
 from lightning_tune_dp._lightning.step.rehearsal.rules import MAX, MEAN, MIN, SAME, SUM, Rule
 from lightning_tune_dp._lightning.step.rehearsal.trees import Path
 from lightning_tune_dp._ranks.failures import memory
@@ -107,7 +113,7 @@ def _run_all(setting: Setting, pieces: list[Piece]) -> list[_Run]:
 
     def run(piece: Piece) -> _Run:
         statistics.start_run()
-        made = _run_one(setting, piece, is_whole=piece is pieces[0])
+        made = _run_one(setting, piece, is_whole=piece is pieces[0], is_traced=pieces[0].samples <= FEW)
         if RandomState.capture(device) != drawn:
             raise Objection("it draws random numbers")
         if piece is pieces[0] and made.outcome.loss is not None:
@@ -156,13 +162,14 @@ def _run_in_sequence(reach: Reach, run: Callable[[Piece], _Run], pieces: list[Pi
     return runs
 
 
-def _run_one(setting: Setting, piece: Piece, *, is_whole: bool) -> _Run:
-    parts, noise, trace = setting.parts, calm.Calm(), flow.Trace(is_trained=setting.candidate.is_training)
+def _run_one(setting: Setting, piece: Piece, *, is_whole: bool, is_traced: bool) -> _Run:
+    parts, noise = setting.parts, calm.Calm()
+    trace = flow.Trace(is_whole=is_whole, is_trained=setting.candidate.is_training)
     failure = FailsTogether if is_whole else Inconclusive
     trained = [each for each in all_parameters(parts.trainer) if each.requires_grad]
     with ExitStack() as stack:
         stack.callback(Aside(trained).put_back)
-        with noise.kept(trace), setting.together(), _failing_on_a_part(parts, failure):
+        with noise.kept(trace if is_traced else None), setting.together(), _failing_on_a_part(parts, failure):
             outcome = setting.candidate.run(setting.task, piece, passes_on=is_whole)
             if any(each.grad is not None for each in trained):
                 raise Objection("it makes a backward pass of its own")

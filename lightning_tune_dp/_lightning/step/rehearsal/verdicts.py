@@ -12,6 +12,7 @@ from lightning_tune_dp._lightning.step.candidate import Candidate, Task
 from lightning_tune_dp._lightning.step.parts import Parts
 from lightning_tune_dp._lightning.step.rehearsal import of_a_step, rules, trees
 from lightning_tune_dp._lightning.step.rehearsal.leaving_no_trace import (
+    FEW,
     FailsTogether,
     Inconclusive,
     Objection,
@@ -86,7 +87,7 @@ class Rehearsal:
             raise Inconclusive("`collate_fn` fails on a part of the batch")
         if isinstance(made, str):
             raise Objection(made)
-        if rows <= 7:
+        if rows <= FEW:
             self._samples[rows] = digest(trees.tensors(made[0].batch))
         return made
 
