@@ -154,7 +154,7 @@ def _if_it_fits(parts: Parts, watch: Watch, call: LayerCall, axes: Axes, rows: i
 
 
 def _run_all(parts: Parts, watch: Watch, call: LayerCall, axes: Axes, rows: int, with_gradients: bool) -> list[_Run]:
-    device, statistics, runs = parts.call.device, batch_norm.OfTheFirstRun(), []
+    device, statistics, runs = parts.call.device, batch_norm.OfTheFirstRun(), list[_Run]()
     is_autocast, writes = torch.is_autocast_enabled(device.type), [len(log.writes) for log in watch.logs]
     with ExitStack() as stack:
         stack.enter_context(batch_norm.taking(batch_norm.layers_among(call.layer.modules()), statistics))
