@@ -8,7 +8,8 @@ MARKS = not slow and not broad
 LADDER = $(VENV)/bin/python -m tests.gpu
 CORE_TESTS := $(addprefix tests/unit/test_,$(addsuffix .py,upstream arguments pickling channel module_globals tripwires flags)) \
 	$(addprefix tests/integration/test_,$(addsuffix .py,strategy evaluation training split_batches sharding trials resume \
-		step collected loaders regrouping one_model differential failures functions names turned_off new_metrics packing)) \
+		step collected loaders regrouping one_model differential failures functions names turned_off new_metrics packing \
+		hidden_differences)) \
 	tests/libraries/test_optuna.py tests/libraries/test_optimize.py
 FOR_CORE_TESTS := -e . cmaes hydra-core optuna-integration pytest pytest-timeout tensorboard torchdata 'jsonargparse[signatures]'
 
