@@ -90,6 +90,8 @@ class Trace:
 
     def _may_be_a_term(self, name: str, given: list[torch.Tensor], made: torch.Tensor) -> bool:
         """In training only the loss counts, or an accuracy of zero would."""
+        if type(made) is not torch.Tensor:  # reading a sharded one would be a collective
+            return False
         if not made.is_floating_point() or (self._is_trained and not any(each.requires_grad for each in given)):
             return False
         return given[0].numel() != 1 if made.numel() == 1 else name.startswith(_ADD_UP)
