@@ -77,12 +77,13 @@ class MetricObjects:
             if id(metric) not in self._adopted and metric.process_group is None:
                 if (leftover := self._call.leftovers.pop(id(metric), None)) is not None:
                     leftover.close()
-                self._everything[id(metric)], self._adopted[id(metric)] = metric, ExitStack()
-                self._adopted[id(metric)].enter_context(Seam(metric, "compute").wrapped(partial(self._compute, metric)))
-                wrappers = [self._aggregate] * isinstance(metric, BaseAggregator)
-                wrappers += [self._try_out] * _may_read_its_state(metric)
-                for wrapper in wrappers:
-                    self._adopted[id(metric)].enter_context(Seam(metric, "update").wrapped(partial(wrapper, metric)))
+                self._everything[id(metric)] = metric
+                changes = self._adopted[id(metric)] = ExitStack()
+                changes.enter_context(Seam(metric, "compute").wrapped(partial(self._compute, metric)))
+                if isinstance(metric, BaseAggregator):
+                    changes.enter_context(Seam(metric, "update").wrapped(partial(self._aggregate, metric)))
+                if _may_read_its_state(metric):
+                    changes.enter_context(Seam(metric, "update").wrapped(partial(self._try_out, metric)))
 
     def _try_out(self, metric: Metric, update: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         """Anyone's `update` may read the state that it writes, as a decaying mean does, whatever its reduction says."""
@@ -224,6 +225,8 @@ def _may_read_its_state(metric: Metric) -> bool:
 
 def _is_additive(metric: Metric, arguments: Any) -> bool | None:
     """Whether a second update of an empty copy adds what the first has. None if that has left a sum as it was."""
+    if isinstance(metric, Running):
+        return False
     drawn = RandomState.capture(metric.device)
     with ExitStack() as stack, suppress(Exception):
         stack.callback(drawn.restore, metric.device)
@@ -234,7 +237,7 @@ def _is_additive(metric: Metric, arguments: Any) -> bool | None:
             drawn.restore(metric.device)
             twin.update(*args, **kwargs)
             shares.append(Share.of(twin))
-        if isinstance(metric, Running) or not _can_combine(twin, shares):
+        if not _can_combine(twin, shares):
             return False
         empty, once, twice, expected = map(_tensors_of, (*shares, _combined(twin, [shares[1]] * 2)))
         torch.testing.assert_close(twice, expected, rtol=1e-4, atol=1e-7, equal_nan=True, check_dtype=False)

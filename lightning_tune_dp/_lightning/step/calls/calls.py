@@ -1,7 +1,6 @@
 """Divides the outermost calls that pass a rehearsal. A call that fails runs as written, and its layers are tried."""
 
 import traceback
-import zlib
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -29,6 +28,7 @@ from lightning_tune_dp._lightning.step.running_statistics import RunningStatisti
 from lightning_tune_dp._lightning.step.team import Abandoned, Team
 from lightning_tune_dp._ranks.failures import memory
 from lightning_tune_dp._ranks.internals import autograd_internals, torch_internals
+from lightning_tune_dp._ranks.transport.digests import digest
 from lightning_tune_dp._upstream import Seam, replaced
 
 _MOST_SETTINGS = 128
@@ -290,14 +290,14 @@ def _kind_of(leaf: Any) -> object:
     return leaf if isinstance(leaf, str | None) else type(leaf).__qualname__
 
 
-def _settings_of(layer: nn.Module) -> int:
+def _settings_of(layer: nn.Module) -> bytes:
     """A step may switch a flag or add a hook between two calls, and what was shown of one then says nothing."""
     values = [value for each in layer.modules() for value in vars(each).values()]
     for holder in {id(each): each for each in values if kind_of(type(each)) in (Kind.MAPPING, Kind.OBJECT)}.values():
         inner = holder if isinstance(holder, dict) else getattr(holder, "__dict__", {})  # such as a config
         values += [len(inner), *islice(inner.values(), _MOST_SETTINGS)] if inner else ()
     plain = (each for each in values if kind_of(type(each)) in (Kind.CONSTANT, Kind.ARRAY))
-    return zlib.crc32(repr(list(map(_kind_of, plain))).encode())
+    return digest(list(map(_kind_of, plain)))
 
 
 def _lines_of_the_callers() -> int:
