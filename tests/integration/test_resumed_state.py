@@ -356,7 +356,30 @@ class UnstorableInTheStep(Unstorable):
         return self.loss(batch) * next(self.discounts)
 
 
-@pytest.mark.parametrize(("mixin", "ranks"), [(Unstorable, 2), (UnstorableInTheStep, 1)])
+class SwitchesItsOptimizer(Regression):
+    def on_train_epoch_start(self):
+        if self.current_epoch == 0:
+            self.trainer.optimizers = [torch.optim.SGD(self.parameters(), 0.05, momentum=0.9)]
+
+
+class MakesItsOptimizerAnew(Regression):
+    def on_train_start(self):
+        self.trainer.strategy.setup_optimizers(self.trainer)
+
+
+class AddsAGroup(Regression):
+    def configure_optimizers(self):
+        return torch.optim.Adam(self.net[2].parameters(), 0.05)
+
+    def on_train_batch_end(self, *args):
+        if self.global_step == 3:
+            self.trainer.optimizers[0].add_param_group({"params": self.net[0].parameters()})
+
+
+@pytest.mark.parametrize(
+    ("mixin", "ranks"),
+    [(Unstorable, 2), (UnstorableInTheStep, 1), (SwitchesItsOptimizer, 2), (MakesItsOptimizerAnew, 1), (AddsAGroup, 2)],
+)
 def test_a_fit_with_something_unstorable_starts_over_and_gives_each_result_once(mixin, ranks):
     assert_ends_alike(*paused_and_unbroken(partial(fit, mixin, max_epochs=2), [ranks]))
 

@@ -20,7 +20,7 @@ from lightning_tune_dp._lightning.effects.record import STATE, Change, Record
 from lightning_tune_dp._lightning.effects.walk import Node
 from lightning_tune_dp._lightning.effects.watch import Watch, held_by, is_kept_by_lightning
 from lightning_tune_dp._lightning.internals import pruning
-from lightning_tune_dp._lightning.internals.namespaces import Trainer
+from lightning_tune_dp._lightning.internals.namespaces import Trainer, namespace_of
 from lightning_tune_dp._lightning.resume.packing import NOT_FOUND, Packed, Packing, memory_of
 from lightning_tune_dp._lightning.resume.start_values import StartValues
 
@@ -49,6 +49,7 @@ class FitChanges:
         }
         self._start = StartValues(self._record, trainer.lightning_module, self._in_the_file)
         self._limits = trainer.max_epochs, trainer.max_steps
+        self._made_at_the_start = {each: _form_of(each) for each in trainer.optimizers}
         weights = (Node(each, None, "") for each in self._in_the_file.values() if is_resumed)
         self._trained = [
             (node, copies.copy_of(node, on_the_host=True).copy) for node in weights if copies.has_state(node)
@@ -75,6 +76,8 @@ class FitChanges:
             if is_own or isinstance(node.obj, nn.Parameter):  # a buffer may have been set from the new config
                 copies.put_back(node, copy)
         self._limits = self._trainer.max_epochs, self._trainer.max_steps
+        if list(self._made_at_the_start) != list(self._trainer.optimizers):
+            self._made_at_the_start = {}  # the hook that has replaced them would do so again, after they are restored
 
     def _is_in_lightnings_file(self, node: Node) -> bool:
         return any(node.owner is each for each in self._optimizers) and node.key in _IN_LIGHTNINGS_FILE
@@ -86,9 +89,20 @@ class FitChanges:
     def _beyond_storing(self) -> Iterator[str]:
         if self._limits != (self._trainer.max_epochs, self._trainer.max_steps):
             yield "trainer.fit_loop"
+        if not self._optimizers_can_be_restored():
+            yield "trainer.optimizers"
         for optimizer in (each for each in self._optimizers if type(each).load_state_dict is Optimizer.load_state_dict):
             # Loading gives the outer one new groups, which the inner one then lacks.
             yield from (f"optimizer.{name}" for name, each in vars(optimizer).items() if isinstance(each, Optimizer))
+
+    def _optimizers_can_be_restored(self) -> bool:
+        """Lightning loads their state into those from `configure_optimizers`. Its finetuning callbacks add groups."""
+        trainer: Any = self._trainer
+        before, now = self._made_at_the_start, {each: _form_of(each) for each in trainer.optimizers}
+        if list(before) != list(now):
+            return list(before.values()) == list(now.values())
+        finetunes = any(isinstance(each, namespace_of(trainer).callbacks.BaseFinetuning) for each in trainer.callbacks)
+        return finetunes or all(list(map(len, before[each][1])) == list(map(len, now[each][1])) for each in now)
 
     def replaced_weights(self) -> list[str]:
         """The keys of the state dict that a new model would lack, or would have for another tensor."""
@@ -158,6 +172,11 @@ class FitChanges:
             if node and value is not NOT_FOUND and (is_own or self._start.lets_through(node, key, value, mark)):
                 record.assign(node, key, value)
         RemovableHandle.next_id = max(RemovableHandle.next_id, next_hook)  # or a new hook would replace a stored one
+
+
+def _form_of(optimizer: Optimizer) -> tuple[type, list[list[int]]]:
+    """One optimizer can take the state of another that is alike in this."""
+    return type(optimizer), [list(map(id, group["params"])) for group in optimizer.param_groups]
 
 
 def _saved_by_lightning(trainer: Trainer) -> dict[str, torch.Tensor]:
