@@ -2,6 +2,7 @@
 
 from types import SimpleNamespace
 
+import lightning.pytorch as pl
 import numpy as np
 import pytest
 import torch
@@ -11,7 +12,7 @@ from torch.nn import functional
 from torch.utils.data import DataLoader, Dataset, default_collate
 
 from lightning_tune_dp import TuneFSDPStrategy
-from tests.models import Regression, loader, rows
+from tests.models import Regression, build, loader, rows
 from tests.one_device import assert_one_answer, evaluating, fitting, in_pieces, needs_sharding, run
 from tests.steps import Classifier, dense
 from tests.ways import CALLS, STEP, assert_exact, ways_taken
@@ -62,7 +63,24 @@ def with_a_batchs_weight(errors, is_rare, _):
     return functional.binary_cross_entropy_with_logits(errors, is_rare.double(), pos_weight=weight)
 
 
+def until_all_have_converged(errors, is_rare, _):
+    rest = errors * (1 + 1e3 * is_rare)
+    while (rest / errors).max() > 0.1:
+        rest = rest / 2
+    return rest.mean()
+
+
+def over_the_longest(errors, is_rare, _):
+    lengths = 2 + is_rare.long()
+    steps = errors[:, None] * (torch.arange(3, device=errors.device) < lengths[:, None])
+    return steps[:, : lengths.max()].mean(1).mean()
+
+
 TERMS = {
+    "a loop that ends on the largest value": until_all_have_converged,
+    "padding to the longest sample": over_the_longest,
+    "a scale that a branch chooses": lambda errors, is_rare, _: (errors * (0.5 if is_rare.any() else 1.0)).mean(),
+    "a scale from a list": lambda errors, is_rare, _: (errors / (1 + is_rare[:, None].sum(0).tolist()[0])).mean(),
     "a rare task": by_task,
     "a class weight from the batch": with_a_batchs_weight,
     "a softmax over the batch": lambda errors, is_rare, _: (errors - is_rare * errors.log_softmax(0)).mean(),
@@ -83,6 +101,50 @@ TERMS = {
 @pytest.mark.parametrize("name", TERMS)
 def test_a_term_that_shows_only_later(name, size):
     assert_exact(training(with_term(TERMS[name])), CALLS, 2, in_pieces(size))
+
+
+MEANS_UNDER_A_MASK = {
+    "a quotient": lambda errors, is_known: (errors * is_known).sum() / is_known.sum(),
+    "a selection": lambda errors, is_known: errors[is_known].mean(),
+    "Python numbers": lambda errors, is_known: (errors * is_known).sum().item() / is_known.sum().item(),
+}
+
+
+@pytest.mark.parametrize("name", MEANS_UNDER_A_MASK)
+def test_a_logged_mean_under_a_mask_that_is_mostly_true(name):
+    class Model(Classifier):
+        def criterion(self, logits, labels, batch):
+            self.log("known", MEANS_UNDER_A_MASK[name](logits[:, 0].detach(), batch[2] != 43), on_epoch=True)
+            return super().criterion(logits, labels, batch)
+
+    assert_exact(training(Model), CALLS, because="masks")
+
+
+def test_a_layer_that_chooses_by_all_of_its_rows():
+    class Scaling(Switched):
+        def forward(self, x):
+            return self.net(x / 255 if x.max() > 50 else x)
+
+    class Model(Classifier):
+        def __init__(self):
+            super().__init__()
+            self.net = Scaling()
+
+        def loss(self, batch):
+            return self.net(batch[0] + 99 * (batch[2][:, None] == 43)).square().mean().sqrt()
+
+    assert_exact(training(Model), CALLS)
+
+
+def test_reads_that_cannot_reach_the_samples_leave_the_step_divided():
+    class Model(Classifier):
+        def criterion(self, logits, labels, batch):
+            wanted = functional.one_hot(labels, 3)
+            loss = -torch.distributions.Normal(logits, 1.0).log_prob(wanted).mean()
+            self.log("right", (logits[:, 0] < 99).sum().item() / len(labels))
+            return None if loss.isnan() else loss
+
+    assert_exact(training(Model), STEP, tolerance=1e-7)
 
 
 def test_a_penalty_a_mean_and_an_accuracy_of_zero_leave_the_step_divided():
@@ -270,6 +332,17 @@ def test_rank_0_alone_counts_where_the_ranks_differ(mixin, size):
     assert_one_answer(program, strategy=in_pieces(size), warns=["different losses for the same samples"])
 
 
+def test_a_later_evaluation_of_such_a_model_is_rank_0s_too():
+    class Model(Numbering):
+        pass
+
+    def program(make_trainer):
+        make_trainer().fit(model := build(pl, Model), loader(24, 8), loader(12, 4))
+        return make_trainer().validate(model, loader(12, 4), verbose=False)
+
+    assert_one_answer(program, warns=["different losses", "different values in an earlier fit"])
+
+
 def test_noise_from_a_datasets_own_generator_is_no_such_difference():
     class Noisy(Cursor):
         def __getitem__(self, index):
@@ -356,6 +429,40 @@ def test_a_metric_is_tried_out_until_it_counts_something_and_on_copies_of_its_ar
 
     program = evaluating("validate", Model, lambda: loader(27, 4), ["told"])
     assert_one_answer(program, warns=["model.metric"], tolerance=1e-6)
+
+
+class Records(torchmetrics.Metric):
+    """torchmetrics cannot hash it while it holds a dict, and so torch cannot list the layers of its model."""
+
+    def __init__(self):
+        super().__init__()
+        self.add_state("rows", [], None)
+
+    def update(self, values):
+        self.rows.append({"total": values.sum().item()})
+
+    def compute(self):
+        return torch.tensor(sum(at * row["total"] for at, row in enumerate(self.rows)))
+
+
+@FORMS
+@pytest.mark.parametrize("warns", [[], ["model.seen"]], ids=["divided", "undivided"])
+def test_a_metric_with_dicts_in_its_state(warns, size):
+    class Model(Regression):
+        def __init__(self):
+            super().__init__()
+            self.metric, self.seen = Records(), 0
+
+        def validation_step(self, batch, batch_idx):
+            self.seen += len(warns)
+            self.metric.update(self(batch[0]))
+
+        def on_validation_epoch_end(self):
+            self.log("metric", self.metric.compute())
+            self.metric.reset()
+
+    program = fitting(Model, lambda: loader(24, 8), lambda: loader(27, 6))
+    assert_one_answer(program, strategy=in_pieces(size), warns=warns, tolerance=1e-6)
 
 
 def test_the_gradient_of_a_weight_in_validation():

@@ -43,7 +43,8 @@ class Drift:
         """Each with whether it is expected to differ."""
         module, strategy = self._trainer.lightning_module, self._trainer.strategy
         names = torch_internals.ignored_by_ddp(module)
-        ignored = {id(each) for name, each in (*module.named_parameters(), *module.named_buffers()) if name in names}
+        named = (*module.named_parameters(), *module.named_buffers()) if names else ()
+        ignored = {id(each) for name, each in named if name in names}
         for path, parameter in reach.parameters.items():
             if is_ordinary(parameter) and id(parameter) not in ignored and not strategy.lets_weights_differ:  # type: ignore[attr-defined]
                 yield path, (parameter, False)

@@ -105,7 +105,10 @@ class Evaluation:
         ours = [each for each in self._loaders() if isinstance(each, loaders.RankLoader)]
         code = self._parts.hooks.in_steps(self._stage)
         self._cannot_divide |= self._parts.ranks_differ
-        if code.names & {"backward", "manual_backward"}:
+        if self._parts.ranks_have_differed:
+            self._parts.logged.muted |= self._parts.call.rank > 0
+            self._stop_dividing("the ranks have held different values in an earlier fit, and only rank 0's count")
+        elif code.names & {"backward", "manual_backward"}:
             self._stop_dividing("they compute gradients, which add up from batch to batch")
         elif code.makes_metrics_that_sync and code.is_written_for_ddp:
             self._stop_dividing(

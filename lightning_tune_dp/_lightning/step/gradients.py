@@ -21,7 +21,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.nn.parameter import is_lazy
 
 from lightning_tune_dp._lightning.internals.namespaces import Trainer
-from lightning_tune_dp._ranks.internals import torch_internals
+from lightning_tune_dp._ranks.internals import autograd_internals, torch_internals
 from lightning_tune_dp._ranks.transport.channel import Channel
 from lightning_tune_dp._ranks.transport.hiding import group_in_sight
 from lightning_tune_dp._upstream import replaced
@@ -292,7 +292,7 @@ class Gradients:
 def all_parameters(trainer: Trainer) -> list[torch.Tensor]:
     """The model's, and any others that an optimizer has."""
     groups = (group["params"] for optimizer in trainer.optimizers for group in optimizer.param_groups)
-    return list(dict.fromkeys(chain(trainer.lightning_module.parameters(), *groups)))
+    return list(dict.fromkeys(chain(autograd_internals.parameters_in(trainer.lightning_module), *groups)))
 
 
 def _anchor_of(parameter: torch.Tensor) -> object:

@@ -11,7 +11,7 @@ from torchmetrics import Metric
 from torchmetrics.aggregation import BaseAggregator
 
 from lightning_tune_dp._lightning.effects.reach import Reach
-from lightning_tune_dp._lightning.step.rehearsal import flow, trees
+from lightning_tune_dp._lightning.step.rehearsal import trace, trees
 from lightning_tune_dp._lightning.step.rehearsal.leaving_no_trace import Objection
 from lightning_tune_dp._ranks.internals import torchmetrics_internals as internals
 from lightning_tune_dp._ranks.internals.autograd_internals import version_of
@@ -82,7 +82,7 @@ class Held:
         call: dict[str, Any] = {"method": method, "name": name}
         is_large = any(each.ndim and each[:1].numel() > _LARGE_ROW for each in trees.tensors((args, options)).values())
         earlier, by_state = len(divisors), is_large and _only_adds_up(self._metrics()[name])
-        with replaced(self, "_is_inside", True), flow.unseen():
+        with replaced(self, "_is_inside", True), trace.into(None):
             result = getattr(self._twin(name), method)(*args, **options) if by_state or method == "forward" else None
             if by_state:
                 twin, defaults = self._twins[name], internals.defaults(self._twins[name])

@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from contextlib import closing
 from functools import cached_property
+from weakref import WeakSet
 
 from torch.nn import BatchNorm1d, LazyBatchNorm1d
 
@@ -24,6 +25,9 @@ from lightning_tune_dp._lightning.step.loss_weight import LossWeight
 from lightning_tune_dp._lightning.step.plan import Plan
 from lightning_tune_dp._lightning.step.sameness import Sameness
 from lightning_tune_dp._ranks.call import Call
+
+_differing_models: WeakSet[type] = WeakSet()
+"""The classes of those for which a fit in this process has found that the ranks hold different values."""
 
 
 class Parts:
@@ -70,6 +74,16 @@ class Parts:
     @property
     def ranks_differ(self) -> bool:
         return any(plan.ranks_differ for plan in self.plans.values())
+
+    def note_that_ranks_differ(self, plan: Plan) -> None:
+        plan.ranks_differ = True
+        _differing_models.add(type(self.trainer.lightning_module))
+
+    @cached_property
+    def ranks_have_differed(self) -> bool:
+        """Every rank asks this. An evaluation has no loss to compare, but runs the same `setup` as an earlier fit."""
+        is_known = type(self.trainer.lightning_module) in _differing_models
+        return self.trainer.state.fn != "fit" and self.channel.broadcast(is_known, "starting an evaluation")
 
     def _clock(self) -> tuple[int, int]:
         return self.trainer.current_epoch, self.trainer.fit_loop.epoch_loop.total_batch_idx

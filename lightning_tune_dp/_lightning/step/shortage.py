@@ -2,6 +2,8 @@
 
 import gc
 import traceback
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import torch
 
@@ -13,6 +15,7 @@ from lightning_tune_dp._lightning.step.parts import Parts
 from lightning_tune_dp._ranks.failures import memory
 from lightning_tune_dp._tune import trial
 
+T = TypeVar("T")
 SHARDED = "the other ranks are waiting for this one's shards"
 TOO_LATE = "an optimizer has already stepped"
 _CHANGES_BATCH_NORM = (
@@ -107,6 +110,17 @@ def shrink(parts: Parts, reach: Reach, size: int, lost: list[str], *, training: 
         parts.piece_size.shrink(size, training=training)
     parts.piece_that_failed = None
     free_memory(parts)
+
+
+def if_it_fits(parts: Parts, work: Callable[..., T], *args: Any) -> T | None:
+    """None if the memory runs out, unless other ranks wait for this one's shards."""
+    try:
+        return work(*args)
+    except Exception as error:
+        if not memory.ran_out(error) or parts.needs_every_rank:
+            raise
+    free_memory(parts)
+    return None
 
 
 def free_memory(parts: Parts) -> None:

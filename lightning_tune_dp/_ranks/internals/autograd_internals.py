@@ -66,9 +66,30 @@ def runs_a_modules_hook(node: Any) -> bool:
     return type(node).__name__ == "BackwardHookFunctionBackward"
 
 
+def children_of(module: nn.Module) -> dict[str, nn.Module]:
+    """torch's own methods hash each layer, and a metric's hash reads all that it has collected, or fails on a dict."""
+    return {name: child for name, child in module._modules.items() if child is not None}
+
+
+def layers_in(module: nn.Module) -> list[nn.Module]:
+    """Each once, and the module itself first."""
+    found, waiting = {}, [module]
+    while waiting:
+        if id(layer := waiting.pop()) not in found:
+            found[id(layer)] = layer
+            waiting += reversed(children_of(layer).values())
+    return list(found.values())
+
+
+def parameters_in(module: nn.Module) -> list[torch.Tensor]:
+    """In the order of `module.parameters()`."""
+    found = (each for layer in layers_in(module) for each in layer._parameters.values() if each is not None)
+    return list(dict.fromkeys(found))
+
+
 def trained_slots(module: nn.Module) -> dict[Slot, torch.Tensor]:
     """Its parameters that get a gradient, and the weights that its own hooks have just computed, as for pruning."""
-    tables = [*((layer, layer._parameters) for layer in module.modules()), (module, vars(module))]
+    tables = [*((layer, layer._parameters) for layer in layers_in(module)), (module, vars(module))]
     found = ((layer, str(name), each) for layer, table in tables for name, each in list(table.items()))
     return {(layer, name): each for layer, name, each in found if isinstance(each, torch.Tensor) and each.requires_grad}
 

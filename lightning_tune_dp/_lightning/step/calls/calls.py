@@ -28,6 +28,7 @@ from lightning_tune_dp._lightning.step.running_statistics import RunningStatisti
 from lightning_tune_dp._lightning.step.team import Abandoned, Team
 from lightning_tune_dp._ranks.failures import memory
 from lightning_tune_dp._ranks.internals import autograd_internals, torch_internals
+from lightning_tune_dp._ranks.internals.autograd_internals import layers_in, parameters_in
 from lightning_tune_dp._ranks.transport.digests import digest
 from lightning_tune_dp._upstream import Seam, replaced
 
@@ -68,7 +69,7 @@ class Calls:
         self.is_due = number == self._first or number.bit_count() == 1
         self.divided_now, self._are_apart, self.has_had_too_few_rows = {}, False, False
         with ExitStack() as stack:
-            stack.enter_context(batch_norm.taking(batch_norm.layers_among(self._model.modules()), None))
+            stack.enter_context(batch_norm.taking(batch_norm.layers_among(layers_in(self._model)), None))
             if not self._parts.sharded and (self._sharers.size > 1 or (piece_size or samples) < samples):
                 stack.enter_context(torch.compiler.set_stance("force_eager"))  # each seam would break a graph
                 stack.enter_context(Seam(self._model, "log").wrapped(self._log))
@@ -81,9 +82,8 @@ class Calls:
         if id(layer) in seen or isinstance(layer, Metric | torch.jit.ScriptModule):
             return []
         seen.add(id(layer))
-        found = [
-            each for key, child in layer.named_children() for each in self._worth_dividing(f"{name}.{key}", child, seen)
-        ]
+        children = autograd_internals.children_of(layer).items()
+        found = [each for key, child in children for each in self._worth_dividing(f"{name}.{key}", child, seen)]
         is_a_table = isinstance(layer, nn.Embedding | nn.EmbeddingBag)
         has_a_matrix = not is_a_table and any(
             is_lazy(each) or each.ndim > 1 for each in layer.parameters(recurse=False)
@@ -92,8 +92,8 @@ class Calls:
         return [*found, (name, layer)] if found or has_a_matrix or sees_a_piece else []
 
     def share_of_the_weights(self) -> float:
-        divided = {each for layer in self.divided_now.values() for each in layer.parameters()}
-        return sum(each.numel() for each in divided) / max(1, sum(each.numel() for each in self._model.parameters()))
+        divided = {each for layer in self.divided_now.values() for each in parameters_in(layer)}
+        return sum(each.numel() for each in divided) / max(1, sum(each.numel() for each in parameters_in(self._model)))
 
     def _log(self, log: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         if self._is_inside:
@@ -106,7 +106,7 @@ class Calls:
         leaves = trees.leaves((args, kwargs))
         tensors = {path: each for path, each in leaves.items() if isinstance(each, torch.Tensor)}
         parameters = autograd_internals.trained_slots(layer) if torch.is_grad_enabled() else {}
-        if not tensors or any(map(is_lazy, (*layer.parameters(), *layer.buffers()))):
+        if not tensors or any(map(is_lazy, _weights_of(layer))):
             return forward(*args, **kwargs)
         call = LayerCall(name, layer, partial(self._inside, forward), (args, kwargs), tensors, parameters)
         key = (
@@ -176,7 +176,7 @@ class Calls:
             return None
         if not all(spans):  # the pieces must not depend on the number of ranks
             team, spans = Team(self._parts.call, alone=True), [[span for theirs in spans for span in theirs]]
-        layers = batch_norm.layers_among(call.layer.modules())
+        layers = batch_norm.layers_among(layers_in(call.layer))
         go_back, merging = batch_norm.bookmark(layers), RunningStatistics(layers) if layers and size else None
         crossing, own, report = Crossing(team, place), None, None
         cut.glance.take()
@@ -280,6 +280,10 @@ def was_raised_in_a_call(error: Exception) -> bool:
     return any(frame.f_code in codes for frame, _ in traceback.walk_tb(error.__traceback__))
 
 
+def _weights_of(layer: nn.Module) -> list[torch.Tensor]:
+    return [*parameters_in(layer), *(each for part in layers_in(layer) for each in part.buffers(recurse=False))]
+
+
 def _kind_of(leaf: Any) -> object:
     if isinstance(leaf, torch.Tensor):
         return leaf.ndim, leaf.requires_grad and torch.is_grad_enabled()
@@ -292,7 +296,7 @@ def _kind_of(leaf: Any) -> object:
 
 def _settings_of(layer: nn.Module) -> bytes:
     """A step may switch a flag or add a hook between two calls, and what was shown of one then says nothing."""
-    values = [value for each in layer.modules() for value in vars(each).values()]
+    values = [value for each in layers_in(layer) for value in vars(each).values()]
     for holder in {id(each): each for each in values if kind_of(type(each)) in (Kind.MAPPING, Kind.OBJECT)}.values():
         inner = holder if isinstance(holder, dict) else getattr(holder, "__dict__", {})  # such as a config
         values += [len(inner), *islice(inner.values(), _MOST_SETTINGS)] if inner else ()

@@ -17,7 +17,8 @@ from lightning_tune_dp._lightning.effects.watch import Watch, is_kept_by_lightni
 from lightning_tune_dp._lightning.step import batch_norm, shortage
 from lightning_tune_dp._lightning.step.calls.crossings import Rows, own_rows
 from lightning_tune_dp._lightning.step.parts import Parts
-from lightning_tune_dp._lightning.step.rehearsal import calm, flow, graph, rules, trees
+from lightning_tune_dp._lightning.step.rehearsal import calm, graph, rules, trees
+from lightning_tune_dp._lightning.step.rehearsal.flow import UNTRIED_CHOICE, Flow
 from lightning_tune_dp._lightning.step.rehearsal.leaving_no_trace import (
     FEW,
     Inconclusive,
@@ -28,6 +29,7 @@ from lightning_tune_dp._lightning.step.rehearsal.leaving_no_trace import (
     tries,
     undone,
 )
+from lightning_tune_dp._lightning.step.rehearsal.trace import Trace
 from lightning_tune_dp._lightning.step.rehearsal.trees import Path
 from lightning_tune_dp._ranks.failures import memory
 from lightning_tune_dp._ranks.internals import autograd_internals as internals
@@ -89,7 +91,7 @@ class _Run(NamedTuple):
     result: Any
     with_gradients: set[Path]
     dropped: int
-    trace: flow.Trace
+    trace: Trace
     gradients: torch.Tensor | None
 
 
@@ -103,13 +105,7 @@ def rehearse(parts: Parts, reach: Reach, call: LayerCall, piece_size: int | None
         first: Objection | None = None
         for axes in _guesses(call):
             try:
-                cut, rows = _where_it_fits(parts, watch, call, axes, piece_size), call.rows(axes) or 2
-                if many := many_rows(rows, math.ceil(rows * share)):
-                    with torch.no_grad():
-                        _if_it_fits(parts, watch, call._replace(parameters={}), axes, many, with_gradients=False)
-                if cut.has_untried_hooks:
-                    _if_it_fits(parts, watch, call, axes, rows_for_hooks(rows, piece_size), with_gradients=True)
-                return cut
+                return _rehearse_with(parts, watch, call, axes, piece_size, share)
             except Objection as objection:
                 first = first or objection.without_frames()
         raise first or Inconclusive("has too few rows")
@@ -131,44 +127,37 @@ def _guesses(call: LayerCall) -> Iterator[Axes]:
                 yield axes
 
 
-def _where_it_fits(parts: Parts, watch: Watch, call: LayerCall, axes: Axes, piece_size: int | None) -> Cut:
-    *earlier, last = tries(call.rows(axes) or 2, piece_size)
-    for rows, with_gradients in earlier:
-        try:
-            return _judge(watch, call, axes, _run_all(parts, watch, call, axes, rows, with_gradients))
-        except Exception as error:
-            if not memory.ran_out(error):
-                raise
-        shortage.free_memory(parts)
-    return _judge(watch, call, axes, _run_all(parts, watch, call, axes, *last))
+def _rehearse_with(
+    parts: Parts, watch: Watch, call: LayerCall, axes: Axes, piece_size: int | None, share: float
+) -> Cut:
+    def look(count: int, with_gradients: bool, call: LayerCall = call) -> Cut:
+        return _judge(watch, call, axes, _run_all(parts, watch, call, axes, count, with_gradients))
 
-
-def _if_it_fits(parts: Parts, watch: Watch, call: LayerCall, axes: Axes, rows: int, *, with_gradients: bool) -> None:
-    try:
-        _judge(watch, call, axes, _run_all(parts, watch, call, axes, rows, with_gradients))
-        return
-    except Exception as error:
-        if not memory.ran_out(error):
-            raise
-    shortage.free_memory(parts)
+    *earlier, last = tries(rows := call.rows(axes) or 2, piece_size)
+    cut = next(filter(None, (shortage.if_it_fits(parts, look, *each) for each in earlier)), None) or look(*last)
+    if many := many_rows(rows, math.ceil(rows * share)):
+        with torch.no_grad():
+            shortage.if_it_fits(parts, look, many, False, call._replace(parameters={}))
+    if cut.has_untried_hooks:
+        shortage.if_it_fits(parts, look, rows_for_hooks(rows, piece_size), True)
+    return cut
 
 
 def _run_all(parts: Parts, watch: Watch, call: LayerCall, axes: Axes, rows: int, with_gradients: bool) -> list[_Run]:
     device, statistics, runs = parts.call.device, batch_norm.OfTheFirstRun(), list[_Run]()
     is_autocast, writes = torch.is_autocast_enabled(device.type), [len(log.writes) for log in watch.logs]
     with ExitStack() as stack:
-        stack.enter_context(batch_norm.taking(batch_norm.layers_among(call.layer.modules()), statistics))
+        stack.enter_context(batch_norm.taking(batch_norm.layers_among(internals.layers_in(call.layer)), statistics))
         stack.enter_context(calm.precise(device))
         stack.enter_context(calm.with_activations() if with_gradients else calm.without_activations())
-        for layer in list(call.layer.modules())[1:]:
+        for layer in internals.layers_in(call.layer)[1:]:
             stack.enter_context(Seam(layer, "forward").wrapped(_outside_a_checkpoint))
         record, drawn = stack.enter_context(undone(watch)), RandomState.capture(device)
         stack.callback(drawn.restore, device)
         for span in spans_to_try(rows):
             statistics.start_run()
-            runs.append(
-                _run_one(call, _copies(call, axes, span, widens=is_autocast), with_gradients, is_whole=not runs)
-            )
+            copies = _copies(call, axes, span, widens=is_autocast)
+            runs.append(_run_one(call, copies, with_gradients, is_whole=not runs, is_traced=rows <= FEW))
             if RandomState.capture(device) != drawn:
                 raise Objection("draws random numbers")
             if len(runs) == 2:
@@ -179,8 +168,11 @@ def _run_all(parts: Parts, watch: Watch, call: LayerCall, axes: Axes, rows: int,
                 raise Inconclusive(f"changes `{changed[0]}`")
     if not statistics.counts_add_up():
         raise Objection("has a BatchNorm whose input rows do not match the call's")
-    if mixing := flow.mixing_of([run.trace for run in runs], list(map(len, spans_to_try(rows)))):
-        raise Objection(mixing)
+    flow = Flow([run.trace for run in runs], list(map(len, spans_to_try(rows))))
+    if flow.mixing:
+        raise Objection(flow.mixing)
+    if flow.has_an_untried_choice():
+        raise Inconclusive(UNTRIED_CHOICE)
     return runs
 
 
@@ -206,10 +198,13 @@ def _copies(call: LayerCall, axes: Axes, span: range, *, widens: bool) -> dict[i
     return made
 
 
-def _run_one(call: LayerCall, copies: dict[int, torch.Tensor], with_gradients: bool, *, is_whole: bool) -> _Run:
-    noise, trained = calm.Calm(), [each for each in copies.values() if each.requires_grad]
+def _run_one(
+    call: LayerCall, copies: dict[int, torch.Tensor], with_gradients: bool, *, is_whole: bool, is_traced: bool
+) -> _Run:
+    noise, trace = calm.Calm(), Trace(is_whole=is_whole)
+    trained = [each for each in copies.values() if each.requires_grad]
     try:
-        with noise.kept(trace := flow.Trace(is_whole=is_whole)):
+        with noise.kept(trace if is_traced else None):
             result = call.run(copies)
         with noise.kept():
             if noise.has_combined_ranks:
@@ -227,7 +222,7 @@ def _run_one(call: LayerCall, copies: dict[int, torch.Tensor], with_gradients: b
     return _Run(result, set(outputs), noise.dropped, trace, sketch)
 
 
-def _check_graph(outputs: Sequence[torch.Tensor], trained: Sequence[torch.Tensor], trace: flow.Trace) -> None:
+def _check_graph(outputs: Sequence[torch.Tensor], trained: Sequence[torch.Tensor], trace: Trace) -> None:
     """A gradient that leaves the call by any other way would be only this rank's."""
     known = set(map(id, trained))
     for node in graph.nodes_of(outputs):
@@ -254,7 +249,7 @@ def _gradients(call: LayerCall, outputs: Sequence[torch.Tensor], trained: Sequen
 def _judge(watch: Watch, call: LayerCall, axes: Axes, runs: list[_Run]) -> Cut:
     whole, *rest = runs
     tensors = trees.tensors(whole.result)
-    tolerance = rules.tolerance_for([*call.layer.parameters(), *tensors.values()])
+    tolerance = rules.tolerance_for([*internals.parameters_in(call.layer), *tensors.values()])
     found, outputs = rules.fitting(whole.result, [run.result for run in rest], {}, tolerance), {}
     for path, fits in found.items():
         if path in tensors and fits and fits[0][0] == rules.ROWS:

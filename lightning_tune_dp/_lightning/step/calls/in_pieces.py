@@ -38,7 +38,7 @@ class Again(torch.autograd.Function):
 
 def circumstances(layer: nn.Module, device: torch.device) -> Callable[[], Any]:
     """Makes contexts in which the layer runs as it does now, whatever the step has switched since."""
-    tables = autograd_internals.settings_of(layers := list(layer.modules()))
+    tables = autograd_internals.settings_of(layers := autograd_internals.layers_in(layer))
     then = list(map(dict.copy, tables))
     autocast = torch.is_autocast_enabled(device.type), torch.get_autocast_dtype(device.type)
 

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 import torch
 
-from lightning_tune_dp._lightning.step.rehearsal.flow import Trace
+from lightning_tune_dp._lightning.step.rehearsal import trace
 from lightning_tune_dp._ranks.internals import autograd_internals as internals
 
 _COMBINING = (
@@ -43,11 +43,10 @@ class Calm(internals.TorchDispatchMode):
         """One that acts on all indices together, as `scale_grad_by_freq` and `max_norm` do."""
 
     @contextmanager
-    def kept(self, trace: Trace | None = None) -> Iterator[None]:
-        self._trace = trace
+    def kept(self, into: trace.Trace | None = None) -> Iterator[None]:
         self.entered.append(self)
         try:
-            with self:
+            with self, trace.into(into):
                 yield
         finally:
             self.entered.remove(self)
@@ -55,8 +54,8 @@ class Calm(internals.TorchDispatchMode):
     def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = internals.name_of(operation)
         result = self._without_dropout(operation, name, args, kwargs or {})
-        if self._trace is not None:
-            self._trace.note(name, args, result)
+        if self.entered[-1:] == [self]:  # within `compare_devices` there are two
+            trace.note(name, args, result)
         return result
 
     def _without_dropout(self, operation: Any, name: str, args: Any, kwargs: Any) -> Any:

@@ -5,167 +5,124 @@ agree by chance. But the shapes of the three runs tell which tensors have a row 
 """
 
 import enum
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
-from contextvars import ContextVar
-from functools import partial
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import takewhile
-from typing import Any, NamedTuple
 
 import torch
-from torch.utils.weak import WeakIdKeyDictionary
 
-from lightning_tune_dp._ranks.internals import autograd_internals as internals
+from lightning_tune_dp._lightning.step.rehearsal.trace import READ, Operation, Place, Trace
 
-_ALONG_AN_AXIS = {
-    f"aten::{name}": 1 for name in ("cumsum", "cumprod", "logcumsumexp", "flip", "_softmax", "_log_softmax")
-}
-_ALONG_AN_AXIS["aten::roll"] = 2
-"""They keep the shape and mix the entries. Each has the place of the argument that names its axes."""
-_ADD_UP = ("aten::sum", "aten::mean", "aten::mv", "aten::index_add", "aten::scatter_add", "aten::scatter_reduce")
+UNTRIED_CHOICE = "reads a total over all samples into Python, as in `if x.max() > 1`, and may choose by it"
 _USES_A_TOTAL = "computes a sample's values from a total over all samples"
-_is_unseen: ContextVar[bool] = ContextVar("is unseen", default=False)
-
-Place = tuple[int, int]
-"""The number of an operation, and that of one of its results."""
-
-
-@contextmanager
-def unseen() -> Iterator[None]:
-    """For code whose look at all samples is made right in another way."""
-    token = _is_unseen.set(True)
-    try:
-        yield
-    finally:
-        _is_unseen.reset(token)
-
-
-class _Operation(NamedTuple):
-    name: str
-    given: list[torch.Size]
-    origins: list[Place | None]
-    made: list[torch.Size]
-    moved_axes: Sequence[int]
-    has_a_zero: torch.Tensor | bool
+_PICKS = ("aten::select", "aten::slice")
 
 
 class _Holds(enum.Enum):
     ROWS = enum.auto()
     A_TOTAL = enum.auto()
+    A_SAMPLE = enum.auto()
 
 
-class Trace:
-    """Of one forward pass. It keeps no tensor alive."""
+class Flow:
+    def __init__(self, traces: Sequence[Trace], rows: Sequence[int]) -> None:
+        """The first run has had all samples, and each has had so many `rows`."""
+        self._whole, self._rows, self._paired = traces[0], rows, _side_by_side(traces)
+        self._held: dict[Place | None, _Holds] = {}
+        self._inputs: dict[int, list[_Holds | None]] = {}
+        found = [each for number, operations in self._paired.items() for each in self._follow(number, operations)]
+        self.mixing = next(iter(found), "")
+        """How one sample's result depends on other samples, or ""."""
 
-    def __init__(self, *, is_whole: bool, is_trained: bool = True) -> None:
-        """Of a run on a part of the samples, only the names and the shapes are needed."""
-        self.operations: list[_Operation] = []
-        self.has_gradient_hooks = False
-        self.has_changed_a_gradient = False
-        """By a hook in the backward pass. A clamp would act on other values in a part than in the batch."""
-        self._is_whole, self._is_trained, self._origins = is_whole, is_trained, WeakIdKeyDictionary()
-
-    def note(self, name: str, args: Sequence[Any], result: Any) -> None:
-        if _is_unseen.get():
+    def _follow(self, number: int, operations: tuple[Operation, ...]) -> Iterator[str]:
+        first, given = operations[0], list(zip(*(each.given for each in operations), strict=False))
+        if any({axis, axis + len(first.given[0])} & self._axes_of(given[0]) for axis in first.moved_axes):
+            yield f"runs `{first.name.removeprefix('aten::')}` across the samples"
+        origins = zip(given, first.origins, strict=False)
+        self._inputs[number] = [_Holds.ROWS if self._axes_of(each) else self._held.get(at) for each, at in origins]
+        if len({len(each.made) for each in operations}) > 1:  # it takes the samples apart
             return
-        takes_only_the_form = name.endswith("_like") or name.startswith("aten::new_")
-        given, made = [] if takes_only_the_form else _tensors_in(args), _tensors_in([result])
-        if not self._is_whole:
-            self.operations.append(_Operation(name, _shapes_of(given), [], _shapes_of(made), (), False))
-            return
-        for hooks in filter(None, map(internals.hooks_of_an_activation, given)):
-            self.has_gradient_hooks = True
-            hooks |= {key: partial(self._run_hook, hook) for key, hook in hooks.items()}
-        axes = _flat(args[at : at + 1]) if given and (at := _ALONG_AN_AXIS.get(name)) else []
-        has_a_zero = bool(given and made) and self._may_be_a_term(name, given, made[0]) and ~made[0].all()
-        origins = list(map(self._origins.get, given))
-        for number, each in enumerate(made):
-            self._origins[each] = len(self.operations), number
-        self.operations.append(_Operation(name, _shapes_of(given), origins, _shapes_of(made), axes, has_a_zero))
+        inputs = set(self._inputs[number]) - {None}
+        has_rows, has_others = _Holds.ROWS in inputs, bool(inputs - {_Holds.ROWS})
+        if has_rows and has_others:
+            yield _USES_A_TOTAL
+        for at, shapes in enumerate(zip(*(each.made for each in operations), strict=True)):
+            if len(axes := self._axes_of(shapes)) > 1:
+                yield "computes a value for each pair of samples"
+            if axes or (len(set(shapes)) > 1 and has_rows):
+                self._held[number, at] = _Holds.ROWS
+                yield from [_USES_A_TOTAL] * has_others
+            elif inputs and shapes[0].numel():
+                is_of_all = _Holds.A_TOTAL in inputs or (has_rows and first.name not in _PICKS)
+                self._held[number, at] = _Holds.A_TOTAL if is_of_all else _Holds.A_SAMPLE
 
-    def _run_hook(self, hook: Callable[[Any], Any], gradient: Any) -> Any:
-        result = hook(gradient)
-        self.has_changed_a_gradient |= result is not None and result is not gradient
-        return result
+    def _axes_of(self, shapes: Sequence[torch.Size]) -> set[int]:
+        return {axis for axis, sizes in enumerate(zip(*shapes, strict=False)) if self._goes_with_the_rows(sizes)}
 
-    def _may_be_a_term(self, name: str, given: list[torch.Tensor], made: torch.Tensor) -> bool:
-        """In training only the loss counts, or an accuracy of zero would."""
-        if type(made) is not torch.Tensor:  # reading a sharded one would be a collective
-            return False
-        if not made.is_floating_point() or (self._is_trained and not any(each.requires_grad for each in given)):
-            return False
-        return given[0].numel() != 1 if made.numel() == 1 else name.startswith(_ADD_UP)
+    def _goes_with_the_rows(self, sizes: Sequence[float]) -> bool:
+        return sizes[0] != sizes[1] and len({size / rows for size, rows in zip(sizes, self._rows, strict=True)}) == 1
+
+    def has_a_silent_term(self, *, trusts_means: bool) -> bool:
+        """Whether a sum over the samples was zero in the first run. Any rule fits such a term."""
+
+        def is_over_samples(number: int, operation: Operation) -> bool:
+            if number not in self._paired:
+                return operation.made[0].numel() == 1
+            whole, part, *_ = operations = self._paired[number]
+            if trusts_means and whole.name == "aten::mean" and self._axes_of([each.given[0] for each in operations]):
+                return False
+            return whole.made == part.made and (whole.given != part.given or not all(map(all, whole.given)))
+
+        found = ((at, each) for at, each in enumerate(self._whole.operations) if each.has_a_zero is not False)
+        return any(is_over_samples(at, each) and each.has_a_zero for at, each in found)
+
+    def has_an_untried_choice(self) -> bool:
+        """Whether Python has read a total that was the same in all runs, as in `if x.max() > 1`.
+
+        What it does after the loss's last operation on rows shows in the graph of each step.
+        """
+        on_rows = [number for number in self._behind_the_loss() if _Holds.ROWS in self._inputs.get(number, ())]
+        end = max(on_rows, default=len(self._whole.operations))
+        return any(
+            number < end and len({repr(each.number) for each in operations}) == 1
+            for number, operations in self._deciding()
+            if operations[0].name == READ
+        )
+
+    def has_an_untried_mask(self) -> bool:
+        """Whether a count that only the data decides has gone with the samples, and so passes for their number.
+
+        The loss's divisors are read in each step, and so are all those of an evaluation, which has no loss.
+        """
+        behind_the_loss = self._behind_the_loss()
+        for number, operations in self._deciding():
+            first, counts = operations[0], [each.number for each in operations]
+            is_watched = first.name != READ and (number in behind_the_loss or self._whole.loss is None)
+            is_a_count = all(isinstance(each, int | float | torch.Tensor) for each in counts)
+            is_of_the_data = is_a_count and not self._whole.is_learned(first.origins[-1])
+            if is_of_the_data and not is_watched and self._goes_with_the_rows(list(map(float, counts))):
+                return True
+        return False
+
+    def _deciding(self) -> Iterator[tuple[int, tuple[Operation, ...]]]:
+        """Those with a number that all samples have a part in."""
+        for number, operations in self._paired.items():
+            if operations[0].number is not None and self._inputs[number][-1:] in ([_Holds.ROWS], [_Holds.A_TOTAL]):
+                yield number, operations
+
+    def _behind_the_loss(self) -> set[int]:
+        found = {self._whole.loss[0]} if self._whole.loss else set()
+        for number in range(max(found, default=-1), -1, -1):
+            if number in found:
+                found.update(at for at, _ in filter(None, self._whole.operations[number].origins))
+        return found
 
 
-def _shapes_of(tensors: list[torch.Tensor]) -> list[torch.Size]:
-    return [each.shape for each in tensors]
-
-
-def _flat(values: Sequence[Any]) -> list[Any]:
-    return [each for value in values for each in (value if isinstance(value, list | tuple) else (value,))]
-
-
-def _tensors_in(values: Sequence[Any]) -> list[torch.Tensor]:
-    tensors = (each for each in _flat(values) if isinstance(each, torch.Tensor))
-    return [each for each in tensors if each.layout == torch.strided and not each.is_nested]
-
-
-def _side_by_side(traces: Sequence[Trace]) -> dict[int, tuple[_Operation, ...]]:
+def _side_by_side(traces: Sequence[Trace]) -> dict[int, tuple[Operation, ...]]:
     """By their numbers in the first run. Where the runs differ, as in a loop over the samples, there are none."""
 
-    def while_alike(runs: Iterable[Iterable[_Operation]]) -> list[tuple[_Operation, ...]]:
+    def while_alike(runs: Iterable[Iterable[Operation]]) -> list[tuple[Operation, ...]]:
         return list(takewhile(lambda row: len({each.name for each in row}) == 1, zip(*runs, strict=False)))
 
     start = while_alike(trace.operations for trace in traces)
     end = while_alike(reversed(trace.operations[len(start) :]) for trace in traces)
     return dict(enumerate(start)) | dict(enumerate(reversed(end), len(traces[0].operations) - len(end)))
-
-
-def has_a_silent_term(traces: Sequence[Trace], rows: Sequence[int], *, trusts_means: bool) -> bool:
-    """Whether a sum over the samples was zero in the first run. Any rule fits such a term."""
-    paired = _side_by_side(traces)
-
-    def is_over_samples(number: int, operation: _Operation) -> bool:
-        if number not in paired:
-            return operation.made[0].numel() == 1
-        whole, part, *_ = operations = paired[number]
-        if trusts_means and whole.name == "aten::mean" and _axes_of(rows, [each.given[0] for each in operations]):
-            return False
-        return whole.made == part.made and (whole.given != part.given or not all(map(all, whole.given)))
-
-    found = ((at, each) for at, each in enumerate(traces[0].operations) if each.has_a_zero is not False)
-    return any(is_over_samples(at, each) and each.has_a_zero for at, each in found)
-
-
-def mixing_of(traces: Sequence[Trace], rows: Sequence[int]) -> str:
-    """How one sample's result depends on other samples, or "". Each run has had so many `rows`."""
-    held: dict[Place | None, _Holds] = {}
-    for number, operations in _side_by_side(traces).items():
-        first, given = operations[0], list(zip(*(each.given for each in operations), strict=False))
-        if any({axis, axis + len(first.given[0])} & _axes_of(rows, given[0]) for axis in first.moved_axes):
-            return f"runs `{first.name.removeprefix('aten::')}` across the samples"
-        if len({len(each.made) for each in operations}) > 1:  # it takes the samples apart
-            continue
-        origins = zip(given, first.origins, strict=False)
-        inputs = {_Holds.ROWS if _axes_of(rows, shapes) else held.get(origin) for shapes, origin in origins}
-        if inputs >= set(_Holds):
-            return _USES_A_TOTAL
-        for at, shapes in enumerate(zip(*(each.made for each in operations), strict=True)):
-            if len(axes := _axes_of(rows, shapes)) > 1:
-                return "computes a value for each pair of samples"
-            if axes or (len(set(shapes)) > 1 and _Holds.ROWS in inputs):
-                if _Holds.A_TOTAL in inputs:
-                    return _USES_A_TOTAL
-                held[number, at] = _Holds.ROWS
-            elif inputs - {None} and shapes[0].numel():
-                held[number, at] = _Holds.A_TOTAL
-    return ""
-
-
-def _axes_of(rows: Sequence[int], shapes: Sequence[torch.Size]) -> set[int]:
-    """Those that grow with the rows from run to run."""
-    return {
-        axis
-        for axis, sizes in enumerate(zip(*shapes, strict=False))
-        if sizes[0] != sizes[1] and len({size / count for size, count in zip(sizes, rows, strict=True)}) == 1
-    }

@@ -17,7 +17,8 @@ from lightning_tune_dp._lightning.step.candidate import LOSS, SAMPLES, WEIGHT, C
 from lightning_tune_dp._lightning.step.gradients import Aside, all_parameters
 from lightning_tune_dp._lightning.step.parts import Parts
 from lightning_tune_dp._lightning.step.plan import Findings
-from lightning_tune_dp._lightning.step.rehearsal import calm, flow, graph, in_sequence, rules, trees
+from lightning_tune_dp._lightning.step.rehearsal import calm, graph, in_sequence, rules, trees
+from lightning_tune_dp._lightning.step.rehearsal.flow import UNTRIED_CHOICE, Flow
 from lightning_tune_dp._lightning.step.rehearsal.leaving_no_trace import (
     FEW,
     FailsTogether,
@@ -26,6 +27,7 @@ from lightning_tune_dp._lightning.step.rehearsal.leaving_no_trace import (
     undone,
 )
 from lightning_tune_dp._lightning.step.rehearsal.rules import MAX, MEAN, MIN, SAME, SUM, Rule
+from lightning_tune_dp._lightning.step.rehearsal.trace import Trace
 from lightning_tune_dp._lightning.step.rehearsal.trees import Path
 from lightning_tune_dp._ranks.failures import memory
 from lightning_tune_dp._ranks.internals import autograd_internals
@@ -45,7 +47,7 @@ class Passed(NamedTuple):
 class _Run(NamedTuple):
     outcome: Outcome
     noise: calm.Calm
-    trace: flow.Trace
+    trace: Trace
     nodes: int
     gradients: torch.Tensor | None
 
@@ -164,7 +166,7 @@ def _run_in_sequence(reach: Reach, run: Callable[[Piece], _Run], pieces: list[Pi
 
 def _run_one(setting: Setting, piece: Piece, *, is_whole: bool, is_traced: bool) -> _Run:
     parts, noise = setting.parts, calm.Calm()
-    trace = flow.Trace(is_whole=is_whole, is_trained=setting.candidate.is_training)
+    trace = Trace(is_whole=is_whole, is_trained=setting.candidate.is_training)
     failure = FailsTogether if is_whole else Inconclusive
     trained = [each for each in all_parameters(parts.trainer) if each.requires_grad]
     with ExitStack() as stack:
@@ -177,6 +179,7 @@ def _run_one(setting: Setting, piece: Piece, *, is_whole: bool, is_traced: bool)
             raise calm.CombinesRanksError
         if outcome.loss is None:
             return _Run(outcome, noise, trace, 0, None)
+        trace.end_with(outcome.loss)
         nodes, sketch = list(graph.nodes_of([outcome.loss])), None
         trace.has_gradient_hooks |= any(map(autograd_internals.runs_a_modules_hook, nodes))
         if setting.with_gradients:
@@ -224,14 +227,19 @@ def _in_private(parts: Parts, stage: str) -> Iterator[None]:
 # Judging
 
 
-def _check_flow(traces: list[flow.Trace], rows: list[int], of_the_loss: list[Rule]) -> None:
+def _check_flow(traces: list[Trace], rows: list[int], of_the_loss: list[Rule]) -> None:
     """A loss whose divisor is the user's `loss_weight` may well divide each sample's term by that total."""
     if traces[0].has_changed_a_gradient:
         raise Objection("a hook changes a gradient, and would see that of a part")
-    if of_the_loss != [(MEAN, WEIGHT)] and (mixing := flow.mixing_of(traces, rows)):
-        raise Objection(f"it {mixing}")
-    if flow.has_a_silent_term(traces, rows, trusts_means=(MEAN, SAMPLES) in of_the_loss):
+    flow = Flow(traces, rows)
+    if flow.mixing and of_the_loss != [(MEAN, WEIGHT)]:
+        raise Objection(f"it {flow.mixing}")
+    if flow.has_a_silent_term(trusts_means=(MEAN, SAMPLES) in of_the_loss):
         raise Inconclusive("one of its sums is zero for the samples that were tried, which shows nothing")
+    if flow.has_an_untried_choice():
+        raise Inconclusive(f"it {UNTRIED_CHOICE}")
+    if flow.has_an_untried_mask():
+        raise Inconclusive("one of its masks counts alike for all samples that were tried, which shows nothing")
 
 
 def _rules_for(outcomes: list[Outcome], tolerance: float) -> tuple[dict[Path, list[Rule]], dict[Path, list[float]]]:

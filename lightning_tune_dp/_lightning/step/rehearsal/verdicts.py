@@ -1,7 +1,6 @@
 """Holds a step's rehearsal in as much memory as there is, and gives all ranks the same plan from it."""
 
-import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -10,7 +9,8 @@ from lightning_tune_dp._lightning.data.pieces import Piece
 from lightning_tune_dp._lightning.step import shortage
 from lightning_tune_dp._lightning.step.candidate import Candidate, Task
 from lightning_tune_dp._lightning.step.parts import Parts
-from lightning_tune_dp._lightning.step.rehearsal import of_a_step, rules, trees
+from lightning_tune_dp._lightning.step.rehearsal import of_a_step
+from lightning_tune_dp._lightning.step.rehearsal.across_ranks import Losses
 from lightning_tune_dp._lightning.step.rehearsal.leaving_no_trace import (
     FEW,
     FailsTogether,
@@ -23,15 +23,6 @@ from lightning_tune_dp._lightning.step.rehearsal.leaving_no_trace import (
 )
 from lightning_tune_dp._lightning.step.rehearsal.of_a_step import Passed
 from lightning_tune_dp._lightning.step.team import Team
-from lightning_tune_dp._ranks.failures import memory
-from lightning_tune_dp._ranks.internals import torch_internals
-from lightning_tune_dp._ranks.transport.digests import digest
-
-RANKS_DIFFER = "the ranks get different losses for the same samples"
-_CAUSES = (
-    "The usual causes are the order of a set of strings in `setup`, which `sorted` mends, and an attribute that a hook "
-    "changes under `is_global_zero`."
-)
 
 
 class Rehearsal:
@@ -41,8 +32,7 @@ class Rehearsal:
         self._collated: list[Piece] | None = None
         self._known: Objection | None = None
         """One that all ranks have heard of."""
-        self._samples, self._losses = dict[int, bytes](), dict[int, float]()
-        """By their number: a digest of the few samples that were tried, and their loss."""
+        self._losses = Losses(parts, candidate.reach)
 
     def collate(self) -> bool:
         """Every rank calls this. The part of the rehearsal that must come before any piece is collated."""
@@ -56,7 +46,7 @@ class Rehearsal:
         """Every rank calls this. If it `is_thorough`, many samples follow the few."""
         many = many_rows(self._batch.samples, at_a_time, 1 if self._parts.sharded else 4)
         if self._agree(self._verdict(self._few_samples, task, piece_size)) and is_thorough and many:
-            self._agree(self._verdict(self._if_it_fits, task, many))
+            self._agree(self._verdict(self._look_again, task, many))
 
     def _verdict(self, rehearse: Callable[..., Passed | None], *args: Any) -> Passed | Objection | None:
         try:
@@ -67,19 +57,14 @@ class Rehearsal:
     def _few_samples(self, task: Task, piece_size: int | None) -> Passed:
         passed = self._where_it_fits(task, piece_size)
         if passed.has_untried_hooks and not self._parts.needs_every_rank:  # FSDP has such hooks of its own
-            self._if_it_fits(task, rows_for_hooks(self._batch.samples, piece_size), with_gradients=True)
+            self._look_again(task, rows_for_hooks(self._batch.samples, piece_size), with_gradients=True)
         return passed
 
-    def _if_it_fits(self, task: Task, rows: int, *, with_gradients: bool = False) -> Passed | None:
+    def _look_again(self, task: Task, rows: int, *, with_gradients: bool = False) -> Passed | None:
         try:
-            return self._once_awake(task, rows, with_gradients)
+            return shortage.if_it_fits(self._parts, self._once_awake, task, rows, with_gradients)
         except FailsTogether:  # as with a buffer that is made for one piece
             return None
-        except Exception as error:
-            if not memory.ran_out(error) or self._parts.needs_every_rank:
-                raise
-        shortage.free_memory(self._parts)
-        return None
 
     def _pieces(self, rows: int) -> list[Piece]:
         made, self._collated = self._collated or self._batch.to_try(spans_to_try(rows)), None
@@ -88,19 +73,15 @@ class Rehearsal:
         if isinstance(made, str):
             raise Objection(made)
         if rows <= FEW:
-            self._samples[rows] = digest(trees.tensors(made[0].batch))
+            self._losses.note_samples(made[0])
         return made
 
     def _where_it_fits(self, task: Task, piece_size: int | None) -> Passed:
         parts = self._parts
         *earlier, last = tries(self._batch.samples, piece_size)[: 1 if parts.needs_every_rank else None]
         for rows, with_gradients in earlier:
-            try:
-                return self._once_awake(task, rows, with_gradients)
-            except Exception as error:
-                if not memory.ran_out(error):
-                    raise
-            shortage.free_memory(parts)
+            if passed := shortage.if_it_fits(parts, self._once_awake, task, rows, with_gradients):
+                return passed
         if parts.needs_every_rank:
             parts.no_way_out = shortage.no_rehearsal(last[0], keeps_activations=last[1] and self._candidate.is_training)
         else:
@@ -110,7 +91,7 @@ class Rehearsal:
     def _once_awake(self, task: Task, rows: int, with_gradients: bool) -> Passed:
         """A long list comes into sight only when a step touches it, and that step is not seen to append to it."""
         candidate = self._candidate
-        setting = of_a_step.Setting(self._parts, candidate, task, with_gradients, self._together, self._losses)
+        setting = of_a_step.Setting(self._parts, candidate, task, with_gradients, self._together, self._losses.own)
         while True:
             awake = len(candidate.reach.woken)
             try:
@@ -140,11 +121,11 @@ class Rehearsal:
 
     def _agree(self, own: Passed | Objection | None) -> bool:
         plan, self._parts.no_way_out = self._plan, ""
-        told = self._team.gather((own, self._tried(), self._batch.has_drawn), "a rehearsal")
+        told = self._team.gather((own, self._losses.message(), self._batch.has_drawn), "a rehearsal")
         everyone, tried, have_drawn = zip(*told, strict=True)
         objections = [each for each in everyone if isinstance(each, Objection)]
-        if self._do_losses_differ(tried, is_without_noise=not (objections or any(have_drawn))):
-            self._leave_it_to_rank_0()
+        if self._losses.differ(tried, is_without_noise=not (objections or any(have_drawn))):
+            self._losses.leave_it_to_rank_0(plan)
         elif objections:
             if certain := [each for each in objections if not isinstance(each, Inconclusive)]:
                 plan.give_up(str(certain[0]))
@@ -153,34 +134,6 @@ class Rehearsal:
         elif passed := [each for each in everyone if isinstance(each, Passed)]:
             self._take_in(passed[0])
         return not (objections or plan.is_settled)
-
-    def _tried(self) -> dict[int, tuple[bytes, float]]:
-        return {rows: (each, self._losses[rows]) for rows, each in self._samples.items() if rows in self._losses}
-
-    def _do_losses_differ(self, tried: Sequence[dict[int, tuple[bytes, float]]], *, is_without_noise: bool) -> bool:
-        """If loading `is_without_noise`, the ranks should have had the same samples too."""
-        trainer: Any = self._parts.trainer
-        if trainer.strategy.lets_weights_differ or torch_internals.ignored_by_ddp(trainer.lightning_module):
-            return False
-        if (rows := max(set(tried[0]).intersection(*tried), default=None)) is None:
-            return False
-        samples, losses = zip(*(theirs[rows] for theirs in tried), strict=True)
-        tolerance = 10 * rules.tolerance_for(self._candidate.reach.parameters.values())
-        finite = list(filter(math.isfinite, losses))
-        are_close = all(math.isclose(each, finite[0], rel_tol=tolerance, abs_tol=tolerance / 1000) for each in finite)
-        return not are_close and (is_without_noise or len(set(samples)) == 1)
-
-    def _leave_it_to_rank_0(self) -> None:
-        if self._parts.needs_every_rank:
-            raise RuntimeError(f"A sharded model cannot be trained, since {RANKS_DIFFER}. {_CAUSES}")
-        so_far = "The steps since the last rehearsal may have mixed their values. " * bool(self._plan.signatures)
-        self._plan.give_up(RANKS_DIFFER)
-        self._plan.ranks_differ = True
-        self._parts.notices.warn(
-            "nothing",
-            f"Every rank runs the whole training step, and only rank 0 counts, since {RANKS_DIFFER}. That is no "
-            f"faster than on one device. {so_far}{_CAUSES}",
-        )
 
     def _take_in(self, passed: Passed) -> None:
         """A rule counts only if it has fitted every time."""

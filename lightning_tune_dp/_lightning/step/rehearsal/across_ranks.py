@@ -1,0 +1,58 @@
+"""All ranks rehearse the same samples. If their losses differ, they hold different values, and only rank 0's count."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from lightning_tune_dp._lightning.data.pieces import Piece
+from lightning_tune_dp._lightning.effects.reach import Reach
+from lightning_tune_dp._lightning.step.parts import Parts
+from lightning_tune_dp._lightning.step.plan import Plan
+from lightning_tune_dp._lightning.step.rehearsal import rules, trees
+from lightning_tune_dp._ranks.internals import torch_internals
+from lightning_tune_dp._ranks.transport.digests import digest
+
+_RANKS_DIFFER = "the ranks get different losses for the same samples"
+_CAUSES = (
+    "The usual causes are the order of a set of strings in `setup`, which `sorted` mends, and an attribute that a hook "
+    "changes under `is_global_zero`."
+)
+Message = dict[int, tuple[bytes, float]]
+"""By their number: a digest of the few samples that were tried, and their loss."""
+
+
+class Losses:
+    def __init__(self, parts: Parts, reach: Reach) -> None:
+        self.own: dict[int, float] = {}
+        self._parts, self._reach, self._samples = parts, reach, dict[int, bytes]()
+
+    def note_samples(self, piece: Piece) -> None:
+        self._samples[piece.samples] = digest(trees.tensors(piece.batch))
+
+    def message(self) -> Message:
+        return {rows: (each, self.own[rows]) for rows, each in self._samples.items() if rows in self.own}
+
+    def differ(self, everyone: Sequence[Message], *, is_without_noise: bool) -> bool:
+        """If loading `is_without_noise`, the ranks should have had the same samples too."""
+        trainer: Any = self._parts.trainer
+        if trainer.strategy.lets_weights_differ or torch_internals.ignored_by_ddp(trainer.lightning_module):
+            return False
+        if (rows := max(set(everyone[0]).intersection(*everyone), default=None)) is None:
+            return False
+        samples, losses = zip(*(theirs[rows] for theirs in everyone), strict=True)
+        tolerance = 10 * rules.tolerance_for(self._reach.parameters.values())
+        finite = list(filter(math.isfinite, losses))
+        are_close = all(math.isclose(each, finite[0], rel_tol=tolerance, abs_tol=tolerance / 1000) for each in finite)
+        return not are_close and (is_without_noise or len(set(samples)) == 1)
+
+    def leave_it_to_rank_0(self, plan: Plan) -> None:
+        if self._parts.needs_every_rank:
+            raise RuntimeError(f"A sharded model cannot be trained, since {_RANKS_DIFFER}. {_CAUSES}")
+        so_far = "The steps since the last rehearsal may have mixed their values. " * bool(plan.signatures)
+        plan.give_up(_RANKS_DIFFER)
+        self._parts.note_that_ranks_differ(plan)
+        self._parts.notices.warn(
+            "nothing",
+            f"Every rank runs the whole training step, and only rank 0 counts, since {_RANKS_DIFFER}. That is no "
+            f"faster than on one device. {so_far}{_CAUSES}",
+        )

@@ -1,0 +1,158 @@
+"""The operations of one forward pass of a rehearsal, with their shapes and with which fed which."""
+
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from contextvars import ContextVar
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakIdKeyDictionary
+
+from lightning_tune_dp._ranks.internals import autograd_internals as internals
+from lightning_tune_dp._ranks.process.ownership import is_installed
+from lightning_tune_dp._ranks.transport.digests import digest
+
+READ = "a read"
+"""The name of each operation by which the user's own code takes a tensor's value into Python."""
+_READS = ("aten::_local_scalar_dense", "aten::equal", "aten::allclose")
+_UNDISPATCHED_READS = (torch.Tensor.tolist, torch.Tensor.numpy)
+_SELECTIONS = ("aten::index", "aten::masked_select", "aten::nonzero")
+_ALONG_AN_AXIS = {
+    f"aten::{name}": 1 for name in ("cumsum", "cumprod", "logcumsumexp", "flip", "_softmax", "_log_softmax")
+}
+_ALONG_AN_AXIS["aten::roll"] = 2
+"""They keep the shape and mix the entries. Each has the place of the argument that names its axes."""
+_ADD_UP = ("aten::sum", "aten::mean", "aten::mv", "aten::index_add", "aten::scatter_add", "aten::scatter_reduce")
+_current: ContextVar["Trace | None"] = ContextVar("trace", default=None)
+
+Place = tuple[int, int]
+"""The number of an operation, and that of one of its results."""
+
+
+@contextmanager
+def into(trace: "Trace | None") -> Iterator[None]:
+    """None is for code whose look at all samples is made right in another way."""
+    token = _current.set(trace)
+    try:
+        with _Callers(trace) if trace else nullcontext():
+            yield
+    finally:
+        _current.reset(token)
+
+
+def note(name: str, args: Sequence[Any], result: Any) -> None:
+    if trace := _current.get():
+        trace.add(name, args, result)
+
+
+class Operation(NamedTuple):
+    name: str
+    given: list[torch.Size]
+    made: list[torch.Size]
+    number: Any
+    """What its last operand has decided: a value that is read, a divisor, or how many entries a mask has chosen."""
+    origins: Sequence[Place | None] = ()
+    moved_axes: Sequence[int] = ()
+    has_a_zero: torch.Tensor | bool = False
+    is_learned: bool = False
+    """Whether its result depends on a parameter."""
+
+
+class Trace:
+    """It keeps no activation alive."""
+
+    def __init__(self, *, is_whole: bool, is_trained: bool = True) -> None:
+        """Of a run on a part of the samples, only the names, the shapes and the numbers are needed."""
+        self.operations: list[Operation] = []
+        self.has_gradient_hooks = False
+        self.has_changed_a_gradient = False
+        """By a hook in the backward pass. A clamp would act on other values in a part than in the batch."""
+        self.loss: Place | None = None
+        self.is_called_by_the_user = False
+        self._is_whole, self._is_trained, self._origins = is_whole, is_trained, WeakIdKeyDictionary()
+
+    def end_with(self, loss: torch.Tensor) -> None:
+        self.loss = self._origins.get(loss)
+
+    def add(self, name: str, args: Sequence[Any], result: Any) -> None:
+        takes_only_the_form = name.endswith("_like") or name.startswith("aten::new_")
+        given, made = [] if takes_only_the_form else _tensors_in(args), _tensors_in([result])
+        name = READ if name in _READS and self.is_called_by_the_user else name
+        operation = Operation(name, _shapes_of(given), _shapes_of(made), _number_of(name, given, result))
+        self.operations.append(self._in_detail(operation, args, given, made) if self._is_whole else operation)
+
+    def _in_detail(
+        self, operation: Operation, args: Sequence[Any], given: list[torch.Tensor], made: list[torch.Tensor]
+    ) -> Operation:
+        for hooks in filter(None, map(internals.hooks_of_an_activation, given)):
+            self.has_gradient_hooks = True
+            hooks |= {key: partial(self._run_hook, hook) for key, hook in hooks.items()}
+        name, origins = operation.name, list(map(self._origins.get, given))
+        axes = _flat(args[at : at + 1]) if given and (at := _ALONG_AN_AXIS.get(name)) else []
+        has_a_zero = bool(given and made) and self._may_be_a_term(name, given, made[0]) and ~made[0].all()
+        is_learned = any(isinstance(each, torch.nn.Parameter) for each in given) or any(map(self.is_learned, origins))
+        for number, each in enumerate(made):
+            self._origins[each] = len(self.operations), number
+        return Operation(*operation[:4], origins, axes, has_a_zero, is_learned)
+
+    def is_learned(self, origin: Place | None) -> bool:
+        return origin is not None and self.operations[origin[0]].is_learned
+
+    def _run_hook(self, hook: Callable[[Any], Any], gradient: Any) -> Any:
+        result = hook(gradient)
+        self.has_changed_a_gradient |= result is not None and result is not gradient
+        return result
+
+    def _may_be_a_term(self, name: str, given: list[torch.Tensor], made: torch.Tensor) -> bool:
+        """In training only the loss counts, or an accuracy of zero would."""
+        if type(made) is not torch.Tensor:  # reading a sharded one would be a collective
+            return False
+        if not made.is_floating_point() or (self._is_trained and not any(each.requires_grad for each in given)):
+            return False
+        return given[0].numel() != 1 if made.numel() == 1 else name.startswith(_ADD_UP)
+
+
+class _Callers(TorchFunctionMode):
+    """Libraries read values to check their arguments or to choose a kernel, and so does `one_hot` without a frame."""
+
+    def __init__(self, trace: Trace) -> None:
+        super().__init__()
+        self._trace = trace
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        trace, caller = self._trace, inspect.currentframe().f_back  # type: ignore[union-attr]
+        is_the_users = caller is not None and not is_installed(caller.f_code.co_filename)
+        trace.is_called_by_the_user = is_the_users and function is not torch.nn.functional.one_hot
+        try:
+            result = function(*args, **kwargs or {})
+        finally:
+            trace.is_called_by_the_user = False
+        if is_the_users and function in _UNDISPATCHED_READS:
+            note(READ, args, digest(result) if args[0].ndim else np.asarray(result).item())
+        return result
+
+
+def _number_of(name: str, given: list[torch.Tensor], result: Any) -> Any:
+    if name == READ:
+        return result
+    if name in _SELECTIONS and given and (given[-1].dtype == torch.bool or name == "aten::nonzero"):
+        return result.numel()
+    is_by_a_tensor = name in ("aten::div", "aten::div_") and len(given) == 2 and type(given[1]) is torch.Tensor
+    return given[1] if is_by_a_tensor and given[1].numel() == 1 and not given[1].requires_grad else None
+
+
+def _shapes_of(tensors: list[torch.Tensor]) -> list[torch.Size]:
+    return [each.shape for each in tensors]
+
+
+def _flat(values: Sequence[Any]) -> list[Any]:
+    return [each for value in values for each in (value if isinstance(value, list | tuple) else (value,))]
+
+
+def _tensors_in(values: Sequence[Any]) -> list[torch.Tensor]:
+    tensors = (each for each in _flat(values) if isinstance(each, torch.Tensor))
+    return [each for each in tensors if each.layout == torch.strided and not each.is_nested]
