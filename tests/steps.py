@@ -68,6 +68,11 @@ def rarely_masked(logits, labels, batch):
     return each_loss(logits, labels)[batch[2] % 64 // 3 != 15].mean()
 
 
+def rarely_left_out(logits, labels, batch):
+    chosen = [at for at, row in enumerate(batch[2].tolist()) if row % 64 // 3 != 15]
+    return each_loss(logits, labels)[chosen].mean()
+
+
 def two_divisors(logits, labels, batch):
     return rarely_ignored(logits, labels, batch) + logits.square().mean()
 
@@ -84,6 +89,7 @@ with_loss(
 with_loss("Masked", STEP, masked)
 with_loss("RarelyIgnored", STEP, rarely_ignored)
 with_loss("RarelyMasked", STEP, rarely_masked)
+with_loss("RarelyLeftOut", STEP, rarely_left_out)
 with_loss("TwoDivisors", CALLS, two_divisors)
 with_loss("Root", CALLS, lambda logits, labels, _: each_loss(logits, labels).mean().sqrt())
 with_loss("Dice", CALLS, dice)

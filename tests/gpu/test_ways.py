@@ -6,8 +6,8 @@ import pytest
 from torch import nn
 
 from tests.gpu.ranks import on_cards
+from tests.integration import test_hidden_differences as hidden
 from tests.integration.test_any_step import Normalized, NormalizedDice, training
-from tests.integration.test_hidden_differences import TERMS, with_term
 from tests.integration.test_new_metrics import DATA, InTheHooks, Manual
 from tests.models import loader
 from tests.one_device import assert_one_answer, fitting
@@ -19,8 +19,12 @@ CASES = {
     name: STEPS[name][:2]
     for name in ("RarelyIgnored", "Masked", "Bookkeeping", "LateCentre", "Adversarial", "FixedBatchSize")
 }
+CASES |= {name: STEPS[name][:2] for name in ("RarelyMasked", "RarelyLeftOut")}
 CASES |= {"BatchNorm": (Normalized, STEP), "BatchNorm in a call": (NormalizedDice, CALLS)}
-CASES |= {name: (with_term(TERMS[name]), CALLS) for name in ("a rare class's mean", "a mask by its mean")}
+CASES |= {
+    name: (hidden.with_term(hidden.TERMS[name]), CALLS)
+    for name in ("a rare class's mean", "a mask by its mean", "a scale that a branch chooses")
+}
 
 
 def assert_exact_on_cards(mixin, way, size=None, tolerance=1e-7, because="", **options):
@@ -31,6 +35,12 @@ def assert_exact_on_cards(mixin, way, size=None, tolerance=1e-7, because="", **o
 @pytest.mark.parametrize("name", CASES)
 def test_a_step(name):
     assert_exact_on_cards(*CASES[name])
+
+
+@pytest.mark.parametrize("mixin", [hidden.LogsItsLossInBits, hidden.LogsUnderTheMaskOfItsLoss])
+def test_a_logged_mean_whose_divisor_stays_on_the_card(mixin):
+    program = hidden.training(mixin, accelerator="gpu", devices=1, max_epochs=1)
+    assert_one_answer(program, tolerance=1e-6, strategy=on_cards)
 
 
 def test_divided_calls_save_work():

@@ -1,5 +1,6 @@
 """Programs whose first samples agree in parts and together, though later ones do not."""
 
+import math
 from types import SimpleNamespace
 
 import lightning.pytorch as pl
@@ -106,6 +107,7 @@ def test_a_term_that_shows_only_later(name, size):
 MEANS_UNDER_A_MASK = {
     "a quotient": lambda errors, is_known: (errors * is_known).sum() / is_known.sum(),
     "a selection": lambda errors, is_known: errors[is_known].mean(),
+    "ignored targets": lambda errors, is_known: functional.nll_loss(errors[:, None], -100 * ~is_known),
     "Python numbers": lambda errors, is_known: (errors * is_known).sum().item() / is_known.sum().item(),
 }
 
@@ -118,6 +120,25 @@ def test_a_logged_mean_under_a_mask_that_is_mostly_true(name):
             return super().criterion(logits, labels, batch)
 
     assert_exact(training(Model), CALLS, because="masks")
+
+
+class LogsItsLossInBits(Classifier):
+    def criterion(self, logits, labels, batch):
+        loss = super().criterion(logits, labels.masked_fill(batch[2] == 43, -100), batch)
+        self.log("bits", loss / math.log(2), on_epoch=True)
+        return loss
+
+
+class LogsUnderTheMaskOfItsLoss(Classifier):
+    def criterion(self, logits, labels, batch):
+        logits, labels = logits[batch[2] != 43], labels[batch[2] != 43]
+        self.log("first", logits[:, 0].mean(), on_epoch=True)
+        return super().criterion(logits, labels, batch)
+
+
+@pytest.mark.parametrize("mixin", [LogsItsLossInBits, LogsUnderTheMaskOfItsLoss])
+def test_a_logged_mean_with_the_divisor_of_the_loss(mixin):
+    assert_one_answer(training(mixin))
 
 
 def test_a_layer_that_chooses_by_all_of_its_rows():

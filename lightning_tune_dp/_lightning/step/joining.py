@@ -117,8 +117,10 @@ class Joining:
 
     def _agree(self, fits: list[Rule], column: Sequence[Any]) -> bool:
         """As far as the host can tell."""
-        if isinstance(column[0], Form) or (len(fits) == 1 and SAME not in fits):
+        if len(fits) == 1 and SAME not in fits:
             return True
+        if isinstance(column[0], Form):
+            return _are_in_proportion([self._columns.get(divisor, ()) for kind, divisor in fits if kind == MEAN])
         results = list(column) if SAME in fits else []
         for rule in fits:
             weights = self._columns.get(rule[1], ()) if rule[0] == MEAN else [None]
@@ -149,6 +151,16 @@ class Joining:
         is_a_mean = LOSS in joined and self.rule_of_the_loss[0] == MEAN
         divisor = rules.join(rules.SUM, self._columns[self.rule_of_the_loss[1]]) if is_a_mean else None
         return trees.with_leaves(self._example, joined), divisor
+
+
+def _are_in_proportion(divisors: list[Sequence[Any]]) -> bool:
+    """Those that are on the host. Then the means by them are equal, whatever the values."""
+    known = [each for each in divisors if each and not isinstance(each[0], Form)]
+    return all(
+        math.isclose(one * sum(each), other * sum(known[0]), rel_tol=1e-7)
+        for each in known[1:]
+        for one, other in zip(known[0], each, strict=True)
+    )
 
 
 def _travels(leaf: Any, fits: list[Rule]) -> bool:

@@ -10,7 +10,7 @@ from itertools import takewhile
 
 import torch
 
-from lightning_tune_dp._lightning.step.rehearsal.trace import READ, Operation, Place, Trace
+from lightning_tune_dp._lightning.step.rehearsal.trace import CROSS_ENTROPY, READ, Operation, Place, Trace
 
 UNTRIED_CHOICE = "reads a total over all samples into Python, as in `if x.max() > 1`, and may choose by it"
 _USES_A_TOTAL = "computes a sample's values from a total over all samples"
@@ -21,6 +21,12 @@ class _Holds(enum.Enum):
     ROWS = enum.auto()
     A_TOTAL = enum.auto()
     A_SAMPLE = enum.auto()
+
+
+class Mask(enum.Enum):
+    OUT_OF_SIGHT = enum.auto()
+    IN_A_DIVISOR = enum.auto()
+    """One of the loss or of an evaluation. Each step that reads those shows when the mask begins to count."""
 
 
 class Flow:
@@ -88,20 +94,20 @@ class Flow:
             if operations[0].name == READ
         )
 
-    def has_an_untried_mask(self) -> bool:
-        """Whether a count that only the data decides has gone with the samples, and so passes for their number.
-
-        The loss's divisors are read in each step, and so are all those of an evaluation, which has no loss.
-        """
-        behind_the_loss = self._behind_the_loss()
+    def untried_masks(self) -> set[Mask]:
+        """Counts that only the data decides, and that have gone with the samples, and so pass for their number."""
+        behind_the_loss, found = self._behind_the_loss(), set()
         for number, operations in self._deciding():
             first, counts = operations[0], [each.number for each in operations]
-            is_watched = first.name != READ and (number in behind_the_loss or self._whole.loss is None)
             is_a_count = all(isinstance(each, int | float | torch.Tensor) for each in counts)
             is_of_the_data = is_a_count and not self._whole.is_learned(first.origins[-1])
-            if is_of_the_data and not is_watched and self._goes_with_the_rows(list(map(float, counts))):
-                return True
-        return False
+            if not (is_of_the_data and self._goes_with_the_rows(list(map(float, counts)))):
+                continue
+            if first.name == READ or (self._whole.loss is not None and number not in behind_the_loss):
+                found.add(Mask.OUT_OF_SIGHT)
+            elif not first.name.startswith(CROSS_ENTROPY):
+                found.add(Mask.IN_A_DIVISOR)
+        return found
 
     def _deciding(self) -> Iterator[tuple[int, tuple[Operation, ...]]]:
         """Those with a number that all samples have a part in."""

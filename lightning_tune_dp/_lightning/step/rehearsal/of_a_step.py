@@ -18,7 +18,7 @@ from lightning_tune_dp._lightning.step.gradients import Aside, all_parameters
 from lightning_tune_dp._lightning.step.parts import Parts
 from lightning_tune_dp._lightning.step.plan import Findings
 from lightning_tune_dp._lightning.step.rehearsal import calm, graph, in_sequence, rules, trees
-from lightning_tune_dp._lightning.step.rehearsal.flow import UNTRIED_CHOICE, Flow
+from lightning_tune_dp._lightning.step.rehearsal.flow import UNTRIED_CHOICE, Flow, Mask
 from lightning_tune_dp._lightning.step.rehearsal.leaving_no_trace import (
     FEW,
     FailsTogether,
@@ -93,12 +93,12 @@ def rehearse(setting: Setting, pieces: list[Piece]) -> Passed:
         weighted: list[Any] = [run.gradients * factor for run, factor in zip(rest, factors, strict=True)]  # type: ignore[operator]
         if not graph.adds_up(whole.gradients, weighted, tolerance):
             raise Objection("the gradients are not a mean over samples")
-    _check_flow([run.trace for run in runs], [piece.samples for piece in pieces], found.get(LOSS, []))
+    masks = _check_flow([run.trace for run in runs], [piece.samples for piece in pieces], found.get(LOSS, []))
     divisor = sum(divisors.get(found[LOSS][0][1], [1])) if candidate.is_training else 1
     findings: Findings = {
         "rules": found,
         "divisor_for_a_sample": divisor / pieces[0].samples,
-        "must_read": _must_be_read(whole.outcome, found),
+        "must_read": bool(masks) or _must_be_read(whole.outcome, found),
         "graph_has_one_size": len({run.nodes for run in runs}) == 1,
     }
     has_untried_hooks = whole.trace.has_gradient_hooks and not setting.with_gradients
@@ -227,8 +227,8 @@ def _in_private(parts: Parts, stage: str) -> Iterator[None]:
 # Judging
 
 
-def _check_flow(traces: list[Trace], rows: list[int], of_the_loss: list[Rule]) -> None:
-    """A loss whose divisor is the user's `loss_weight` may well divide each sample's term by that total."""
+def _check_flow(traces: list[Trace], rows: list[int], of_the_loss: list[Rule]) -> set[Mask]:
+    """Returns the untried masks. With the user's `loss_weight`, a loss may divide each sample's term by that total."""
     if traces[0].has_changed_a_gradient:
         raise Objection("a hook changes a gradient, and would see that of a part")
     flow = Flow(traces, rows)
@@ -238,8 +238,9 @@ def _check_flow(traces: list[Trace], rows: list[int], of_the_loss: list[Rule]) -
         raise Inconclusive("one of its sums is zero for the samples that were tried, which shows nothing")
     if flow.has_an_untried_choice():
         raise Inconclusive(f"it {UNTRIED_CHOICE}")
-    if flow.has_an_untried_mask():
+    if Mask.OUT_OF_SIGHT in (masks := flow.untried_masks()):
         raise Inconclusive("one of its masks counts alike for all samples that were tried, which shows nothing")
+    return masks
 
 
 def _rules_for(outcomes: list[Outcome], tolerance: float) -> tuple[dict[Path, list[Rule]], dict[Path, list[float]]]:
@@ -256,7 +257,7 @@ def _rules_for(outcomes: list[Outcome], tolerance: float) -> tuple[dict[Path, li
     if LOSS in found:
         found[LOSS] = _for_the_loss(found[LOSS], outcomes[0].head)
         for path in found:
-            if path[0] not in ("divisors", "fixed") and all(_is_the_loss(each.get(path), each[LOSS]) for each in flat):
+            if path[0] not in ("divisors", "fixed") and _is_a_multiple_of_the_loss(path, flat):
                 found[path] = found[LOSS]
     for path in sorted(found, key=lambda path: path != LOSS):
         if not found[path] and path[0] not in ("shapes", "weight"):
@@ -303,8 +304,16 @@ def _for_the_loss(fits: list[Rule], head: graph.Head) -> list[Rule]:
     return [rule for rule in fits if rule[0] == MEAN or rule == SUM]
 
 
-def _is_the_loss(value: Any, loss: torch.Tensor) -> bool:
-    return rules.is_a_number(value) and float(value) == float(loss)
+def _is_a_multiple_of_the_loss(path: Path, runs: list[dict[Path, Any]]) -> bool:
+    """Such as the loss in bits."""
+    if not all(rules.is_a_number(each.get(path)) for each in runs):
+        return False
+    values, losses = ([float(each[at]) for each in runs] for at in (path, LOSS))
+    factor = values[0] / losses[0] if losses[0] else 1
+    is_in_proportion = (
+        math.isclose(value, factor * loss, rel_tol=1e-6) for value, loss in zip(values, losses, strict=True)
+    )
+    return factor != 0 and all(is_in_proportion)
 
 
 def _must_be_read(outcome: Outcome, found: dict[Path, list[Rule]]) -> bool:

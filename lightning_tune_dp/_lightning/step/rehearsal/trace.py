@@ -18,6 +18,7 @@ from lightning_tune_dp._ranks.transport.digests import digest
 
 READ = "a read"
 """The name of each operation by which the user's own code takes a tensor's value into Python."""
+CROSS_ENTROPY, _AS_A_MEAN = "aten::nll_loss", 1
 _READS = ("aten::_local_scalar_dense", "aten::equal", "aten::allclose")
 _UNDISPATCHED_READS = (torch.Tensor.tolist, torch.Tensor.numpy)
 _SELECTIONS = ("aten::index", "aten::masked_select", "aten::nonzero")
@@ -82,7 +83,7 @@ class Trace:
         takes_only_the_form = name.endswith("_like") or name.startswith("aten::new_")
         given, made = [] if takes_only_the_form else _tensors_in(args), _tensors_in([result])
         name = READ if name in _READS and self.is_called_by_the_user else name
-        operation = Operation(name, _shapes_of(given), _shapes_of(made), _number_of(name, given, result))
+        operation = Operation(name, _shapes_of(given), _shapes_of(made), _number_of(name, args, given, result))
         self.operations.append(self._in_detail(operation, args, given, made) if self._is_whole else operation)
 
     def _in_detail(
@@ -136,9 +137,11 @@ class _Callers(TorchFunctionMode):
         return result
 
 
-def _number_of(name: str, given: list[torch.Tensor], result: Any) -> Any:
+def _number_of(name: str, args: Sequence[Any], given: list[torch.Tensor], result: Any) -> Any:
     if name == READ:
         return result
+    if name.startswith(CROSS_ENTROPY) and args[3] == _AS_A_MEAN:
+        return result[1]
     if name in _SELECTIONS and given and (given[-1].dtype == torch.bool or name == "aten::nonzero"):
         return result.numel()
     is_by_a_tensor = name in ("aten::div", "aten::div_") and len(given) == 2 and type(given[1]) is torch.Tensor

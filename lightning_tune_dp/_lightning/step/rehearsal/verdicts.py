@@ -32,6 +32,8 @@ class Rehearsal:
         self._collated: list[Piece] | None = None
         self._known: Objection | None = None
         """One that all ranks have heard of."""
+        self._must_read = False
+        """A second look, at many samples, has no trace to tell that from."""
         self._losses = Losses(parts, candidate.reach)
 
     def collate(self) -> bool:
@@ -138,6 +140,7 @@ class Rehearsal:
     def _take_in(self, passed: Passed) -> None:
         """A rule counts only if it has fitted every time."""
         plan, findings = self._plan, passed.findings
+        findings["must_read"] = self._must_read = self._must_read or findings["must_read"]
         if (earlier := plan.findings.get(passed.shape)) is not None:
             for path, fits in earlier["rules"].items():
                 kept = findings["rules"][path] = [rule for rule in findings["rules"].get(path, fits) if rule in fits]
