@@ -8,6 +8,8 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 QUIET = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False, "enable_checkpointing": False}
+ACCELERATOR = os.environ.get("TEST_ACCELERATOR", "cpu")
+"""On a card values are joined without being read, which is other code. `make test-steps-on-cards` sets this."""
 CAN_SHARD = hasattr(torch.cpu.Stream, "record_event")
 """Older releases of torch shard over GPUs only."""
 
@@ -70,7 +72,7 @@ def trainer_for(pl, ranks, *, split=False, strategy=None, **options):
     from lightning_tune_dp import TuneDDPStrategy
 
     strategy = "auto" if ranks is None else strategy or TuneDDPStrategy(split_batches=split)
-    defaults = {"accelerator": "cpu", "devices": ranks or 1, "max_epochs": 3}
+    defaults = {"accelerator": ACCELERATOR, "devices": ranks or 1, "max_epochs": 3}
     return pl.Trainer(strategy=strategy, **QUIET | defaults | options)
 
 

@@ -39,6 +39,11 @@ class Light(Regression):
         return super().training_step(batch, batch_idx)
 
 
+class NoisyInValidation(nn.Module):
+    def forward(self, x):
+        return x if self.training else x + torch.randn_like(x)
+
+
 class Until(pl.Callback):
     def __init__(self, condition):
         self.condition = condition

@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, default_collate
 from lightning_tune_dp import TuneDDPStrategy, TuneFSDPStrategy
 from lightning_tune_dp._lightning.step.rehearsal import verdicts
 from tests import steps
-from tests.models import Regression, build, loader, rows, trainer_for
+from tests.models import ACCELERATOR, Regression, build, loader, rows, trainer_for
 from tests.one_device import assert_one_answer, evaluating, fitting, in_pieces, needs_sharding, run
 from tests.steps import STEPS, Classifier, dense
 from tests.ways import CALLS, NOTHING, STEP, assert_exact
@@ -150,6 +150,7 @@ def test_low_precision(name, way, precision):
     assert_exact(training(Model, precision=precision), way, 2, in_pieces(4), tolerance=2e-2)
 
 
+@pytest.mark.skipif(ACCELERATOR == "gpu", reason="the compiler cannot trace simulated cards")
 @pytest.mark.parametrize(("mixin", "way"), [(Normalized, STEP), (NormalizedDice, CALLS)])
 def test_a_compiled_network(mixin, way):
     class Model(mixin):

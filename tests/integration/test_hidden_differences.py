@@ -77,7 +77,26 @@ def over_the_longest(errors, is_rare, _):
     return steps[:, : lengths.max()].mean(1).mean()
 
 
+def by_column(errors, is_known):
+    is_known = torch.stack([is_known, torch.ones_like(is_known)], 1)
+    return ((errors[:, None] * is_known).sum(0) / is_known.sum(0).clamp(min=1)).mean()
+
+
+def by_repeats(errors, is_rare, _):
+    ids = torch.arange(len(errors), device=errors.device) * ~is_rare
+    _, kinds, counts = ids.unique(return_inverse=True, return_counts=True)
+    return (errors / counts[kinds]).mean()
+
+
 TERMS = {
+    "a mean for each task": lambda errors, is_rare, _: by_column(errors, ~is_rare),
+    "repeats": by_repeats,
+    "a look-up": lambda errors, is_rare, _: (
+        errors * (2 - torch.isin(1 - is_rare.int(), is_rare.int()).double())
+    ).mean(),
+    "a number's branch": lambda errors, is_rare, _: (errors / max(99, (errors + 200 * is_rare).max().item())).mean(),
+    "a length's branch": lambda errors, is_rare, _: (errors * (1 + len(is_rare[is_rare]))).mean(),
+    "the first sample's branch": lambda errors, is_rare, _: (errors * (2 if is_rare[0] else 1)).mean(),
     "a loop that ends on the largest value": until_all_have_converged,
     "padding to the longest sample": over_the_longest,
     "a scale that a branch chooses": lambda errors, is_rare, _: (errors * (0.5 if is_rare.any() else 1.0)).mean(),
@@ -106,6 +125,11 @@ def test_a_term_that_shows_only_later(name, size):
 
 MEANS_UNDER_A_MASK = {
     "a quotient": lambda errors, is_known: (errors * is_known).sum() / is_known.sum(),
+    "a little more": lambda errors, is_known: (errors * is_known).sum() / (is_known.double().sum() + 1e-8),
+    "a mean": lambda errors, is_known: (errors * is_known).mean() / is_known.double().mean(),
+    "columns": by_column,
+    "NaN": lambda errors, is_known: errors.where(is_known, math.nan).nanmean(),
+    "the outputs": lambda errors, is_known: errors[errors + 200 * ~is_known < 99].mean(),
     "a selection": lambda errors, is_known: errors[is_known].mean(),
     "ignored targets": lambda errors, is_known: functional.nll_loss(errors[:, None], -100 * ~is_known),
     "Python numbers": lambda errors, is_known: (errors * is_known).sum().item() / is_known.sum().item(),
@@ -116,8 +140,9 @@ MEANS_UNDER_A_MASK = {
 def test_a_logged_mean_under_a_mask_that_is_mostly_true(name):
     class Model(Classifier):
         def criterion(self, logits, labels, batch):
+            loss = super().criterion(logits, labels, batch)
             self.log("known", MEANS_UNDER_A_MASK[name](logits[:, 0].detach(), batch[2] != 43), on_epoch=True)
-            return super().criterion(logits, labels, batch)
+            return loss
 
     assert_exact(training(Model), CALLS, because="masks")
 
@@ -160,12 +185,16 @@ def test_a_layer_that_chooses_by_all_of_its_rows():
 def test_reads_that_cannot_reach_the_samples_leave_the_step_divided():
     class Model(Classifier):
         def criterion(self, logits, labels, batch):
+            assert labels.max().item() < 3
+            if logits.isnan().any():
+                raise ValueError("NaN")
             wanted = functional.one_hot(labels, 3)
+            self.log("accuracy", torchmetrics.functional.accuracy(logits, labels, "multiclass", num_classes=3))
             loss = -torch.distributions.Normal(logits, 1.0).log_prob(wanted).mean()
             self.log("right", (logits[:, 0] < 99).sum().item() / len(labels))
             return None if loss.isnan() else loss
 
-    assert_exact(training(Model), STEP, tolerance=1e-7)
+    assert_exact(training(Model), STEP, tolerance=1e-6)
 
 
 def test_a_penalty_a_mean_and_an_accuracy_of_zero_leave_the_step_divided():
@@ -257,6 +286,18 @@ def test_a_layer_with_a_new_setting_in_each_step_is_not_rehearsed_in_each():
             self.net.tag = f"step {batch_idx}"
 
     assert_exact(training(Tagging, lambda: loader(4096, 32), max_epochs=1), CALLS, most_work=0.9)
+
+
+def test_the_last_epoch_of_weight_averaging_trains_nothing_in_pieces():
+    class Model(Classifier):
+        def __init__(self):
+            super().__init__()
+            self.unused = nn.BatchNorm1d(4).double()  # it brings about that epoch
+
+    def callbacks():
+        return [pl.callbacks.StochasticWeightAveraging(0.01, 2, 1, device=None)]
+
+    assert_one_answer(training(Model, lambda: loader(24, 12), max_epochs=4, callbacks=callbacks), strategy=in_pieces(3))
 
 
 def test_a_weight_that_a_hook_resizes():

@@ -17,7 +17,7 @@ from torch import nn
 
 from lightning_tune_dp import TuneDDPStrategy, TuneReportCallback, optimize, with_devices
 from tests import packing
-from tests.packing import Until, at_work, fit, on_one_device
+from tests.packing import NoisyInValidation, Until, at_work, fit, on_one_device
 from tests.searches import assert_no_errors, first_time, history, note, notes, search, wait_until
 
 pytestmark = pytest.mark.broad
@@ -143,7 +143,8 @@ def test_alone_a_trial_goes_on_in_pieces_unless_it_has_batch_norm(cores):
 
 
 @pytest.mark.slow
-def test_the_last_trial_grows_with_a_spare_process_unless_its_random_numbers_would_change(cores, tmp_path):
+@pytest.mark.parametrize("layer", [nn.Dropout, NoisyInValidation])
+def test_the_last_trial_grows_with_a_spare_process_unless_its_random_numbers_would_change(cores, tmp_path, layer):
     def keeps_its_size(record):
         if "Trial 0 does not grow beyond 1 device: its steps draw random numbers" in record.getMessage():
             (tmp_path / "keeps its size").mkdir()  # trials that met in a file would take turns
@@ -151,9 +152,10 @@ def test_the_last_trial_grows_with_a_spare_process_unless_its_random_numbers_wou
 
     def objective(trial):
         logging.getLogger("lightning_tune_dp").addFilter(keeps_its_size)
-        with_dropout = {"layer": nn.Dropout, "seconds": 0.1}
         if trial.number == 0:
-            loss, epochs = fit(0.01, callbacks=[Until(lambda _: (tmp_path / "warm").exists())], **with_dropout)
+            loss, epochs = fit(
+                0.01, callbacks=[Until(lambda _: (tmp_path / "warm").exists())], layer=layer, seconds=0.1
+            )
         else:
             loss, epochs = fit(0.01, callbacks=[Until(has_grown)], seconds=0.1)
         trial.set_user_attr("epochs", epochs)
@@ -172,7 +174,7 @@ def test_the_last_trial_grows_with_a_spare_process_unless_its_random_numbers_wou
     spare, rank_1 = notes(tmp_path / "pids")
     assert spare == rank_1
     epochs = [each.user_attrs["epochs"] for each in study.trials]
-    assert study.trials[0].value == on_one_device(0.01, epochs[0], layer=nn.Dropout)
+    assert study.trials[0].value == on_one_device(0.01, epochs[0], layer=layer)
     assert study.trials[1].value == pytest.approx(on_one_device(0.01, epochs[1]), abs=1e-6)
 
 

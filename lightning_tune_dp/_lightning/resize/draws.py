@@ -33,9 +33,9 @@ class Draws:
 
     @contextmanager
     def watched(self) -> Iterator[None]:
-        """Around a step. An epoch's first one also shuffles, so it counts only if it is the only one."""
+        """Around a step. An epoch's first in training also shuffles, so it counts only if it is the only one."""
         trainer, device = self._parts.trainer, self._parts.call.device
-        is_telling = Position(trainer).batches_done or trainer.num_training_batches == 1
+        is_telling = not trainer.training or Position(trainer).batches_done or trainer.num_training_batches == 1
         before = RandomState.capture(device, self._generators)
         yield
         self._has_seen_some |= bool(is_telling) and RandomState.capture(device, self._generators) != before

@@ -43,7 +43,9 @@ def of_the_calls(parts: Parts, calls: Calls, cause: str, spans: list[list[range]
         _of_noise(parts, has_some=calls.has_dropout)
     elif not is_one_piece and parts.notices.is_new("calls") and (calls.cause or not calls.has_had_too_few_rows):
         reason = (
-            "the calls of a sharded model cannot be divided" if parts.sharded else calls.cause or "it calls no layer"
+            "the calls of a sharded model cannot be divided"
+            if parts.sharded
+            else calls.cause or "it calls no layer that multiplies by a matrix"
         )
         parts.notices.warn(
             "nothing",

@@ -187,6 +187,8 @@ class TrainingStep(Step):
     def _after_piece(self, joining: Joining, outcome: Outcome) -> None:
         if self._parts.needs_every_rank:
             self._meet()
+        if self._closure.backward is None:  # as in the last epoch of weight averaging, which is for BatchNorm
+            return
         if self._earlier is None:
             self._clear_gradients()
             self._earlier = self._gradients.set_aside()

@@ -206,6 +206,7 @@ def _run_one(
     try:
         with noise.kept(trace if is_traced else None):
             result = call.run(copies)
+        trace.end_with(trees.tensors(result).values())
         with noise.kept():
             if noise.has_combined_ranks:
                 raise calm.CombinesRanksError

@@ -5,15 +5,27 @@ agree by chance. But the shapes of the three runs tell which tensors have a row 
 """
 
 import enum
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import takewhile
 
 import torch
 
-from lightning_tune_dp._lightning.step.rehearsal.trace import CROSS_ENTROPY, READ, Operation, Place, Trace
+from lightning_tune_dp._lightning.step.rehearsal.trace import (
+    CROSS_ENTROPY,
+    QUOTIENTS,
+    READ,
+    SELECTIONS,
+    Operation,
+    Place,
+    Trace,
+)
 
-UNTRIED_CHOICE = "reads a total over all samples into Python, as in `if x.max() > 1`, and may choose by it"
+UNTRIED_CHOICE = "takes a value of the whole batch into Python, as in `if x.max() > 1`, and may choose by it"
 _USES_A_TOTAL = "computes a sample's values from a total over all samples"
+_SLACK = 0.002
+_LOOK_UP_IN = {"aten::isin": -1, "aten::bucketize": -1, "aten::_unique2": 0, "aten::unique_dim": 0}
+"""Each has the place of the operand in which it looks up values."""
 _PICKS = ("aten::select", "aten::slice")
 
 
@@ -33,6 +45,8 @@ class Flow:
     def __init__(self, traces: Sequence[Trace], rows: Sequence[int]) -> None:
         """The first run has had all samples, and each has had so many `rows`."""
         self._whole, self._rows, self._paired = traces[0], rows, _side_by_side(traces)
+        self._has_a_loop = len({len(each.operations) for each in traces}) > 1
+        self._behind_the_end = _behind(traces[0])
         self._held: dict[Place | None, _Holds] = {}
         self._inputs: dict[int, list[_Holds | None]] = {}
         found = [each for number, operations in self._paired.items() for each in self._follow(number, operations)]
@@ -45,6 +59,9 @@ class Flow:
             yield f"runs `{first.name.removeprefix('aten::')}` across the samples"
         origins = zip(given, first.origins, strict=False)
         self._inputs[number] = [_Holds.ROWS if self._axes_of(each) else self._held.get(at) for each, at in origins]
+        at = _LOOK_UP_IN.get(first.name) if number in self._behind_the_end else None
+        if at is not None and self._inputs[number][at] is _Holds.ROWS:
+            yield "looks for a sample's values among those of the others"
         if len({len(each.made) for each in operations}) > 1:  # it takes the samples apart
             return
         inputs = set(self._inputs[number]) - {None}
@@ -82,45 +99,68 @@ class Flow:
         return any(is_over_samples(at, each) and each.has_a_zero for at, each in found)
 
     def has_an_untried_choice(self) -> bool:
-        """Whether Python has read a total that was the same in all runs, as in `if x.max() > 1`.
+        """Whether Python has learned something of all samples, as in `if x.max() > 1`, where no trace can follow.
 
         What it does after the loss's last operation on rows shows in the graph of each step.
         """
-        on_rows = [number for number in self._behind_the_loss() if _Holds.ROWS in self._inputs.get(number, ())]
+        on_rows = [number for number in self._behind_the_end if _Holds.ROWS in self._inputs.get(number, ())]
         end = max(on_rows, default=len(self._whole.operations))
-        return any(
-            number < end and len({repr(each.number) for each in operations}) == 1
-            for number, operations in self._deciding()
-            if operations[0].name == READ
-        )
+        return any(self._tells_python(number, operations) for number, operations in self._deciding() if number < end)
+
+    def _tells_python(self, number: int, operations: tuple[Operation, ...]) -> bool:
+        first, held = operations[0], self._inputs[number][-1]
+        if first.name != READ:
+            return first.name in SELECTIONS and first.is_by_the_user and not any(each.number for each in operations)
+        if held is _Holds.A_SAMPLE:  # it stands for all, unless this is a loop over them
+            return not self._has_a_loop
+        return held is _Holds.A_TOTAL or isinstance(first.number, bool)
 
     def untried_masks(self) -> set[Mask]:
-        """Counts that only the data decides, and that have gone with the samples, and so pass for their number."""
-        behind_the_loss, found = self._behind_the_loss(), set()
+        """Counts that have gone with the samples, and so pass for their number."""
+        found = set()
         for number, operations in self._deciding():
-            first, counts = operations[0], [each.number for each in operations]
-            is_a_count = all(isinstance(each, int | float | torch.Tensor) for each in counts)
-            is_of_the_data = is_a_count and not self._whole.is_learned(first.origins[-1])
-            if not (is_of_the_data and self._goes_with_the_rows(list(map(float, counts)))):
+            if not self._is_an_untried_count(number, operations):
                 continue
-            if first.name == READ or (self._whole.loss is not None and number not in behind_the_loss):
+            name, made = operations[0].name, operations[0].made
+            is_read = name != READ and (number in self._behind_the_end or not self._whole.ends)
+            if not is_read or (name in QUOTIENTS and made[0].numel() > 1):
                 found.add(Mask.OUT_OF_SIGHT)
-            elif not first.name.startswith(CROSS_ENTROPY):
+            elif not name.startswith(CROSS_ENTROPY):
                 found.add(Mask.IN_A_DIVISOR)
         return found
 
+    def _is_an_untried_count(self, number: int, operations: tuple[Operation, ...]) -> bool:
+        """An accuracy is all right if it is 100%, and torchmetrics counts the samples by adding hits and misses."""
+        first = operations[0]
+        if self._whole.is_learned(first.origins[-1]) and (first.name == READ or not first.is_by_the_user):
+            return False
+        if first.name in QUOTIENTS and self._inputs[number][-1] is not _Holds.A_TOTAL:
+            return False
+        if any(each.number is None or isinstance(each.number, tuple) for each in operations):
+            return False
+        counts = [float(torch.as_tensor(each.number).sum()) for each in operations]
+        for_a_row = [count / rows for count, rows in zip(counts, self._rows, strict=True)]
+        return _are_alike(for_a_row) or (first.name in QUOTIENTS and _are_alike(counts))
+
     def _deciding(self) -> Iterator[tuple[int, tuple[Operation, ...]]]:
-        """Those with a number that all samples have a part in."""
+        """Those with a number that comes from the samples."""
         for number, operations in self._paired.items():
-            if operations[0].number is not None and self._inputs[number][-1:] in ([_Holds.ROWS], [_Holds.A_TOTAL]):
+            if operations[0].number is not None and any(self._inputs[number][-1:]):
                 yield number, operations
 
-    def _behind_the_loss(self) -> set[int]:
-        found = {self._whole.loss[0]} if self._whole.loss else set()
-        for number in range(max(found, default=-1), -1, -1):
-            if number in found:
-                found.update(at for at, _ in filter(None, self._whole.operations[number].origins))
-        return found
+
+def _are_alike(counts: list[float]) -> bool:
+    """Nearly, since people add a little to a divisor."""
+    return counts[0] > 0 and all(math.isclose(each, counts[0], rel_tol=_SLACK) for each in counts)
+
+
+def _behind(trace: Trace) -> set[int]:
+    """The operations that have led to its ends."""
+    found = {number for number, _ in trace.ends}
+    for number in range(max(found, default=-1), -1, -1):
+        if number in found:
+            found.update(at for at, _ in filter(None, trace.operations[number].origins))
+    return found
 
 
 def _side_by_side(traces: Sequence[Trace]) -> dict[int, tuple[Operation, ...]]:

@@ -179,7 +179,7 @@ def _run_one(setting: Setting, piece: Piece, *, is_whole: bool, is_traced: bool)
             raise calm.CombinesRanksError
         if outcome.loss is None:
             return _Run(outcome, noise, trace, 0, None)
-        trace.end_with(outcome.loss)
+        trace.end_with([outcome.loss])
         nodes, sketch = list(graph.nodes_of([outcome.loss])), None
         trace.has_gradient_hooks |= any(map(autograd_internals.runs_a_modules_hook, nodes))
         if setting.with_gradients:

@@ -1,27 +1,29 @@
 """The operations of one forward pass of a rehearsal, with their shapes and with which fed which."""
 
 import inspect
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
 from functools import partial
+from types import FrameType
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
+from lightning_tune_dp._lightning.step.rehearsal.guards import is_a_guard
 from lightning_tune_dp._ranks.internals import autograd_internals as internals
 from lightning_tune_dp._ranks.process.ownership import is_installed
-from lightning_tune_dp._ranks.transport.digests import digest
 
 READ = "a read"
 """The name of each operation by which the user's own code takes a tensor's value into Python."""
 CROSS_ENTROPY, _AS_A_MEAN = "aten::nll_loss", 1
+QUOTIENTS = ("aten::div", "aten::div_", "aten::reciprocal")
+SELECTIONS = ("aten::index", "aten::masked_select", "aten::nonzero")
+_MOST_DIVISORS = 1024
 _READS = ("aten::_local_scalar_dense", "aten::equal", "aten::allclose")
 _UNDISPATCHED_READS = (torch.Tensor.tolist, torch.Tensor.numpy)
-_SELECTIONS = ("aten::index", "aten::masked_select", "aten::nonzero")
 _ALONG_AN_AXIS = {
     f"aten::{name}": 1 for name in ("cumsum", "cumprod", "logcumsumexp", "flip", "_softmax", "_log_softmax")
 }
@@ -61,6 +63,7 @@ class Operation(NamedTuple):
     has_a_zero: torch.Tensor | bool = False
     is_learned: bool = False
     """Whether its result depends on a parameter."""
+    is_by_the_user: bool = False
 
 
 class Trace:
@@ -72,17 +75,20 @@ class Trace:
         self.has_gradient_hooks = False
         self.has_changed_a_gradient = False
         """By a hook in the backward pass. A clamp would act on other values in a part than in the batch."""
-        self.loss: Place | None = None
-        self.is_called_by_the_user = False
+        self.ends: list[Place] = []
+        """Of the loss, or of a layer's outputs. An evaluation has none."""
+        self.caller: FrameType | None = None
+        """While a function of torch runs that the user's own code has called."""
         self._is_whole, self._is_trained, self._origins = is_whole, is_trained, WeakIdKeyDictionary()
 
-    def end_with(self, loss: torch.Tensor) -> None:
-        self.loss = self._origins.get(loss)
+    def end_with(self, results: Iterable[torch.Tensor]) -> None:
+        self.ends = list(filter(None, map(self._origins.get, results)))
 
     def add(self, name: str, args: Sequence[Any], result: Any) -> None:
         takes_only_the_form = name.endswith("_like") or name.startswith("aten::new_")
         given, made = [] if takes_only_the_form else _tensors_in(args), _tensors_in([result])
-        name = READ if name in _READS and self.is_called_by_the_user else name
+        if name in _READS and (caller := self.caller) and not is_a_guard(caller.f_code.co_filename, caller.f_lineno):
+            name = READ
         operation = Operation(name, _shapes_of(given), _shapes_of(made), _number_of(name, args, given, result))
         self.operations.append(self._in_detail(operation, args, given, made) if self._is_whole else operation)
 
@@ -98,7 +104,7 @@ class Trace:
         is_learned = any(isinstance(each, torch.nn.Parameter) for each in given) or any(map(self.is_learned, origins))
         for number, each in enumerate(made):
             self._origins[each] = len(self.operations), number
-        return Operation(*operation[:4], origins, axes, has_a_zero, is_learned)
+        return Operation(*operation[:4], origins, axes, has_a_zero, is_learned, self.caller is not None)
 
     def is_learned(self, origin: Place | None) -> bool:
         return origin is not None and self.operations[origin[0]].is_learned
@@ -125,15 +131,15 @@ class _Callers(TorchFunctionMode):
         self._trace = trace
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        trace, caller = self._trace, inspect.currentframe().f_back  # type: ignore[union-attr]
+        caller = inspect.currentframe().f_back  # type: ignore[union-attr]
         is_the_users = caller is not None and not is_installed(caller.f_code.co_filename)
-        trace.is_called_by_the_user = is_the_users and function is not torch.nn.functional.one_hot
+        self._trace.caller = caller if is_the_users and function is not torch.nn.functional.one_hot else None
         try:
             result = function(*args, **kwargs or {})
+            if function in _UNDISPATCHED_READS:
+                note(_READS[0], args, result if isinstance(result, int | float) else ())
         finally:
-            trace.is_called_by_the_user = False
-        if is_the_users and function in _UNDISPATCHED_READS:
-            note(READ, args, digest(result) if args[0].ndim else np.asarray(result).item())
+            self._trace.caller = None
         return result
 
 
@@ -142,10 +148,12 @@ def _number_of(name: str, args: Sequence[Any], given: list[torch.Tensor], result
         return result
     if name.startswith(CROSS_ENTROPY) and args[3] == _AS_A_MEAN:
         return result[1]
-    if name in _SELECTIONS and given and (given[-1].dtype == torch.bool or name == "aten::nonzero"):
+    if name in SELECTIONS and given and (given[-1].dtype == torch.bool or name == "aten::nonzero"):
         return result.numel()
-    is_by_a_tensor = name in ("aten::div", "aten::div_") and len(given) == 2 and type(given[1]) is torch.Tensor
-    return given[1] if is_by_a_tensor and given[1].numel() == 1 and not given[1].requires_grad else None
+    if name in QUOTIENTS and type(divisor := args[name != "aten::reciprocal"]) is torch.Tensor and given:
+        is_a_count = 0 < divisor.numel() <= _MOST_DIVISORS and not (divisor.requires_grad or divisor.is_complex())
+        return divisor if is_a_count else None
+    return None
 
 
 def _shapes_of(tensors: list[torch.Tensor]) -> list[torch.Size]:
