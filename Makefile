@@ -11,6 +11,7 @@ CORE_TESTS := $(addprefix tests/unit/test_,$(addsuffix .py,upstream arguments pi
 		step collected loaders regrouping one_model differential failures functions names turned_off new_metrics packing \
 		hidden_differences)) \
 	tests/libraries/test_optuna.py tests/libraries/test_optimize.py
+STEP_TESTS := $(addprefix tests/integration/test_,$(addsuffix .py,any_step hidden_differences differential collected pieces))
 FOR_CORE_TESTS := -e . cmaes hydra-core optuna-integration pytest pytest-timeout tensorboard torchdata 'jsonargparse[signatures]'
 
 # Runs the command $(2) on the simulated machine $(1). The simulation needs a CPU build of torch.
@@ -22,7 +23,7 @@ define on_simulated_gpus
 endef
 EIGHT_CARDS := --gpus 8 --busy 0:14,3:10
 
-.PHONY: demo test test-slow test-ladder test-gpu test-oldest test-newest lint bench soak
+.PHONY: demo test test-slow test-steps-on-cards test-ladder test-gpu test-oldest test-newest lint bench soak
 
 demo: $(VENV)/.demo
 	@$(VENV)/bin/python -m lightning_tune_dp._cli.machine
@@ -36,6 +37,10 @@ test: $(VENV)/.dev
 test-slow: $(VENV)/.dev
 	$(PYTEST) -m slow
 	$(call on_simulated_gpus,$(EIGHT_CARDS),$(PYTEST) -m slow)
+
+test-steps-on-cards: export TEST_ACCELERATOR = gpu
+test-steps-on-cards: $(VENV)/.dev
+	$(call on_simulated_gpus,--gpus 4,$(PYTEST) $(STEP_TESTS) $(ARGS))
 
 test-ladder: $(VENV)/.dev
 	$(call on_simulated_gpus,--gpus 1,$(LADDER) --stretch 3)

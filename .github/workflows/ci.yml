@@ -17,7 +17,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        target: [lint, "test MARKS='not slow'", test-slow, test-ladder, demo]
+        target: [lint, "test MARKS='not slow'", test-slow, test-steps-on-cards, test-ladder, demo]
         python: ["3.11"]
         venv: [.venv]
         torch: [-c constraints/current.txt torch]

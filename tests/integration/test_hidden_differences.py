@@ -300,6 +300,19 @@ def test_the_last_epoch_of_weight_averaging_trains_nothing_in_pieces():
     assert_one_answer(training(Model, lambda: loader(24, 12), max_epochs=4, callbacks=callbacks), strategy=in_pieces(3))
 
 
+def test_a_metric_that_has_kept_the_graph_of_an_undivided_step_leaves_the_next_epoch_divided():
+    class Model(Classifier):
+        def __init__(self):
+            super().__init__()
+            self.metric = torchmetrics.CosineSimilarity("mean")
+
+        def criterion(self, logits, labels, batch):
+            self.log("similarity", self.metric(logits, batch[0][:, :3]), on_epoch=True)
+            return super().criterion(logits, labels, batch)
+
+    assert_exact(training(Model, lambda: loader(25, 12)), STEP, tolerance=1e-6)
+
+
 def test_a_weight_that_a_hook_resizes():
     class Widening(Classifier):
         def on_train_epoch_start(self):

@@ -14,7 +14,7 @@ from lightning_tune_dp._lightning.effects.reach import Reach
 from lightning_tune_dp._lightning.step.rehearsal import trace, trees
 from lightning_tune_dp._lightning.step.rehearsal.leaving_no_trace import Objection
 from lightning_tune_dp._ranks.internals import torchmetrics_internals as internals
-from lightning_tune_dp._ranks.internals.autograd_internals import version_of
+from lightning_tune_dp._ranks.internals.autograd_internals import layers_in, version_of
 from lightning_tune_dp._upstream import Seam, replaced
 
 Calls = dict[str, dict[str, Any]]
@@ -105,7 +105,9 @@ class Held:
     def _twin(self, name: str) -> Any:
         """An empty copy."""
         if name not in self._twins:
-            self._twins[name] = copy.deepcopy(self._metrics()[name])
+            held = trees.tensors([vars(part) for part in layers_in(self._metrics()[name])]).values()
+            without_graphs = {id(each): each.detach().clone() for each in held if not each.is_leaf}  # or torch refuses
+            self._twins[name] = copy.deepcopy(self._metrics()[name], without_graphs)
             for part in self._twins[name].modules():
                 part.dist_sync_on_step = False
         self._twins[name].reset()

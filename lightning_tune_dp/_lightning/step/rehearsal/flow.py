@@ -123,7 +123,8 @@ class Flow:
                 continue
             name, made = operations[0].name, operations[0].made
             is_read = name != READ and (number in self._behind_the_end or not self._whole.ends)
-            if not is_read or (name in QUOTIENTS and made[0].numel() > 1):
+            is_by_column = name in QUOTIENTS and made[0].numel() > 1 and _Holds.ROWS not in self._inputs[number]
+            if is_by_column or not is_read:
                 found.add(Mask.OUT_OF_SIGHT)
             elif not name.startswith(CROSS_ENTROPY):
                 found.add(Mask.IN_A_DIVISOR)
