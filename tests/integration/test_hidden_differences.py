@@ -166,6 +166,17 @@ def test_a_logged_mean_with_the_divisor_of_the_loss(mixin):
     assert_one_answer(training(mixin))
 
 
+@FORMS
+@pytest.mark.parametrize("ignored", [range(40, 44), range(40, 48)], ids=["half", "all"])
+def test_a_batch_whose_targets_are_ignored_so_that_a_divisor_is_zero(ignored, size):
+    class Model(Classifier):
+        def training_step(self, batch, batch_idx):
+            is_ignored = (batch[2] >= ignored.start) & (batch[2] < ignored.stop)
+            return functional.cross_entropy(self(batch[0]), self.labels(batch).masked_fill(is_ignored, -100))
+
+    assert_one_answer(training(Model), strategy=in_pieces(size))
+
+
 def test_a_layer_that_chooses_by_all_of_its_rows():
     class Scaling(Switched):
         def forward(self, x):
