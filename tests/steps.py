@@ -135,10 +135,17 @@ class Prototypes(Classifier):
         return super().criterion(logits @ self.norm(self.prototypes), labels, batch)
 
 
-@takes(CALLS, "the logged `kinds`")
+@takes(CALLS, "among those of the others")
 class CountsKinds(Classifier):
     def loss(self, batch):
         self.log("kinds", float(len(batch[2].clamp(max=44).unique())), on_epoch=True)
+        return super().loss(batch)
+
+
+@takes(CALLS, "among those of the others")
+class LogsItsShareOfKinds(Classifier):
+    def loss(self, batch):
+        self.log("kinds", len(torch.unique(batch[2].where(batch[2] != 47, 32))) / len(batch[2]), on_epoch=True)
         return super().loss(batch)
 
 

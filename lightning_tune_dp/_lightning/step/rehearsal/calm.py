@@ -37,8 +37,6 @@ class Calm(internals.TorchDispatchMode):
         self.dropped = 0
         """How many elements dropout was given. Masks that all samples share do not add up from parts."""
         self.has_combined_ranks = False
-        self.looks_for_repeats = False
-        """A few samples may have none, so that a count of distinct values would pass for a sum."""
         self.has_a_shared_embedding = False
         """One that acts on all indices together, as `scale_grad_by_freq` and `max_norm` do."""
 
@@ -60,7 +58,6 @@ class Calm(internals.TorchDispatchMode):
 
     def _without_dropout(self, operation: Any, name: str, args: Any, kwargs: Any) -> Any:
         self.has_combined_ranks |= name.startswith(_COMBINING)
-        self.looks_for_repeats |= "unique" in name
         self.has_a_shared_embedding |= name == "aten::embedding" and args[3:4] == (True,)
         self.has_a_shared_embedding |= name == "aten::embedding_renorm_"
         if name in ("aten::bernoulli_", "aten::native_dropout") and args[1:3] != (0, False):

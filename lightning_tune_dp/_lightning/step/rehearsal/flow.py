@@ -59,7 +59,7 @@ class Flow:
             yield f"runs `{first.name.removeprefix('aten::')}` across the samples"
         origins = zip(given, first.origins, strict=False)
         self._inputs[number] = [_Holds.ROWS if self._axes_of(each) else self._held.get(at) for each, at in origins]
-        at = _LOOK_UP_IN.get(first.name) if number in self._behind_the_end else None
+        at = _LOOK_UP_IN.get(first.name) if first.is_by_the_user or number in self._behind_the_end else None
         if at is not None and self._inputs[number][at] is _Holds.ROWS:
             yield "looks for a sample's values among those of the others"
         if len({len(each.made) for each in operations}) > 1:  # it takes the samples apart

@@ -82,10 +82,6 @@ def rehearse(setting: Setting, pieces: list[Piece]) -> Passed:
         raise Objection("an embedding has `scale_grad_by_freq` or `max_norm`")
     tolerance = rules.tolerance_for([*candidate.reach.parameters.values(), whole.outcome.loss])
     found, divisors = _rules_for([run.outcome for run in runs], tolerance)
-    for path, value in trees.leaves(whole.outcome.values, found).items() if whole.noise.looks_for_repeats else ():
-        is_a_count = found.get(path) == [SUM] and rules.is_a_number(value) and float(value) % 1 == 0
-        if is_a_count and (path[0] in ("appended", "output") or path[-1] == "value"):
-            raise Objection(complaint_about(path))
     factors = [1.0] * len(rest)
     if candidate.is_training and (rule := found[LOSS][0]) != SUM:
         factors = [each / sum(divisors[rule[1]]) for each in divisors[rule[1]]]

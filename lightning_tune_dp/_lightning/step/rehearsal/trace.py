@@ -14,7 +14,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from lightning_tune_dp._lightning.step.rehearsal.guards import is_a_guard
 from lightning_tune_dp._ranks.internals import autograd_internals as internals
-from lightning_tune_dp._ranks.process.ownership import is_installed
+from lightning_tune_dp._ranks.process.ownership import is_installed, library_of
 
 READ = "a read"
 """The name of each operation by which the user's own code takes a tensor's value into Python."""
@@ -24,6 +24,8 @@ SELECTIONS = ("aten::index", "aten::masked_select", "aten::nonzero")
 _MOST_DIVISORS = 1024
 _READS = ("aten::_local_scalar_dense", "aten::equal", "aten::allclose")
 _UNDISPATCHED_READS = (torch.Tensor.tolist, torch.Tensor.numpy)
+_UNIQUE = (torch.unique, torch.Tensor.unique)
+"""They are written in Python, so torch has frames between them and their caller."""
 _ALONG_AN_AXIS = {
     f"aten::{name}": 1 for name in ("cumsum", "cumprod", "logcumsumexp", "flip", "_softmax", "_log_softmax")
 }
@@ -132,6 +134,8 @@ class _Callers(TorchFunctionMode):
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         caller = inspect.currentframe().f_back  # type: ignore[union-attr]
+        while function in _UNIQUE and caller is not None and library_of(caller.f_code.co_filename) == "torch":
+            caller = caller.f_back
         is_the_users = caller is not None and not is_installed(caller.f_code.co_filename)
         self._trace.caller = caller if is_the_users and function is not torch.nn.functional.one_hot else None
         try:
