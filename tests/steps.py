@@ -149,6 +149,13 @@ class LogsItsShareOfKinds(Classifier):
         return super().loss(batch)
 
 
+@takes(CALLS, "among those of the others")
+class CountsRuns(Classifier):
+    def loss(self, batch):
+        self.log("runs", float(len(batch[2].clamp(max=36).unique_consecutive())), on_epoch=True)
+        return super().loss(batch)
+
+
 @takes(CALLS, "scale_grad_by_freq")
 class ByFrequency(Classifier):
     def __init__(self):

@@ -24,7 +24,8 @@ from lightning_tune_dp._lightning.step.rehearsal.trace import (
 UNTRIED_CHOICE = "takes a value of the whole batch into Python, as in `if x.max() > 1`, and may choose by it"
 _USES_A_TOTAL = "computes a sample's values from a total over all samples"
 _SLACK = 0.002
-_LOOK_UP_IN = {"aten::isin": -1, "aten::bucketize": -1, "aten::_unique2": 0, "aten::unique_dim": 0}
+_LOOK_UP_IN = {"aten::isin": -1, "aten::bucketize": -1}
+_LOOK_UP_IN |= dict.fromkeys(("aten::_unique2", "aten::unique_dim", "aten::unique_consecutive"), 0)
 """Each has the place of the operand in which it looks up values."""
 _PICKS = ("aten::select", "aten::slice")
 

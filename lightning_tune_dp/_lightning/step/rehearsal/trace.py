@@ -24,7 +24,7 @@ SELECTIONS = ("aten::index", "aten::masked_select", "aten::nonzero")
 _MOST_DIVISORS = 1024
 _READS = ("aten::_local_scalar_dense", "aten::equal", "aten::allclose")
 _UNDISPATCHED_READS = (torch.Tensor.tolist, torch.Tensor.numpy)
-_UNIQUE = (torch.unique, torch.Tensor.unique)
+_UNIQUE = (torch.unique, torch.Tensor.unique, torch.unique_consecutive, torch.Tensor.unique_consecutive)
 """They are written in Python, so torch has frames between them and their caller."""
 _ALONG_AN_AXIS = {
     f"aten::{name}": 1 for name in ("cumsum", "cumprod", "logcumsumexp", "flip", "_softmax", "_log_softmax")
