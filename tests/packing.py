@@ -8,6 +8,7 @@ from pathlib import Path
 import lightning.pytorch as pl
 import torch
 from torch import nn
+from torch.utils.data import default_collate
 
 from lightning_tune_dp import TuneDDPStrategy
 from tests.models import QUIET, Regression, build, loader
@@ -44,6 +45,11 @@ class NoisyInValidation(nn.Module):
         return x if self.training else x + torch.randn_like(x)
 
 
+def with_noise(samples):
+    x, *rest = default_collate(samples)
+    return [x + torch.randn_like(x), *rest]
+
+
 class Until(pl.Callback):
     def __init__(self, condition):
         self.condition = condition
@@ -52,12 +58,24 @@ class Until(pl.Callback):
         trainer.should_stop = trainer.is_global_zero and bool(self.condition(trainer))
 
 
-def fit(lr, epochs=10_000, callbacks=(), *, mixin=Light, strategy=None, accelerator="auto", data=None, **options):
+def fit(
+    lr,
+    epochs=10_000,
+    callbacks=(),
+    *,
+    mixin=Light,
+    strategy=None,
+    accelerator="auto",
+    data=None,
+    noisy=False,
+    **options,
+):
     """Returns the validation loss and the number of epochs."""
     strategy = strategy or TuneDDPStrategy()
     settings = {"strategy": strategy, "accelerator": accelerator, "devices": 1, "num_sanity_val_steps": 0}
     trainer = pl.Trainer(callbacks=list(callbacks), max_epochs=epochs, **settings, **QUIET)
-    trainer.fit(build(pl, mixin, lr, **options), data or loader(8 * STEPS, 8, shuffle=True), loader(6, 6))
+    held_out = loader(12, 6, collate_fn=with_noise if noisy else None)
+    trainer.fit(build(pl, mixin, lr, **options), data or loader(8 * STEPS, 8, shuffle=True), held_out)
     return float(trainer.callback_metrics["val_loss"]), trainer.current_epoch
 
 

@@ -143,21 +143,19 @@ def test_alone_a_trial_goes_on_in_pieces_unless_it_has_batch_norm(cores):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("layer", [nn.Dropout, NoisyInValidation])
-def test_the_last_trial_grows_with_a_spare_process_unless_its_random_numbers_would_change(cores, tmp_path, layer):
+@pytest.mark.parametrize("noise", [{"layer": nn.Dropout}, {"noisy": True}], ids=["dropout", "a validation loader"])
+def test_the_last_trial_grows_with_a_spare_process_unless_its_random_numbers_would_change(cores, tmp_path, noise):
     def keeps_its_size(record):
-        if "Trial 0 does not grow beyond 1 device: its steps draw random numbers" in record.getMessage():
+        if "Trial 0 does not grow beyond 1 device: its steps or its loaders draw random numbers" in record.getMessage():
             (tmp_path / "keeps its size").mkdir()  # trials that met in a file would take turns
         return True
 
     def objective(trial):
         logging.getLogger("lightning_tune_dp").addFilter(keeps_its_size)
         if trial.number == 0:
-            loss, epochs = fit(
-                0.01, callbacks=[Until(lambda _: (tmp_path / "warm").exists())], layer=layer, seconds=0.1
-            )
+            loss, epochs = fit(0.01, callbacks=[Until(lambda _: (tmp_path / "warm").exists())], seconds=0.1, **noise)
         else:
-            loss, epochs = fit(0.01, callbacks=[Until(has_grown)], seconds=0.1)
+            loss, epochs = fit(0.01, callbacks=[Until(has_grown)], seconds=0.1, layer=NoisyInValidation)
         trial.set_user_attr("epochs", epochs)
         return loss
 
@@ -174,8 +172,8 @@ def test_the_last_trial_grows_with_a_spare_process_unless_its_random_numbers_wou
     spare, rank_1 = notes(tmp_path / "pids")
     assert spare == rank_1
     epochs = [each.user_attrs["epochs"] for each in study.trials]
-    assert study.trials[0].value == on_one_device(0.01, epochs[0], layer=layer)
-    assert study.trials[1].value == pytest.approx(on_one_device(0.01, epochs[1]), abs=1e-6)
+    assert study.trials[0].value == on_one_device(0.01, epochs[0], **noise)
+    assert study.trials[1].value == pytest.approx(on_one_device(0.01, epochs[1], layer=NoisyInValidation), abs=1e-6)
 
 
 @pytest.mark.slow

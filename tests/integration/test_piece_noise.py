@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_in
 
 from lightning_tune_dp import TuneFSDPStrategy
 from tests.models import Regression, build, loader, rows
-from tests.one_device import assert_warns, fitting, in_pieces, needs_sharding, run
+from tests.one_device import assert_one_answer, assert_warns, fitting, in_pieces, needs_sharding, run
 
 pytestmark = [pytest.mark.broad, pytest.mark.usefixtures("cluster")]
 
@@ -147,16 +147,12 @@ class Drawing(Regression):
         return self.draw(batch).expand(len(batch[0]))
 
 
-def test_no_number_comes_twice():
+def test_steps_that_sample_draw_the_numbers_of_a_plain_trainer():
     def program(make_trainer):
-        drawn = []
-        for seed in (1, 2):
-            model, trainer = build(pl, Drawing, seed=seed), make_trainer(max_epochs=2)
-            trainer.fit(model, loader(16, 8), loader(16, 8))
-            for _ in range(2):
-                trainer.predict(model, loader(16, 8, generator=torch.Generator()))  # it leaves torch's own alone
-            drawn += model.drawn
-        return torch.cat(drawn).flatten()
+        model, trainer = build(pl, Drawing), make_trainer(max_epochs=2)
+        trainer.fit(model, loader(16, 8), loader(16, 8))
+        for _ in range(2):
+            trainer.predict(model, loader(16, 8, generator=torch.Generator()))  # it leaves torch's own alone
+        return model.drawn
 
-    numbers, _ = run(program, 2, in_pieces(2))
-    assert len(numbers.unique()) == len(numbers) == 2 * 7 * 16 * 3
+    assert len(assert_one_answer(program, strategy=in_pieces(2))) == 14

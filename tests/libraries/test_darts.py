@@ -119,8 +119,10 @@ def test_probabilistic_predict():
     model = make(strategy="tune_ddp", likelihood=GaussianLikelihood()).fit(SERIES[0])
     first, again = (model.predict(3, [SERIES[0]] * 2, num_samples=20, batch_size=1, random_state=1) for _ in range(2))
     assert [forecast.all_values().shape for forecast in first] == [(3, 1, 20)] * 2
-    assert not np.allclose(first[0].all_values(), first[1].all_values())  # the ranks draw different samples
+    assert not np.allclose(first[0].all_values(), first[1].all_values())
     assert_same(again, first)
+    plain = make(strategy=None, likelihood=GaussianLikelihood()).fit(SERIES[0])
+    assert_same(first, plain.predict(3, [SERIES[0]] * 2, num_samples=20, batch_size=1, random_state=1))
 
 
 @pytest.mark.slow

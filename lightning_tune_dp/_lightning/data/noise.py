@@ -4,9 +4,8 @@ A piece of a batch is seeded from the call's seed, the step and its place in the
 lies outside the pieces draws the same on all ranks. Only where a rank has batches of its own do the generators part.
 """
 
-from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -14,9 +13,6 @@ import torch
 from lightning_tune_dp._ranks.call import Call
 from lightning_tune_dp._ranks.process import randomness
 from lightning_tune_dp._ranks.process.randomness import RandomState
-
-_LOOKS = 16
-"""Only so many times is each kind of work watched for draws, since that takes as long as seeding it."""
 
 
 class Noise:
@@ -28,8 +24,6 @@ class Noise:
         self.seed: int | None = None
         self._call, self._clock, self._by_piece = call, clock, by_piece
         self._shared: RandomState | None = None
-        self._looks: Counter[object] = Counter()
-        self._seedings: list[randomness.Seeding] = []
 
     def diverge(self, *salt: object) -> None:
         if self._shared is None and not self._by_piece:
@@ -62,24 +56,9 @@ class Noise:
             self.seed = randomness.seed_from_torch()
         return self.seed, self._clock(), *place
 
-    @contextmanager
-    def of(self, kind: str, *place: object, generators: randomness.Generators) -> Iterator[None]:
-        """For work that must draw the same on whichever rank it runs."""
-        if not self._by_piece:
-            yield
-            return
-        with randomness.seeded(self.key(kind, *place), self._call.device, generators) as seeding:
-            self._seedings.append(seeding)
-            try:
-                yield
-            finally:
-                self._seedings.pop()
-            self._looks[kind] += 1
-            self.has_drawn = self.has_drawn or (self._looks[kind] <= _LOOKS and seeding.has_drawn())
-
-    def take_in(self, generators: randomness.Generators) -> None:
-        for seeding in self._seedings:
-            seeding.take_in(generators)
+    def apart(self, *place: object) -> AbstractContextManager[object]:
+        """For what each rank reads by itself. With pieces, that must not move the numbers that they share."""
+        return randomness.seeded(self.key(*place), self._call.device) if self._by_piece else nullcontext()
 
     @contextmanager
     def only_dropout(self, *place: object, expected: bool) -> Iterator[list[str]]:
@@ -87,6 +66,7 @@ class Noise:
         device, drawn = self._call.device, list[str]()
         before = RandomState.capture(device)
         if expected:
+            self.has_drawn = True
             randomness.seed_torch(self.key("dropout", *place), device)
         try:
             yield drawn

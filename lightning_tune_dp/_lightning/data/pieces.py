@@ -133,8 +133,8 @@ class PieceMaker(Dataset[Any]):
         """The first span is the others together. Its samples must have the same augmentation as theirs."""
 
         def fetch(span: range) -> tuple[Any, bool]:
-            with self._seeded(order, span) as seeding:
-                return self._samples(order.items, span), seeding.has_drawn()
+            with self._seeded(order, span) as has_drawn:
+                return self._samples(order.items, span), has_drawn()
 
         with record.of_data({"dataset": self._loader.dataset}) as before:
             first = fetch(order.spans[0])
@@ -146,9 +146,9 @@ class PieceMaker(Dataset[Any]):
             samples[0] = [sample for span in order.spans[1:] for sample in fetch(span)[0]]
         if self.is_certain:
             return [Collated(self._collate_a_part(each), has_drawn=any(have_drawn)) for each in samples]
-        with self._seeded(order, order.spans[0]) as seeding:
+        with self._seeded(order, order.spans[0]) as has_drawn:
             made, changed = self._collate_and_undo(samples)
-            if seeding.has_drawn():
+            if has_drawn():
                 return "`collate_fn` draws random numbers"
         return f"`collate_fn` changes `{changed}`" if changed else [Collated(each, 0, any(have_drawn)) for each in made]
 

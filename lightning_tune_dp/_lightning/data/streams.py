@@ -68,7 +68,7 @@ class Stream(loaders.RankLoader):
     def _with_noise(self, batches: Iterator[Any]) -> Iterator[Any]:
         is_apart = self.left_alone and self.call.world_size > 1
         for position in count():
-            with self.noise.of("reading", self.call.rank, position, generators={}) if is_apart else self.noise.shared():
+            with self.noise.apart("reading", self.call.rank, position) if is_apart else self.noise.shared():
                 taken = list(islice(batches, 1))
             if not taken:
                 return

@@ -46,7 +46,7 @@ class Habits:
 
 
 class Reach(Watch):
-    """It notes the metrics, layers and generators as it finds them."""
+    """It notes the metrics, layers and parameters as it finds them."""
 
     def __init__(self, trainer: Trainer, stage: str, habits: Habits) -> None:
         loaders = {f"trainer.{_LOADERS[stage]}": getattr(trainer, _LOADERS[stage])}
@@ -56,7 +56,6 @@ class Reach(Watch):
         self.collections: dict[str, MetricCollection] = {}
         self.layers: dict[str, nn.Module] = {}
         self.parameters: dict[str, nn.Parameter] = {}
-        self.generators: dict[str, Any] = {}
         self._is_sharded = getattr(trainer.strategy, "shards", False) and trainer.world_size > 1
         self._seen: dict[int, Node] = {}
         self._marks: dict[str, tuple[Any, Saved]] = {}
@@ -73,9 +72,7 @@ class Reach(Watch):
     def _note(self, start: list[Node]) -> None:
         for node in self.walk(start, self._seen, self._holds_only_results, is_first=True):
             kind = type(obj := node.obj)
-            if node.kind is Kind.GENERATOR:
-                self.generators[node.name] = obj
-            elif issubclass(kind, nn.Parameter):
+            if issubclass(kind, nn.Parameter):
                 self.parameters[node.name] = obj
             elif issubclass(kind, nn.Module):
                 self.layers[node.name] = obj

@@ -1,18 +1,22 @@
-"""Whether a fit's steps draw random numbers, which on other ranks would be others."""
+"""Whether a fit's steps or loaders draw random numbers, which on other ranks would be others."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
+from itertools import islice
 from typing import Any
 
 import torch
+from torch.utils.data import DataLoader
 
 from lightning_tune_dp._lightning.data import loaders
 from lightning_tune_dp._lightning.data.collating import generators_among
 from lightning_tune_dp._lightning.data.passes import PassLoader
+from lightning_tune_dp._lightning.effects import record
 from lightning_tune_dp._lightning.internals import data as lightning_data
 from lightning_tune_dp._lightning.internals.position import Position
 from lightning_tune_dp._lightning.step.parts import Parts
+from lightning_tune_dp._ranks.process import randomness
 from lightning_tune_dp._ranks.process.randomness import RandomState
 from lightning_tune_dp._ranks.transport.digests import digest
 
@@ -33,9 +37,9 @@ class Draws:
 
     @contextmanager
     def watched(self) -> Iterator[None]:
-        """Around a step. An epoch's first in training also shuffles, so it counts only if it is the only one."""
+        """Around a step. An epoch's first also shuffles, so it counts only if it is the only one."""
         trainer, device = self._parts.trainer, self._parts.call.device
-        is_telling = not trainer.training or Position(trainer).batches_done or trainer.num_training_batches == 1
+        is_telling = Position(trainer).batches_done or trainer.num_training_batches == 1
         before = RandomState.capture(device, self._generators)
         yield
         self._has_seen_some |= bool(is_telling) and RandomState.capture(device, self._generators) != before
@@ -44,11 +48,19 @@ class Draws:
         parts = self._parts
         if self._has_seen_some or parts.noise.has_drawn or parts.plans["train"].has_dropout:
             return True
-        return any(_draws_in_its_workers(each) for each in self._loaders if each.original.num_workers)
+        if any(_draws(each.original, each.latest_indices) for each in self._loaders if each.original.num_workers):
+            return True
+        held_out = lightning_data.loaders_of(Position(parts.trainer).loops["val"])
+        return any(_draws(each.original) for each in held_out if isinstance(each, loaders.IndexedLoader))
 
 
-def _draws_in_its_workers(loader: PassLoader) -> bool:
-    """One more worker loads the latest batch twice."""
-    options = {"num_workers": 1, "persistent_workers": False, "pin_memory": False, "generator": torch.Generator()}
-    first, second = map(digest, loaders.with_indices(loader.original, [loader.latest_indices] * 2, **options))
-    return first != second
+def _draws(loader: DataLoader[Any], indices: Any = None) -> bool:
+    """Loads a batch twice, by default the first. It leaves no trace."""
+    options = {"persistent_workers": False, "pin_memory": False, "generator": torch.Generator()}
+    generators = generators_among([loader.dataset, loader.collate_fn, source := loaders.index_source(loader)])
+    with randomness.seeded("a test", generators=generators), record.of_data({"dataset": loader.dataset}) as before:
+        batches = list(islice(source, 1)) if indices is None else [indices]
+        twice = loaders.with_indices(loader, batches * 2, num_workers=min(loader.num_workers, 1), **options)
+        digests = set(map(digest, twice))
+        before.undo()
+    return len(digests) > 1

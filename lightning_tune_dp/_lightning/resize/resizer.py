@@ -15,7 +15,6 @@ from lightning_tune_dp._lightning.resize.handover import Handover
 from lightning_tune_dp._lightning.resize.running_fit import RunningFit
 from lightning_tune_dp._lightning.step.rank_run import RankRun
 from lightning_tune_dp._tune.growth.borrower import Borrower
-from lightning_tune_dp._upstream import Seam
 
 borrower: ContextVar[Borrower | None] = ContextVar("borrower", default=None)
 """On rank 0, during a fit that may grow."""
@@ -42,8 +41,6 @@ class Resizer:
             stack.enter_context(reentry.stage_seam(trainer).wrapped(self._go_deeper))
             stack.enter_context(Position(trainer).training.wrapped(self._go_deeper))
             stack.enter_context(self._parts.loop.batch.wrapped(self._step))
-            if self._borrower is not None:
-                stack.enter_context(Seam(trainer.strategy, "validation_step").wrapped(self._validate))
             try:
                 yield
             except _Leaving:
@@ -63,10 +60,6 @@ class Resizer:
             return run()
         finally:
             self._depth -= 1
-
-    def _validate(self, step: Callable[..., Any], *args: Any) -> Any:
-        with self._fit.looking_for_draws():
-            return step(*args)
 
     def _step(self, advance: Callable[[Fetcher], None], fetcher: Fetcher) -> None:
         call, boundary = self._parts.call, self._parts.boundary

@@ -111,8 +111,8 @@ class RunningFit:
             return "a `ddp_comm_hook` would make the result depend on when the trial grew."
         if self._must_not_draw and self._draws.are_there_any():
             return (
-                "its steps draw random numbers, as dropout does, and would draw others on more devices. With a number "
-                "as `micro_batch_size` they draw the same."
+                "its steps or its loaders draw random numbers, as dropout does, and would draw others on more devices. "
+                "With a number as `micro_batch_size` they draw the same."
             )
         if self._is_automatic and (hook := file_writers.first_among(self._trainer, parts.hooks)):
             return (

@@ -53,6 +53,10 @@ class _Run:
     """From the first divided batch on."""
     ways_back: list[Callable[[], None]] = field(default_factory=list)
     error: str | None = None
+    numbers: RandomState | None = None
+    """Before the first divided batch, if that can be undone."""
+    has_drawn: bool = False
+    """On one device a batch's random numbers follow from those of all earlier batches."""
     is_redone: bool = False
     watching: ExitStack = field(default_factory=ExitStack)
 
@@ -143,6 +147,15 @@ class Evaluation:
             f"faster than on one device.{cure}",
         )
 
+    def _stop_dividing_for_draws(self) -> None:
+        """No warning, since there is nothing wrong with sampling."""
+        self._cannot_divide = self._is_undivided = True
+        self._parts.notices.say(
+            f"undivided {self._stage}",
+            f"Every rank runs every batch of the {self._stage} steps, so that they draw the same random numbers as on "
+            "one device. To divide them, draw from `torch.Generator(self.device).manual_seed(batch_idx)`.",
+        )
+
     # One loader
 
     def _begin(self, run_batch: RunBatch, index: int) -> _Run:
@@ -164,6 +177,8 @@ class Evaluation:
 
     def _divide(self, run: _Run) -> None:
         parts = self._parts
+        if run.is_dealt and not (self._is_written_for_ddp or parts.hooks.gather_by_hand):
+            run.numbers = RandomState.capture(parts.call.device)
         parts.noise.diverge(self._stage, parts.trainer.current_epoch, parts.trainer.global_step)
         can_stop = run.is_dealt and not (parts.sharded or self._is_written_for_ddp)
         collected = OfEvaluation(
@@ -184,6 +199,8 @@ class Evaluation:
             self._parts.loop.note_sigterm()
         if not run.is_redone:
             self._take(run, batch, position, iterator)
+        if run.is_dealt and not self._loop.is_zipped and position + 1 == self._loop.limits[index]:
+            self._finish()  # before the next loader starts, which draws a number
 
     def _take(self, run: _Run, batch: Any, position: int, iterator: Any) -> None:
         call = self._parts.call
@@ -201,10 +218,17 @@ class Evaluation:
             self._look(run)
 
     def _run_own(self, run: _Run, collected: OfEvaluation, batch: Any, position: int, iterator: Any) -> None:
+        device = self._parts.call.device
+        before = run.numbers and RandomState.capture(device)
+
+        def has_drawn() -> bool:
+            return run.has_drawn or (before is not None and RandomState.capture(device) != before)
+
         try:
             with (
                 self._parts.collectives.in_evaluation_batch(alone=not self._is_written_for_ddp),
                 self._outputs.of_batch(position),
+                self._outputs.unwritten_if(has_drawn),
                 collected.of_batch(position, Batch(batch).samples),
             ):
                 run.run_batch(batch, position, run.index, iterator)
@@ -217,6 +241,7 @@ class Evaluation:
             if not (is_ours and collected.can_stop):
                 raise
             run.error = f"a batch fails when it runs apart from the others ({type(error).__name__}: {error})"
+        run.has_drawn = has_drawn()
 
     def _run_whole(self, run: _Run, batch: Any, position: int) -> None:
         parts, run.done = self._parts, position + 1
@@ -224,6 +249,7 @@ class Evaluation:
         with (
             parts.collectives.in_evaluation_batch(alone=not self._is_written_for_ddp),
             replaced(parts.logged, "muted", parts.call.rank > 0),
+            self._outputs.unwritten_if(lambda: parts.call.rank > 0 and not self._is_written_for_ddp),
             run.reach.of_batch(position),
         ):
             run.run_batch(batch, position, run.index, None)
@@ -239,7 +265,7 @@ class Evaluation:
             stack.enter_context(parts.collectives.in_evaluation_batch(alone=not self._is_written_for_ddp))
             stack.enter_context(replaced(parts.collectives, "standing_in", True))
             stack.enter_context(replaced(parts.logged, "muted", True))
-            stack.enter_context(parts.noise.of("stand-in", generators=reach.generators))
+            stack.callback(RandomState.capture(parts.call.device).restore, parts.call.device)
             yield
 
     def _look(self, run: _Run) -> list[str] | None:
@@ -247,11 +273,15 @@ class Evaluation:
         collected = run.collected
         assert collected is not None
         changed = collected.compare()
-        error = next(filter(None, self._parts.channel.gather(run.error, "looking for errors")), None)
-        if not (error or (changed and run.is_dealt and not collected.is_gathered_by_hand)):
+        errors, draws = zip(*self._parts.channel.gather((run.error, run.has_drawn), "looking for errors"), strict=True)
+        error, run.has_drawn = next(filter(None, errors), None), any(draws)
+        if not (error or run.has_drawn or (changed and run.is_dealt and not collected.is_gathered_by_hand)):
             return changed
-        if not collected.learn(has_failed=bool(error)):
+        may_go_better = collected.learn(has_failed=bool(error) or run.has_drawn)
+        if not may_go_better and (changed or error):
             self._stop_dividing(f"they change or read {listed(changed)}" if changed else str(error), _TO_DIVIDE)
+        elif not may_go_better:
+            self._stop_dividing_for_draws()
         if lost := collected.undo():
             raise RuntimeError(
                 f"The {self._stage} steps change {listed(lost)}, so their batches must run in order, but the changes "
@@ -267,6 +297,7 @@ class Evaluation:
             go_back()
         self._outputs.forget(run.index, done := run.done)
         run.collected, run.error, run.shared, run.is_redone = None, None, self._batches_to_share, False
+        numbers, run.has_drawn = run.numbers if run.has_drawn else None, False
         parts.boundary.meet()
         for loader in self._loaders():
             loader.wants_shared = math.inf
@@ -277,12 +308,15 @@ class Evaluation:
         else:
             batches = loaders.take(iter(run.loaders[0]), run.loaders[0].limit)  # type: ignore[assignment]
         for position, batch in zip(count(), batches):
+            if position == done and numbers is not None:
+                numbers.restore(parts.call.device)
+                parts.boundary.meet()
             if position >= done:
                 self._take(run, batch, position, None)
             if run.is_redone:  # once more, from within
                 break
         parts.boundary.meet()
-        if was_read:
+        if was_read and numbers is None:
             drawn.restore()
         run.is_redone = True
 

@@ -11,10 +11,13 @@ from typing import Any
 from lightning_tune_dp._lightning.effects import user_code
 from lightning_tune_dp._lightning.internals.evaluation import EvaluationLoop
 from lightning_tune_dp._lightning.internals.namespaces import namespace_of
+from lightning_tune_dp._lightning.internals.sending import callbacks_of
 from lightning_tune_dp._lightning.step.parts import Parts
 from lightning_tune_dp._upstream import Seam, replaced
 
 _OWN_RANK = {"global_rank", "local_rank", "get_rank"}
+_Kept = tuple[list[Any], list[Any]]
+"""The predictions of one loader, and their samples' indices."""
 
 
 class Outputs:
@@ -35,6 +38,24 @@ class Outputs:
             for number, logger in enumerate(self._parts.trainer.loggers):
                 stack.enter_context(Seam(logger, "log_metrics").wrapped(partial(hold_back, number)))
             yield
+
+    @contextmanager
+    def unwritten_if(self, is_run_again: Callable[[], bool]) -> Iterator[None]:
+        """A prediction writer must get each batch once."""
+
+        def unless_again(write: Callable[..., None], *args: Any) -> None:
+            if not is_run_again():
+                write(*args)
+
+        with ExitStack() as stack:
+            for writer in self._writers() if self._loop.predicts else ():
+                stack.enter_context(Seam(writer, "write_on_batch_end").wrapped(unless_again))
+            yield
+
+    def _writers(self) -> list[Any]:
+        trainer = self._parts.trainer
+        kind = namespace_of(trainer).callbacks.BasePredictionWriter
+        return [each for each in callbacks_of(trainer) if isinstance(each, kind)]
 
     def pass_over(self, position: int, index: int) -> None:
         """For a batch that another rank runs."""
@@ -62,29 +83,33 @@ class Outputs:
 
     def end_prediction(self, call_hooks: Callable[[], Any]) -> Any:
         """A writer gets all predictions, on rank 0. One that asks for its rank gets each rank's own, as under DDP."""
-        kind = namespace_of(self._parts.trainer).callbacks.BasePredictionWriter
-        writers = [
-            (owner, code)
-            for owner, name, code in self._parts.hooks.between_steps
-            if isinstance(owner, kind) and name == "write_on_epoch_end"
-        ]
-        if any(code.names & _OWN_RANK or code.gathers for _, code in writers):
-            predictions = call_hooks()
-            self._collect_predictions()
+        codes = (code for _, name, code in self._parts.hooks.between_steps if name == "write_on_epoch_end")
+        kept = list(
+            zip(self._loop.predictions, self._loop.prediction_indices, strict=True)
+        )  # the hooks' end drops them
+        if any(code.names & _OWN_RANK or code.gathers for code in codes):
+            self._deal_out_what_all_have(kept)
+            if (predictions := call_hooks()) is not None:
+                self._collect(kept)
             return predictions
-        self._collect_predictions()
+        self._collect(kept)
         with ExitStack() as stack:
-            for writer, _ in writers if self._parts.call.rank else ():
+            for writer in self._writers() if self._parts.call.rank else ():
                 stack.enter_context(replaced(writer, "write_on_epoch_end", lambda *args: None))
             return call_hooks()
 
-    def _collect_predictions(self) -> None:
-        while self._divided:
-            index, (shared, positions) = self._divided.popitem()
-            lists = self._loop.predictions[index], self._loop.prediction_indices[index]
-            everyone = self._parts.channel.collect(
-                (positions, [each[shared:] for each in lists]), "collecting predictions"
-            )
-            for which, own in enumerate(lists):
+    def _deal_out_what_all_have(self, kept: list[_Kept]) -> None:
+        call = self._parts.call
+        for index, lists in enumerate(kept):
+            shared, positions = self._divided.get(index, (len(lists[0]), []))
+            for own in lists:
+                own[:shared] = own[call.rank : shared : call.world_size]
+            self._divided[index] = 0, [*range(call.rank, shared, call.world_size), *positions]
+
+    def _collect(self, kept: list[_Kept]) -> None:
+        for index, (shared, positions) in self._divided.items():
+            sent = positions, [each[shared:] for each in kept[index]]
+            everyone = self._parts.channel.collect(sent, "collecting predictions")
+            for which, own in enumerate(kept[index]):
                 entries = [entry for places, theirs in everyone for entry in zip(places, theirs[which], strict=False)]
                 own[shared:] = [value for _, value in sorted(entries, key=lambda entry: entry[0])]

@@ -118,13 +118,8 @@ class Parts:
         """Until it is closed, no metric object that the steps come to syncs by itself."""
         self.habits[stage].appended = self.hooks.in_steps(stage).appended
         reach = Reach(self.trainer, stage, self.habits[stage])
-
-        def take_in() -> None:
-            self.metrics.adopt(reach.metrics)
-            self.noise.take_in(reach.generators)
-
-        reach.after_waking = take_in
-        take_in()
+        reach.after_waking = lambda: self.metrics.adopt(reach.metrics)
+        reach.after_waking()
         return reach
 
     def look_over(self, stage: str, *, quietly: bool = False) -> None:

@@ -32,6 +32,5 @@ class InPieces:
             return step.run()
 
         with ExitStack() as stack:
-            stack.enter_context(parts.noise.of("batch", stage, index, position, generators=self._reach.generators))
             stack.enter_context(Seam(parts.trainer.strategy, f"{stage}_step").wrapped(run))
             self._run_batch(step.open(stack), position, index, iterator)

@@ -13,7 +13,7 @@ _AS_WITH_ANOTHER_SEED = (
 
 
 def of_the_step(parts: Parts, plan: Plan, batch: Batch, spans: list[list[range]]) -> None:
-    parts.noise.has_drawn |= plan.has_dropout or batch.has_drawn
+    parts.noise.has_drawn |= batch.has_drawn
     if plan.runs_in_sequence and parts.call.world_size > 1:
         parts.notices.warn(
             "in sequence",

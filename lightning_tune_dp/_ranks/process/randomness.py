@@ -4,7 +4,7 @@ import ctypes
 import hashlib
 import pickle
 import random
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -69,43 +69,31 @@ def seed_torch(key: object, device: torch.device) -> None:
         torch.cuda.manual_seed(seed)
 
 
-class Seeding:
-    def __init__(self, key: object, device: torch.device, generators: Generators) -> None:
-        self.before = RandomState.capture(device, generators)
-        self._seed, self._device, self._generators = _digest(key), device, dict(generators)
-
-    def seed(self) -> None:
-        random.seed(self._seed)
-        np.random.seed(_digest(self._seed) % 2**32)
-        seed_torch(self._seed, self._device)
-        generators, self._generators = self._generators, {}
-        self.take_in(generators)
-
-    def take_in(self, generators: Generators) -> None:
-        """For those that are found only as the work goes on."""
-        for name in generators.keys() - self._generators.keys():
-            generator = self._generators[name] = generators[name]
-            _seed(generator, _digest(self._seed, name, self.before.states.setdefault(name, state_of(generator))))
-
-    def has_drawn(self) -> bool:
-        """It starts the numbers over, so it comes last."""
-        now = RandomState.capture(self._device, self._generators)
-        self.seed()
-        return now != RandomState.capture(self._device, self._generators)
-
-    def undo(self) -> None:
-        self.before.restore(self._device, self._generators)
-
-
 @contextmanager
-def seeded(key: object, device: torch.device = CPU, generators: Generators = _NONE) -> Iterator[Seeding]:
-    """Inside, all numbers follow from the key. Afterwards every generator is where it was."""
-    seeding = Seeding(key, device, generators)
-    seeding.seed()
+def seeded(key: object, device: torch.device = CPU, generators: Generators = _NONE) -> Iterator[Callable[[], bool]]:
+    """Inside, all numbers follow from the key. Afterwards every generator is where it was.
+
+    It gives a function that says whether any has been drawn. That starts the numbers over, so it comes last.
+    """
+    before, number = RandomState.capture(device, generators), _digest(key)
+
+    def seed() -> None:
+        random.seed(number)
+        np.random.seed(_digest(number) % 2**32)
+        seed_torch(number, device)
+        for name, generator in generators.items():
+            _seed(generator, _digest(number, name, before.states[name]))
+
+    def has_drawn() -> bool:
+        now = RandomState.capture(device, generators)
+        seed()
+        return now != RandomState.capture(device, generators)
+
+    seed()
     try:
-        yield seeding
+        yield has_drawn
     finally:
-        seeding.undo()
+        before.restore(device, generators)
 
 
 def _seed(generator: Any, seed: int) -> None:

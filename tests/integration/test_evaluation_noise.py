@@ -1,0 +1,127 @@
+"""Evaluation steps that draw random numbers draw those of one device, and leave its generators where it would."""
+
+import os
+import random
+from pathlib import Path
+
+import lightning.pytorch as pl
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.utils.data import DataLoader, IterableDataset
+
+from lightning_tune_dp import TuneFSDPStrategy
+from tests.models import Regression, build, loader, rows
+from tests.one_device import assert_one_answer, evaluating, fitting, in_pieces, needs_sharding, run
+from tests.searches import note, notes
+
+pytestmark = [pytest.mark.broad, pytest.mark.usefixtures("cluster")]
+FORMS = pytest.mark.parametrize(("ranks", "size"), [(2, None), (3, 2), (1, 2), (2, "auto")])
+
+
+class Sampling(Regression):
+    """As a VAE does, in every stage."""
+
+    def forward(self, x):
+        output = self.net(x)
+        return output + 0.1 * (torch.randn_like(output) + np.random.randn() + random.random())
+
+
+def drawing_in(*positions):
+    class Model(Regression):
+        def validation_step(self, batch, batch_idx, dataloader_idx=0):
+            note("steps", os.getpid())
+            self.log("val_loss", self.loss(batch) + (torch.rand(()) if batch_idx in positions else 0))
+
+    return Model
+
+
+class Streamed(IterableDataset):
+    def __iter__(self):
+        return iter(rows(23))
+
+
+def shuffled():
+    return loader(24, 8, shuffle=True)
+
+
+HELD_OUT = {
+    "indexed": lambda: loader(23, 4),
+    "shuffled": lambda: loader(23, 4, shuffle=True),
+    "several": lambda: [loader(3, 4), loader(23, 4), loader(9, 4)],
+    "a stream": lambda: DataLoader(Streamed(), batch_size=4),
+}
+
+
+@FORMS
+def test_a_fit_whose_steps_all_sample(ranks, size):
+    program = fitting(Sampling, shuffled, HELD_OUT["indexed"])
+    assert_one_answer(program, ranks, strategy=in_pieces(size))
+
+
+@pytest.mark.parametrize("data", HELD_OUT)
+@pytest.mark.parametrize("positions", [(0,), (1,), (4,), range(9)], ids=str)
+def test_the_next_shuffle_is_that_of_one_device(positions, data):
+    assert_one_answer(fitting(drawing_in(*positions), shuffled, HELD_OUT[data], num_sanity_val_steps=0))
+
+
+def test_steps_stay_divided_if_only_the_first_draws():
+    run(evaluating("validate", drawing_in(0), lambda: loader(80, 4)), 2)
+    assert notes("steps").count(os.getpid()) < 15
+
+
+@FORMS
+def test_noise_that_a_hook_has_seeded(ranks, size):
+    class Model(Sampling):
+        def on_test_start(self):
+            pl.seed_everything(3)
+
+    assert_one_answer(evaluating("test", Model, HELD_OUT["indexed"]), ranks, strategy=in_pieces(size))
+
+
+@needs_sharding
+def test_a_sharded_model():
+    assert_one_answer(evaluating("predict", Sampling, lambda: loader(19, 4)), strategy=TuneFSDPStrategy)
+
+
+class WithDropout(Regression):
+    def predict_step(self, batch, batch_idx):
+        return nn.functional.dropout(self(batch[0]).expand(-1, 9))
+
+
+def test_predictions_with_dropout():
+    assert_one_answer(evaluating("predict", WithDropout, HELD_OUT["indexed"]), 3)
+
+
+def test_predictions_with_dropout_in_pieces_differ_from_call_to_call():
+    def program(make_trainer):
+        model, trainer = build(pl, WithDropout), make_trainer()
+        return [trainer.predict(model, loader(16, 8, generator=torch.Generator())) for _ in range(2)]
+
+    first, second = run(program, 2, in_pieces(4))[0]
+    assert not torch.equal(torch.cat(first), torch.cat(second))
+    torch.testing.assert_close([first, second], run(program, 1, in_pieces(4))[0])
+
+
+class ByBatch(pl.callbacks.BasePredictionWriter):
+    def write_on_batch_end(self, trainer, module, prediction, indices, *_):
+        note("written", list(zip(indices, prediction[:, 0].tolist(), strict=True)))
+
+
+class ByRank(pl.callbacks.BasePredictionWriter):
+    def write_on_epoch_end(self, trainer, module, predictions, indices):
+        print("rank", trainer.global_rank)
+        for prediction, batch in zip(predictions, indices[0], strict=True):
+            note("written", list(zip(batch, prediction[:, 0].tolist(), strict=True)))
+
+
+@pytest.mark.parametrize("writer", [lambda: ByBatch("batch"), lambda: ByRank("epoch")], ids=["by batch", "by rank"])
+@pytest.mark.parametrize(("mixin", "returns"), [(Sampling, True), (Regression, True), (Regression, False)])
+def test_a_writer_gets_each_prediction_once(writer, mixin, returns):
+    def program(make_trainer):
+        Path("written").unlink(missing_ok=True)
+        trainer = make_trainer(callbacks=[writer()])
+        return trainer.predict(build(pl, mixin), loader(23, 4), return_predictions=returns), sorted(notes("written"))
+
+    assert len(assert_one_answer(program)[1]) == 6
