@@ -161,7 +161,24 @@ class LogsUnderTheMaskOfItsLoss(Classifier):
         return super().criterion(logits, labels, batch)
 
 
-@pytest.mark.parametrize("mixin", [LogsItsLossInBits, LogsUnderTheMaskOfItsLoss])
+class LogsItsLossPlusAMean(Classifier):
+    def criterion(self, logits, labels, batch):
+        loss = super().criterion(logits, labels.masked_fill(batch[2] == 43, -100), batch)
+        self.log("sum", self.added(loss, logits.square().mean()), on_epoch=True)
+        return loss
+
+    def added(self, loss, other):
+        return loss + other
+
+
+class AddsThemInPython(LogsItsLossPlusAMean):
+    def added(self, loss, other):
+        return loss.item() + other.item()
+
+
+@pytest.mark.parametrize(
+    "mixin", [LogsItsLossInBits, LogsUnderTheMaskOfItsLoss, LogsItsLossPlusAMean, AddsThemInPython]
+)
 def test_a_logged_mean_with_the_divisor_of_the_loss(mixin):
     assert_one_answer(training(mixin))
 
@@ -414,7 +431,7 @@ class Numbering(Annealing):
 @FORMS
 @pytest.mark.parametrize("mixin", [Annealing, Numbering])
 def test_rank_0_alone_counts_where_the_ranks_differ(mixin, size):
-    program = fitting(mixin, lambda: loader(24, 8), lambda: loader(12, 4))
+    program = fitting(mixin, lambda: loader(24, 8), lambda: loader(12, 4), num_sanity_val_steps=0)
     assert_one_answer(program, strategy=in_pieces(size), warns=["different losses for the same samples"])
 
 
@@ -423,10 +440,39 @@ def test_a_later_evaluation_of_such_a_model_is_rank_0s_too():
         pass
 
     def program(make_trainer):
-        make_trainer().fit(model := build(pl, Model), loader(24, 8), loader(12, 4))
+        make_trainer(num_sanity_val_steps=0).fit(model := build(pl, Model), loader(24, 8), loader(12, 4))
         return make_trainer().validate(model, loader(12, 4), verbose=False)
 
     assert_one_answer(program, warns=["different losses", "different values in an earlier fit"])
+
+
+class Calibrating(Regression):
+    threshold = 0.0
+
+    def validation_step(self, batch, batch_idx):
+        self.log("above", (self(batch[0]) > self.threshold).double().mean())
+
+    def on_validation_epoch_end(self):
+        self.log("threshold", self.threshold, sync_dist=True)
+
+    @pl.utilities.rank_zero_only
+    def on_train_epoch_end(self):
+        self.threshold += 0.3
+
+
+class Ordering(Regression):
+    def setup(self, stage):
+        self.net.costs = {"miss": torch.tensor(1.0 + self.global_rank)}  # as from the order of a set of strings
+
+    def validation_step(self, batch, batch_idx):
+        self.log("cost", self.loss(batch) * self.net.costs["miss"])
+
+
+@FORMS
+@pytest.mark.parametrize(("mixin", "name"), [(Calibrating, "`model.threshold`"), (Ordering, "`model.net.costs`")])
+def test_a_value_that_differs_and_that_only_evaluation_uses(mixin, name, size):
+    program = fitting(mixin, lambda: loader(24, 8), lambda: loader(24, 4))
+    assert_one_answer(program, strategy=in_pieces(size), warns=[name])
 
 
 def test_noise_from_a_datasets_own_generator_is_no_such_difference():

@@ -69,7 +69,7 @@ class Evaluation:
         self._outputs = Outputs(parts, loop)
         self._run: _Run | None = None
         self._samples = 0
-        self._has_looked = self._is_undivided = False
+        self._has_looked = self._is_undivided = self._is_muted = False
         self._cannot_divide = parts.call.world_size == 1
 
     @contextmanager
@@ -93,8 +93,10 @@ class Evaluation:
         return lightning_data.loaders_of(self._loop.loop)
 
     def _run_pass(self, run: Callable[[], Any]) -> Any:
+        logged = self._parts.logged
         try:
-            return run()
+            with replaced(logged, "muted", logged.muted or self._is_muted):
+                return run()
         except BaseException:
             if self._run is not None:
                 self._loop.mark_as_in_a_batch()
@@ -110,8 +112,7 @@ class Evaluation:
         code = self._parts.hooks.in_steps(self._stage)
         self._cannot_divide |= self._parts.ranks_differ
         if self._parts.ranks_have_differed:
-            self._parts.logged.muted |= self._parts.call.rank > 0
-            self._stop_dividing("the ranks have held different values in an earlier fit, and only rank 0's count")
+            self._leave_it_to_rank_0("the ranks have held different values in an earlier fit")
         elif code.names & {"backward", "manual_backward"}:
             self._stop_dividing("they compute gradients, which add up from batch to batch")
         elif code.makes_metrics_that_sync and code.is_written_for_ddp:
@@ -147,6 +148,11 @@ class Evaluation:
             f"faster than on one device.{cure}",
         )
 
+    def _leave_it_to_rank_0(self, reason: str) -> str:
+        self._is_muted = self._parts.logged.muted = self._parts.call.rank > 0
+        self._stop_dividing(reason, " Only the values of rank 0 count.")
+        return reason
+
     def _stop_dividing_for_draws(self) -> None:
         """No warning, since there is nothing wrong with sampling."""
         self._cannot_divide = self._is_undivided = True
@@ -178,7 +184,9 @@ class Evaluation:
     def _divide(self, run: _Run) -> None:
         parts = self._parts
         if run.is_dealt and not (self._is_written_for_ddp or parts.hooks.gather_by_hand):
-            run.numbers = RandomState.capture(parts.call.device)
+            run.numbers, code = RandomState.capture(parts.call.device), parts.hooks.in_steps(self._stage)
+            if differing := parts.drift.differing_among(run.reach, code.names - code.appended - code.assigned):
+                run.error = self._leave_it_to_rank_0(f"they use {listed(differing)}, which differs between the ranks")
         parts.noise.diverge(self._stage, parts.trainer.current_epoch, parts.trainer.global_step)
         can_stop = run.is_dealt and not (parts.sharded or self._is_written_for_ddp)
         collected = OfEvaluation(

@@ -47,7 +47,7 @@ class Flow:
         """The first run has had all samples, and each has had so many `rows`."""
         self._whole, self._rows, self._paired = traces[0], rows, _side_by_side(traces)
         self._has_a_loop = len({len(each.operations) for each in traces}) > 1
-        self._behind_the_end = _behind(traces[0])
+        self._behind_the_end = traces[0].behind(number for number, _ in traces[0].ends)
         self._held: dict[Place | None, _Holds] = {}
         self._inputs: dict[int, list[_Holds | None]] = {}
         found = [each for number, operations in self._paired.items() for each in self._follow(number, operations)]
@@ -154,15 +154,6 @@ class Flow:
 def _are_alike(counts: list[float]) -> bool:
     """Nearly, since people add a little to a divisor."""
     return counts[0] > 0 and all(math.isclose(each, counts[0], rel_tol=_SLACK) for each in counts)
-
-
-def _behind(trace: Trace) -> set[int]:
-    """The operations that have led to its ends."""
-    found = {number for number, _ in trace.ends}
-    for number in range(max(found, default=-1), -1, -1):
-        if number in found:
-            found.update(at for at, _ in filter(None, trace.operations[number].origins))
-    return found
 
 
 def _side_by_side(traces: Sequence[Trace]) -> dict[int, tuple[Operation, ...]]:

@@ -94,7 +94,7 @@ def rehearse(setting: Setting, pieces: list[Piece]) -> Passed:
     findings: Findings = {
         "rules": found,
         "divisor_for_a_sample": divisor / pieces[0].samples,
-        "must_read": bool(masks) or _must_be_read(whole.outcome, found),
+        "must_read": bool(masks) or _must_be_read(whole, found),
         "graph_has_one_size": len({run.nodes for run in runs}) == 1,
     }
     has_untried_hooks = whole.trace.has_gradient_hooks and not setting.with_gradients
@@ -312,9 +312,13 @@ def _is_a_multiple_of_the_loss(path: Path, runs: list[dict[Path, Any]]) -> bool:
     return factor != 0 and all(is_in_proportion)
 
 
-def _must_be_read(outcome: Outcome, found: dict[Path, list[Rule]]) -> bool:
+def _must_be_read(run: _Run, found: dict[Path, list[Rule]]) -> bool:
     """A whole number may be the same in all parts by chance, and divisors may part ways."""
-    for path, leaf in trees.leaves(outcome.values, found).items():
+    outcome, leaves = run.outcome, trees.leaves(run.outcome.values, found)
+    with_rivals = [leaf for path, leaf in leaves.items() if path[0] != "divisors" and len(found[path]) > 1]
+    if run.trace.has_a_cross_entropy_behind(with_rivals):
+        return True
+    for path, leaf in leaves.items():
         if isinstance(leaf, torch.Tensor) and leaf.is_cuda:
             if path[0] == "divisors" and not (outcome.head.counts_targets and len(found[LOSS]) == 1):
                 return True

@@ -84,7 +84,26 @@ class Trace:
         self._is_whole, self._is_trained, self._origins = is_whole, is_trained, WeakIdKeyDictionary()
 
     def end_with(self, results: Iterable[torch.Tensor]) -> None:
-        self.ends = list(filter(None, map(self._origins.get, results)))
+        self.ends = self._places_of(results)
+
+    def _places_of(self, results: Iterable[torch.Tensor]) -> list[Place]:
+        return list(filter(None, map(self._origins.get, results)))
+
+    def behind(self, numbers: Iterable[int]) -> set[int]:
+        """Those operations, and the ones that have led to them."""
+        found = set(numbers)
+        for number in range(max(found, default=-1), -1, -1):
+            if number in found:
+                found.update(at for at, _ in filter(None, self.operations[number].origins))
+        return found
+
+    def has_a_cross_entropy_behind(self, values: Sequence[Any]) -> bool:
+        """One that is a mean. A number in Python may come from any value that was read."""
+        numbers = [number for number, _ in self._places_of(_tensors_in(values))]
+        if any(isinstance(each, float) for each in values):
+            numbers += [number for number, each in enumerate(self.operations) if each.name in (READ, *_READS)]
+        found = (self.operations[number] for number in self.behind(numbers))
+        return any(each.name.startswith(CROSS_ENTROPY) and each.number is not None for each in found)
 
     def add(self, name: str, args: Sequence[Any], result: Any) -> None:
         takes_only_the_form = name.endswith("_like") or name.startswith("aten::new_")
