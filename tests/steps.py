@@ -89,7 +89,7 @@ with_loss(
 with_loss("Masked", STEP, masked)
 with_loss("RarelyIgnored", STEP, rarely_ignored)
 with_loss("RarelyMasked", STEP, rarely_masked)
-with_loss("RarelyLeftOut", STEP, rarely_left_out)
+with_loss("RarelyLeftOut", CALLS, rarely_left_out)
 with_loss("TwoDivisors", CALLS, two_divisors)
 with_loss("Root", CALLS, lambda logits, labels, _: each_loss(logits, labels).mean().sqrt())
 with_loss("Dice", CALLS, dice)

@@ -92,7 +92,9 @@ class PieceMaker(Dataset[Any]):
         return Parcel(made) if len(made) > _MOST_SENT_APART and get_worker_info() else made
 
     def _seeded(self, order: Order, span: range) -> Any:
-        return randomness.seeded((order.key, span.start), generators=self.generators)
+        """A rehearsal compares the ranks' samples, and on each a dataset may have made a generator without a seed."""
+        key = order.key, span.start
+        return randomness.seeded(key, generators=self.generators, by_the_key_alone=order.is_for_a_rehearsal)
 
     def _load(self, order: Order, span: range) -> Collated:
         is_whole = len(span) == len(order.items)

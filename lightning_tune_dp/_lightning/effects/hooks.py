@@ -101,6 +101,11 @@ class Hooks:
         return self._readings[stage]
 
     @cached_property
+    def of_the_training_step(self) -> Reading:
+        """Without the hooks around it."""
+        return self.read([hook for *_, hook in self._find(("training_step", "forward"))], [self._module])
+
+    @cached_property
     def between_steps(self) -> list[tuple[object, str, Reading]]:
         """Each hook's owner, name and code."""
         return [(owner, name, self.read_one(owner, hook)) for owner, name, hook in self._find(_BETWEEN_STEPS)]

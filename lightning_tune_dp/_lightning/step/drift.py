@@ -11,6 +11,7 @@ from torchmetrics import Metric
 from lightning_tune_dp._lightning.effects import walk
 from lightning_tune_dp._lightning.effects.kinds import Kind
 from lightning_tune_dp._lightning.effects.reach import Reach
+from lightning_tune_dp._lightning.effects.user_code import Reading
 from lightning_tune_dp._lightning.internals.namespaces import Trainer
 from lightning_tune_dp._lightning.notices import Notices
 from lightning_tune_dp._ranks.internals import torch_internals
@@ -44,14 +45,17 @@ class Drift:
                 "tensor before the fit, and train such parameters through the loss of `training_step`.",
             )
 
-    def differing_among(self, reach: Reach, names: set[str]) -> list[str]:
-        """Every rank calls this. Those attributes are not mended, since one may hold the rank on purpose."""
+    def differing_among(self, reach: Reach, code: Reading, *, with_numbers: bool) -> list[str]:
+        """Every rank calls this. Of the attributes that the code only reads, and which may hold the rank on purpose."""
+        names = code.names - code.appended - code.assigned
         holders = reach.layers | {name: each for name, each in reach.roots.items() if name != "trainer"}
         own = {
             f"{path}.{name.replace('_hparams', 'hparams')}": digest(value)
             for path, holder in holders.items()
             for name, value in ({} if isinstance(holder, Metric) else getattr(holder, "__dict__", {})).items()
-            if (name in names or name == "_hparams") and _is_plain_data(value)
+            if (name in names or name == "_hparams")
+            and (with_numbers or walk.can_change(value))
+            and _is_plain_data(value)
         }
         first, *others = self._channel.gather(own, "comparing attributes")
         return [name for name, value in first.items() if any(theirs.get(name) != value for theirs in others)]

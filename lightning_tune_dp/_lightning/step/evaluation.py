@@ -185,7 +185,7 @@ class Evaluation:
         parts = self._parts
         if run.is_dealt and not (self._is_written_for_ddp or parts.hooks.gather_by_hand):
             run.numbers, code = RandomState.capture(parts.call.device), parts.hooks.in_steps(self._stage)
-            if differing := parts.drift.differing_among(run.reach, code.names - code.appended - code.assigned):
+            if differing := parts.drift.differing_among(run.reach, code, with_numbers=True):
                 run.error = self._leave_it_to_rank_0(f"they use {listed(differing)}, which differs between the ranks")
         parts.noise.diverge(self._stage, parts.trainer.current_epoch, parts.trainer.global_step)
         can_stop = run.is_dealt and not (parts.sharded or self._is_written_for_ddp)

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from lightning_tune_dp._lightning.step.candidate import LOSS, Outcome
+from lightning_tune_dp._lightning.step.outlines import Outline
 from lightning_tune_dp._lightning.step.plan import Findings
 from lightning_tune_dp._lightning.step.rehearsal import graph, rules, trees
 from lightning_tune_dp._lightning.step.rehearsal.leaving_no_trace import Objection
@@ -46,7 +47,8 @@ class Joining:
         self._rows: list[list[Any]] = []
         self._on_the_card: list[torch.Tensor] = []
 
-    def add(self, outcome: Outcome) -> None:
+    def add(self, outcome: Outcome) -> Outline:
+        """Returns the sizes that the piece has had."""
         if (findings := self._all_findings.get(outcome.head.shape)) is None:
             raise Objection(
                 "the loss is compiled, which hides the number that it is divided by"
@@ -58,13 +60,15 @@ class Joining:
         if not known.keys() >= leaves.keys():
             raise Objection(SOMETHING_NEW)
         self._paths = [path for path, leaf in leaves.items() if known[path] and _travels(leaf, known[path])]
-        operations = graph.operations_of(outcome.loss) if outcome.loss is not None else {}
+        operations, sizes = graph.operations_of(outcome.loss) if outcome.loss is not None else ({}, set())
         self.checkpoints |= "CheckpointFunctionBackward" in operations
         done: tuple[Any, ...] = tuple(sorted(operations.items() if findings["graph_has_one_size"] else operations))
         words = tuple(leaf for leaf in leaves.values() if isinstance(leaf, str | bool | None))
         if outcome.values["samples"]:
             self._signatures.add((_number_for((*leaves, *done)), _number_for(words)))
             self._rows.append([leaves[path] for path in self._paths])
+        shapes = outcome.values.get("shapes", {}).items()  # by their paths, of which the start names the batch's field
+        return sizes | {(path.partition(",")[0], tuple(shape)) for path, shape in shapes}
 
     @property
     def rule_of_the_loss(self) -> Rule:

@@ -22,6 +22,7 @@ from lightning_tune_dp._lightning.step.drift import Drift
 from lightning_tune_dp._lightning.step.gathering import Gathering
 from lightning_tune_dp._lightning.step.logged.logged_values import LoggedValues
 from lightning_tune_dp._lightning.step.loss_weight import LossWeight
+from lightning_tune_dp._lightning.step.outlines import Outlines
 from lightning_tune_dp._lightning.step.plan import Plan
 from lightning_tune_dp._lightning.step.sameness import Sameness
 from lightning_tune_dp._ranks.call import Call
@@ -51,6 +52,7 @@ class Parts:
         self.needs_every_rank = sharded and call.world_size > 1
         """In each forward and backward pass."""
         self.plans: defaultdict[str, Plan] = defaultdict(Plan)
+        self.outlines: defaultdict[str, Outlines] = defaultdict(Outlines)
         self.steps_so_far: Counter[str] = Counter()
         self.habits: defaultdict[str, Habits] = defaultdict(Habits)
         self.usual_batch = 2 * call.world_size

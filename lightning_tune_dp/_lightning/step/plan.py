@@ -30,6 +30,8 @@ class Plan:
     """By the shape of the loss."""
     signatures: list[int] = field(default_factory=list)
     """Of the steps that have followed a rehearsal."""
+    sums: list[Path] = field(default_factory=list)
+    """The values that have been shown to be sums, which samples that add nothing cannot show."""
     has_dropout: bool = False
     runs_in_sequence: bool = False
     """Each rank runs all pieces, since the step changes state and does not fit whole."""

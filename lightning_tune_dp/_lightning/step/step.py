@@ -19,7 +19,7 @@ from lightning_tune_dp._lightning.data.pieces import Piece
 from lightning_tune_dp._lightning.effects import copies, walk
 from lightning_tune_dp._lightning.effects.record import Record
 from lightning_tune_dp._lightning.internals import results, transfer
-from lightning_tune_dp._lightning.step import batch_norm, shortage
+from lightning_tune_dp._lightning.step import batch_norm, outlines, shortage
 from lightning_tune_dp._lightning.step.calls.calls import Calls, was_raised_in_a_call
 from lightning_tune_dp._lightning.step.candidate import Candidate, Outcome, Task
 from lightning_tune_dp._lightning.step.joining import SOMETHING_NEW, Joining
@@ -36,6 +36,8 @@ class Trouble(NamedTuple):
     cause: str = ""
     smaller_size: int | None = None
     is_too_large_as_a_whole: bool = False
+    news: tuple[int, set[str]] | None = None
+    """Where a piece begins whose outline is new, and what is new in it."""
 
 
 class _TakenBack(BaseException):
@@ -58,6 +60,9 @@ class Step:
         self._cuts: dict[tuple[int | None, int], list[list[range]]] = {}
         self._record: Record | None = None
         self._pieces: list[Piece] | None = None
+        self._piece_with_news: tuple[int, set[str]] | None = None
+        self._news: set[str] = set()
+        """What this step has been rehearsed for."""
         self._ways_back: list[Callable[[], Any]] = []
         self._rehearsal = verdicts.Rehearsal(parts, candidate, self._team, batch, number)
 
@@ -181,6 +186,7 @@ class Step:
         except Objection as objection:
             raise _TakenBack(Trouble(str(objection))) from None
         self._plan.signatures += [signature] * (signature not in self._plan.signatures)
+        self._parts.outlines[self._reach.stage].accept(self._news)
         joined, divisor = joining.join(everyone)
         self._for_the_hooks = joined["batch"]
         return self._finish(joining, outcome, joined, divisor)
@@ -215,7 +221,10 @@ class Step:
         for change in () if self._plan.runs_in_sequence else self._candidate.glance.changes():
             if not change.is_of_a_metric:  # a collection takes notes when it is read
                 raise Objection(f"it changes `{change.place.name}`")
-        joining.add(outcome)
+        outline = joining.add(outcome) | outlines.switches_of(reach.roots["model"])
+        if piece.samples and (news := parts.outlines[reach.stage].news_in(outline, piece.samples) - self._news):
+            self._piece_with_news = piece.start, news
+            raise Objection(SOMETHING_NEW)
         return outcome
 
     def _after_piece(self, joining: Joining, outcome: Outcome) -> None:
@@ -265,7 +274,7 @@ class Step:
 
     def _attempt(self, work: Callable[[], Any]) -> tuple[Any, list[Trouble]]:
         self._can_go_back, self._ways_back, self._running = True, [], self._batch.samples
-        self._record = None
+        self._record = self._piece_with_news = None
         try:
             return work(), []
         except _TakenBack as taken_back:
@@ -273,7 +282,7 @@ class Step:
         except Abandoned:
             trouble = Trouble("the ranks reach different layers")
         except Objection as objection:
-            trouble = Trouble(str(objection))
+            trouble = Trouble(str(objection), news=self._piece_with_news)
         except Exception as error:
             trouble = self._trouble_for(error, is_divided=work == self._in_pieces)
         if trouble.smaller_size:
@@ -343,6 +352,11 @@ class Step:
                 f"The {self._reach.stage} step {what}, so it cannot be run again undivided. Move that to a hook "
                 f"such as `on_{self._reach.stage}_batch_end`, or use one device."
             )
+        elif news := [trouble.news for trouble in troubles if trouble.news]:
+            start, names = min(news, key=lambda each: each[0])
+            self._news |= names
+            self._rehearsal.move_to(start)
+            self._is_due, self._has_met_something_new, self._is_rehearsed = True, True, False
         elif self._is_rehearsed:
             self._plan.wait(troubles[0].cause, self._number)
         else:

@@ -16,6 +16,7 @@ from lightning_tune_dp._lightning.step.gradients import Gradients
 from lightning_tune_dp._lightning.step.own_data.run import OwnRun
 from lightning_tune_dp._lightning.step.own_data.step import OwnStep
 from lightning_tune_dp._lightning.step.parts import Parts
+from lightning_tune_dp._lightning.step.rehearsal import across_ranks
 from lightning_tune_dp._lightning.step.team import Team
 from lightning_tune_dp._lightning.step.training_step import TrainingStep
 from lightning_tune_dp._upstream import Seam
@@ -102,6 +103,7 @@ class Training:
         if self._shared_run is None:
             self.gradients.is_stale(thoroughly=True)
             reach = self._watching.enter_context(closing(parts.reach("train")))
+            across_ranks.compare_tables(parts, reach)
             self._shared_run = Candidate(parts, reach), Calls(parts, reach, Team(parts.call, alone=False))
         step = self.step = TrainingStep(self.gradients, parts, *self._shared_run, batch, number)
         self._samples_in_epoch += step.samples

@@ -20,6 +20,12 @@ def input_sizes(node: Any) -> list[int | None]:
     return [inner and math.prod(inner._input_metadata[index].shape) for inner, index in node.next_functions]
 
 
+def input_shapes(node: Any) -> str:
+    """Of the operands that need a gradient. A text, since the length of a jagged axis is no number."""
+    found = (inner._input_metadata[index] for inner, index in node.next_functions if inner)
+    return str([each.shape for each in found if not each.is_nested_tensor])
+
+
 def is_a_loss(node: Any) -> bool:
     return hasattr(type(node), "_saved_reduction")
 

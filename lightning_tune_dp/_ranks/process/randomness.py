@@ -70,8 +70,10 @@ def seed_torch(key: object, device: torch.device) -> None:
 
 
 @contextmanager
-def seeded(key: object, device: torch.device = CPU, generators: Generators = _NONE) -> Iterator[Callable[[], bool]]:
-    """Inside, all numbers follow from the key. Afterwards every generator is where it was.
+def seeded(
+    key: object, device: torch.device = CPU, generators: Generators = _NONE, *, by_the_key_alone: bool = False
+) -> Iterator[Callable[[], bool]]:
+    """Inside, all numbers follow from the key, and the user's generators' states. Afterwards each is where it was.
 
     It gives a function that says whether any has been drawn. That starts the numbers over, so it comes last.
     """
@@ -82,7 +84,7 @@ def seeded(key: object, device: torch.device = CPU, generators: Generators = _NO
         np.random.seed(_digest(number) % 2**32)
         seed_torch(number, device)
         for name, generator in generators.items():
-            _seed(generator, _digest(number, name, before.states[name]))
+            _seed(generator, _digest(number, name, by_the_key_alone or before.states[name]))
 
     def has_drawn() -> bool:
         now = RandomState.capture(device, generators)

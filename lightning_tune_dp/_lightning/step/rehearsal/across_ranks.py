@@ -6,6 +6,7 @@ from typing import Any
 
 from lightning_tune_dp._lightning.data.pieces import Piece
 from lightning_tune_dp._lightning.effects.reach import Reach
+from lightning_tune_dp._lightning.notices import listed
 from lightning_tune_dp._lightning.step.parts import Parts
 from lightning_tune_dp._lightning.step.plan import Plan
 from lightning_tune_dp._lightning.step.rehearsal import rules, trees
@@ -32,10 +33,9 @@ class Losses:
     def message(self) -> Message:
         return {rows: (each, self.own[rows]) for rows, each in self._samples.items() if rows in self.own}
 
-    def differ(self, everyone: Sequence[Message], *, is_without_noise: bool) -> bool:
-        """If loading `is_without_noise`, the ranks should have had the same samples too."""
-        trainer: Any = self._parts.trainer
-        if trainer.strategy.lets_weights_differ or torch_internals.ignored_by_ddp(trainer.lightning_module):
+    def differ(self, everyone: Sequence[Message], *, is_repeatable: bool) -> bool:
+        """If loading `is_repeatable` under a seed, the ranks should have had the same samples too."""
+        if _may_differ(self._parts):
             return False
         if (rows := max(set(everyone[0]).intersection(*everyone), default=None)) is None:
             return False
@@ -43,16 +43,30 @@ class Losses:
         tolerance = 10 * rules.tolerance_for(self._reach.parameters.values())
         finite = list(filter(math.isfinite, losses))
         are_close = all(math.isclose(each, finite[0], rel_tol=tolerance, abs_tol=tolerance / 1000) for each in finite)
-        return not are_close and (is_without_noise or len(set(samples)) == 1)
+        return not are_close and (is_repeatable or len(set(samples)) == 1)
 
-    def leave_it_to_rank_0(self, plan: Plan) -> None:
-        if self._parts.needs_every_rank:
-            raise RuntimeError(f"A sharded model cannot be trained, since {_RANKS_DIFFER}. {_CAUSES}")
-        so_far = "The steps since the last rehearsal may have mixed their values. " * bool(plan.signatures)
-        plan.give_up(_RANKS_DIFFER)
-        self._parts.note_that_ranks_differ(plan)
-        self._parts.notices.warn(
-            "nothing",
-            f"Every rank runs the whole training step, and only rank 0 counts, since {_RANKS_DIFFER}. That is no "
-            f"faster than on one device. {so_far}{_CAUSES}",
-        )
+
+def compare_tables(parts: Parts, reach: Reach) -> None:
+    """Every rank calls this. Not every step has losses to compare, as under manual optimization."""
+    if parts.call.world_size == 1 or parts.ranks_differ or _may_differ(parts):
+        return
+    if names := parts.drift.differing_among(reach, parts.hooks.of_the_training_step, with_numbers=False):
+        leave_it_to_rank_0(parts, parts.plans[reach.stage], f"the ranks hold different values in {listed(names)}")
+
+
+def _may_differ(parts: Parts) -> bool:
+    trainer: Any = parts.trainer
+    return bool(trainer.strategy.lets_weights_differ or torch_internals.ignored_by_ddp(trainer.lightning_module))
+
+
+def leave_it_to_rank_0(parts: Parts, plan: Plan, cause: str = _RANKS_DIFFER) -> None:
+    if parts.needs_every_rank:
+        raise RuntimeError(f"A sharded model cannot be trained, since {cause}. {_CAUSES}")
+    so_far = "The steps since the last rehearsal may have mixed their values. " * bool(plan.signatures)
+    plan.give_up(cause)
+    parts.note_that_ranks_differ(plan)
+    parts.notices.warn(
+        "nothing",
+        f"Every rank runs the whole training step, and only rank 0 counts, since {cause}. That is no faster than on "
+        f"one device. {so_far}{_CAUSES}",
+    )

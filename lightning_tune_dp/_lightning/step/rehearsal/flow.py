@@ -13,6 +13,7 @@ import torch
 
 from lightning_tune_dp._lightning.step.rehearsal.trace import (
     CROSS_ENTROPY,
+    FROM_PYTHON,
     QUOTIENTS,
     READ,
     SELECTIONS,
@@ -21,13 +22,21 @@ from lightning_tune_dp._lightning.step.rehearsal.trace import (
     Trace,
 )
 
-UNTRIED_CHOICE = "takes a value of the whole batch into Python, as in `if x.max() > 1`, and may choose by it"
 _USES_A_TOTAL = "computes a sample's values from a total over all samples"
 _SLACK = 0.002
 _LOOK_UP_IN = {"aten::isin": -1, "aten::bucketize": -1}
 _LOOK_UP_IN |= dict.fromkeys(("aten::_unique2", "aten::unique_dim", "aten::unique_consecutive"), 0)
 """Each has the place of the operand in which it looks up values."""
 _PICKS = ("aten::select", "aten::slice")
+_LINEAR = {
+    f"aten::{name}{in_place}"
+    for name in (
+        *("add", "sub", "rsub", "neg", "mul", "div", "sum", "mean", "dot", "mv", "mm", "stack", "cat", "copy", "fill"),
+        *("_to_copy", "clone", "detach", "alias", "view", "_unsafe_view", "squeeze", "unsqueeze", "expand", "t"),
+        *("transpose", "permute", "select", "slice", "unbind", "index", "index_put"),
+    )
+    for in_place in ("", "_")
+}
 
 
 class _Holds(enum.Enum):
@@ -63,6 +72,8 @@ class Flow:
         at = _LOOK_UP_IN.get(first.name) if first.is_by_the_user or number in self._behind_the_end else None
         if at is not None and self._inputs[number][at] is _Holds.ROWS:
             yield "looks for a sample's values among those of the others"
+        if number in self._behind_the_end and self._bends_a_total(number, first):
+            yield "computes its loss from totals over all samples in a way that is not linear"
         if len({len(each.made) for each in operations}) > 1:  # it takes the samples apart
             return
         inputs = set(self._inputs[number]) - {None}
@@ -79,14 +90,21 @@ class Flow:
                 is_of_all = _Holds.A_TOTAL in inputs or (has_rows and first.name not in _PICKS)
                 self._held[number, at] = _Holds.A_TOTAL if is_of_all else _Holds.A_SAMPLE
 
+    def _bends_a_total(self, number: int, operation: Operation) -> bool:
+        """Values do not show that while the term's weight is zero, or its hinge is at rest."""
+        pairs = zip(self._inputs[number], operation.have_gradients, strict=False)
+        totals = sum(held is _Holds.A_TOTAL and has_one for held, has_one in pairs)
+        is_a_product = totals > 1 and operation.name.startswith(("aten::mul", "aten::dot", "aten::mm", "aten::mv"))
+        return is_a_product or (totals > 0 and operation.name not in _LINEAR)
+
     def _axes_of(self, shapes: Sequence[torch.Size]) -> set[int]:
         return {axis for axis, sizes in enumerate(zip(*shapes, strict=False)) if self._goes_with_the_rows(sizes)}
 
     def _goes_with_the_rows(self, sizes: Sequence[float]) -> bool:
         return sizes[0] != sizes[1] and len({size / rows for size, rows in zip(sizes, self._rows, strict=True)}) == 1
 
-    def has_a_silent_term(self, *, trusts_means: bool) -> bool:
-        """Whether a sum over the samples was zero in the first run. Any rule fits such a term."""
+    def has_a_silent_term(self, *, trusts_means: bool, trusts_penalties: bool) -> bool:
+        """Whether a sum was zero in the first run. Any rule fits such a term. A penalty is a sum over weights."""
 
         def is_over_samples(number: int, operation: Operation) -> bool:
             if number not in self._paired:
@@ -94,19 +112,28 @@ class Flow:
             whole, part, *_ = operations = self._paired[number]
             if trusts_means and whole.name == "aten::mean" and self._axes_of([each.given[0] for each in operations]):
                 return False
+            if not trusts_penalties and number in self._behind_the_end and whole.made[0].numel() == 1:
+                return True
             return whole.made == part.made and (whole.given != part.given or not all(map(all, whole.given)))
 
         found = ((at, each) for at, each in enumerate(self._whole.operations) if each.has_a_zero is not False)
         return any(is_over_samples(at, each) and each.has_a_zero for at, each in found)
 
-    def has_an_untried_choice(self) -> bool:
-        """Whether Python has learned something of all samples, as in `if x.max() > 1`, where no trace can follow.
+    def detour(self) -> str:
+        """How values of several samples get into Python, where no trace can follow, and may come back. Or "".
 
         What it does after the loss's last operation on rows shows in the graph of each step.
         """
         on_rows = [number for number in self._behind_the_end if _Holds.ROWS in self._inputs.get(number, ())]
         end = max(on_rows, default=len(self._whole.operations))
-        return any(self._tells_python(number, operations) for number, operations in self._deciding() if number < end)
+        deciding = {number: operations for number, operations in self._deciding() if number < end}
+        if any(self._tells_python(number, operations) for number, operations in deciding.items()):
+            return "takes a value of the whole batch into Python, as in `if x.max() > 1`, and may choose by it"
+        reads = (at for at, each in deciding.items() if each[0].name == READ and self._inputs[at][-1] is _Holds.ROWS)
+        later = self._behind_the_end.intersection(range(min(reads, default=end), end))
+        if any(self._whole.operations[number].name == FROM_PYTHON for number in later):
+            return "takes its samples into NumPy or a list and back, where they may affect each other"
+        return ""
 
     def _tells_python(self, number: int, operations: tuple[Operation, ...]) -> bool:
         first, held = operations[0], self._inputs[number][-1]

@@ -11,6 +11,9 @@ from lightning_tune_dp._ranks.internals import autograd_internals as internals
 _CASTS = ("ToCopy", "Clone", "Alias", "View", "Squeeze", "Unsqueeze")
 _LINEAR = ("Add", "Sub", "Rsub", "Neg", "Mul", "Div", "Sum", "Mean", "Stack", *_CASTS)
 _CHOICES = ("Topk", "Sort")
+_REDUCTIONS = ("Sum", "Mean", "Nansum", "BinaryCrossEntropy")
+_MOST_REDUCTIONS = 8
+"""That are told apart. A loop over the samples may have any number."""
 
 
 class Head(NamedTuple):
@@ -72,8 +75,14 @@ def nodes_of(outputs: Iterable[torch.Tensor]) -> Iterator[Any]:
         yield node
 
 
-def operations_of(loss: torch.Tensor) -> Counter[str]:
-    return Counter([type(node).__name__ for node in nodes_of([loss])])
+def operations_of(loss: torch.Tensor) -> tuple[Counter[str], set[tuple[str, str]]]:
+    """How many there are of each, and the shapes that its sums and means are taken over."""
+    nodes = list(nodes_of([loss]))
+    counts = Counter(map(type, nodes))
+    reducing = {kind for kind in counts if kind.__name__.startswith(_REDUCTIONS) or "Loss" in kind.__name__}
+    reductions = enumerate(node for node in nodes if type(node) in reducing)
+    shapes = {(f"reduction {min(at, _MOST_REDUCTIONS)}", internals.input_shapes(node)) for at, node in reductions}
+    return Counter({kind.__name__: count for kind, count in counts.items()}), shapes
 
 
 def sketch(gradients: Iterable[torch.Tensor | None], device: torch.device) -> torch.Tensor:

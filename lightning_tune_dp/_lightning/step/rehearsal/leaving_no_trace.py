@@ -55,10 +55,10 @@ def undone(watch: Watch, *, with_weights: bool = True) -> Iterator[Record]:
         record.undo()
 
 
-def spans_to_try(rows: int) -> list[range]:
+def spans_to_try(rows: int, start: int = 0) -> list[range]:
     """All of a few rows, and two parts of unequal size. Code such as `squeeze()` is spared a single row."""
     first = max(2, 2 * rows // 7) if rows > 3 else 1
-    return [range(rows), range(first), range(first, rows)]
+    return [range(start, start + rows), range(start, start + first), range(start + first, start + rows)]
 
 
 def tries(rows: int, piece_size: int | None) -> list[tuple[int, bool]]:

@@ -18,7 +18,7 @@ from lightning_tune_dp._lightning.step.gradients import Aside, all_parameters
 from lightning_tune_dp._lightning.step.parts import Parts
 from lightning_tune_dp._lightning.step.plan import Findings
 from lightning_tune_dp._lightning.step.rehearsal import calm, graph, in_sequence, rules, trees
-from lightning_tune_dp._lightning.step.rehearsal.flow import UNTRIED_CHOICE, Flow, Mask
+from lightning_tune_dp._lightning.step.rehearsal.flow import Flow, Mask
 from lightning_tune_dp._lightning.step.rehearsal.leaving_no_trace import (
     FEW,
     FailsTogether,
@@ -42,6 +42,7 @@ class Passed(NamedTuple):
     findings: Findings
     has_dropout: bool
     has_untried_hooks: bool
+    sums: list[Path]
 
 
 class _Run(NamedTuple):
@@ -82,6 +83,7 @@ def rehearse(setting: Setting, pieces: list[Piece]) -> Passed:
         raise Objection("an embedding has `scale_grad_by_freq` or `max_norm`")
     tolerance = rules.tolerance_for([*candidate.reach.parameters.values(), whole.outcome.loss])
     found, divisors = _rules_for([run.outcome for run in runs], tolerance)
+    sums = _sums_among(found, runs, setting.parts.plans[candidate.reach.stage].sums)
     factors = [1.0] * len(rest)
     if candidate.is_training and (rule := found[LOSS][0]) != SUM:
         factors = [each / sum(divisors[rule[1]]) for each in divisors[rule[1]]]
@@ -89,7 +91,7 @@ def rehearse(setting: Setting, pieces: list[Piece]) -> Passed:
         weighted: list[Any] = [run.gradients * factor for run, factor in zip(rest, factors, strict=True)]  # type: ignore[operator]
         if not graph.adds_up(whole.gradients, weighted, tolerance):
             raise Objection("the gradients are not a mean over samples")
-    masks = _check_flow([run.trace for run in runs], [piece.samples for piece in pieces], found.get(LOSS, []))
+    masks = _check_flow(runs, [piece.samples for piece in pieces], found.get(LOSS, []))
     divisor = sum(divisors.get(found[LOSS][0][1], [1])) if candidate.is_training else 1
     findings: Findings = {
         "rules": found,
@@ -98,7 +100,7 @@ def rehearse(setting: Setting, pieces: list[Piece]) -> Passed:
         "graph_has_one_size": len({run.nodes for run in runs}) == 1,
     }
     has_untried_hooks = whole.trace.has_gradient_hooks and not setting.with_gradients
-    return Passed(whole.outcome.head.shape, findings, whole.noise.dropped > 0, has_untried_hooks)
+    return Passed(whole.outcome.head.shape, findings, whole.noise.dropped > 0, has_untried_hooks, sums)
 
 
 # Running
@@ -223,17 +225,20 @@ def _in_private(parts: Parts, stage: str) -> Iterator[None]:
 # Judging
 
 
-def _check_flow(traces: list[Trace], rows: list[int], of_the_loss: list[Rule]) -> set[Mask]:
+def _check_flow(runs: list[_Run], rows: list[int], of_the_loss: list[Rule]) -> set[Mask]:
     """Returns the untried masks. With the user's `loss_weight`, a loss may divide each sample's term by that total."""
+    traces = [run.trace for run in runs]
     if traces[0].has_changed_a_gradient:
         raise Objection("a hook changes a gradient, and would see that of a part")
     flow = Flow(traces, rows)
     if flow.mixing and of_the_loss != [(MEAN, WEIGHT)]:
         raise Objection(f"it {flow.mixing}")
-    if flow.has_a_silent_term(trusts_means=(MEAN, SAMPLES) in of_the_loss):
+    quotients = runs[0].outcome.head.shape.count("Div") - 1  # one is Lightning's, for accumulation
+    takes_constants = SUM not in of_the_loss and quotients <= 0
+    if flow.has_a_silent_term(trusts_means=(MEAN, SAMPLES) in of_the_loss, trusts_penalties=takes_constants):
         raise Inconclusive("one of its sums is zero for the samples that were tried, which shows nothing")
-    if flow.has_an_untried_choice():
-        raise Inconclusive(f"it {UNTRIED_CHOICE}")
+    if detour := flow.detour():
+        raise Inconclusive(f"it {detour}")
     if Mask.OUT_OF_SIGHT in (masks := flow.untried_masks()):
         raise Inconclusive("one of its masks counts alike for all samples that were tried, which shows nothing")
     return masks
@@ -259,6 +264,22 @@ def _rules_for(outcomes: list[Outcome], tolerance: float) -> tuple[dict[Path, li
         if not found[path] and path[0] not in ("shapes", "weight"):
             raise Objection(complaint_about(path))
     return found, divisors
+
+
+def _sums_among(found: dict[Path, list[Rule]], runs: list[_Run], known: list[Path]) -> list[Path]:
+    """Drops the rule where it is not shown. An F1 score is the sum of two parts' too, if one has no positives."""
+    whole, *rest = (trees.leaves(run.outcome.values, found) for run in runs)
+    sums = []
+    for path, fits in found.items():
+        if SUM not in fits or fits is found.get(LOSS) or _may_divide(path) or path[0] == "shapes" or "adds" in path:
+            continue
+        if path in known or runs[0].trace.is_a_plain_sum(whole[path]) or rules.all_add([each[path] for each in rest]):
+            sums.append(path)
+        elif SAME not in fits:  # zeros throughout are compared in each step
+            fits.remove(SUM)
+            if not fits:
+                raise Inconclusive(complaint_about(path))
+    return sums
 
 
 def complaint_about(path: Path) -> str:

@@ -109,6 +109,11 @@ def _fitting_a_leaf(
     return found
 
 
+def all_add(parts: Sequence[Any]) -> bool:
+    """Whether there is an element in which none of them is zero."""
+    return bool(torch.stack([_numbers(part) != 0 for part in parts]).all(0).any())
+
+
 def can_join(rule: Rule, parts: Sequence[Any]) -> bool:
     """By their shapes alone."""
     shapes = [tuple(getattr(part, "shape", ())) for part in parts]

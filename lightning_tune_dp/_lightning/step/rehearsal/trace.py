@@ -12,7 +12,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from lightning_tune_dp._lightning.step.rehearsal.guards import is_a_guard
+from lightning_tune_dp._lightning.step.rehearsal import guards
 from lightning_tune_dp._ranks.internals import autograd_internals as internals
 from lightning_tune_dp._ranks.process.ownership import is_installed, library_of
 
@@ -21,11 +21,25 @@ READ = "a read"
 CROSS_ENTROPY, _AS_A_MEAN = "aten::nll_loss", 1
 QUOTIENTS = ("aten::div", "aten::div_", "aten::reciprocal")
 SELECTIONS = ("aten::index", "aten::masked_select", "aten::nonzero")
+FROM_PYTHON = "aten::lift_fresh"
 _MOST_DIVISORS = 1024
-_READS = ("aten::_local_scalar_dense", "aten::equal", "aten::allclose")
-_UNDISPATCHED_READS = (torch.Tensor.tolist, torch.Tensor.numpy)
-_UNIQUE = (torch.unique, torch.Tensor.unique, torch.unique_consecutive, torch.Tensor.unique_consecutive)
-"""They are written in Python, so torch has frames between them and their caller."""
+_READS = ("aten::_local_scalar_dense", "aten::equal", "aten::allclose", "aten::_linalg_check_errors")
+_UNDISPATCHED_READS = (torch.Tensor.tolist, torch.Tensor.numpy, torch.Tensor.__array__)
+_IN_PYTHON = (
+    *(torch.unique, torch.Tensor.unique, torch.unique_consecutive, torch.Tensor.unique_consecutive),
+    *(torch.Tensor.__contains__, torch.Tensor.__array__, torch.nn.functional.pad),
+)
+"""They read values for their caller, and torch has frames in between."""
+_KEEP_A_SUM = (
+    "aten::clone",
+    "aten::detach",
+    "aten::_to_copy",
+    "aten::add",
+    "aten::view",
+    "aten::stack",
+    "aten::select",
+)
+_SUMS = ("aten::sum", "aten::count_nonzero", "aten::bincount", "aten::index_add", "aten::scatter_add")
 _ALONG_AN_AXIS = {
     f"aten::{name}": 1 for name in ("cumsum", "cumprod", "logcumsumexp", "flip", "_softmax", "_log_softmax")
 }
@@ -66,6 +80,8 @@ class Operation(NamedTuple):
     is_learned: bool = False
     """Whether its result depends on a parameter."""
     is_by_the_user: bool = False
+    have_gradients: Sequence[bool] = ()
+    """For each operand."""
 
 
 class Trace:
@@ -105,11 +121,28 @@ class Trace:
         found = (self.operations[number] for number in self.behind(numbers))
         return any(each.name.startswith(CROSS_ENTROPY) and each.number is not None for each in found)
 
+    def is_a_plain_sum(self, value: Any) -> bool:
+        """Whether nothing has been done to it since. A whole number in Python is told by its value."""
+        origins: Sequence[Place | None] = self._places_of(_tensors_in([value]))
+        if type(value) is int:
+            origins = [each.origins[0] for each in self.operations if each.name == READ and each.number == value]
+        return bool(origins) and all(map(self._is_a_sum, origins))
+
+    def _is_a_sum(self, origin: Place | None) -> bool:
+        if origin is None:
+            return False
+        operation = self.operations[origin[0]]
+        return operation.name in _SUMS or (
+            operation.name in _KEEP_A_SUM and all(map(self._is_a_sum, operation.origins))
+        )
+
     def add(self, name: str, args: Sequence[Any], result: Any) -> None:
         takes_only_the_form = name.endswith("_like") or name.startswith("aten::new_")
         given, made = [] if takes_only_the_form else _tensors_in(args), _tensors_in([result])
-        if name in _READS and (caller := self.caller) and not is_a_guard(caller.f_code.co_filename, caller.f_lineno):
+        if name in _READS and guards.can_change_the_result(self.caller):
             name = READ
+        elif name == "aten::pow" and type(args[1]) in (int, float) and args[1] == -1:
+            name = "aten::reciprocal"
         operation = Operation(name, _shapes_of(given), _shapes_of(made), _number_of(name, args, given, result))
         self.operations.append(self._in_detail(operation, args, given, made) if self._is_whole else operation)
 
@@ -125,7 +158,8 @@ class Trace:
         is_learned = any(isinstance(each, torch.nn.Parameter) for each in given) or any(map(self.is_learned, origins))
         for number, each in enumerate(made):
             self._origins[each] = len(self.operations), number
-        return Operation(*operation[:4], origins, axes, has_a_zero, is_learned, self.caller is not None)
+        have_gradients = [each.requires_grad for each in given]
+        return Operation(*operation[:4], origins, axes, has_a_zero, is_learned, self.caller is not None, have_gradients)
 
     def is_learned(self, origin: Place | None) -> bool:
         return origin is not None and self.operations[origin[0]].is_learned
@@ -153,7 +187,7 @@ class _Callers(TorchFunctionMode):
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         caller = inspect.currentframe().f_back  # type: ignore[union-attr]
-        while function in _UNIQUE and caller is not None and library_of(caller.f_code.co_filename) == "torch":
+        while function in _IN_PYTHON and caller is not None and library_of(caller.f_code.co_filename) == "torch":
             caller = caller.f_back
         is_the_users = caller is not None and not is_installed(caller.f_code.co_filename)
         self._trace.caller = caller if is_the_users and function is not torch.nn.functional.one_hot else None
@@ -161,6 +195,9 @@ class _Callers(TorchFunctionMode):
             result = function(*args, **kwargs or {})
             if function in _UNDISPATCHED_READS:
                 note(_READS[0], args, result if isinstance(result, int | float) else ())
+            elif function in (torch.tensor, torch.as_tensor) and args and isinstance(args[0], list | tuple):
+                for each in _tensors_in(args[0]):
+                    note(_READS[0], [each], ())
         finally:
             self._trace.caller = None
         return result
@@ -168,7 +205,7 @@ class _Callers(TorchFunctionMode):
 
 def _number_of(name: str, args: Sequence[Any], given: list[torch.Tensor], result: Any) -> Any:
     if name == READ:
-        return result
+        return False if result is None else result  # a check that has not raised
     if name.startswith(CROSS_ENTROPY) and args[3] == _AS_A_MEAN:
         return result[1]
     if name in SELECTIONS and given and (given[-1].dtype == torch.bool or name == "aten::nonzero"):

@@ -10,7 +10,7 @@ from lightning_tune_dp._lightning.step import shortage
 from lightning_tune_dp._lightning.step.candidate import Candidate, Task
 from lightning_tune_dp._lightning.step.parts import Parts
 from lightning_tune_dp._lightning.step.rehearsal import of_a_step
-from lightning_tune_dp._lightning.step.rehearsal.across_ranks import Losses
+from lightning_tune_dp._lightning.step.rehearsal.across_ranks import Losses, leave_it_to_rank_0
 from lightning_tune_dp._lightning.step.rehearsal.leaving_no_trace import (
     FEW,
     FailsTogether,
@@ -30,11 +30,16 @@ class Rehearsal:
         self._parts, self._candidate, self._team, self._batch, self._number = parts, candidate, team, batch, number
         self._plan = parts.plans[candidate.reach.stage]
         self._collated: list[Piece] | None = None
+        self._start = 0
         self._known: Objection | None = None
         """One that all ranks have heard of."""
         self._must_read = False
         """A second look, at many samples, has no trace to tell that from."""
         self._losses = Losses(parts, candidate.reach)
+
+    def move_to(self, start: int) -> None:
+        """From now on it takes the samples from that one on, and earlier ones if those are too few."""
+        self._start, self._collated = start, None
 
     def collate(self) -> bool:
         """Every rank calls this. The part of the rehearsal that must come before any piece is collated."""
@@ -69,7 +74,8 @@ class Rehearsal:
             return None
 
     def _pieces(self, rows: int) -> list[Piece]:
-        made, self._collated = self._collated or self._batch.to_try(spans_to_try(rows)), None
+        spans = spans_to_try(rows, min(self._start, self._batch.samples - rows))
+        made, self._collated = self._collated or self._batch.to_try(spans), None
         if made is None:
             raise Inconclusive("`collate_fn` fails on a part of the batch")
         if isinstance(made, str):
@@ -123,11 +129,11 @@ class Rehearsal:
 
     def _agree(self, own: Passed | Objection | None) -> bool:
         plan, self._parts.no_way_out = self._plan, ""
-        told = self._team.gather((own, self._losses.message(), self._batch.has_drawn), "a rehearsal")
-        everyone, tried, have_drawn = zip(*told, strict=True)
+        told = self._team.gather((own, self._losses.message()), "a rehearsal")
+        everyone, tried = zip(*told, strict=True)
         objections = [each for each in everyone if isinstance(each, Objection)]
-        if self._losses.differ(tried, is_without_noise=not (objections or any(have_drawn))):
-            self._losses.leave_it_to_rank_0(plan)
+        if self._losses.differ(tried, is_repeatable=not objections):
+            leave_it_to_rank_0(self._parts, plan)
         elif objections:
             if certain := [each for each in objections if not isinstance(each, Inconclusive)]:
                 plan.give_up(str(certain[0]))
@@ -149,3 +155,4 @@ class Rehearsal:
             findings["graph_has_one_size"] &= earlier["graph_has_one_size"]
         plan.findings[passed.shape] = findings
         plan.has_dropout |= passed.has_dropout
+        plan.sums += [path for path in passed.sums if path not in plan.sums]

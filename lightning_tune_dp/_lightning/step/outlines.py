@@ -1,0 +1,32 @@
+"""Sizes and switches that have been the same in every step so far. A rehearsal says nothing about their other values.
+
+While every image has one box, a mean over boxes passes for a mean over samples, and so does one under a mask that has
+never dropped a row. So the first step in which such a size changes is rehearsed, on the samples that have changed it.
+"""
+
+from collections.abc import Iterable
+from typing import Any
+
+Outline = set[tuple[str, Any]]
+"""Names with values."""
+_SWITCHES = (bool, int, float, type(None))
+
+
+def switches_of(model: object) -> Outline:
+    """A hook may turn a term on by a flag, or by a weight that was zero."""
+    return {(name, bool(value)) for name, value in vars(model).items() if type(value) in _SWITCHES}
+
+
+class Outlines:
+    """Of the pieces of one stage, on one rank."""
+
+    def __init__(self) -> None:
+        self._usual: dict[int, Outline] = {}
+        self._varying: set[str] = set()
+
+    def news_in(self, outline: Outline, samples: int) -> set[str]:
+        return {name for name, _ in outline - self._usual.setdefault(samples, outline)} - self._varying
+
+    def accept(self, names: Iterable[str]) -> None:
+        """Once a rehearsal has seen them vary."""
+        self._varying.update(names)

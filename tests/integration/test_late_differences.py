@@ -1,0 +1,204 @@
+"""Programs with a size, a switch or a count that has been the same, or zero, in all that was rehearsed."""
+
+import pytest
+import torch
+import torchmetrics
+from torch.nn import functional
+from torch.nn.utils.rnn import pad_sequence
+from torch.utils.data import DataLoader, Dataset
+
+from tests.integration.test_hidden_differences import FORMS, training, with_term
+from tests.models import Regression, loader, rows
+from tests.one_device import assert_one_answer, evaluating, fitting, in_pieces
+from tests.steps import Classifier
+from tests.ways import CALLS, STEP, assert_exact
+
+pytestmark = [pytest.mark.broad, pytest.mark.usefixtures("cluster")]
+
+
+def after_a_caught_error(errors, is_rare, _):
+    try:
+        assert not is_rare.any()
+    except AssertionError:
+        errors = errors / 2
+    return errors.mean()
+
+
+def with_a_return_before_the_error(errors, is_rare, model):
+    if is_rare.any():
+        if model.training:
+            return errors.mean() / 2
+        raise ValueError
+    return errors.mean()
+
+
+def with_jitter(errors, is_rare, _):
+    matrices = (~is_rare).double()[:, None, None]
+    try:
+        roots = torch.linalg.cholesky(matrices)
+    except RuntimeError:
+        roots = torch.linalg.cholesky(matrices + 0.5)
+    return (errors * roots[:, 0, 0]).mean()
+
+
+def through_numpy(errors, is_rare, _):
+    weights = 1 + is_rare.cpu().numpy().cumsum()
+    return (errors * torch.from_numpy(weights).to(errors.device)).mean()
+
+
+def is_on(model):
+    return float(model.global_step >= 5)
+
+
+TERMS = {
+    "a look for a value": lambda errors, is_rare, _: (errors * (2 if True in is_rare else 1)).mean(),
+    "a tensor from a list": lambda errors, is_rare, _: (errors * torch.tensor([0.5, is_rare.max()]).max()).mean(),
+    "a caught error": after_a_caught_error,
+    "a return in a check": with_a_return_before_the_error,
+    "a library's caught error": with_jitter,
+    "NumPy": through_numpy,
+    "a hinge on a total": lambda errors, _, model: (9 * is_on(model) - errors.expand(2, -1).std(1)).relu().mean(),
+    "a square of a total": lambda errors, _, model: (is_on(model) * errors.expand(2, -1).mean(1).square()).mean(),
+    "a penalty for the batch": lambda errors, _, model: (is_on(model) * model.net[0].weight ** 2).sum() / len(errors),
+}
+UNDER_A_MASK = {
+    "a mean of columns": lambda errors: errors[:, None].expand(-1, 2).mean(0).mean(),
+    "each by the length": lambda errors: (errors / len(errors)).sum(),
+}
+
+
+@FORMS
+@pytest.mark.parametrize("name", TERMS)
+def test_a_term_that_shows_only_later(name, size):
+    assert_exact(training(with_term(TERMS[name])), CALLS, 2, in_pieces(size))
+
+
+@FORMS
+@pytest.mark.parametrize("name", UNDER_A_MASK)
+def test_a_divisor_that_the_graph_does_not_show_in_a_large_batch(name, size):
+    class Model(Classifier):
+        def criterion(self, logits, labels, batch):
+            return UNDER_A_MASK[name](logits.square().sum(1)[batch[2] != 190])
+
+    assert_exact(training(Model, lambda: loader(256, 32), max_epochs=1), CALLS, 2, in_pieces(size))
+
+
+def test_a_penalty_beside_a_summed_loss():
+    class Model(Classifier):
+        def criterion(self, logits, labels, batch):
+            return logits.square().sum() / 20 + (is_on(self) * self.net[0].weight.abs()).sum()
+
+    assert_exact(training(Model), CALLS)
+
+
+def test_a_flag_that_a_hook_sets():
+    class Model(Classifier):
+        mixes = False
+
+        def on_train_batch_start(self, batch, batch_idx):
+            self.mixes = batch_idx >= 5
+
+        def forward(self, x):
+            return self.net(x + x.flip(0) if self.mixes else x)
+
+    assert_exact(training(Model), CALLS)
+
+
+def with_boxes(samples):
+    x, y, numbers = zip(*samples, strict=True)
+    return torch.stack(x), [each.repeat(3 if number == 43 else 1) for each, number in zip(y, numbers, strict=True)]
+
+
+class Detecting(Regression):
+    kept = ()
+
+    def loss(self, batch):
+        self.log("box", torch.cat(batch[1]).mean(), on_epoch=True, batch_size=len(batch[0]))
+        return self(batch[0]).square().mean()
+
+
+class Padding(Detecting):
+    def loss(self, batch):
+        return (self(batch[0])[:, 0] - pad_sequence(batch[1], batch_first=True).mean(1)).square().mean()
+
+
+class ByImage(Detecting):
+    def loss(self, batch):
+        return (self(batch[0])[:, 0] - torch.stack([each.sum() for each in batch[1]])).square().mean()
+
+
+@FORMS
+@pytest.mark.parametrize(("mixin", "way"), [(Detecting, CALLS), (Padding, CALLS), (ByImage, STEP)])
+def test_lists_of_targets_whose_lengths_have_been_equal(mixin, way, size):
+    assert_exact(training(mixin, lambda: loader(96, 8, collate_fn=with_boxes)), way, 2, in_pieces(size))
+
+
+def logging(value):
+    """Only the last two samples of the first batch are positives, and the first ones of later batches too."""
+
+    class Model(Classifier):
+        def loss(self, batch):
+            is_positive = (batch[2] % 8 >= 6) | ((batch[2] > 16) & (batch[2] % 8 == 2))
+            loss = super().loss(batch)
+            self.log("value", value(is_positive), on_epoch=True)
+            return loss
+
+    return Model
+
+
+def recall(is_positive):
+    return torchmetrics.functional.recall(torch.ones_like(is_positive), is_positive, "binary")
+
+
+SCORES = {
+    "a recall": recall,
+    "in Python": lambda is_positive: is_positive.sum().item() / max(is_positive.sum().item(), 1),
+}
+
+
+@FORMS
+@pytest.mark.parametrize("name", SCORES)
+def test_a_score_is_no_sum_although_one_part_has_scored_zero(name, size):
+    model = logging(SCORES[name])
+    assert_exact(training(model), CALLS, 2, in_pieces(size))
+    assert_one_answer(evaluating("validate", model, lambda: loader(96, 8)), strategy=in_pieces(size))
+
+
+@pytest.mark.parametrize("count", [lambda each: each.sum().double(), lambda each: each.sum().item()])
+def test_a_count_is_a_sum_although_one_part_has_counted_nothing(count):
+    assert_exact(training(logging(count)), STEP)
+
+
+class Labelled(Dataset):
+    def __init__(self, offset):
+        self.rows, self.offset = rows(24), offset
+
+    def __len__(self):
+        return len(self.rows)
+
+    def __getitem__(self, index):
+        x, y, number = self.rows[index]
+        return x + 0 * torch.randn(4), y + self.offset, number
+
+
+class WithAugmentation(Regression):
+    def train_dataloader(self):
+        return DataLoader(Labelled(self.global_rank), 8)  # as from the order of a set of strings
+
+
+class ByHand(Regression):
+    def setup(self, stage):
+        self.automatic_optimization, self.offsets = False, {"cat": self.global_rank}
+
+    def train_dataloader(self):
+        return loader(24, 8)
+
+    def training_step(self, batch, batch_idx):
+        self.optimizers().zero_grad()
+        self.manual_backward(functional.mse_loss(self(batch[0]), batch[1] + self.offsets["cat"]))
+        self.optimizers().step()
+
+
+@pytest.mark.parametrize(("mixin", "cause"), [(WithAugmentation, "different losses"), (ByHand, "`model.offsets`")])
+def test_ranks_that_have_numbered_their_labels_differently(mixin, cause):
+    assert_one_answer(fitting(mixin, limit_val_batches=0), warns=[cause])
