@@ -13,6 +13,7 @@ from lightning_tune_dp._lightning.internals import sending
 from lightning_tune_dp._lightning.internals.namespaces import LightningModule, Trainer
 from lightning_tune_dp._lightning.internals.training import TrainingLoop
 from lightning_tune_dp._lightning.resume.progress import Progress
+from lightning_tune_dp._lightning.step import rank_run
 from lightning_tune_dp._log import log
 from lightning_tune_dp._tune import reporting, trial
 from lightning_tune_dp._tune.request import check_count
@@ -198,8 +199,8 @@ class TuneReportCallback(Callback):
         ):
             self._postponed.append(None)
             return
-        if hook.endswith("_epoch_end") and hasattr(trainer.strategy, "pool_logged_values"):
-            trainer.strategy.pool_logged_values()
+        if hook.endswith("_epoch_end") and (run := rank_run.of(trainer)):
+            run.pool_logged_values()
         metrics = self._choose_metrics(trainer, epoch_ended=False) if trainer.is_global_zero else {}
         if follows_a_step:
             self._postponed.append(metrics)
@@ -219,7 +220,8 @@ class TuneReportCallback(Callback):
             metrics = self._choose_metrics(trainer, epoch_ended) if trainer.is_global_zero else {}
         if not (trainer.strategy.broadcast(bool(metrics)) and progress.count_report()):
             return
-        size = getattr(trainer.strategy, "size_of_pieces", None)
+        run = rank_run.of(trainer)
+        size = run.parts.piece_size.size_to_report if run and run.parts.piece_size else None
         is_last = trainer.current_epoch == trainer.max_epochs or trainer.global_step == trainer.max_steps
         is_due = progress.reports % self._checkpoint_every == 0 or is_last or trainer.should_stop
         readings = reporting.read_meters()

@@ -17,6 +17,7 @@ import torch
 from lightning_tune_dp._lightning.callbacks.base import Callback
 from lightning_tune_dp._lightning.internals import sending
 from lightning_tune_dp._lightning.internals.namespaces import LightningModule, Trainer, namespace_of
+from lightning_tune_dp._lightning.step import rank_run
 from lightning_tune_dp._lightning.step.rehearsal.calm import Calm
 from lightning_tune_dp._lightning.strategies import probe
 from lightning_tune_dp._log import log
@@ -159,10 +160,11 @@ class _Recorder(Callback):
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self.on_exception()
-        strategy: Any = trainer.strategy
-        has_batch_norm = any(map(torch_internals.is_batch_norm, pl_module.modules()))
-        self._recording.has_batch_norm_in_pieces = has_batch_norm and strategy.cuts_pieces
-        self._recording.has_noisy_data = strategy.has_drawn_in_pieces
+        if run := rank_run.of(trainer):
+            has_pieces = bool(run.parts.piece_size and run.parts.piece_size.size(training=True))
+            has_batch_norm = any(map(torch_internals.is_batch_norm, pl_module.modules()))
+            self._recording.has_batch_norm_in_pieces = has_batch_norm and has_pieces
+            self._recording.has_noisy_data = run.parts.noise.has_drawn
         self._note_logged("at the end", trainer)
         self._note_weights("at the end", trainer)
 

@@ -17,7 +17,7 @@ import torch
 from lightning_tune_dp._lightning.internals import checkpoints
 from lightning_tune_dp._lightning.internals.namespaces import Trainer, namespace_of
 from lightning_tune_dp._lightning.notices import listed
-from lightning_tune_dp._lightning.resume import packing
+from lightning_tune_dp._lightning.resume import packing, steps
 from lightning_tune_dp._lightning.resume.snapshots import Snapshots
 from lightning_tune_dp._ranks.internals import torch_internals
 from lightning_tune_dp._tune import trial
@@ -136,8 +136,8 @@ class Progress:
             trainer.callback_metrics.update(self._restored["metrics"])
             trainer.logged_metrics.update(self._restored.get("logged_metrics", {}))
             trainer.progress_bar_metrics.update(self._restored.get("progress_bar_metrics", {}))
-            if self._restored.get("pieces") and hasattr(trainer.strategy, "resume_pieces"):
-                trainer.strategy.resume_pieces(self._restored["pieces"], is_own=self._is_own(self._restored))
+            if self._restored.get("pieces"):
+                steps.resume(trainer, self._restored["pieces"], is_own=self._is_own(self._restored))
             # A sanity check would clear them, and the fit that wrote the checkpoint has passed it.
             self.changes.enter_context(replaced(trainer, "num_sanity_val_steps", 0))
 
@@ -177,7 +177,7 @@ class Progress:
             },
             "optimizer_settings": settings,
             "random_state": torch.get_rng_state(),
-            "pieces": getattr(trainer.strategy, "state_of_pieces", dict)(),
+            "pieces": steps.state_of(trainer),
         }
         with ExitStack() as stack:
             stack.enter_context(_writing_at_once(trainer))

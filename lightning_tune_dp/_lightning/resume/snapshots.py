@@ -15,7 +15,7 @@ from lightning_tune_dp._lightning.internals import data as lightning_data
 from lightning_tune_dp._lightning.internals.namespaces import Trainer
 from lightning_tune_dp._lightning.internals.position import Position
 from lightning_tune_dp._lightning.internals.training import Fetcher
-from lightning_tune_dp._lightning.resume import format_2, gradients, packing, weight_averaging
+from lightning_tune_dp._lightning.resume import format_2, gradients, packing, steps, weight_averaging
 from lightning_tune_dp._lightning.resume.changes import FitChanges
 from lightning_tune_dp._lightning.resume.draw_state import DrawState, DrawStates
 from lightning_tune_dp._lightning.resume.packing import Packed
@@ -103,7 +103,7 @@ class Snapshots:
         trainer, channel = self._trainer, self._channel
         is_manual = not trainer.lightning_module.automatic_optimization
         has_gradients = is_manual or (not epoch_ended and self._position.is_accumulating)
-        logged: dict[str, Any] = {} if epoch_ended else getattr(trainer.strategy, "break_off_steps", dict)()
+        logged: dict[str, Any] = {} if epoch_ended else steps.break_off(trainer)
         own: dict[str, Any] = {"requests": dict(self._requests), "now": self._draws.capture(), "logged": logged}
         if not epoch_ended:
             self._note_break()
@@ -234,8 +234,7 @@ class Snapshots:
                 iter(fetcher)
             self._read_past(fetcher, done)
         self._draws.restore(own["now"])
-        if hasattr(self._trainer.strategy, "take_up_steps"):
-            self._trainer.strategy.take_up_steps([rank["logged"] for rank in self._given["ranks"]])
+        steps.take_up(self._trainer, [rank["logged"] for rank in self._given["ranks"]])
 
     def _read_past(self, fetcher: Fetcher, batches: int) -> None:
         """What loading them does to an indexed dataset has been restored already."""
@@ -253,7 +252,7 @@ class Snapshots:
         """The shorter of several loaders starts over in mid-epoch, and shuffles anew."""
         done, several = self._position.batches_done, self._train_loaders
         if done and len(several) > 1 and any(done % size == 0 for size in map(loaders.length_of, several) if size):
-            getattr(self._trainer.strategy, "break_off_steps", dict)()
+            steps.break_off(self._trainer)
             self._pass[done] = self._draws.capture()
         advance(fetcher)
 

@@ -12,8 +12,8 @@ from lightning_tune_dp._lightning.step.candidate import LOSS, Outcome
 from lightning_tune_dp._lightning.step.outlines import Outline
 from lightning_tune_dp._lightning.step.plan import Findings
 from lightning_tune_dp._lightning.step.rehearsal import graph, rules, trees
+from lightning_tune_dp._lightning.step.rehearsal.judging import complaint_about
 from lightning_tune_dp._lightning.step.rehearsal.leaving_no_trace import Objection
-from lightning_tune_dp._lightning.step.rehearsal.of_a_step import complaint_about
 from lightning_tune_dp._lightning.step.rehearsal.rules import MEAN, SAME, Rule
 from lightning_tune_dp._lightning.step.rehearsal.trees import Path
 from lightning_tune_dp._lightning.step.team import Form, Team

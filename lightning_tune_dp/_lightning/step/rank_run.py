@@ -8,8 +8,9 @@ from lightning_tune_dp._lightning.effects import file_writers
 from lightning_tune_dp._lightning.internals import checkpoints, pruning
 from lightning_tune_dp._lightning.internals import data as lightning_data
 from lightning_tune_dp._lightning.internals.evaluation import EvaluationLoop
+from lightning_tune_dp._lightning.internals.namespaces import Trainer
 from lightning_tune_dp._lightning.step import preparing, shortage
-from lightning_tune_dp._lightning.step.evaluation import Evaluation
+from lightning_tune_dp._lightning.step.evaluating.evaluation import Evaluation
 from lightning_tune_dp._lightning.step.loading import Loading
 from lightning_tune_dp._lightning.step.new_metrics import NewMetrics
 from lightning_tune_dp._lightning.step.own_data.step import OwnStep
@@ -19,6 +20,11 @@ from lightning_tune_dp._ranks.failures import errors
 from lightning_tune_dp._ranks.process import randomness
 
 _STAGES = {"fit": "train", "validate": "validation", "test": "test", "predict": "predict"}
+
+
+def of(trainer: Trainer) -> "RankRun | None":
+    """None between calls, and under another package's strategy."""
+    return getattr(trainer.strategy, "rank_run", None)
 
 
 class RankRun:
@@ -101,3 +107,8 @@ class RankRun:
             parts.gathering.attach(parts.hooks, self.changes, sharded=parts.sharded)
         if self._function == "fit":
             self.training.attach_to_hooks(self.changes)
+
+    def pool_logged_values(self) -> None:
+        """For a callback that reads what was logged at the end of an epoch before Lightning does."""
+        if self.parts.divides and not self._trainer.predicting:
+            (self.training if self._trainer.training else self.evaluation).pool_epoch()

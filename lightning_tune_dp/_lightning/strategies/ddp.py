@@ -177,6 +177,11 @@ class TuneDDPStrategy(StrategyHooks, DDPStrategy):
         return {"num_replicas": self.world_size, "rank": self.global_rank}
 
     @property
+    def rank_run(self) -> RankRun | None:
+        """During a call."""
+        return self._run
+
+    @property
     def _shared(self) -> RankRun | None:
         """The current run, if there are other ranks in it."""
         return self._run if self._run and self._run.call.world_size > 1 else None
@@ -214,6 +219,13 @@ class TuneDDPStrategy(StrategyHooks, DDPStrategy):
         """For a trial that has run out of memory under `devices="auto"`."""
         if self.micro_batch_size is None and not self.shards:
             self.micro_batch_size, self.has_imposed_pieces = "auto", True
+
+    def go_on_with_whole_batches(self) -> bool:
+        """For a trial that was begun when that was the default. Returns whether the default decides here."""
+        if is_default := self._arguments.get("split_batches") is None and self.micro_batch_size is None:
+            assert self._run is not None
+            self._run.parts.split_batches = False
+        return is_default
 
     def join_in_mid_fit(self) -> None:
         """In the place of `setup`. The model is on its device, and has its optimizers."""
@@ -338,58 +350,6 @@ class TuneDDPStrategy(StrategyHooks, DDPStrategy):
         assert self.lightning_module is not None
         with self.precision_plugin.val_step_context():
             return self.lightning_module.validation_step(*args, **kwargs)
-
-    # For the report callback and `compare_devices`
-
-    @property
-    def cuts_pieces(self) -> bool:
-        return bool(self._run and self._run.parts.piece_size and self._run.parts.piece_size.size(training=True))
-
-    @property
-    def has_drawn_in_pieces(self) -> bool:
-        return self._run is not None and self._run.parts.noise.has_drawn
-
-    @property
-    def size_of_pieces(self) -> int | None:
-        return self._run.parts.piece_size.size_to_report if self._run and self._run.parts.piece_size else None
-
-    def state_of_pieces(self) -> dict[str, Any]:
-        if self._run is None:
-            return {}
-        parts = self._run.parts
-        return {"sizes": dict(self._found_sizes), "seed": parts.noise.seed, "plan": parts.plans["train"].state()}
-
-    def resume_pieces(self, state: dict[str, Any], *, is_own: bool) -> None:
-        """A trial that starts from another's checkpoint, as under PBT, has its own random numbers and rehearsals."""
-        if self._run is None:
-            return
-        parts = self._run.parts
-        parts.noise.seed = state["seed"] if is_own else None
-        vars(parts.plans["train"]).update(state.get("plan", {}) if is_own else {})
-        if parts.piece_size:
-            parts.piece_size.learn(state["sizes"])
-
-    def go_on_with_whole_batches(self) -> bool:
-        """For a trial that was begun when that was the default. Returns whether the default decides here."""
-        if is_default := self._arguments.get("split_batches") is None and self.micro_batch_size is None:
-            assert self._run is not None
-            self._run.parts.split_batches = False
-        return is_default
-
-    def break_off_steps(self) -> dict[str, Any]:
-        """Every rank calls this for a snapshot in mid-epoch. Returns what it has logged so far."""
-        if self._dividing:
-            self._dividing.training.break_off()
-        return self._run.parts.logged.sums_so_far() if self._run else {}
-
-    def take_up_steps(self, logged: list[dict[str, Any]]) -> None:
-        if self._run:
-            self._run.parts.logged.carry_on(logged)
-
-    def pool_logged_values(self) -> None:
-        """For a callback that reads what was logged at the end of an epoch before Lightning does."""
-        if (run := self._dividing) and not run.parts.trainer.predicting:
-            (run.training if run.parts.trainer.training else run.evaluation).pool_epoch()
 
     # Collectives. Between calls there is one process, and they do nothing.
 

@@ -11,6 +11,7 @@ from lightning_tune_dp._lightning.step.candidate import Candidate, Task
 from lightning_tune_dp._lightning.step.parts import Parts
 from lightning_tune_dp._lightning.step.rehearsal import of_a_step
 from lightning_tune_dp._lightning.step.rehearsal.across_ranks import Losses, leave_it_to_rank_0
+from lightning_tune_dp._lightning.step.rehearsal.judging import Passed, complaint_about
 from lightning_tune_dp._lightning.step.rehearsal.leaving_no_trace import (
     FEW,
     FailsTogether,
@@ -21,7 +22,6 @@ from lightning_tune_dp._lightning.step.rehearsal.leaving_no_trace import (
     spans_to_try,
     tries,
 )
-from lightning_tune_dp._lightning.step.rehearsal.of_a_step import Passed
 from lightning_tune_dp._lightning.step.team import Team
 
 
@@ -151,7 +151,7 @@ class Rehearsal:
             for path, fits in earlier["rules"].items():
                 kept = findings["rules"][path] = [rule for rule in findings["rules"].get(path, fits) if rule in fits]
                 if fits and not kept and path[0] not in ("shapes", "weight"):
-                    plan.give_up(of_a_step.complaint_about(path))
+                    plan.give_up(complaint_about(path))
             findings["graph_has_one_size"] &= earlier["graph_has_one_size"]
         plan.findings[passed.shape] = findings
         plan.has_dropout |= passed.has_dropout

@@ -12,8 +12,6 @@ from dataclasses import dataclass, field
 from itertools import count
 from typing import Any
 
-from torch.nn.parameter import is_lazy
-
 from lightning_tune_dp._lightning.data import loaders
 from lightning_tune_dp._lightning.data.batch import Batch
 from lightning_tune_dp._lightning.data.evaluation_loaders import ELSEWHERE, Loader
@@ -22,15 +20,15 @@ from lightning_tune_dp._lightning.effects.reach import Reach
 from lightning_tune_dp._lightning.internals import data as lightning_data
 from lightning_tune_dp._lightning.internals.evaluation import EvaluationLoop
 from lightning_tune_dp._lightning.notices import listed
-from lightning_tune_dp._lightning.step.outputs import Outputs
+from lightning_tune_dp._lightning.step.evaluating.dividing import Dividing
+from lightning_tune_dp._lightning.step.evaluating.in_pieces import InPieces
+from lightning_tune_dp._lightning.step.evaluating.outputs import Outputs
 from lightning_tune_dp._lightning.step.parts import Parts
-from lightning_tune_dp._lightning.step.piecewise_evaluation import InPieces
 from lightning_tune_dp._ranks.failures import memory
 from lightning_tune_dp._ranks.process.randomness import RandomState
 from lightning_tune_dp._upstream import replaced
 
 RunBatch = Callable[[Any, int, int, Any], None]
-_TO_DIVIDE = " To divide them, let the steps only call `self.log`, update torchmetrics objects and append to lists."
 _MISSING_AN_EARLIER_BATCH = (AttributeError, LookupError, NameError, TypeError)
 """What a step raises if it counts on something that an earlier batch has set up."""
 
@@ -66,11 +64,10 @@ class Evaluation:
 
     def __init__(self, parts: Parts, loop: EvaluationLoop) -> None:
         self._parts, self._loop, self._stage = parts, loop, loop.stage
-        self._outputs = Outputs(parts, loop)
+        self._outputs, self._dividing = Outputs(parts, loop), Dividing(parts, loop.stage)
         self._run: _Run | None = None
         self._samples = 0
-        self._has_looked = self._is_undivided = self._is_muted = False
-        self._cannot_divide = parts.call.world_size == 1
+        self._has_looked = False
 
     @contextmanager
     def attached(self) -> Iterator[None]:
@@ -93,9 +90,9 @@ class Evaluation:
         return lightning_data.loaders_of(self._loop.loop)
 
     def _run_pass(self, run: Callable[[], Any]) -> Any:
-        logged = self._parts.logged
+        logged, is_muted = self._parts.logged, self._dividing.only_rank_0_counts and self._parts.call.rank > 0
         try:
-            with replaced(logged, "muted", logged.muted or self._is_muted):
+            with replaced(logged, "muted", logged.muted or is_muted):
                 return run()
         except BaseException:
             if self._run is not None:
@@ -109,58 +106,15 @@ class Evaluation:
     def _start_loaders(self, start: Callable[[], None]) -> None:
         self._parts.boundary.meet()
         ours = [each for each in self._loaders() if isinstance(each, loaders.RankLoader)]
-        code = self._parts.hooks.in_steps(self._stage)
-        self._cannot_divide |= self._parts.ranks_differ
-        if self._parts.ranks_have_differed:
-            self._leave_it_to_rank_0("the ranks have held different values in an earlier fit")
-        elif code.names & {"backward", "manual_backward"}:
-            self._stop_dividing("they compute gradients, which add up from batch to batch")
-        elif code.makes_metrics_that_sync and code.is_written_for_ddp:
-            self._stop_dividing(
-                "they make a torchmetrics object, whose `compute` waits for all ranks",
-                " A sum or a count in that object is too large, though. Pass it `sync_on_compute=False`.",
-            )
-        elif any(isinstance(each.original, Iterator) for each in ours) and not self._parts.hooks.gather_by_hand:
-            self._stop_dividing(
-                "the loader is an iterator, which cannot be read a second time if a divided run has to be repeated"
-            )
-        self._is_undivided = self._cannot_divide or any(map(is_lazy, self._parts.trainer.lightning_module.parameters()))
+        self._dividing.look_ahead(ours)
         for loader, limit in zip(ours, self._loop.limits, strict=False):
-            loader.prepare(limit, shared=self._batches_to_share)
+            loader.prepare(limit, shared=self._dividing.batches_to_share)
         start()
-
-    @property
-    def _batches_to_share(self) -> float:
-        return math.inf if self._is_undivided else self._parts.habits[self._stage].shares_the_first_batch
 
     def _start_hooks(self, call_hooks: Callable[[], None]) -> None:
         call_hooks()
         self._parts.look_over(self._stage)
         self._parts.boundary.meet()
-
-    def _stop_dividing(self, reason: str, cure: str = "") -> None:
-        self._cannot_divide = self._is_undivided = True
-        if self._parts.call.world_size == 1:
-            return
-        self._parts.notices.warn(
-            f"undivided {self._stage}",
-            f"Every rank runs every batch of the {self._stage} steps, because {reason}. The result is right, but no "
-            f"faster than on one device.{cure}",
-        )
-
-    def _leave_it_to_rank_0(self, reason: str) -> str:
-        self._is_muted = self._parts.logged.muted = self._parts.call.rank > 0
-        self._stop_dividing(reason, " Only the values of rank 0 count.")
-        return reason
-
-    def _stop_dividing_for_draws(self) -> None:
-        """No warning, since there is nothing wrong with sampling."""
-        self._cannot_divide = self._is_undivided = True
-        self._parts.notices.say(
-            f"undivided {self._stage}",
-            f"Every rank runs every batch of the {self._stage} steps, so that they draw the same random numbers as on "
-            "one device. To divide them, draw from `torch.Generator(self.device).manual_seed(batch_idx)`.",
-        )
 
     # One loader
 
@@ -175,7 +129,7 @@ class Evaluation:
         run = self._run = _Run(index, ours, run_batch, reach, are_alike)
         run.watching.callback(reach.close)
         if are_alike:
-            wanted = math.inf if any(each.repeated for each in ours) else self._batches_to_share
+            wanted = math.inf if any(each.repeated for each in ours) else self._dividing.batches_to_share
             run.shared = wanted if all(each.shared >= wanted or each.repeated for each in ours) else 0
         if run.shared:
             parts.boundary.meet()
@@ -184,9 +138,7 @@ class Evaluation:
     def _divide(self, run: _Run) -> None:
         parts = self._parts
         if run.is_dealt and not (self._is_written_for_ddp or parts.hooks.gather_by_hand):
-            run.numbers, code = RandomState.capture(parts.call.device), parts.hooks.in_steps(self._stage)
-            if differing := parts.drift.differing_among(run.reach, code, with_numbers=True):
-                run.error = self._leave_it_to_rank_0(f"they use {listed(differing)}, which differs between the ranks")
+            run.numbers, run.error = RandomState.capture(parts.call.device), self._dividing.compare_ranks(run.reach)
         parts.noise.diverge(self._stage, parts.trainer.current_epoch, parts.trainer.global_step)
         can_stop = run.is_dealt and not (parts.sharded or self._is_written_for_ddp)
         collected = OfEvaluation(
@@ -285,11 +237,8 @@ class Evaluation:
         error, run.has_drawn = next(filter(None, errors), None), any(draws)
         if not (error or run.has_drawn or (changed and run.is_dealt and not collected.is_gathered_by_hand)):
             return changed
-        may_go_better = collected.learn(has_failed=bool(error) or run.has_drawn)
-        if not may_go_better and (changed or error):
-            self._stop_dividing(f"they change or read {listed(changed)}" if changed else str(error), _TO_DIVIDE)
-        elif not may_go_better:
-            self._stop_dividing_for_draws()
+        if not collected.learn(has_failed=bool(error) or run.has_drawn):
+            self._dividing.give_up(changed, error)
         if lost := collected.undo():
             raise RuntimeError(
                 f"The {self._stage} steps change {listed(lost)}, so their batches must run in order, but the changes "
@@ -304,7 +253,7 @@ class Evaluation:
         for go_back in run.ways_back:
             go_back()
         self._outputs.forget(run.index, done := run.done)
-        run.collected, run.error, run.shared, run.is_redone = None, None, self._batches_to_share, False
+        run.collected, run.error, run.shared, run.is_redone = None, None, self._dividing.batches_to_share, False
         numbers, run.has_drawn = run.numbers if run.has_drawn else None, False
         parts.boundary.meet()
         for loader in self._loaders():

@@ -1,0 +1,81 @@
+"""Whether the batches of an evaluation are dealt out, and what the user is told if they are not."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+from torch.nn.parameter import is_lazy
+
+from lightning_tune_dp._lightning.effects.reach import Reach
+from lightning_tune_dp._lightning.notices import listed
+from lightning_tune_dp._lightning.step.parts import Parts
+
+_TO_DIVIDE = " To divide them, let the steps only call `self.log`, update torchmetrics objects and append to lists."
+
+
+class Dividing:
+    """For the passes of one of Lightning's loops. It is the same on all ranks."""
+
+    def __init__(self, parts: Parts, stage: str) -> None:
+        self.only_rank_0_counts = False
+        self._parts, self._stage = parts, stage
+        self._has_stopped, self._has_lazy_layers = parts.call.world_size == 1, False
+
+    @property
+    def batches_to_share(self) -> float:
+        """How many of a loader's first batches every rank runs."""
+        is_undivided = self._has_stopped or self._has_lazy_layers
+        return math.inf if is_undivided else self._parts.habits[self._stage].shares_the_first_batch
+
+    def look_ahead(self, loaders: list[Any]) -> None:
+        """Every rank calls this, before a pass. Some things cannot be left to a try that is undone."""
+        parts, code = self._parts, self._parts.hooks.in_steps(self._stage)
+        self._has_stopped |= parts.ranks_differ
+        self._has_lazy_layers = any(map(is_lazy, parts.trainer.lightning_module.parameters()))
+        if parts.ranks_have_differed:
+            self._leave_it_to_rank_0("the ranks have held different values in an earlier fit")
+        elif code.names & {"backward", "manual_backward"}:
+            self._stop("they compute gradients, which add up from batch to batch")
+        elif code.makes_metrics_that_sync and code.is_written_for_ddp:
+            self._stop(
+                "they make a torchmetrics object, whose `compute` waits for all ranks",
+                " A sum or a count in that object is too large, though. Pass it `sync_on_compute=False`.",
+            )
+        elif any(isinstance(each.original, Iterator) for each in loaders) and not parts.hooks.gather_by_hand:
+            self._stop(
+                "the loader is an iterator, which cannot be read a second time if a divided run has to be repeated"
+            )
+
+    def compare_ranks(self, reach: Reach) -> str | None:
+        """Every rank calls this, after the hooks that start a pass. Returns what stands in the way."""
+        code = self._parts.hooks.in_steps(self._stage)
+        if not (differing := self._parts.drift.differing_among(reach, code, with_numbers=True)):
+            return None
+        self._leave_it_to_rank_0(reason := f"they use {listed(differing)}, which differs between the ranks")
+        return reason
+
+    def give_up(self, changed: list[str], error: str | None) -> None:
+        """After a try that cannot go better. With neither cause, the steps have drawn random numbers."""
+        if changed or error:
+            self._stop(f"they change or read {listed(changed)}" if changed else str(error), _TO_DIVIDE)
+            return
+        self._has_stopped = True
+        self._parts.notices.say(
+            f"undivided {self._stage}",
+            f"Every rank runs every batch of the {self._stage} steps, so that they draw the same random numbers as on "
+            "one device. To divide them, draw from `torch.Generator(self.device).manual_seed(batch_idx)`.",
+        )
+
+    def _leave_it_to_rank_0(self, reason: str) -> None:
+        self.only_rank_0_counts = True
+        self._parts.logged.muted |= self._parts.call.rank > 0
+        self._stop(reason, " Only the values of rank 0 count.")
+
+    def _stop(self, reason: str, cure: str = "") -> None:
+        self._has_stopped = True
+        if self._parts.call.world_size > 1:
+            self._parts.notices.warn(
+                f"undivided {self._stage}",
+                f"Every rank runs every batch of the {self._stage} steps, because {reason}. The result is right, but "
+                f"no faster than on one device.{cure}",
+            )
