@@ -15,6 +15,7 @@ from lightning_tune_dp import TuneFSDPStrategy
 from tests.models import Regression, build, loader, rows
 from tests.one_device import assert_one_answer, evaluating, fitting, in_pieces, needs_sharding, run
 from tests.searches import note, notes
+from tests.ways import dense_layers_counted
 
 pytestmark = [pytest.mark.broad, pytest.mark.usefixtures("cluster")]
 FORMS = pytest.mark.parametrize(("ranks", "size"), [(2, None), (3, 2), (1, 2), (2, "auto")])
@@ -66,6 +67,24 @@ def test_the_next_shuffle_is_that_of_one_device(positions, data):
     assert_one_answer(fitting(drawing_in(*positions), shuffled, HELD_OUT[data], num_sanity_val_steps=0))
 
 
+class Picturing(Sampling):
+    def validation_step(self, batch, batch_idx):
+        if self.trainer.is_global_zero and batch_idx in (10, 20):
+            (self.net if batch_idx == 10 else torch.randn_like)(batch[0])  # as for a picture
+        self.log("val_loss", self.net(batch[0] + torch.randn_like(batch[0])).square().mean())
+
+
+@pytest.mark.parametrize("mixin", [Sampling, Picturing])
+def test_the_calls_of_layers_are_divided_in_steps_that_sample(mixin):
+    program = evaluating("validate", mixin, lambda: loader(2560, 64))
+    with dense_layers_counted() as whole:
+        expected, _ = run(program, None)
+    with dense_layers_counted() as own:
+        actual, _ = run(program, 2)
+    torch.testing.assert_close(actual, expected, rtol=0, atol=1e-6)
+    assert sum(own) < 0.75 * sum(whole)
+
+
 def test_steps_stay_divided_if_only_the_first_draws():
     run(evaluating("validate", drawing_in(0), lambda: loader(80, 4)), 2)
     assert notes("steps").count(os.getpid()) < 15
@@ -86,8 +105,8 @@ def test_a_sharded_model():
 
 
 class WithDropout(Regression):
-    def predict_step(self, batch, batch_idx):
-        return nn.functional.dropout(self(batch[0]).expand(-1, 9))
+    def forward(self, x):
+        return nn.functional.dropout(self.net(x).expand(-1, 9))
 
 
 def test_predictions_with_dropout():

@@ -27,6 +27,16 @@ class Dividing:
         is_undivided = self._has_stopped or self._has_lazy_layers
         return math.inf if is_undivided else self._parts.habits[self._stage].shares_the_first_batch
 
+    @property
+    def may_divide_calls(self) -> bool:
+        """Within the batches that every rank runs."""
+        parts = self._parts
+        if parts.call.world_size == 1 or parts.sharded or parts.piece_size is not None or parts.ranks_differ:
+            return False
+        return self._has_stopped and not (
+            self.only_rank_0_counts or parts.hooks.in_steps(self._stage).is_written_for_ddp
+        )
+
     def look_ahead(self, loaders: list[Any]) -> None:
         """Every rank calls this, before a pass. Some things cannot be left to a try that is undone."""
         parts, code = self._parts, self._parts.hooks.in_steps(self._stage)
@@ -63,7 +73,8 @@ class Dividing:
         self._parts.notices.say(
             f"undivided {self._stage}",
             f"Every rank runs every batch of the {self._stage} steps, so that they draw the same random numbers as on "
-            "one device. To divide them, draw from `torch.Generator(self.device).manual_seed(batch_idx)`.",
+            "one device. At most the calls of the layers are divided. To divide the batches, draw from "
+            "`torch.Generator(self.device).manual_seed(batch_idx)`.",
         )
 
     def _leave_it_to_rank_0(self, reason: str) -> None:
@@ -77,5 +88,5 @@ class Dividing:
             self._parts.notices.warn(
                 f"undivided {self._stage}",
                 f"Every rank runs every batch of the {self._stage} steps, because {reason}. The result is right, but "
-                f"no faster than on one device.{cure}",
+                f"at most the calls of the layers are divided.{cure}",
             )

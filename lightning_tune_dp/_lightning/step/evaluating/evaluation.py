@@ -2,12 +2,13 @@
 
 Whether that can be done shows only in what the steps do. So the ranks look after their first batches and at the end of
 each loader. If it cannot, they take everything back and try again with what they have learned: stand-ins for other
-containers, tripwires on attributes, or a first batch that all ranks run. In the end every rank runs every batch.
+containers, tripwires on attributes, or a first batch that all ranks run. In the end every rank runs every batch,
+and only the calls of layers are divided.
 """
 
 import math
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from itertools import count
 from typing import Any
@@ -20,6 +21,7 @@ from lightning_tune_dp._lightning.effects.reach import Reach
 from lightning_tune_dp._lightning.internals import data as lightning_data
 from lightning_tune_dp._lightning.internals.evaluation import EvaluationLoop
 from lightning_tune_dp._lightning.notices import listed
+from lightning_tune_dp._lightning.step.evaluating.by_calls import ByCalls
 from lightning_tune_dp._lightning.step.evaluating.dividing import Dividing
 from lightning_tune_dp._lightning.step.evaluating.in_pieces import InPieces
 from lightning_tune_dp._lightning.step.evaluating.outputs import Outputs
@@ -55,6 +57,7 @@ class _Run:
     """Before the first divided batch, if that can be undone."""
     has_drawn: bool = False
     """On one device a batch's random numbers follow from those of all earlier batches."""
+    calls: ByCalls | None = None
     is_redone: bool = False
     watching: ExitStack = field(default_factory=ExitStack)
 
@@ -205,8 +208,11 @@ class Evaluation:
 
     def _run_whole(self, run: _Run, batch: Any, position: int) -> None:
         parts, run.done = self._parts, position + 1
-        self._samples += Batch(batch).samples
+        self._samples += (samples := Batch(batch).samples)
+        if run.calls is None and run.shared == math.inf and self._dividing.may_divide_calls:
+            run.calls = ByCalls(parts, run.reach)
         with (
+            run.calls.of_batch(samples) if run.calls else nullcontext(),
             parts.collectives.in_evaluation_batch(alone=not self._is_written_for_ddp),
             replaced(parts.logged, "muted", parts.call.rank > 0),
             self._outputs.unwritten_if(lambda: parts.call.rank > 0 and not self._is_written_for_ddp),
