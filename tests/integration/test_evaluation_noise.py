@@ -85,6 +85,25 @@ def test_the_calls_of_layers_are_divided_in_steps_that_sample(mixin):
     assert sum(own) < 0.75 * sum(whole)
 
 
+@pytest.mark.parametrize("size", [None, 2])
+def test_a_draw_on_rank_0_alone_leaves_the_epochs_score_right(size):
+    class Model(Sampling):
+        def on_validation_batch_start(self, batch, batch_idx):
+            if self.trainer.is_global_zero:
+                torch.rand(3)
+
+        def on_validation_epoch_start(self):
+            self.losses = []
+
+        def validation_step(self, batch, batch_idx):
+            self.losses.append(self.loss(batch))
+
+        def on_validation_epoch_end(self):
+            self.log("val_loss", torch.stack(self.losses).mean())
+
+    assert_one_answer(evaluating("validate", Model, HELD_OUT["indexed"]), strategy=in_pieces(size))
+
+
 def test_steps_stay_divided_if_only_the_first_draws():
     run(evaluating("validate", drawing_in(0), lambda: loader(80, 4)), 2)
     assert notes("steps").count(os.getpid()) < 15
@@ -133,6 +152,23 @@ class ByRank(pl.callbacks.BasePredictionWriter):
         print("rank", trainer.global_rank)
         for prediction, batch in zip(predictions, indices[0], strict=True):
             note("written", list(zip(batch, prediction[:, 0].tolist(), strict=True)))
+
+
+def test_a_writer_that_counts_gets_each_prediction_once():
+    class Counting(ByBatch):
+        def setup(self, *_, **__):
+            self.count = 0
+
+        def write_on_batch_end(self, *args):
+            self.count += 1
+            note("written", self.count)
+
+    def program(make_trainer):
+        Path("written").unlink(missing_ok=True)
+        make_trainer(callbacks=[Counting("batch")]).predict(build(pl), loader(23, 4))
+        return notes("written")
+
+    assert assert_one_answer(program, warns=["`Counting.count`"]) == [1, 2, 3, 4, 5, 6]
 
 
 @pytest.mark.parametrize("writer", [lambda: ByBatch("batch"), lambda: ByRank("epoch")], ids=["by batch", "by rank"])

@@ -126,6 +126,10 @@ class Hooks:
             self._causes[stage] = next(iter(causes), "")
         return self._causes[stage]
 
+    @cached_property
+    def write_each_prediction(self) -> bool:
+        return bool(self._find((_WRITER,)))
+
     def start_a_batch(self, stage: str) -> bool:
         return bool(self._find((f"on_{stage}_batch_start",)))
 

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from lightning_tune_dp._lightning.effects import copies, kinds, tripwires, walk
-from lightning_tune_dp._lightning.effects.collected import Collected
+from lightning_tune_dp._lightning.effects.collected import Collected, names_in
 from lightning_tune_dp._lightning.effects.hooks import Hooks
 from lightning_tune_dp._lightning.effects.metric_objects import MetricObjects
 from lightning_tune_dp._lightning.effects.reach import Reach
@@ -173,6 +173,13 @@ class OfEvaluation(Collected):
     def _is_written_alike(self, address: Address) -> bool:
         parts = [[write.args for write in theirs[address]] for theirs in self._writes if address in theirs]
         return len(parts) > 1 and len(set(map(digest, parts))) == 1
+
+    def left_by_rank_0_alone(self) -> list[str]:
+        """After `compare`: the containers and the metric objects that rank 1 has not added to."""
+        own, other = (
+            {*theirs, *report.metrics} for theirs, report in zip(self._writes[:2], self._reports, strict=False)
+        )
+        return [address.name for address in own - other if names_in(address) & self._code.names]
 
     def learn(self, *, has_failed: bool) -> bool:
         """After `compare`. Returns whether another try would be watched in another way."""

@@ -32,7 +32,7 @@ class TrainingLoop:
 
     @property
     def validates_by_the_clock(self) -> bool:
-        return not isinstance(self._trainer.val_check_interval, int | float)
+        return getattr(self._trainer, "_val_check_time_interval", None) is not None  # since Lightning 2.6
 
     @property
     def epoch_is_ending(self) -> bool:

@@ -6,10 +6,13 @@ from typing import Any
 
 from torch.nn.parameter import is_lazy
 
+from lightning_tune_dp._lightning.effects.of_evaluation import OfEvaluation
 from lightning_tune_dp._lightning.effects.reach import Reach
+from lightning_tune_dp._lightning.effects.watch import held_by
 from lightning_tune_dp._lightning.notices import listed
 from lightning_tune_dp._lightning.step.parts import Parts
 
+_ASK_FOR_THE_RANK = ("is_global_zero", "global_rank", "local_rank")
 _TO_DIVIDE = " To divide them, let the steps only call `self.log`, update torchmetrics objects and append to lists."
 
 
@@ -17,7 +20,7 @@ class Dividing:
     """For the passes of one of Lightning's loops. It is the same on all ranks."""
 
     def __init__(self, parts: Parts, stage: str) -> None:
-        self.only_rank_0_counts = False
+        self._ranks_differ = False
         self._parts, self._stage = parts, stage
         self._has_stopped, self._has_lazy_layers = parts.call.world_size == 1, False
 
@@ -28,14 +31,17 @@ class Dividing:
         return math.inf if is_undivided else self._parts.habits[self._stage].shares_the_first_batch
 
     @property
+    def only_rank_0_counts(self) -> bool:
+        """After batches that every rank has run. Code under `is_global_zero` may have left the others different."""
+        return self._ranks_differ or not self._parts.hooks.gather_by_hand
+
+    @property
     def may_divide_calls(self) -> bool:
         """Within the batches that every rank runs."""
         parts = self._parts
         if parts.call.world_size == 1 or parts.sharded or parts.piece_size is not None or parts.ranks_differ:
             return False
-        return self._has_stopped and not (
-            self.only_rank_0_counts or parts.hooks.in_steps(self._stage).is_written_for_ddp
-        )
+        return self._has_stopped and not (self._ranks_differ or parts.hooks.in_steps(self._stage).is_written_for_ddp)
 
     def look_ahead(self, loaders: list[Any]) -> None:
         """Every rank calls this, before a pass. Some things cannot be left to a try that is undone."""
@@ -51,10 +57,34 @@ class Dividing:
                 "they make a torchmetrics object, whose `compute` waits for all ranks",
                 " A sum or a count in that object is too large, though. Pass it `sync_on_compute=False`.",
             )
+        elif names := self._counts_while_it_writes():
+            self._stop(f"they change {listed(names)}, and a prediction writer must get each batch only once")
         elif any(isinstance(each.original, Iterator) for each in loaders) and not parts.hooks.gather_by_hand:
             self._stop(
                 "the loader is an iterator, which cannot be read a second time if a divided run has to be repeated"
             )
+
+    def _counts_while_it_writes(self) -> list[str]:
+        """What a prediction writer has written cannot be taken back, so such steps get no try."""
+        parts = self._parts
+        if self._stage != "predict" or not parts.hooks.write_each_prediction or parts.hooks.gather_by_hand:
+            return []
+        code, holders = parts.hooks.in_steps(self._stage), held_by(parts.trainer).items()
+        names = () if code.is_written_for_ddp else sorted(code.assigned)
+        return [f"{path}.{name}" for path, each in holders for name in names if name in getattr(each, "__dict__", ())]
+
+    def look_for_a_guard(self, collected: OfEvaluation) -> str | None:
+        """Every rank calls this, after a comparison. What only rank 0 keeps would lack the others' batches."""
+        parts = self._parts
+        if parts.hooks.in_steps(self._stage).names.isdisjoint(_ASK_FOR_THE_RANK):
+            return None
+        keys = set() if self._stage == "predict" else parts.logged.keys_so_far()
+        (own, _), (other, has_run) = parts.channel.gather((keys, collected.samples > 0), "comparing logged names")[:2]
+        names = [key.partition(".")[2] for key in own - other] + collected.left_by_rank_0_alone()
+        if not (names and has_run):
+            return None
+        self._stop(reason := f"they keep or log {listed(sorted(names))} on rank 0 alone", " Leave out that guard.")
+        return reason
 
     def compare_ranks(self, reach: Reach) -> str | None:
         """Every rank calls this, after the hooks that start a pass. Returns what stands in the way."""
@@ -78,8 +108,7 @@ class Dividing:
         )
 
     def _leave_it_to_rank_0(self, reason: str) -> None:
-        self.only_rank_0_counts = True
-        self._parts.logged.muted |= self._parts.call.rank > 0
+        self._ranks_differ = True
         self._stop(reason, " Only the values of rank 0 count.")
 
     def _stop(self, reason: str, cure: str = "") -> None:

@@ -31,8 +31,8 @@ from lightning_tune_dp._ranks.process.randomness import RandomState
 from lightning_tune_dp._upstream import replaced
 
 RunBatch = Callable[[Any, int, int, Any], None]
-_MISSING_AN_EARLIER_BATCH = (AttributeError, LookupError, NameError, TypeError)
-"""What a step raises if it counts on something that an earlier batch has set up."""
+_ABOUT_OTHER_BATCHES = (AttributeError, LookupError, NameError, TypeError, StopIteration)
+"""What a step raises if it counts on something that an earlier batch has set up, or to end the loop."""
 
 
 @dataclass
@@ -93,9 +93,8 @@ class Evaluation:
         return lightning_data.loaders_of(self._loop.loop)
 
     def _run_pass(self, run: Callable[[], Any]) -> Any:
-        logged, is_muted = self._parts.logged, self._dividing.only_rank_0_counts and self._parts.call.rank > 0
         try:
-            with replaced(logged, "muted", logged.muted or is_muted):
+            with replaced(self._parts.logged, "is_alike", False):
                 return run()
         except BaseException:
             if self._run is not None:
@@ -142,6 +141,7 @@ class Evaluation:
         parts = self._parts
         if run.is_dealt and not (self._is_written_for_ddp or parts.hooks.gather_by_hand):
             run.numbers, run.error = RandomState.capture(parts.call.device), self._dividing.compare_ranks(run.reach)
+        parts.logged.is_alike = False
         parts.noise.diverge(self._stage, parts.trainer.current_epoch, parts.trainer.global_step)
         can_stop = run.is_dealt and not (parts.sharded or self._is_written_for_ddp)
         collected = OfEvaluation(
@@ -198,9 +198,7 @@ class Evaluation:
         except OutOfSight as error:
             run.error = f"they use `{error}`, whose changes cannot be seen"
         except Exception as error:  # a real fault comes again when all ranks run all batches
-            is_ours = isinstance(error, _MISSING_AN_EARLIER_BATCH) or (
-                collected.record.logs and not memory.ran_out(error)
-            )
+            is_ours = isinstance(error, _ABOUT_OTHER_BATCHES) or (collected.record.logs and not memory.ran_out(error))
             if not (is_ours and collected.can_stop):
                 raise
             run.error = f"a batch fails when it runs apart from the others ({type(error).__name__}: {error})"
@@ -209,6 +207,8 @@ class Evaluation:
     def _run_whole(self, run: _Run, batch: Any, position: int) -> None:
         parts, run.done = self._parts, position + 1
         self._samples += (samples := Batch(batch).samples)
+        if run.shared == math.inf and self._dividing.only_rank_0_counts:
+            parts.logged.is_alike = True  # in the hooks that end the pass too
         if run.calls is None and run.shared == math.inf and self._dividing.may_divide_calls:
             run.calls = ByCalls(parts, run.reach)
         with (
@@ -241,6 +241,8 @@ class Evaluation:
         changed = collected.compare()
         errors, draws = zip(*self._parts.channel.gather((run.error, run.has_drawn), "looking for errors"), strict=True)
         error, run.has_drawn = next(filter(None, errors), None), any(draws)
+        if run.numbers is not None and not error:
+            error = self._dividing.look_for_a_guard(collected)
         if not (error or run.has_drawn or (changed and run.is_dealt and not collected.is_gathered_by_hand)):
             return changed
         if not collected.learn(has_failed=bool(error) or run.has_drawn):
@@ -266,6 +268,7 @@ class Evaluation:
             loader.wants_shared = math.inf
         drawn = RandomState.capture()
         was_read = all([loader.rewind() for loader in reversed(run.loaders)])
+        was_read &= self._loop.is_zipped or not isinstance(run.loaders[0], loaders.IndexedLoader)  # that draws no more
         if self._loop.is_zipped:
             batches = (batch for batch, _, _ in loaders.drain(self._loop.restart()))
         else:

@@ -66,7 +66,7 @@ class LoggedValues:
         self.slice: tuple[int, float] | None = None
         """Where each rank has samples of its own: how many, and their share of all."""
         self.is_alike = False
-        """In a step whose values are those of the whole batch on every rank."""
+        """Where every rank has seen all of the data, so that only rank 0's values count."""
         self._trainer, self._channel = trainer, channel
         self._recipes: dict[str, Recipe] = {}
         self._told: set[str] = set()
@@ -83,6 +83,10 @@ class LoggedValues:
                 stack.callback(results.clear)  # Lightning would compare later calls with how we logged these
                 stack.enter_context(Seam(results, "log").wrapped(partial(self._log, results)))
             yield
+
+    def keys_so_far(self) -> set[str]:
+        """Of the loop that is running."""
+        return {key for key, _ in lightning_results.active(self._trainer).valid_items()}
 
     def bookmark(self) -> Callable[[], None]:
         """Returns a function that takes back whatever is logged from now on."""
@@ -254,7 +258,10 @@ class LoggedValues:
 
     def _counts(self, key: str) -> bool:
         recipe = self._recipes[key]
-        return self._channel.rank == 0 or not (recipe.is_alike or recipe.options["rank_zero_only"])
+        is_dealt_out = _is_for_each_batch(recipe.hook) and any(stage in recipe.hook for stage in ("validation", "test"))
+        return self._channel.rank == 0 or not (
+            recipe.is_alike or (recipe.options["rank_zero_only"] and not is_dealt_out)
+        )
 
     def _tell(self, own: Mapping[str, Any]) -> Keys:
         keys = {key: None if key in self._told else self._recipes[key] for key in own}
