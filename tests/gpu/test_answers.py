@@ -12,7 +12,7 @@ from lightning_tune_dp import TuneFSDPStrategy
 from lightning_tune_dp._ranks.transport import group
 from tests import one_device
 from tests.gpu.ranks import on_cards, trainer_on_cards
-from tests.integration import test_collected, test_one_model
+from tests.integration import test_collected, test_evaluation_noise, test_one_model
 from tests.integration.test_step import events_of_a_step
 from tests.integration.test_training import Branches
 from tests.models import Regression, Witness, build, from_every_rank, loader
@@ -142,3 +142,8 @@ def test_evaluation_needs_no_communicator():
         return model.collectives
 
     assert assert_one_answer(program) == 0
+
+
+def test_an_evaluation_that_samples_on_the_card():
+    assert_one_answer(fitting(test_evaluation_noise.Sampling, *DATA))
+    assert_one_answer(evaluating("predict", test_evaluation_noise.Sampling, lambda: loader(29, 8)))

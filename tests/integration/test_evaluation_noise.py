@@ -118,6 +118,15 @@ def test_noise_that_a_hook_has_seeded(ranks, size):
     assert_one_answer(evaluating("test", Model, HELD_OUT["indexed"]), ranks, strategy=in_pieces(size))
 
 
+def test_a_step_that_puts_the_generator_back():
+    class Model(Sampling):
+        def forward(self, x):
+            with torch.random.fork_rng([]):
+                return self.net(x) + torch.randn(len(x), 1).to(x) + torch.initial_seed()
+
+    assert_one_answer(evaluating("predict", Model, HELD_OUT["indexed"]))
+
+
 @needs_sharding
 def test_a_sharded_model():
     assert_one_answer(evaluating("predict", Sampling, lambda: loader(19, 4)), strategy=TuneFSDPStrategy)

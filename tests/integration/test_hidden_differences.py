@@ -469,7 +469,7 @@ class Ordering(Regression):
 
 
 @FORMS
-@pytest.mark.parametrize(("mixin", "name"), [(Calibrating, "`model.threshold`"), (Ordering, "`model.net.costs`")])
+@pytest.mark.parametrize(("mixin", "name"), [(Calibrating, "`model.threshold`"), (Ordering, "`model.net.costs.miss`")])
 def test_a_value_that_differs_and_that_only_evaluation_uses(mixin, name, size):
     program = fitting(mixin, lambda: loader(24, 8), lambda: loader(24, 4))
     assert_one_answer(program, strategy=in_pieces(size), warns=[name])

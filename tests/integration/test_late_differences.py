@@ -1,10 +1,13 @@
 """Programs with a size, a switch or a count that has been the same, or zero, in all that was rehearsed."""
 
+import os
+import time
+
 import pytest
 import torch
 import torchmetrics
 from torch.nn import functional
-from torch.nn.utils.rnn import pad_sequence
+from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence, pad_sequence
 from torch.utils.data import DataLoader, Dataset
 
 from tests.integration.test_hidden_differences import FORMS, training, with_term
@@ -169,6 +172,44 @@ def test_a_count_is_a_sum_although_one_part_has_counted_nothing(count):
     assert_exact(training(logging(count)), STEP)
 
 
+class Packing(Classifier):
+    def __init__(self, as_a_list):
+        super().__init__()
+        self.lstm, self.as_a_list = torch.nn.LSTM(1, 4, batch_first=True).double(), as_a_list
+
+    def loss(self, batch):
+        lengths = 1 + batch[2].cpu() * 7 % 4
+        lengths = lengths.tolist() if self.as_a_list else lengths
+        packed = pack_padded_sequence(batch[0][..., None], lengths, batch_first=True, enforce_sorted=False)
+        outputs, (last, _) = self.lstm(packed)
+        features = last[0] + pad_packed_sequence(outputs, batch_first=True)[0].sum(1)
+        return self.criterion(self.net(features), self.labels(batch), batch)
+
+
+@pytest.mark.parametrize("as_a_list", [False, True])
+def test_packed_sequences_leave_the_step_divided(as_a_list):
+    class Model(Packing):
+        def __init__(self):
+            super().__init__(as_a_list)
+
+    assert_exact(training(Model), STEP)
+
+
+def test_paths_and_times_that_differ_between_the_ranks_cost_nothing():
+    class Model(Regression):
+        def setup(self, stage):
+            self.hparams.update(scale=2.0, began=time.time())
+            self.config, self.rank = {"scale": 0.5, "folder": f"run {os.getpid()}"}, self.global_rank
+            self.shares, self.began = dict.fromkeys("ab" if self.rank else "ba", 1.0), time.time()
+
+        def loss(self, batch):
+            assert self.rank >= 0
+            assert time.time() > self.began
+            return super().loss(batch) * self.hparams.scale * self.config["scale"] * max(self.shares.values())
+
+    assert_exact(fitting(Model, lambda: loader(24, 8), lambda: loader(24, 4)), STEP)
+
+
 class Labelled(Dataset):
     def __init__(self, offset):
         self.rows, self.offset = rows(24), offset
@@ -188,7 +229,7 @@ class WithAugmentation(Regression):
 
 class ByHand(Regression):
     def setup(self, stage):
-        self.automatic_optimization, self.offsets = False, {"cat": self.global_rank}
+        self.automatic_optimization, self.offsets = False, {"cat": self.global_rank, "dog": 1 - self.global_rank}
 
     def train_dataloader(self):
         return loader(24, 8)

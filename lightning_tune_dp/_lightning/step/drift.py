@@ -1,24 +1,18 @@
 """Checks that the ranks' copies of the model agree, and mends them if they do not. Rank 0's is the caller's."""
 
 from collections.abc import Iterator
-from pathlib import PurePath
 from typing import Any
 
 import torch
 from torch import nn
-from torchmetrics import Metric
 
-from lightning_tune_dp._lightning.effects import walk
-from lightning_tune_dp._lightning.effects.kinds import Kind
 from lightning_tune_dp._lightning.effects.reach import Reach
-from lightning_tune_dp._lightning.effects.user_code import Reading
 from lightning_tune_dp._lightning.internals.namespaces import Trainer
 from lightning_tune_dp._lightning.notices import Notices
 from lightning_tune_dp._ranks.internals import torch_internals
 from lightning_tune_dp._ranks.transport.channel import Channel
 from lightning_tune_dp._ranks.transport.digests import digest
 
-_OF_PLAIN_DATA = (Kind.MAPPING, Kind.SEQUENCE, Kind.TUPLE, Kind.ARRAY)
 _ROUNDING = 100
 """In units of the last place. Cards of different kinds round differently, which is mended and not worth a word."""
 
@@ -44,21 +38,6 @@ class Drift:
                 "tensor from a batch, and parameters with a backward pass of their own, as in a callback. Set such a "
                 "tensor before the fit, and train such parameters through the loss of `training_step`.",
             )
-
-    def differing_among(self, reach: Reach, code: Reading, *, with_numbers: bool) -> list[str]:
-        """Every rank calls this. Of the attributes that the code only reads, and which may hold the rank on purpose."""
-        names = code.names - code.appended - code.assigned
-        holders = reach.layers | {name: each for name, each in reach.roots.items() if name != "trainer"}
-        own = {
-            f"{path}.{name.replace('_hparams', 'hparams')}": digest(value)
-            for path, holder in holders.items()
-            for name, value in ({} if isinstance(holder, Metric) else getattr(holder, "__dict__", {})).items()
-            if (name in names or name == "_hparams")
-            and (with_numbers or walk.can_change(value))
-            and _is_plain_data(value)
-        }
-        first, *others = self._channel.gather(own, "comparing attributes")
-        return [name for name, value in first.items() if any(theirs.get(name) != value for theirs in others)]
 
     def _tensors(self, reach: Reach) -> Iterator[tuple[str, tuple[torch.Tensor, bool]]]:
         """Each with whether it is expected to differ."""
@@ -93,12 +72,6 @@ class Drift:
         is_close = right.is_floating_point() and (tensor - right).abs().max() <= slack * right.abs().max()
         tensor.data.copy_(right)
         return not is_close
-
-
-def _is_plain_data(value: Any) -> bool:
-    """Equal sets may be in another order on each rank. A word is mostly a path, with the time or the rank in it."""
-    kinds = (node.kind for node in walk.walk(walk.roots({"": value}), {}, lambda _: False))
-    return not isinstance(value, str | PurePath) and all(kind in _OF_PLAIN_DATA for kind in kinds)
 
 
 def is_ordinary(tensor: torch.Tensor) -> bool:

@@ -10,6 +10,7 @@ from lightning_tune_dp._lightning.effects.of_evaluation import OfEvaluation
 from lightning_tune_dp._lightning.effects.reach import Reach
 from lightning_tune_dp._lightning.effects.watch import held_by
 from lightning_tune_dp._lightning.notices import listed
+from lightning_tune_dp._lightning.step import attributes
 from lightning_tune_dp._lightning.step.parts import Parts
 
 _ASK_FOR_THE_RANK = ("is_global_zero", "global_rank", "local_rank")
@@ -89,7 +90,7 @@ class Dividing:
     def compare_ranks(self, reach: Reach) -> str | None:
         """Every rank calls this, after the hooks that start a pass. Returns what stands in the way."""
         code = self._parts.hooks.in_steps(self._stage)
-        if not (differing := self._parts.drift.differing_among(reach, code, with_numbers=True)):
+        if not (differing := attributes.differing(self._parts.channel, reach, code)):
             return None
         self._leave_it_to_rank_0(reason := f"they use {listed(differing)}, which differs between the ranks")
         return reason

@@ -33,6 +33,8 @@ from lightning_tune_dp._upstream import replaced
 RunBatch = Callable[[Any, int, int, Any], None]
 _ABOUT_OTHER_BATCHES = (AttributeError, LookupError, NameError, TypeError, StopIteration)
 """What a step raises if it counts on something that an earlier batch has set up, or to end the loop."""
+_READ_A_GENERATOR = ("fork_rng", "isolate_rng", "get_rng_state", "initial_seed")
+"""They use its state and leave no trace of that, so it must be rank 0's."""
 
 
 @dataclass
@@ -142,7 +144,8 @@ class Evaluation:
         if run.is_dealt and not (self._is_written_for_ddp or parts.hooks.gather_by_hand):
             run.numbers, run.error = RandomState.capture(parts.call.device), self._dividing.compare_ranks(run.reach)
         parts.logged.is_alike = False
-        parts.noise.diverge(self._stage, parts.trainer.current_epoch, parts.trainer.global_step)
+        if run.numbers is None or parts.hooks.in_steps(self._stage).names.isdisjoint(_READ_A_GENERATOR):
+            parts.noise.diverge(self._stage, parts.trainer.current_epoch, parts.trainer.global_step)
         can_stop = run.is_dealt and not (parts.sharded or self._is_written_for_ddp)
         collected = OfEvaluation(
             run.reach, parts.hooks, parts.metrics, parts.channel, can_be_redone=run.is_dealt, can_stop=can_stop

@@ -7,6 +7,7 @@ from typing import Any
 from lightning_tune_dp._lightning.data.pieces import Piece
 from lightning_tune_dp._lightning.effects.reach import Reach
 from lightning_tune_dp._lightning.notices import listed
+from lightning_tune_dp._lightning.step import attributes
 from lightning_tune_dp._lightning.step.parts import Parts
 from lightning_tune_dp._lightning.step.plan import Plan
 from lightning_tune_dp._lightning.step.rehearsal import rules, trees
@@ -50,8 +51,8 @@ def compare_tables(parts: Parts, reach: Reach) -> None:
     """Every rank calls this. Not every step has losses to compare, as under manual optimization."""
     if parts.call.world_size == 1 or parts.ranks_differ or _may_differ(parts):
         return
-    if names := parts.drift.differing_among(reach, parts.hooks.of_the_training_step, with_numbers=False):
-        leave_it_to_rank_0(parts, parts.plans[reach.stage], f"the ranks hold different values in {listed(names)}")
+    if names := attributes.in_another_order(parts.channel, reach, parts.hooks.of_the_training_step):
+        leave_it_to_rank_0(parts, parts.plans[reach.stage], f"each rank has {listed(names)} in another order")
 
 
 def _may_differ(parts: Parts) -> bool:

@@ -45,6 +45,8 @@ _ALONG_AN_AXIS = {
 }
 _ALONG_AN_AXIS["aten::roll"] = 2
 """They keep the shape and mix the entries. Each has the place of the argument that names its axes."""
+_RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
+_BY_SEQUENCE = (*_RECURRENT, "_pack_padded_sequence", "_pad_packed_sequence")
 _ADD_UP = ("aten::sum", "aten::mean", "aten::mv", "aten::index_add", "aten::scatter_add", "aten::scatter_reduce")
 _current: ContextVar["Trace | None"] = ContextVar("trace", default=None)
 
@@ -191,7 +193,11 @@ class _Callers(TorchFunctionMode):
             caller = caller.f_back
         is_the_users = caller is not None and not is_installed(caller.f_code.co_filename)
         self._trace.caller = caller if is_the_users and function is not torch.nn.functional.one_hot else None
+        name = getattr(function, "__name__", "")
         try:
+            takes_lengths = function is torch.as_tensor and not is_the_users and args and type(args[0]) is list
+            if name in _BY_SEQUENCE or takes_lengths:
+                return _as_one_operation(name, function, args, kwargs or {})
             result = function(*args, **kwargs or {})
             if function in _UNDISPATCHED_READS:
                 note(_READS[0], args, result if isinstance(result, int | float) else ())
@@ -201,6 +207,15 @@ class _Callers(TorchFunctionMode):
         finally:
             self._trace.caller = None
         return result
+
+
+def _as_one_operation(name: str, function: Any, args: Any, kwargs: Any) -> Any:
+    """Without the count of the sequences at each time, which is a total, and only says where a sample's values lie."""
+    with into(None):
+        result = function(*args, **kwargs)
+    is_packed = name == "_pad_packed_sequence" or (name in _RECURRENT and getattr(args[1], "dtype", None) == torch.long)
+    note(name, [args[0], *args[1 + is_packed :]], result[0] if name == "_pack_padded_sequence" else result)
+    return result
 
 
 def _number_of(name: str, args: Sequence[Any], given: list[torch.Tensor], result: Any) -> Any:
