@@ -146,4 +146,4 @@ def test_evaluation_needs_no_communicator():
 
 def test_an_evaluation_that_samples_on_the_card():
     assert_one_answer(fitting(test_evaluation_noise.Sampling, *DATA))
-    assert_one_answer(evaluating("predict", test_evaluation_noise.Sampling, lambda: loader(29, 8)))
+    assert_one_answer(evaluating("predict", test_evaluation_noise.Wide, lambda: loader(200, 64)))

@@ -67,14 +67,22 @@ def test_the_next_shuffle_is_that_of_one_device(positions, data):
     assert_one_answer(fitting(drawing_in(*positions), shuffled, HELD_OUT[data], num_sanity_val_steps=0))
 
 
-class Picturing(Sampling):
+class Wide(Sampling):
+    """Its calls are worth dividing at a batch of 64."""
+
+    def __init__(self):
+        super().__init__()
+        self.net = nn.Sequential(nn.Linear(4, 1024), nn.Tanh(), nn.Linear(1024, 1024), nn.Linear(1024, 1)).double()
+
+
+class Picturing(Wide):
     def validation_step(self, batch, batch_idx):
         if self.trainer.is_global_zero and batch_idx in (10, 20):
             (self.net if batch_idx == 10 else torch.randn_like)(batch[0])  # as for a picture
         self.log("val_loss", self.net(batch[0] + torch.randn_like(batch[0])).square().mean())
 
 
-@pytest.mark.parametrize("mixin", [Sampling, Picturing])
+@pytest.mark.parametrize("mixin", [Wide, Picturing])
 def test_the_calls_of_layers_are_divided_in_steps_that_sample(mixin):
     program = evaluating("validate", mixin, lambda: loader(2560, 64))
     with dense_layers_counted() as whole:
@@ -132,13 +140,13 @@ def test_a_sharded_model():
     assert_one_answer(evaluating("predict", Sampling, lambda: loader(19, 4)), strategy=TuneFSDPStrategy)
 
 
-class WithDropout(Regression):
+class WithDropout(Wide):
     def forward(self, x):
         return nn.functional.dropout(self.net(x).expand(-1, 9))
 
 
 def test_predictions_with_dropout():
-    assert_one_answer(evaluating("predict", WithDropout, HELD_OUT["indexed"]), 3)
+    assert_one_answer(evaluating("predict", WithDropout, lambda: loader(200, 64)), 3)
 
 
 def test_predictions_with_dropout_in_pieces_differ_from_call_to_call():

@@ -4,6 +4,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from torch import nn
+
 from lightning_tune_dp._lightning.effects.reach import Reach
 from lightning_tune_dp._lightning.step.calls.calls import Calls
 from lightning_tune_dp._lightning.step.calls.cuts import Cut, LayerCall
@@ -14,8 +16,12 @@ from lightning_tune_dp._ranks.process.randomness import RandomState
 from lightning_tune_dp._ranks.transport import group
 from lightning_tune_dp._ranks.transport.digests import digest
 
-_CALLS_OF_ANY_SIZE, _LEAST_WORK = 8, 2**28
-"""Later calls of a batch need so many weights times rows. A forecast may make hundreds, each quicker than a gather."""
+_LEAST_WORK = 2**26
+"""Weights times samples. Dividing a call costs some milliseconds, which is more than a smaller one takes."""
+
+
+def is_worth_dividing(layer: nn.Module, samples: int) -> bool:
+    return sum(each.numel() for each in parameters_in(layer)) * samples >= _LEAST_WORK
 
 
 class ByCalls(Calls):
@@ -26,11 +32,10 @@ class ByCalls(Calls):
         strategy: Any = parts.trainer.strategy
         if parts.trainer.state.fn != "fit":
             group.connect(parts.call.device, strategy.timeout or group.DEFAULT_TIMEOUT)
-        self._calls_so_far = 0
 
     @contextmanager
     def of_batch(self, samples: int) -> Iterator[None]:
-        parts, stage, self._calls_so_far = self._parts, self._reach.stage, 0
+        parts, stage = self._parts, self._reach.stage
         parts.steps_so_far[stage] += 1
         with self.divided(samples, None, parts.steps_so_far[stage]):
             yield
@@ -42,10 +47,5 @@ class ByCalls(Calls):
 
     def _cut_for(self, call: LayerCall, key: tuple[Any, ...], place: object) -> Cut | None:
         """Dropout in a divided call would draw other numbers than on one device."""
-        weights = sum(each.numel() for each in parameters_in(call.layer))
-        if self._calls_so_far >= _CALLS_OF_ANY_SIZE and weights * self._samples < _LEAST_WORK:
-            return None
-        if (cut := super()._cut_for(call, key, place)) is None or cut.has_dropout:
-            return None
-        self._calls_so_far += 1
-        return cut
+        cut = super()._cut_for(call, key, place) if is_worth_dividing(call.layer, self._samples) else None
+        return None if cut is None or cut.has_dropout else cut

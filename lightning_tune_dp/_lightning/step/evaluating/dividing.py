@@ -11,6 +11,7 @@ from lightning_tune_dp._lightning.effects.reach import Reach
 from lightning_tune_dp._lightning.effects.watch import held_by
 from lightning_tune_dp._lightning.notices import listed
 from lightning_tune_dp._lightning.step import attributes
+from lightning_tune_dp._lightning.step.evaluating.by_calls import ByCalls, is_worth_dividing
 from lightning_tune_dp._lightning.step.parts import Parts
 
 _ASK_FOR_THE_RANK = ("is_global_zero", "global_rank", "local_rank")
@@ -36,13 +37,19 @@ class Dividing:
         """After batches that every rank has run. Code under `is_global_zero` may have left the others different."""
         return self._ranks_differ or not self._parts.hooks.gather_by_hand
 
-    @property
-    def may_divide_calls(self) -> bool:
-        """Within the batches that every rank runs."""
+    def calls_for(self, reach: Reach, samples: int) -> ByCalls | None:
+        """Every rank calls this, for batches that all of them run."""
         parts = self._parts
-        if parts.call.world_size == 1 or parts.sharded or parts.piece_size is not None or parts.ranks_differ:
-            return False
-        return self._has_stopped and not (self._ranks_differ or parts.hooks.in_steps(self._stage).is_written_for_ddp)
+        is_plain = parts.call.world_size > 1 and not parts.sharded and parts.piece_size is None
+        are_alike = not (
+            parts.ranks_differ or self._ranks_differ or parts.hooks.in_steps(self._stage).is_written_for_ddp
+        )
+        can_be_divided = is_plain and are_alike and self._has_stopped and not self._has_lazy_layers
+        return (
+            ByCalls(parts, reach)
+            if can_be_divided and is_worth_dividing(parts.trainer.lightning_module, samples)
+            else None
+        )
 
     def look_ahead(self, loaders: list[Any]) -> None:
         """Every rank calls this, before a pass. Some things cannot be left to a try that is undone."""

@@ -60,6 +60,8 @@ class _Run:
     has_drawn: bool = False
     """On one device a batch's random numbers follow from those of all earlier batches."""
     calls: ByCalls | None = None
+    largest_batch: int = 0
+    """Of those that have been run undivided."""
     is_redone: bool = False
     watching: ExitStack = field(default_factory=ExitStack)
 
@@ -212,8 +214,8 @@ class Evaluation:
         self._samples += (samples := Batch(batch).samples)
         if run.shared == math.inf and self._dividing.only_rank_0_counts:
             parts.logged.is_alike = True  # in the hooks that end the pass too
-        if run.calls is None and run.shared == math.inf and self._dividing.may_divide_calls:
-            run.calls = ByCalls(parts, run.reach)
+        if run.shared == math.inf and samples > run.largest_batch:
+            run.largest_batch, run.calls = samples, run.calls or self._dividing.calls_for(run.reach, samples)
         with (
             run.calls.of_batch(samples) if run.calls else nullcontext(),
             parts.collectives.in_evaluation_batch(alone=not self._is_written_for_ddp),
