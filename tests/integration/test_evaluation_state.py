@@ -232,6 +232,12 @@ class AppendsToEarlierEntries(Keeping):
         self.outputs.append(loss)
 
 
+class ReadsItsOwnEntry(Keeping):
+    def keep(self, loss, batch_idx):
+        self.outputs.append(loss)
+        self.outputs.append(2 * self.outputs[-1])
+
+
 class KeepsTheLatest(Keeping):
     def prepare(self):
         self.outputs = collections.deque([-1.0], maxlen=5)
@@ -280,7 +286,8 @@ class CachesOnFirstUse(Keeping):
 
 
 @pytest.mark.parametrize(
-    "mixin", [AppendsToEarlierEntries, KeepsTheLatest, OverwritesAKey, WritesBeforeItReads, CachesOnFirstUse]
+    "mixin",
+    [AppendsToEarlierEntries, ReadsItsOwnEntry, KeepsTheLatest, OverwritesAKey, WritesBeforeItReads, CachesOnFirstUse],
 )
 def test_steps_that_do_not_depend_on_each_other_stay_divided(mixin):
     assert compare(mixin) == []

@@ -73,6 +73,10 @@ class Log:
         """Whether the real container may have been changed directly."""
         return bool(self.escaped) or self._length != self._length_now()
 
+    def has_just_appended(self, keys: tuple[Any, ...]) -> bool:
+        """Then the last entry is the running batch's own."""
+        return bool(self.writes) and self.writes[-1][:3] == (self.steps.position, keys, "append")
+
     def note_read(self) -> None:
         self.last_read = max(self.last_read, math.inf if self.steps.position is None else self.steps.position)
 
@@ -242,6 +246,8 @@ class ContainerStandIn(StandIn):
                 log.assigned_at[(*self._keys, args[0])] = log.steps.position
             elif (found := self._look_up(method, *args)) is not ABSENT:
                 return found
+        if method == "__getitem__" and type(args[0]) is int and args[0] == -1 and log.has_just_appended(self._keys):
+            return real[-1]
         if method in _ADD_MANY:
             for each in (*args, *filter(None, [kwargs])):
                 entries = {key: _escaped(each[key]) for key in each.keys()} if hasattr(each, "keys") else None  # noqa: SIM118
