@@ -51,14 +51,14 @@ class Draws:
         if any(_draws(each.original, each.latest_indices) for each in self._loaders if each.original.num_workers):
             return True
         held_out = lightning_data.loaders_of(Position(parts.trainer).loops["val"])
-        return any(_draws(each.original) for each in held_out if isinstance(each, loaders.IndexedLoader))
+        return any(map(_draws, filter(loaders.has_indices, (getattr(each, "original", each) for each in held_out))))
 
 
 def _draws(loader: DataLoader[Any], indices: Any = None) -> bool:
     """Loads a batch twice, by default the first. It leaves no trace."""
     options = {"persistent_workers": False, "pin_memory": False, "generator": torch.Generator()}
-    generators = generators_among([loader.dataset, loader.collate_fn, source := loaders.index_source(loader)])
-    with randomness.seeded("a test", generators=generators), record.of_data({"dataset": loader.dataset}) as before:
+    held = [loader.dataset, loader.collate_fn, source := loaders.index_source(loader)]
+    with randomness.seeded("a test", generators=generators_among(held)), record.of_data({"loader": held}) as before:
         batches = list(islice(source, 1)) if indices is None else [indices]
         twice = loaders.with_indices(loader, batches * 2, num_workers=min(loader.num_workers, 1), **options)
         digests = set(map(digest, twice))

@@ -44,12 +44,9 @@ class Dividing:
         are_alike = not (
             parts.ranks_differ or self._ranks_differ or parts.hooks.in_steps(self._stage).is_written_for_ddp
         )
-        can_be_divided = is_plain and are_alike and self._has_stopped and not self._has_lazy_layers
-        return (
-            ByCalls(parts, reach)
-            if can_be_divided and is_worth_dividing(parts.trainer.lightning_module, samples)
-            else None
-        )
+        if not (is_plain and are_alike and self._has_stopped) or self._has_lazy_layers:
+            return None
+        return ByCalls(parts, reach) if is_worth_dividing(parts.trainer.lightning_module, samples) else None
 
     def look_ahead(self, loaders: list[Any]) -> None:
         """Every rank calls this, before a pass. Some things cannot be left to a try that is undone."""
