@@ -69,7 +69,7 @@ OF_LIGHTNING = {
 }
 SINCE_LIGHTNING_2_6 = {
     "trainer.fit_loop.epoch_loop": "_broadcast_sigterm_tensor _skip_next_val",
-    "trainer": "_last_val_time",
+    "trainer": "_last_val_time _val_check_time_interval",
 }
 OF_TORCH = {
     "attention": "_buffers _forward_hooks _forward_pre_hooks _modules _parameters _reset_parameters",
