@@ -85,6 +85,7 @@ def test_a_try_that_ran_out_of_memory_does_not_make_idle_cards_look_too_small(cl
         trainer.fit(build(pl, Hungry), loader(40, 8), loader(6, 3))
 
     path = tmp_path / "ranks"
+    wait_until(lambda: ray.available_resources().get("GPU") == 8)  # an earlier trial may still be giving its cards back
     holder = ray.remote(num_gpus=4)(type("Holder", (), {"cards": lambda self: ray.get_gpu_ids()})).remote()
     assert {0, 3} <= set(map(int, ray.get(holder.cards.remote(), timeout=100)))  # the trial's cards are empty ones
     with meanwhile(lambda: until_size(path, 2), path):
