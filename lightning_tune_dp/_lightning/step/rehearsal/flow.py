@@ -12,6 +12,7 @@ from itertools import takewhile
 import torch
 
 from lightning_tune_dp._lightning.step.rehearsal.trace import (
+    COUNTS_OF_ANY_LENGTH,
     CROSS_ENTROPY,
     FROM_PYTHON,
     QUOTIENTS,
@@ -24,7 +25,7 @@ from lightning_tune_dp._lightning.step.rehearsal.trace import (
 
 _USES_A_TOTAL = "computes a sample's values from a total over all samples"
 _SLACK = 0.002
-_LOOK_UP_IN = {"aten::isin": -1, "aten::bucketize": -1}
+_LOOK_UP_IN = {"aten::isin": -1, "aten::bucketize": -1, COUNTS_OF_ANY_LENGTH: 0}
 _LOOK_UP_IN |= dict.fromkeys(("aten::_unique2", "aten::unique_dim", "aten::unique_consecutive"), 0)
 """Each has the place of the operand in which it looks up values."""
 _PICKS = ("aten::select", "aten::slice")
@@ -161,7 +162,8 @@ class Flow:
     def _is_an_untried_count(self, number: int, operations: tuple[Operation, ...]) -> bool:
         """An accuracy is all right if it is 100%, and torchmetrics counts the samples by adding hits and misses."""
         first = operations[0]
-        if self._whole.is_learned(first.origins[-1]) and (first.name == READ or not first.is_by_the_user):
+        is_learned = self._whole.is_learned(first.origins[-1])
+        if is_learned and (first.name == READ or not (first.is_by_the_user or self._follows_a_marking(number))):
             return False
         if first.name in QUOTIENTS and self._inputs[number][-1] is not _Holds.A_TOTAL:
             return False
@@ -170,6 +172,14 @@ class Flow:
         counts = [float(torch.as_tensor(each.number).sum()) for each in operations]
         for_a_row = [count / rows for count, rows in zip(counts, self._rows, strict=True)]
         return _are_alike(for_a_row) or (first.name in QUOTIENTS and _are_alike(counts))
+
+    def _follows_a_marking(self, number: int) -> bool:
+        """That is how torchmetrics keeps the targets with an `ignore_index` out of its hits and misses."""
+        earlier = ((at, self._whole.operations[at]) for at in self._whole.behind([number]))
+        return any(
+            each.name == "aten::index_put_" and not each.is_learned and _Holds.ROWS in self._inputs.get(at, ())
+            for at, each in earlier
+        )
 
     def _deciding(self) -> Iterator[tuple[int, tuple[Operation, ...]]]:
         """Those with a number that comes from the samples."""

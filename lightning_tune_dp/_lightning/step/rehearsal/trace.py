@@ -22,6 +22,7 @@ CROSS_ENTROPY, _AS_A_MEAN = "aten::nll_loss", 1
 QUOTIENTS = ("aten::div", "aten::div_", "aten::reciprocal")
 SELECTIONS = ("aten::index", "aten::masked_select", "aten::nonzero")
 FROM_PYTHON = "aten::lift_fresh"
+COUNTS_OF_ANY_LENGTH = "a `bincount` without `minlength`"
 _MOST_DIVISORS = 1024
 _READS = ("aten::_local_scalar_dense", "aten::equal", "aten::allclose", "aten::_linalg_check_errors")
 _UNDISPATCHED_READS = (torch.Tensor.tolist, torch.Tensor.numpy, torch.Tensor.__array__)
@@ -145,6 +146,8 @@ class Trace:
             name = READ
         elif name == "aten::pow" and type(args[1]) in (int, float) and args[1] == -1:
             name = "aten::reciprocal"
+        elif name == "aten::bincount" and not any(args[2:]):
+            name = COUNTS_OF_ANY_LENGTH
         operation = Operation(name, _shapes_of(given), _shapes_of(made), _number_of(name, args, given, result))
         self.operations.append(self._in_detail(operation, args, given, made) if self._is_whole else operation)
 
