@@ -8,7 +8,7 @@ import torch
 import torchmetrics
 from torch.nn import functional
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence, pad_sequence
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader, Dataset, default_collate
 
 from tests.integration.test_hidden_differences import FORMS, training, with_term
 from tests.models import Regression, loader, rows
@@ -60,6 +60,7 @@ TERMS = {
     "a return in a check": with_a_return_before_the_error,
     "a library's caught error": with_jitter,
     "NumPy": through_numpy,
+    "the length of a count": lambda errors, is_rare, _: (errors * len(torch.bincount(is_rare.long()))).mean(),
     "a hinge on a total": lambda errors, _, model: (9 * is_on(model) - errors.expand(2, -1).std(1)).relu().mean(),
     "a square of a total": lambda errors, _, model: (is_on(model) * errors.expand(2, -1).mean(1).square()).mean(),
     "a penalty for the batch": lambda errors, _, model: (is_on(model) * model.net[0].weight ** 2).sum() / len(errors),
@@ -105,6 +106,66 @@ def test_a_flag_that_a_hook_sets():
             return self.net(x + x.flip(0) if self.mixes else x)
 
     assert_exact(training(Model), CALLS)
+
+
+class MixingOnce(Classifier):
+    def forward(self, x):
+        return self.net(x + x.flip(0) if self.global_step == 5 else x)
+
+
+class MixingByName(Classifier):
+    def loss(self, batch):
+        x, y, numbers, names = batch
+        return super().loss([2 * x if "43" in names else x, y, numbers])
+
+
+def with_names(samples):
+    x, y, numbers = default_collate(samples)
+    return x, y, numbers, [str(int(each)) for each in numbers]
+
+
+@FORMS
+def test_a_branch_that_shows_in_no_graph(size):
+    assert_exact(training(MixingOnce), CALLS, 2, in_pieces(size))
+
+
+def test_a_branch_on_the_batchs_texts():
+    assert_exact(training(MixingByName, lambda: loader(96, 8, collate_fn=with_names)), CALLS)
+
+
+def test_a_branch_that_treats_each_sample_by_itself_leaves_the_step_divided():
+    class Model(Classifier):
+        def forward(self, x):
+            return self.net(2 * x if self.global_step % 3 == 2 else x)
+
+    assert_exact(training(Model), STEP)
+
+
+def test_a_branch_inside_a_divided_layer():
+    class Centring(torch.nn.Sequential):
+        def forward(self, x, step):
+            return super().forward(x - x.mean(0) if step == 105 else x)
+
+    class Model(Classifier):
+        def __init__(self):
+            super().__init__()
+            self.net = Centring(*self.net)
+
+        def loss(self, batch):
+            return self.net(batch[0], 100 + self.global_step).square().mean().sqrt()
+
+    assert_exact(training(Model), CALLS, because="`model.net`")
+
+
+def test_a_score_whose_ignored_target_comes_late():
+    class Model(Classifier):
+        def criterion(self, logits, labels, batch):
+            targets = (labels > 0).long().masked_fill(batch[2] == 43, -1)
+            accuracy = torchmetrics.functional.accuracy(logits[:, 0] > logits[:, 1], targets, "binary", ignore_index=-1)
+            self.log("accuracy", accuracy, on_epoch=True)
+            return super().criterion(logits, labels, batch)
+
+    assert_exact(training(Model, max_epochs=1), CALLS, tolerance=1e-7)
 
 
 def with_boxes(samples):

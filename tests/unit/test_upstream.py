@@ -83,6 +83,7 @@ OF_TORCH = {
     "mean": "_input_metadata _saved_reduction",
     "custom": "_forward_cls",
     "operation": "_schema",
+    "torch": "_dynamo",
     "torch._C": "_DisableTorchDispatch _are_functorch_transforms_active",
     "torch.utils.checkpoint": "_StopRecomputationError",
     "optimizer.step": "_wrapped_by_lr_sched",

@@ -4,8 +4,10 @@ While every image has one box, a mean over boxes passes for a mean over samples,
 never dropped a row. So the first step in which such a size changes is rehearsed, on the samples that have changed it.
 """
 
-from collections.abc import Iterable
+from collections.abc import Set
 from typing import Any
+
+from lightning_tune_dp._lightning.step.branches import Branches
 
 Outline = set[tuple[str, Any]]
 """Names with values."""
@@ -21,12 +23,14 @@ class Outlines:
     """Of the pieces of one stage, on one rank."""
 
     def __init__(self) -> None:
+        self.branches = Branches()
         self._usual: dict[int, Outline] = {}
         self._varying: set[str] = set()
 
     def news_in(self, outline: Outline, samples: int) -> set[str]:
         return {name for name, _ in outline - self._usual.setdefault(samples, outline)} - self._varying
 
-    def accept(self, names: Iterable[str]) -> None:
+    def accept(self, names: Set[str]) -> None:
         """Once a rehearsal has seen them vary."""
         self._varying.update(names)
+        self.branches.accept(names)

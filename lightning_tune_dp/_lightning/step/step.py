@@ -211,8 +211,12 @@ class Step:
     def _run_piece(self, joining: Joining, piece: Piece) -> Outcome:
         parts, reach, task = self._parts, self._reach, self._task
         self._running = piece.samples or self._batch.samples
-        place = reach.stage, task.loader, task.position, piece.start
-        with parts.noise.only_dropout(*place, expected=self._plan.has_dropout) as drawn, reach.of_batch(task.position):
+        place, usual = (reach.stage, task.loader, task.position, piece.start), parts.outlines[reach.stage]
+        with (
+            parts.noise.only_dropout(*place, expected=self._plan.has_dropout) as drawn,
+            reach.of_batch(task.position),
+            usual.branches.followed(is_rehearsed=self._is_rehearsed) as branches,
+        ):
             outcome = self._candidate.run(task, piece)
         if drawn:
             raise Objection("it draws random numbers")
@@ -222,7 +226,7 @@ class Step:
             if not change.is_of_a_metric:  # a collection takes notes when it is read
                 raise Objection(f"it changes `{change.place.name}`")
         outline = joining.add(outcome) | outlines.switches_of(reach.roots["model"])
-        if piece.samples and (news := parts.outlines[reach.stage].news_in(outline, piece.samples) - self._news):
+        if piece.samples and (news := (usual.news_in(outline, piece.samples) | branches) - self._news):
             self._piece_with_news = piece.start, news
             raise Objection(SOMETHING_NEW)
         return outcome

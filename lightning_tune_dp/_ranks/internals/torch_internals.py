@@ -4,6 +4,7 @@ import functools
 import gc
 import importlib
 import inspect
+import os
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -23,6 +24,7 @@ BUFFERS = "_buffers"
 TABLES = ("_parameters", BUFFERS, "_modules")
 """The dicts behind a layer's attributes."""
 CACHES_OF_AN_RNN = {"_flat_weights", "_flat_weight_refs"}
+FILE_THAT_COMPILES = os.path.join(torch.__path__[0], "_dynamo", "convert_frame.py")
 tree_map = _pytree.tree_map
 _IGNORED = "_ddp_params_and_buffers_to_ignore"
 

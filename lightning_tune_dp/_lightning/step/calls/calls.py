@@ -1,7 +1,7 @@
 """Divides the outermost calls that pass a rehearsal. A call that fails runs as written, and its layers are tried."""
 
 import traceback
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -18,6 +18,7 @@ from torchmetrics import Metric
 from lightning_tune_dp._lightning.effects.kinds import Kind, kind_of
 from lightning_tune_dp._lightning.effects.reach import Reach
 from lightning_tune_dp._lightning.step import batch_norm
+from lightning_tune_dp._lightning.step.branches import Branches
 from lightning_tune_dp._lightning.step.calls import crossings, cuts, in_pieces
 from lightning_tune_dp._lightning.step.calls.crossings import Crossing, Rows
 from lightning_tune_dp._lightning.step.calls.cuts import Cut, LayerCall
@@ -55,6 +56,7 @@ class Calls:
         self._parts, self._reach, self._model = parts, reach, parts.trainer.lightning_module
         self._refused = parts.plans[reach.stage].refused_calls
         self._verdicts: dict[tuple[Any, ...], _Verdict] = {}
+        self._branches: defaultdict[tuple[Any, ...], Branches] = defaultdict(Branches)
         self._variants: Counter[str] = Counter()
         self._seen_with_many: set[tuple[Any, ...]] = set()
         self._is_inside = self._are_apart = False
@@ -179,11 +181,17 @@ class Calls:
         layers = batch_norm.layers_among(layers_in(call.layer))
         go_back, merging = batch_norm.bookmark(layers), RunningStatistics(layers) if layers and size else None
         crossing, own, report = Crossing(team, place), None, None
+        branches, is_rehearsed = self._branches[key], self._verdicts[key].number == self._number
         cut.glance.take()
         try:
-            with batch_norm.taking(layers, None if size else batch_norm.of_all_ranks(team)):
+            with (
+                batch_norm.taking(layers, None if size else batch_norm.of_all_ranks(team)),
+                branches.followed(is_rehearsed=is_rehearsed) as news,
+            ):
                 own = _OwnPart(self._parts, call, cut, crossing, spans[team.rank])
-            if not (cut.glance.changes() or own.has_drawn):
+            if is_rehearsed:
+                branches.accept(news)
+            if not (cut.glance.changes() or own.has_drawn) and (is_rehearsed or not news):
                 report = crossings.forms_of(own.outputs), own.numbers, [each.requires_grad for each in own.outputs]
         except Abandoned:
             self._are_apart = True

@@ -1,0 +1,113 @@
+"""Branches of the user's own code that no step has taken yet. A rehearsal says nothing about them.
+
+What stands under `if self.global_step > 500` may mix the inputs, and change no graph, size or attribute. Python's
+tracing shows it. That makes Python half as fast, so a step is traced only while its code has such a branch.
+"""
+
+import dis
+import inspect
+import os
+import sys
+from collections.abc import Callable, Iterator, Set
+from contextlib import contextmanager
+from functools import lru_cache
+from types import CodeType, FrameType
+from typing import Any
+
+from lightning_tune_dp._ranks.internals import torch_internals
+from lightning_tune_dp._ranks.process.ownership import is_installed
+
+_START = -1
+"""In the place of an offset, for a function's being called at all."""
+_JUMPS = {*dis.hasjrel, *dis.hasjabs}
+_Tracer = Callable[[FrameType, str, Any], Any]
+
+
+class Branches:
+    """Of the steps of one stage, or of one layer's calls, on one rank. Their names are the same on all ranks."""
+
+    def __init__(self) -> None:
+        self._untaken: dict[CodeType, dict[int, str]] = {}
+        self._taken: set[str] = set()
+        self._of_libraries: set[str] = set()
+        self._has_run = False
+
+    @contextmanager
+    def followed(self, *, is_rehearsed: bool) -> Iterator[set[str]]:
+        """It gives those that are new, once it has ended. The first run's are not, since it follows a rehearsal."""
+        found: set[str] = set()
+        if sys.gettrace() is not None or not (is_rehearsed or any(self._untaken.values())):  # a debugger's stays
+            yield found
+            return
+        inspect.currentframe().f_trace_opcodes = True  # type: ignore[union-attr]  # or Python 3.12 reports none
+        sys.settrace(tracer := self._tracer(found))
+        try:
+            yield found
+        finally:
+            if sys.gettrace() is tracer:
+                sys.settrace(None)
+        if not self._has_run:
+            self._has_run = True
+            self.accept(found)
+            found.clear()
+
+    def accept(self, names: Set[str]) -> None:
+        """Once a rehearsal has been held for them."""
+        self._taken |= names
+        for untaken in self._untaken.values() if names else ():
+            for offset in [offset for offset, name in untaken.items() if name in names]:
+                del untaken[offset]
+
+    def _tracer(self, found: set[str]) -> _Tracer:
+        of_libraries = self._of_libraries
+
+        def on_call(frame: FrameType, *_: Any) -> _Tracer | None:
+            return None if frame.f_code.co_filename in of_libraries else self._enter(frame, found)
+
+        return on_call
+
+    def _enter(self, frame: FrameType, found: set[str]) -> _Tracer | None:
+        code = frame.f_code
+        if code.co_filename == torch_internals.FILE_THAT_COMPILES:  # which would take twice as long
+            sys.settrace(None)
+            return None
+        if is_installed(code.co_filename):
+            self._of_libraries.add(code.co_filename)
+            return None
+        if (untaken := self._untaken.get(code)) is None:
+            untaken = self._untaken[code] = {at: name for at, name in _ways_in(code) if name not in self._taken}
+        if not untaken:
+            return None
+
+        def on_instruction(frame: FrameType, *_: Any) -> _Tracer:
+            if frame.f_lasti in untaken:
+                found.add(untaken[frame.f_lasti])
+            return on_instruction
+
+        found.update([untaken[_START]] if _START in untaken else ())
+        frame.f_trace, frame.f_trace_lines, frame.f_trace_opcodes = on_instruction, False, True
+        return on_instruction
+
+
+@lru_cache(maxsize=1024)
+def _ways_in(code: CodeType) -> list[tuple[int, str]]:
+    """Where each side of a condition begins, with a name. A side that only raises an error cannot change a result."""
+    steps = list(dis.get_instructions(code))
+    places = {step.offset: at for at, step in enumerate(steps)}
+    conditions = [at for at, step in enumerate(steps) if step.opcode in _JUMPS and "_IF_" in step.opname]
+    sides = {
+        side for at in conditions if not _handles_an_error(steps, at) for side in (at + 1, places[steps[at].argval])
+    }
+    offsets = [steps[side].offset for side in sides if not _only_raises(steps[side:])]
+    function = f"{os.path.basename(code.co_filename)}:{code.co_firstlineno}:{code.co_name}"
+    return [(offset, f"{function}:{offset}") for offset in (_START, *offsets)]
+
+
+def _handles_an_error(steps: list[dis.Instruction], at: int) -> bool:
+    """Each `with` and `except` has such a condition."""
+    return any("EXC" in step.opname for step in steps[max(at - 2, 0) : at + 1])
+
+
+def _only_raises(steps: list[dis.Instruction]) -> bool:
+    ends = (step for step in steps if step.opcode in _JUMPS or step.opname.startswith(("RETURN", "RAISE", "RERAISE")))
+    return "RAISE" in next(ends).opname
