@@ -18,7 +18,6 @@ _WRITES = re.compile(
     r"|write_(text|bytes)|im(write|save)|unlink|rmtree|shutil|joblib|subprocess"
 )
 _ONLY_TOGETHER = {"open": {"w", "wb", "wt", "w+", "a", "ab", "at", "a+", "x"}, "os": {"remove", "rename", "mkdir"}}
-_TELL_RANKS_APART = {"is_global_zero", "global_rank", "local_rank", "world_size", "getpid", "rank_zero_only"}
 
 
 def first_among(trainer: Trainer, read: hooks.Hooks) -> str:
@@ -42,7 +41,7 @@ def explain(error: Exception, trainer: Trainer) -> None:
 
 
 def _writes_on_every_rank(code: Reading) -> bool:
-    if code.asks_for_ranks or code.names & _TELL_RANKS_APART:
+    if code.asks_for_ranks or code.tells_rank_0_apart or code.names & {"world_size", "getpid"}:
         return False
     are_together = (name in code.names and code.names & others for name, others in _ONLY_TOGETHER.items())
     return any(are_together) or any(map(_WRITES.fullmatch, code.names))

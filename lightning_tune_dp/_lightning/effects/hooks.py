@@ -95,9 +95,11 @@ class Hooks:
 
     def in_steps(self, stage: str) -> Reading:
         if stage not in self._readings:
-            hooks = [hook for _, _, hook in self._find((*_IN_STEPS[stage], *_TRANSFER, "forward"))]
-            hooks += self._forward_hooks()
-            self._readings[stage] = self.read(hooks, [self._module, *self._callbacks])
+            found = self._find((*_IN_STEPS[stage], *_TRANSFER, "forward"))
+            hooks = [hook for *_, hook in found] + self._forward_hooks()
+            reading = self._readings[stage] = self.read(hooks, [self._module, *self._callbacks])
+            if any(user_code.is_for_rank_zero(getattr(type(owner), name, None)) for owner, name, _ in found):
+                reading.names.add("rank_zero_only")
         return self._readings[stage]
 
     @cached_property

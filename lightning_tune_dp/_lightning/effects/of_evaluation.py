@@ -184,12 +184,12 @@ class OfEvaluation(Collected):
     def learn(self, *, has_failed: bool) -> bool:
         """After `compare`. Returns whether another try would be watched in another way."""
         habits = self.reach.habits
-        before = len(habits.grown), len(habits.overwritten), habits.shares_the_first_batch
+        before = len(habits.grown), len(habits.overwritten), habits.shared_batches
         for report in self._reports:
             habits.grown |= report.details.grown
             habits.overwritten |= dict.fromkeys(report.details.overwritten)
-            habits.shares_the_first_batch |= report.details.needs_setting_up or has_failed
-        return before != (len(habits.grown), len(habits.overwritten), habits.shares_the_first_batch)
+            habits.shared_batches = max(habits.shared_batches, report.details.needs_setting_up or has_failed)
+        return before != (len(habits.grown), len(habits.overwritten), habits.shared_batches)
 
     def undo(self) -> list[str]:
         """Returns the names of what cannot be put back."""

@@ -34,8 +34,8 @@ class Habits:
     """The attributes that they add to by the look of their code, which only spares a first try."""
     overwritten: dict[tuple[Address, str], None] = field(default_factory=dict)
     """The attributes that they assign to."""
-    shares_the_first_batch: bool = False
-    """It sets something up that the others use, so every rank runs it."""
+    shared_batches: int = 0
+    """How many of the first ones every rank runs, as when they set something up that the others use."""
     takes_stand_ins: bool = True
 
     def grows(self, node: Node) -> bool:

@@ -32,7 +32,11 @@ _AFTER_AN_ASSIGNED_KEY = ("STORE_SUBSCR", "DELETE_SUBSCR", "COPY", "DUP_TOP_TWO"
 
 def is_frameworks(obj: Any) -> bool:
     """Whether it comes from Lightning, Ray, torch or this package, and so does the same on all ranks."""
-    return (getattr(obj, "__module__", None) or "").partition(".")[0] in _FRAMEWORKS
+    return is_frameworks_module(getattr(obj, "__module__", None))
+
+
+def is_frameworks_module(name: str | None) -> bool:
+    return (name or "").partition(".")[0] in _FRAMEWORKS
 
 
 def own_functions(callables: Iterable[Any]) -> list[FunctionType]:
@@ -112,6 +116,14 @@ class Reading:
     def is_written_for_ddp(self) -> bool:
         """Lightning's collectives alone do not make it so: they can tell when all ranks hold the same."""
         return self.calls_torch_collective or (self.counts_ranks and self.gathers)
+
+    @property
+    def asks_for_its_rank(self) -> bool:
+        return not self.names.isdisjoint({"global_rank", "local_rank", "get_rank"})
+
+    @property
+    def tells_rank_0_apart(self) -> bool:
+        return self.asks_for_its_rank or not self.names.isdisjoint({"is_global_zero", "rank_zero_only"})
 
     @property
     def makes_metrics_that_sync(self) -> bool:

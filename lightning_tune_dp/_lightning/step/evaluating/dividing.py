@@ -14,7 +14,8 @@ from lightning_tune_dp._lightning.step import attributes
 from lightning_tune_dp._lightning.step.evaluating.by_calls import ByCalls, is_worth_dividing
 from lightning_tune_dp._lightning.step.parts import Parts
 
-_ASK_FOR_THE_RANK = ("is_global_zero", "global_rank", "local_rank")
+_FIRST_FEW = 8
+"""Pictures are usually made of the first batches only."""
 _TO_DIVIDE = " To divide them, let the steps only call `self.log`, update torchmetrics objects and append to lists."
 
 
@@ -30,7 +31,7 @@ class Dividing:
     def batches_to_share(self) -> float:
         """How many of a loader's first batches every rank runs."""
         is_undivided = self._has_stopped or self._has_lazy_layers
-        return math.inf if is_undivided else self._parts.habits[self._stage].shares_the_first_batch
+        return math.inf if is_undivided else self._parts.habits[self._stage].shared_batches
 
     @property
     def only_rank_0_counts(self) -> bool:
@@ -81,7 +82,7 @@ class Dividing:
     def look_for_a_guard(self, collected: OfEvaluation) -> str | None:
         """Every rank calls this, after a comparison. What only rank 0 keeps would lack the others' batches."""
         parts = self._parts
-        if parts.hooks.in_steps(self._stage).names.isdisjoint(_ASK_FOR_THE_RANK):
+        if not parts.hooks.in_steps(self._stage).tells_rank_0_apart:
             return None
         keys = set() if self._stage == "predict" else parts.logged.keys_so_far()
         (own, _), (other, has_run) = parts.channel.gather((keys, collected.samples > 0), "comparing logged names")[:2]
@@ -90,6 +91,13 @@ class Dividing:
             return None
         self._stop(reason := f"they keep or log {listed(sorted(names))} on rank 0 alone", " Leave out that guard.")
         return reason
+
+    def leave_to_rank_0s_logger(self, position: int) -> None:
+        """Of the last batch that has found no working logger on its rank."""
+        if position < _FIRST_FEW:
+            self._parts.habits[self._stage].shared_batches = _FIRST_FEW
+        else:
+            self._stop("they write to a logger directly, which only rank 0 can do")
 
     def compare_ranks(self, reach: Reach) -> str | None:
         """Every rank calls this, after the hooks that start a pass. Returns what stands in the way."""

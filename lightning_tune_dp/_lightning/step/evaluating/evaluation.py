@@ -21,6 +21,7 @@ from lightning_tune_dp._lightning.effects.reach import Reach
 from lightning_tune_dp._lightning.internals import data as lightning_data
 from lightning_tune_dp._lightning.internals.evaluation import EvaluationLoop
 from lightning_tune_dp._lightning.notices import listed
+from lightning_tune_dp._lightning.step.evaluating import logger_use
 from lightning_tune_dp._lightning.step.evaluating.by_calls import ByCalls
 from lightning_tune_dp._lightning.step.evaluating.dividing import Dividing
 from lightning_tune_dp._lightning.step.evaluating.in_pieces import InPieces
@@ -59,6 +60,8 @@ class _Run:
     """Before the first divided batch, if that can be undone."""
     has_drawn: bool = False
     """On one device a batch's random numbers follow from those of all earlier batches."""
+    logger_uses: list[int] | None = None
+    """The batches that have asked for a logger on another rank than 0. None if that is not watched."""
     calls: ByCalls | None = None
     largest_batch: int = 0
     """Of those that have been run undivided."""
@@ -145,6 +148,8 @@ class Evaluation:
         parts = self._parts
         if run.is_dealt and not (self._is_written_for_ddp or parts.hooks.gather_by_hand):
             run.numbers, run.error = RandomState.capture(parts.call.device), self._dividing.compare_ranks(run.reach)
+            is_watched = parts.call.rank and logger_use.may_come(parts.trainer, parts.hooks.in_steps(self._stage))
+            run.logger_uses = [] if is_watched else None
         parts.logged.is_alike = False
         if run.numbers is None or parts.hooks.in_steps(self._stage).names.isdisjoint(_READ_A_GENERATOR):
             parts.noise.diverge(self._stage, parts.trainer.current_epoch, parts.trainer.global_step)
@@ -186,7 +191,7 @@ class Evaluation:
             self._look(run)
 
     def _run_own(self, run: _Run, collected: OfEvaluation, batch: Any, position: int, iterator: Any) -> None:
-        device = self._parts.call.device
+        device, uses = self._parts.call.device, run.logger_uses
         before = run.numbers and RandomState.capture(device)
 
         def has_drawn() -> bool:
@@ -198,6 +203,7 @@ class Evaluation:
                 self._outputs.of_batch(position),
                 self._outputs.unwritten_if(has_drawn),
                 collected.of_batch(position, Batch(batch).samples),
+                nullcontext() if uses is None else logger_use.noted(self._parts.trainer, uses, position),
             ):
                 run.run_batch(batch, position, run.index, iterator)
         except OutOfSight as error:
@@ -244,13 +250,16 @@ class Evaluation:
         collected = run.collected
         assert collected is not None
         changed = collected.compare()
-        errors, draws = zip(*self._parts.channel.gather((run.error, run.has_drawn), "looking for errors"), strict=True)
+        own = run.error, run.has_drawn, max(run.logger_uses or [0])
+        errors, draws, logger_uses = zip(*self._parts.channel.gather(own, "looking for errors"), strict=True)
         error, run.has_drawn = next(filter(None, errors), None), any(draws)
         if run.numbers is not None and not error:
             error = self._dividing.look_for_a_guard(collected)
-        if not (error or run.has_drawn or (changed and run.is_dealt and not collected.is_gathered_by_hand)):
+        if any(logger_uses):
+            self._dividing.leave_to_rank_0s_logger(max(logger_uses))
+        elif not (error or run.has_drawn or (changed and run.is_dealt and not collected.is_gathered_by_hand)):
             return changed
-        if not collected.learn(has_failed=bool(error) or run.has_drawn):
+        elif not collected.learn(has_failed=bool(error) or run.has_drawn):
             self._dividing.give_up(changed, error)
         if lost := collected.undo():
             raise RuntimeError(

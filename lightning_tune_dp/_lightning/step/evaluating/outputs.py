@@ -15,7 +15,6 @@ from lightning_tune_dp._lightning.internals.sending import callbacks_of
 from lightning_tune_dp._lightning.step.parts import Parts
 from lightning_tune_dp._upstream import Seam, replaced
 
-_OWN_RANK = {"global_rank", "local_rank", "get_rank"}
 _Kept = tuple[list[Any], list[Any]]
 """The predictions of one loader, and their samples' indices."""
 
@@ -84,10 +83,9 @@ class Outputs:
     def end_prediction(self, call_hooks: Callable[[], Any]) -> Any:
         """A writer gets all predictions, on rank 0. One that asks for its rank gets each rank's own, as under DDP."""
         codes = (code for _, name, code in self._parts.hooks.between_steps if name == "write_on_epoch_end")
-        kept = list(
-            zip(self._loop.predictions, self._loop.prediction_indices, strict=True)
-        )  # the hooks' end drops them
-        if any(code.names & _OWN_RANK or code.gathers for code in codes):
+        # Lightning drops them when the hooks have ended.
+        kept = list(zip(self._loop.predictions, self._loop.prediction_indices, strict=True))
+        if any(code.asks_for_its_rank or code.gathers for code in codes):
             self._deal_out_what_all_have(kept)
             if (predictions := call_hooks()) is not None:
                 self._collect(kept)
