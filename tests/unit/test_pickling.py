@@ -92,3 +92,20 @@ def test_what_is_compiled_arrives_with_its_options_and_what_is_not_stays_so():
 class Doubling(torch.nn.Module):
     def forward(self, x):
         return 2 * x
+
+
+def test_functions_that_share_a_variable_still_do():
+    count = 0
+
+    def add():
+        nonlocal count
+        count += 1
+
+    adding, reading = travelled((add, lambda: count))
+    adding()
+    assert (reading(), count) == (1, 0)
+
+
+def test_a_tensor_that_was_sent_can_still_be_resized():
+    copy = travelled(original := torch.zeros(1))
+    assert (len(original.resize_(4)), len(copy.resize_(4))) == (4, 4)

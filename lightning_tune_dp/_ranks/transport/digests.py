@@ -54,8 +54,13 @@ def _bytes_of(tensor: torch.Tensor) -> Any:
         rows, rest = words.split([len(words) - len(words) % _ROW, len(words) % _ROW])
         tables = (each.long() for each in rows.view(-1, _ROW).split(4096))  # a few at a time, for the card's memory
         flat = torch.cat([rest.long(), *(table.sum(axis) for table in tables for axis in (0, 1))])
-    if not (flat := flat.cpu()).data_ptr():  # it is empty, or a subclass that keeps its values elsewhere
+    return memory_behind(flat.cpu())
+
+
+def memory_behind(flat: torch.Tensor) -> Any:
+    """Of a contiguous tensor on the host. After `numpy()` it could no longer be resized."""
+    if not flat.data_ptr():  # it is empty, or a subclass that keeps its values elsewhere
         return b""
-    content = (ctypes.c_char * flat.nbytes).from_address(flat.data_ptr())  # after `numpy()` it could not be resized
+    content = (ctypes.c_ubyte * flat.nbytes).from_address(flat.data_ptr())
     content.owner = flat  # type: ignore[attr-defined]
     return content

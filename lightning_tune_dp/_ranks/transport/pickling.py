@@ -20,6 +20,8 @@ import torch
 from torch.nn.utils import parametrize
 
 from lightning_tune_dp._ranks.internals import torch_internals
+from lightning_tune_dp._ranks.transport.closures import SharingCells
+from lightning_tune_dp._ranks.transport.digests import memory_behind
 
 
 @dataclass(frozen=True)
@@ -33,7 +35,7 @@ class Receiver:
 _receiver: ContextVar[Receiver] = ContextVar("receiver")
 
 
-class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+class Pickler(SharingCells, cloudpickle.Pickler):  # type: ignore[misc]
     def __init__(
         self,
         file: Any,
@@ -51,7 +53,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if kind is torch.TypedStorage:
             return _retyped, (torch_internals.untyped(obj), obj.dtype)
         if kind is torch.UntypedStorage and obj.device.type in ("cpu", "cuda"):
-            content: Any = torch.empty(0, dtype=torch.uint8, device=obj.device).set_(obj).cpu().numpy()
+            content = memory_behind(torch.empty(0, dtype=torch.uint8, device=obj.device).set_(obj).cpu())
             return storage_of, (pickle.PickleBuffer(content), torch.serialization.location_tag(obj).startswith("cuda"))
         if kind is torch.device and obj.type == "cuda" and obj.index is not None:
             return _own_device, ()
