@@ -129,7 +129,11 @@ class TuneReportCallback(Callback):
 
         def then_report(run: Callable[..., None], *args: Any, epoch_ended: bool) -> None:
             run(*args)
-            while self._postponed and (epoch_ended or not loop.epoch_is_ending):
+            if not self._postponed:
+                return
+            if not epoch_ended and (loop.epoch_is_ending or trainer.strategy.broadcast(loop.epoch_is_cut_short)):
+                return
+            while self._postponed:
                 metrics = self._postponed.pop(0)
                 self._report(trainer, progress, metrics, epoch_ended=epoch_ended, between_steps=True)
 
@@ -175,13 +179,12 @@ class TuneReportCallback(Callback):
     @override
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         if self._progress is not None:
-            self._progress.on_load(checkpoint)
+            self._progress.on_load(trainer, checkpoint)
 
     @override
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
-        if self._progress is not None and (record := self._progress.record_being_saved) is not None:
-            checkpoint[trial.KEY] = record
-            checkpoint["epoch"] -= record["epoch_ended"]  # the epoch that it is from, as in ModelCheckpoint's files
+        if self._progress is not None:
+            self._progress.on_save(checkpoint)
 
     def _at(self, hook: str, trainer: Trainer) -> None:
         progress = self._progress

@@ -124,6 +124,10 @@ class RankLoader:
         torch_internals.stop_workers(self.original)
 
 
+def original_of(loader: Any) -> Any:
+    return loader.original if isinstance(loader, RankLoader) else loader
+
+
 class IndexedLoader(RankLoader):
     """Reads a copy of the user's DataLoader that is given this rank's indices."""
 

@@ -75,6 +75,7 @@ _BY_BASE_CLASS: list[tuple[type | tuple[type, ...], Kind]] = [
     (CellType, Kind.CELL),
     ((MethodType, BuiltinMethodType, partial, property, staticmethod, classmethod), Kind.WRAPPER),
 ]
+_HOLD_THE_USERS_OBJECTS = {"LightningDataModule", "Trainer", "LambdaCallback"}
 _OF_THE_TRAINER = {"callbacks", "datamodule", "num_sanity_val_steps", "should_stop", "val_check_batch"}
 OF_EVERY_MODULE = frozenset(vars(nn.Module()))
 
@@ -107,7 +108,7 @@ def kind_of(cls: type) -> Kind:
     home, homes = home_of(cls), list(map(home_of, cls.__mro__))
     if from_lightning := {base.__name__ for base in cls.__mro__ if home_of(base).startswith(_LIGHTNING)}:
         is_users_callback = "Callback" in from_lightning and not home.startswith((*_LIGHTNING, *_OUTSIDE))
-        return Kind.OBJECT if is_users_callback or from_lightning & {"LightningDataModule", "Trainer"} else Kind.OUTSIDE
+        return Kind.OBJECT if is_users_callback or from_lightning & _HOLD_THE_USERS_OBJECTS else Kind.OUTSIDE
     if any(each.startswith(_OUTSIDE) for each in homes) and cls.__name__ != "Table":  # W&B's collects results
         return Kind.OUTSIDE
     if home.startswith(_CONSTANT):

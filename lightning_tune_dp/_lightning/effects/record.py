@@ -137,11 +137,12 @@ class Record:
 
     def changes(self, among: list[Node] | None = None) -> Iterator[Change]:
         """Other than those in the stand-ins' logs."""
-        for node in list(self.nodes.values()) if among is None else among:
-            if (before := node.content) is not None and not holds(now := node.read(), before):
-                yield from changes_in(node, before, now)
-        for node, saved in list(self.saved.items()) if among is None else ():
-            if not saved.holds_for(node):
+        yield from changes_among(list(self.nodes.values()) if among is None else among)
+        yield from self.changes_of_state(list(self.saved) if among is None else [])
+
+    def changes_of_state(self, among: list[Node]) -> Iterator[Change]:
+        for node in among:
+            if (saved := self.saved.get(node)) is not None and not saved.holds_for(node):
                 yield Change(node, STATE, saved, node.obj)
 
     def results(self, among: list[Node] | None = None) -> list[Change]:
@@ -222,6 +223,13 @@ def assign(node: Node, key: Any, value: Any) -> None:
         walk.fill(node.obj, value)
     else:
         node.put(key, value)
+
+
+def changes_among(nodes: list[Node]) -> Iterator[Change]:
+    """In what they refer to, since a walk came by."""
+    for node in nodes:
+        if (before := node.content) is not None and not holds(now := node.read(), before):
+            yield from changes_in(node, before, now)
 
 
 def changes_in(node: Node, before: Any, now: Any) -> Iterator[Change]:

@@ -69,6 +69,12 @@ class Position:
         self._fit.on_run_start()
         yield
         self._fit.on_run_end()
+        self.stop_restarting()  # for the next fit of this Trainer
+        getattr(self._fit, "on_iteration_done", lambda: None)()  # since Lightning 2.5
+
+    def forget_train_loaders(self) -> None:
+        """Lightning then asks for them again."""
+        assign(self._fit, "_combined_loader", None)
 
     def set_up_validation(self) -> None:
         self._trainer.validating = True

@@ -39,6 +39,11 @@ class TrainingLoop:
         return bool(self._epoch._num_ready_batches_reached())
 
     @property
+    def epoch_is_cut_short(self) -> bool:
+        """After a step, by `max_steps` or `should_stop`."""
+        return bool(self._epoch.done)
+
+    @property
     def batch_progress(self) -> dict[str, Any]:
         return self._epoch.batch_progress.state_dict()
 

@@ -51,7 +51,7 @@ class Draws:
         if any(_draws(each.original, each.latest_indices) for each in self._loaders if each.original.num_workers):
             return True
         held_out = lightning_data.loaders_of(Position(parts.trainer).loops["val"])
-        return any(map(_draws, filter(loaders.has_indices, (getattr(each, "original", each) for each in held_out))))
+        return any(map(_draws, filter(loaders.has_indices, map(loaders.original_of, held_out))))
 
 
 def _draws(loader: DataLoader[Any], indices: Any = None) -> bool:

@@ -5,10 +5,9 @@ ever. As its first epoch starts, it takes back what they have done, and makes th
 """
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
-import torch
 from torch import nn
 from torch.optim import Optimizer
 from torch.utils.data import IterableDataset, Sampler
@@ -16,21 +15,24 @@ from torch.utils.hooks import RemovableHandle
 
 from lightning_tune_dp._lightning.effects import copies, kinds, record, walk
 from lightning_tune_dp._lightning.effects.kinds import Kind
-from lightning_tune_dp._lightning.effects.record import STATE, Change, Record
-from lightning_tune_dp._lightning.effects.walk import Node
+from lightning_tune_dp._lightning.effects.record import STATE, WHOLE, Change, Record
+from lightning_tune_dp._lightning.effects.walk import ABSENT, Node
 from lightning_tune_dp._lightning.effects.watch import Watch, held_by, is_kept_by_lightning
 from lightning_tune_dp._lightning.internals import pruning
-from lightning_tune_dp._lightning.internals.namespaces import Trainer, namespace_of
+from lightning_tune_dp._lightning.internals.namespaces import Trainer
+from lightning_tune_dp._lightning.resume.optimizers import FirstOptimizers
 from lightning_tune_dp._lightning.resume.packing import NOT_FOUND, Packed, Packing, memory_of
 from lightning_tune_dp._lightning.resume.start_values import StartValues
+from lightning_tune_dp._lightning.resume.weights import FirstWeights
+from lightning_tune_dp._ranks.transport.digests import digest
 
 _IN_LIGHTNINGS_FILE = ("state", "param_groups", "defaults", "step")
 """Of an optimizer's attributes."""
 
 
 class FitChanges:
-    def __init__(self, trainer: Trainer, *, is_resumed: bool) -> None:
-        self._trainer, self._in_the_file = trainer, _saved_by_lightning(trainer)
+    def __init__(self, trainer: Trainer, weights: FirstWeights, *, is_resumed: bool) -> None:
+        self._trainer, self.weights, self._in_the_file = trainer, weights, weights.tensors
         in_the_file = set(map(id, self._in_the_file.values()))
         # An optimizer or a schedule of the user's may keep more than its `state_dict` has.
         self._optimizers = [each for each in trainer.optimizers if kinds.can_hold_state(type(each))]
@@ -49,10 +51,10 @@ class FitChanges:
         }
         self._start = StartValues(self._record, trainer.lightning_module, self._in_the_file)
         self._limits = trainer.max_epochs, trainer.max_steps
-        self._made_at_the_start = {each: _form_of(each) for each in trainer.optimizers}
-        weights = (Node(each, None, "") for each in self._in_the_file.values() if is_resumed)
+        self._first_optimizers = FirstOptimizers(trainer)
+        restored = (Node(each, None, "") for each in self._in_the_file.values() if is_resumed)
         self._trained = [
-            (node, copies.copy_of(node, on_the_host=True).copy) for node in weights if copies.has_state(node)
+            (node, copies.copy_of(node, on_the_host=True).copy) for node in restored if copies.has_state(node)
         ]
         """The weights as they were restored. A hook at the start may load pretrained ones over them."""
 
@@ -65,9 +67,16 @@ class FitChanges:
 
     def add_loaders(self, name: str, loaders: Any) -> None:
         """A resumed fit asks for them again, so they are not stored, but only what happens to them from here on."""
-        self._record.forget(name)
-        self._watch.roots[name] = loaders
-        self._record.enter(walk.roots({name: loaders}))
+        root = {f"{name} loaders": getattr(loaders, "iterables", loaders)}
+        self._record.forget(*root)
+        self._watch.roots |= root
+        self._record.enter(walk.roots(root))
+
+    def keep_copies(self, among: Collection[int]) -> None:
+        """In the place of digests, so that `rewind` can go back to the first values of these objects' arrays."""
+        for node in self._record.saved:
+            if id(node.obj) in among and node.kind is Kind.ARRAY and walk.elements_in(node.obj) <= 2**24:
+                self._record.saved[node] = copies.copy_of(node, on_the_host=True)
 
     def note_first_epoch(self, *, is_own: bool) -> None:
         self._start.note()
@@ -76,43 +85,30 @@ class FitChanges:
             if is_own or isinstance(node.obj, nn.Parameter):  # a buffer may have been set from the new config
                 copies.put_back(node, copy)
         self._limits = self._trainer.max_epochs, self._trainer.max_steps
-        if list(self._made_at_the_start) != list(self._trainer.optimizers):
-            self._made_at_the_start = {}  # the hook that has replaced them would do so again, after they are restored
+        self._first_optimizers.note_first_epoch()
 
     def _is_in_lightnings_file(self, node: Node) -> bool:
         return any(node.owner is each for each in self._optimizers) and node.key in _IN_LIGHTNINGS_FILE
 
-    def _own_changes(self) -> list[Change]:
-        found = self._record.changes()
+    def _own_changes(self, among: Collection[int] | None = None) -> list[Change]:
+        """`among` has the ids of objects."""
+        known = self._record.nodes
+        nodes = [known[key] for key in (known if among is None else among) if key in known]
+        found = [*self._record.changes(nodes), *self._record.changes_of_state(nodes)]
         return [each for each in found if not (each.is_of_a_handle or self._is_in_lightnings_file(each.place))]
 
     def _beyond_storing(self) -> Iterator[str]:
         if self._limits != (self._trainer.max_epochs, self._trainer.max_steps):
             yield "trainer.fit_loop"
-        if not self._optimizers_can_be_restored():
-            yield "trainer.optimizers"
+        yield from self._first_optimizers.beyond_storing()
         for optimizer in (each for each in self._optimizers if type(each).load_state_dict is Optimizer.load_state_dict):
             # Loading gives the outer one new groups, which the inner one then lacks.
             yield from (f"optimizer.{name}" for name, each in vars(optimizer).items() if isinstance(each, Optimizer))
 
-    def _optimizers_can_be_restored(self) -> bool:
-        """Lightning loads their state into those from `configure_optimizers`. Its finetuning callbacks add groups."""
-        trainer: Any = self._trainer
-        before, now = self._made_at_the_start, {each: _form_of(each) for each in trainer.optimizers}
-        if list(before) != list(now):
-            return list(before.values()) == list(now.values())
-        finetunes = any(isinstance(each, namespace_of(trainer).callbacks.BaseFinetuning) for each in trainer.callbacks)
-        return finetunes or all(list(map(len, before[each][1])) == list(map(len, now[each][1])) for each in now)
-
-    def replaced_weights(self) -> list[str]:
-        """The keys of the state dict that a new model would lack, or would have for another tensor."""
-        before, now = self._in_the_file, _saved_by_lightning(self._trainer)
-        return [key for key in before | now if before.get(key) is not now.get(key)]
-
     def _changes(self) -> Iterator[Change]:
         yield from self._own_changes()
-        still_held = set(map(id, _saved_by_lightning(self._trainer).values()))
-        for tensor in map(self._in_the_file.get, self.replaced_weights()):
+        still_held = set(map(id, self.weights.now().values()))
+        for tensor in map(self._in_the_file.get, self.weights.replaced()):
             if id(tensor) in still_held and id(tensor) in self._record.nodes:  # under another key, as after pruning
                 yield Change(self._record.nodes[id(tensor)], STATE, None, tensor)
         owners = {memory: node for node, memory in self._memory.items() if memory and memory == memory_of(node.obj)}
@@ -120,10 +116,10 @@ class FitChanges:
             if memory != (now := memory_of(node.obj)) and now in owners:
                 yield Change(node, "data", None, owners[now].obj)
 
-    def pack(self, moment: str) -> tuple[Packed, list[str]]:
+    def pack(self, moment: str, among: Collection[int] | None = None) -> tuple[Packed, list[str]]:
         """With the names of what cannot be stored."""
         entries, unstored = [], []
-        for change in self._changes():
+        for change in self._changes() if among is None else self._own_changes(among):
             value = copies.copy_of(change.node, on_the_host=True).copy if change.key is STATE else change.new
             if value is None and change.key is STATE:
                 unstored.append(change)
@@ -131,10 +127,10 @@ class FitChanges:
                 mark = self._start.digest_at(change.node, change.key)
                 entries.append((change, (change.node.address.keys, change.key, mark, value)))
         groups = [group for optimizer in self._trainer.optimizers for group in optimizer.param_groups]
-        rest = (
-            RemovableHandle.next_id,
-            [{name: each[name] for name in each.keys() & {"lr", "momentum", "betas"}} for each in groups],
-        )
+        settings = [
+            {name: each for name, each in group.items() if name == "lr" or walk.is_constant(each)} for group in groups
+        ]
+        rest = RemovableHandle.next_id, settings
         try:
             packed = self._packing.dumps(moment, ([entry for _, entry in entries], *rest))
         except Exception:
@@ -153,35 +149,43 @@ class FitChanges:
         ]
 
     def restore(self, packed: Packed, *, is_own: bool) -> None:
-        """From another trial's checkpoint, as under PBT, a value is taken only if both trials began with the same."""
         entries, next_hook, settings = self._packing.loads(packed)
+        values = self._values_in(entries, is_own=is_own)
+        if is_own:
+            for change in self._own_changes():
+                if values.get((change.node, change.key)) is not NOT_FOUND:
+                    record.put_back(change)
+            groups = (group for optimizer in self._trainer.optimizers for group in optimizer.param_groups)
+            for group, stored in zip(groups, settings, strict=False):  # a hook at the start may have reset them
+                group.update(stored)
+        for (node, key), value in values.items():
+            if value is not NOT_FOUND:
+                record.assign(node, key, value)
+        RemovableHandle.next_id = max(RemovableHandle.next_id, next_hook)  # or a new hook would replace a stored one
+
+    def rewind(self, packed: Packed, among: Collection[int], *, is_own: bool) -> None:
+        """To what was packed of some objects. A value that is equal stays, since others may hold it too."""
+        values = self._values_in(self._packing.loads(packed)[0], is_own=is_own)
+        for change in self._own_changes(among):
+            if (change.node, change.key) not in values:
+                record.put_back(change)
+        for (node, key), value in values.items():
+            now = None if key is STATE else node.read() if key is WHOLE else node.read().get(key, ABSENT)
+            if value is not NOT_FOUND and (key is STATE or digest(now) != digest(value)):
+                record.assign(node, key, value)
+
+    def _values_in(self, entries: list[Any], *, is_own: bool) -> dict[tuple[Node, Any], Any]:
+        """From another trial's checkpoint, as under PBT, a value is taken only if both trials began with the same."""
         found = [
             (self._packing.find(keys), sys.intern(key) if type(key) is str else key, mark, value)
             for keys, key, mark, value in entries
         ]
-        if is_own:
-            left = [(node, key) for node, key, _, value in found if value is NOT_FOUND]
-            for change in self._own_changes():
-                if (change.node, change.key) not in left:
-                    record.put_back(change)
-            groups = (group for optimizer in self._trainer.optimizers for group in optimizer.param_groups)
-            for group, stored in zip(groups, settings, strict=False):  # a scheduler that a hook has made resets them
-                group.update(stored)
         found.sort(key=lambda entry: entry[1] is not STATE)  # an assignment may replace the object that has the state
-        for node, key, mark, value in found:
-            if node and value is not NOT_FOUND and (is_own or self._start.lets_through(node, key, value, mark)):
-                record.assign(node, key, value)
-        RemovableHandle.next_id = max(RemovableHandle.next_id, next_hook)  # or a new hook would replace a stored one
-
-
-def _form_of(optimizer: Optimizer) -> tuple[type, list[list[int]]]:
-    """One optimizer can take the state of another that is alike in this."""
-    return type(optimizer), [list(map(id, group["params"])) for group in optimizer.param_groups]
-
-
-def _saved_by_lightning(trainer: Trainer) -> dict[str, torch.Tensor]:
-    state = trainer.lightning_module.state_dict(keep_vars=True)
-    return {key: value for key, value in state.items() if isinstance(value, torch.Tensor)}
+        return {
+            (node, key): value if is_own or self._start.lets_through(node, key, value, mark) else NOT_FOUND
+            for node, key, mark, value in found
+            if node
+        }
 
 
 def _is_read_again(place: Node) -> bool:

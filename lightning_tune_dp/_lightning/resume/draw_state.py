@@ -12,6 +12,7 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset, Sampler
 
 from lightning_tune_dp._lightning.data import collating
+from lightning_tune_dp._lightning.data.loaders import original_of
 from lightning_tune_dp._lightning.internals import data as lightning_data
 from lightning_tune_dp._lightning.internals.namespaces import Trainer
 from lightning_tune_dp._lightning.internals.position import Position
@@ -50,7 +51,7 @@ class DrawStates:
         found = {}
         for loop_name, loop in self._position.loops.items():
             for number, loader in enumerate(lightning_data.loaders_of(loop)):
-                name, original = f"{loop_name} loader {number}", getattr(loader, "original", loader)
+                name, original = f"{loop_name} loader {number}", original_of(loader)
                 known = self._loaders.get(name)
                 found[name] = known if known is not None and known.original is original else _Loader(original)
         self._loaders = found
@@ -92,7 +93,8 @@ class _Loader:
 
     def change_to(self, changes: list[dict[str, Any]]) -> None:
         for owner, first, changed in zip(self._owners, self._at_first, changes, strict=False):
-            for name, value in (first | changed).items():
+            still_an_order = first.keys() & _order_in(owner).keys()  # an empty list may have filled with samples
+            for name, value in ({name: first[name] for name in still_an_order} | changed).items():
                 own = vars(owner).get(name)
                 if isinstance(own, torch.Tensor) and own.shape == getattr(value, "shape", None):
                     own.copy_(value)  # the user may hold it too

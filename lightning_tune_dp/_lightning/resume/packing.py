@@ -5,6 +5,7 @@ An object that the fit began with is stored as its address, so that the resumed 
 
 import io
 import pickle
+from collections import defaultdict
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -18,6 +19,7 @@ from lightning_tune_dp._lightning.effects.walk import ABSENT, Node
 from lightning_tune_dp._lightning.effects.watch import Watch, kept_by_lightning
 from lightning_tune_dp._lightning.internals.namespaces import Trainer
 from lightning_tune_dp._ranks.transport.channel import Channel
+from lightning_tune_dp._ranks.transport.closures import SharingCells
 from lightning_tune_dp._ranks.transport.digests import digest
 
 FILENAME = "lightning_tune_dp_changes.pt"
@@ -53,6 +55,7 @@ class Packing:
         named = {id(obj): name for name, obj in self._named().items() if obj is not None}
         memory = {memory_of(node.obj): node for node in nodes.values() if type(node.obj) in _TENSORS}
         seen: dict[int, tuple[Any, Any]] = {}
+        numbers: dict[object, int] = {}
 
         def reference_to(tensor: torch.Tensor) -> tuple[Any, ...]:
             if type(tensor) not in _TENSORS:
@@ -61,9 +64,15 @@ class Packing:
                 offset = tensor.storage_offset() - base.obj.storage_offset()
                 return "view", base.address.keys, offset, tuple(tensor.shape), tensor.stride()
             tensors[name := f"{moment} {len(tensors)} {digest(tensor)!r}"] = tensor.detach().to("cpu", copy=True)
-            return "tensor", name, tensor.is_cuda, tensor.requires_grad and tensor.is_leaf, type(tensor) is nn.Parameter
+            traits = tensor.is_cuda, tensor.requires_grad and tensor.is_leaf, type(tensor) is nn.Parameter
+            if not (tensor.numel() and memory_of(tensor) and all(tensor.stride())):
+                return "tensor", name, *traits, None
+            place = numbers.setdefault(memory_of(tensor), len(numbers)), tensor.storage_offset(), tensor.stride()
+            return "tensor", name, *traits, place
 
-        class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+        class Pickler(SharingCells, cloudpickle.Pickler):  # type: ignore[misc]
+            known = nodes
+
             def persistent_id(self, obj: Any) -> Any:
                 if id(obj) in named or id(obj) in nodes:
                     return ("named", named[id(obj)]) if id(obj) in named else ("held", nodes[id(obj)].address.keys)
@@ -87,12 +96,16 @@ class Packing:
         named, find, device = self._named(), self.find, self._trainer.strategy.root_device
         made: dict[str, torch.Tensor] = {}
 
-        def tensor(name: str, was_on_a_card: bool, requires_grad: bool, is_parameter: bool) -> torch.Tensor:
+        sharers: defaultdict[int, list[_View]] = defaultdict(list)
+
+        def tensor(name: str, was_on_a_card: bool, requires_grad: bool, is_parameter: bool, place: Any) -> torch.Tensor:
             if name not in made:
                 values = packed.tensors[name].to(device if was_on_a_card else "cpu", copy=True)
                 made[name] = (
                     nn.Parameter(values, requires_grad) if is_parameter else values.requires_grad_(requires_grad)
                 )
+                if place is not None:
+                    sharers[place[0]].append(_View(made[name], *place[1:]))
             return made[name]
 
         class Unpickler(pickle.Unpickler):
@@ -104,10 +117,33 @@ class Packing:
                     return NOT_FOUND if node is None else node.obj
                 return node.obj.detach().as_strided(rest[1], rest[2], node.obj.storage_offset() + rest[0])
 
-        return Unpickler(io.BytesIO(packed.body)).load()
+        value = Unpickler(io.BytesIO(packed.body)).load()
+        for views in sharers.values():
+            if len(views) > 1:
+                _give_one_memory(views)
+        return value
 
 
 _TENSORS = (torch.Tensor, nn.Parameter)
+
+
+class _View(NamedTuple):
+    tensor: torch.Tensor
+    offset: int
+    stride: tuple[int, ...]
+
+    @property
+    def end(self) -> int:
+        steps = zip(self.tensor.shape, self.stride, strict=True)
+        return self.offset + sum((size - 1) * step for size, step in steps) + 1
+
+
+def _give_one_memory(views: list[_View]) -> None:
+    """As a copy of the model and its `state_dict` had, so that a write to one shows in the other."""
+    start = min(view.offset for view in views)
+    memory = views[0].tensor.new_empty(max(view.end for view in views) - start)
+    for tensor, offset, stride in views:
+        tensor.data = memory.as_strided(tensor.shape, stride, offset - start).copy_(tensor.data)
 
 
 def memory_of(tensor: torch.Tensor) -> object:

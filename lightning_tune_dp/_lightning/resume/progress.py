@@ -7,6 +7,7 @@ wrote it. Calls before that one run again in silence, since the code after them 
 import os
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import partial
 from numbers import Real
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -16,10 +17,10 @@ import torch
 
 from lightning_tune_dp._lightning.internals import checkpoints
 from lightning_tune_dp._lightning.internals.namespaces import Trainer, namespace_of
+from lightning_tune_dp._lightning.internals.sending import callbacks_of
 from lightning_tune_dp._lightning.notices import listed
-from lightning_tune_dp._lightning.resume import packing, steps
+from lightning_tune_dp._lightning.resume import optimizers, packing, steps, weights
 from lightning_tune_dp._lightning.resume.snapshots import Snapshots
-from lightning_tune_dp._ranks.internals import torch_internals
 from lightning_tune_dp._tune import trial
 from lightning_tune_dp._tune.trial import FORMAT, KEY
 from lightning_tune_dp._upstream import Seam, replaced
@@ -38,10 +39,13 @@ class Progress:
         self.reports, leads = 0, leader is None
         self.changes = ExitStack()
         """What has been changed in the Trainer for this call."""
-        self.record_being_saved: dict[str, Any] | None = None
+        self._record_being_saved: dict[str, Any] | None = None
+        self._has_saved = False
         self._loaded: dict[str, Any] | None = None
         self._restored: dict[str, Any] | None = None
         self._stored: dict[str, Any] | None = None
+        self._load_live_weights: Callable[..., None] | None = None
+        self._data_state: dict[str, Any] | None = None
         self._fits = trainer.state.fn == "fit"
         this, place = trial.of_tune(), None
         if this is not None and trainer.is_global_zero:
@@ -70,15 +74,19 @@ class Progress:
                 self._loaded = checkpoints.preload(trainer, os.path.join(directory, note["filename"]))
                 has_changes = os.path.exists(path := os.path.join(directory, packing.FILENAME)) and this is not None
                 self._stored = trainer.strategy.broadcast(torch.load(path, weights_only=False) if has_changes else None)
-            self.changes.enter_context(Seam(trainer.strategy, "load_model_state_dict").wrapped(self._load_weights))
+            if self._stored is not None:
+                self._load_live_weights = weights.loader_of(trainer.lightning_module, self._loaded, self._stored)
+                loading = Seam(trainer.strategy, "load_model_state_dict").wrapped(partial(self._load_model, trainer))
+                self.changes.enter_context(loading)
 
-    def _load_weights(self, load: Callable[..., None], checkpoint: dict[str, Any], strict: bool = True) -> None:
-        """Those that the fit has added or renamed come with its other changes."""
-        if checkpoint is self._loaded and self._stored and (keys := self._stored["replaced_weights"]):
-            for key in keys:
-                checkpoint["state_dict"].pop(key, None)
-            strict = False
-        load(checkpoint, strict=strict)
+    def _load_model(
+        self, trainer: Trainer, load: Callable[..., None], checkpoint: dict[str, Any], strict: bool = True
+    ) -> None:
+        if checkpoint is not self._loaded or self._load_live_weights is None:
+            return load(checkpoint, strict=strict)
+        self._load_live_weights(load, strict)
+        # The data module would be next. It waits, since the loaders were made from the state that it began with.
+        self._data_state = checkpoint.pop(type(getattr(trainer, "datamodule", None)).__qualname__, None)
 
     def close(self) -> None:
         self.changes.close()
@@ -114,14 +122,25 @@ class Progress:
         """As against a donor's under PBT."""
         return bool(record["trial_id"] == self._trial_id)
 
-    def on_load(self, checkpoint: dict[str, Any]) -> None:
+    def on_save(self, checkpoint: dict[str, Any]) -> None:
+        self._has_saved = True
+        if (record := self._record_being_saved) is not None:
+            checkpoint[KEY] = record
+            checkpoint["epoch"] -= record["epoch_ended"]  # the epoch that it is from, as in ModelCheckpoint's files
+
+    def on_load(self, trainer: Trainer, checkpoint: dict[str, Any]) -> None:
         """If the user passed a `ckpt_path`, Lightning has loaded that in place of ours."""
+        if self._has_saved:  # the fit goes back to a file of its own, as `LearningRateFinder` does
+            return
         if checkpoint is self._loaded:
             self._restored = record = checkpoint[KEY]
             trial.check_format(record["format"], FORMAT, "The trial's checkpoint")
+            if is_own := self._is_own(record):
+                _keep_best_scores(trainer, checkpoint)
             if self._snapshots is not None:
-                self._snapshots.go_on_from(record.get("snapshot"), self._stored, is_own=self._is_own(record))
-        self._loaded, self._stored, self._reports_to_skip = None, None, 0
+                self._snapshots.go_on_from(record.get("snapshot"), self._stored, self._data_state, is_own=is_own)
+        self._loaded = self._stored = self._load_live_weights = self._data_state = None
+        self._reports_to_skip = 0
 
     def on_fit_start(self, trainer: Trainer) -> None:
         """The optimizers are as the model made them, and not yet overwritten from the checkpoint."""
@@ -160,10 +179,10 @@ class Progress:
         """Every rank calls this, and rank 0 gets the checkpoint."""
         snapshot = self._snapshots.take(epoch_ended=epoch_ended) if self._snapshots and between_steps else None
         if self._snapshots is not None:
-            self._snapshots.take_changes()
+            self._snapshots.take_changes(epoch_ended=epoch_ended)
             _last_changes[trainer] = self._snapshots.stored_changes
         (fit, settings), changes = _last_fit.get(trainer, (None, [])), _last_changes.get(trainer)
-        self.record_being_saved = {
+        self._record_being_saved = {
             "format": FORMAT,
             "snapshot": snapshot,
             "trial_id": self._trial_id,
@@ -182,10 +201,12 @@ class Progress:
         with ExitStack() as stack:
             stack.enter_context(_writing_at_once(trainer))
             url, checkpoint = stack.enter_context(_staging(trainer)) if trainer.is_global_zero else (None, None)
+            first = self._snapshots.first_weights if self._snapshots else None
             try:
-                trainer.save_checkpoint(f"{trainer.strategy.broadcast(url)}/{filename}", weights_only=False)
+                with weights.of_the_file_being_saved(trainer, first) as places:
+                    trainer.save_checkpoint(f"{trainer.strategy.broadcast(url)}/{filename}", weights_only=False)
             finally:
-                self.record_being_saved = None
+                self._record_being_saved = None
             if checkpoint is not None:
                 note = {"format": FORMAT, "call": self._number, "fit": fit, "filename": filename}
                 note |= {"trial_id": self._trial_id, "is_inherited": self._has_another_trials_past}
@@ -193,7 +214,7 @@ class Progress:
                 note["has_whole_batches"] = self._has_whole_batches
                 if changes:
                     with fsspec.open(f"{url}/{packing.FILENAME}", "wb") as file:
-                        torch.save(changes, file)
+                        torch.save(changes | {"weights": places}, file)
                 checkpoint.set_metadata({KEY: note})
             yield checkpoint
 
@@ -219,6 +240,13 @@ def _staging(trainer: Trainer) -> AbstractContextManager[tuple[str, Any]]:
         if writer.save_checkpoint is stock.save_checkpoint
         else checkpoint_staging.on_disk()
     )
+
+
+def _keep_best_scores(trainer: Trainer, checkpoint: dict[str, Any]) -> None:
+    """`ModelCheckpoint` forgets them if its folder has changed, as it does when a logger takes the next version."""
+    for callback in callbacks_of(trainer):
+        if isinstance(callback, namespace_of(trainer).callbacks.ModelCheckpoint):
+            checkpoint.get("callbacks", {}).get(callback.state_key, {}).pop("dirpath", None)
 
 
 def _tensors_among(metrics: dict[str, Any]) -> dict[str, torch.Tensor]:
@@ -249,12 +277,6 @@ def _apply_mutations(trainer: Trainer, donors: list[Any], own: list[Any]) -> Non
             if base in changed and old.get(base):
                 changed["lr"] = new[base] * (group["lr"] / old[base])
             group.update(changed)
-            for scheduler in _with_inner(schedulers):
+            for scheduler in optimizers.with_inner(schedulers):
                 if base in changed and hasattr(scheduler, "base_lrs"):
                     scheduler.base_lrs[index] = new[base]
-
-
-def _with_inner(schedulers: list[Any]) -> Iterator[Any]:
-    for scheduler in schedulers:
-        yield scheduler
-        yield from _with_inner(torch_internals.inner_schedulers(scheduler))

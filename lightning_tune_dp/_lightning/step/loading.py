@@ -65,11 +65,11 @@ class Loading:
     def process(self, loader: Any) -> Any:
         parts = self._parts
         if parts.may_grow and getattr(loader, "persistent_workers", False):
-            self.workers.note(_original(loader))
+            self.workers.note(loaders.original_of(loader))
         if self._takes_iterator() if parts.divides else not self._is_kept_track_of(loader):
             return loader
         self._number += 1
-        loader = _original(loader)  # a CombinedLoader may serve two loops
+        loader = loaders.original_of(loader)  # a CombinedLoader may serve two loops
         for current in self._earlier:
             if isinstance(current, RankLoader) and current.can_stand_for(loader):  # its persistent workers live on
                 return current
@@ -171,12 +171,12 @@ class Loading:
             return
         self._parts.boundary.meet()  # rank 0 may have read a sampler
         iterated = lightning_data.loaders_of(loop)
-        lightning_data.set_loaders(loop, list(map(_original, iterated)), iterated)
+        lightning_data.set_loaders(loop, list(map(loaders.original_of, iterated)), iterated)
         current = [
             each for other in lightning_data.loops_of(self._trainer) for each in lightning_data.loaders_of(other)
         ]
         in_use = set(map(id, current))
-        self.workers.keep_only(map(_original, current))
+        self.workers.keep_only(map(loaders.original_of, current))
         for loader in self._loaders:
             if id(loader) not in in_use:
                 loader.close()
@@ -191,9 +191,5 @@ class Loading:
 
 
 def _put_back(loop: Loop) -> None:
-    own = list(map(_original, lightning_data.loaders_of(loop)))
+    own = list(map(loaders.original_of, lightning_data.loaders_of(loop)))
     lightning_data.set_loaders(loop, own, own)
-
-
-def _original(loader: Any) -> Any:
-    return loader.original if isinstance(loader, RankLoader) else loader
