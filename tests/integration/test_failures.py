@@ -8,6 +8,7 @@ import sys
 import threading
 import time
 from datetime import timedelta
+from pathlib import Path
 
 import lightning.pytorch
 import pytest
@@ -118,6 +119,19 @@ def test_a_rank_that_hangs_is_named_at_the_timeout(stage, rank):
     message = str(fail(stage, rank, sleep_for_ever, TimeoutError, strategy=strategy))
     assert f"timeout of 4 s for rank {rank}. " in message
     assert "in sleep_for_ever" in message
+
+
+@pytest.mark.parametrize("savers", [(0,), (1,), (0, 1)])
+def test_any_ranks_may_save_and_ask_for_the_log_dir(pl, savers):
+    class Model(Regression):
+        def on_train_epoch_end(self):
+            if self.global_rank in savers:
+                self.trainer.save_checkpoint(path := f"{self.trainer.log_dir}/{self.current_epoch}.ckpt")
+                assert 0 not in savers or torch.load(path)["global_step"] == self.global_step
+
+    trainer = trainer_for(pl, 2, max_epochs=2, logger=pl.loggers.CSVLogger("logs"))
+    trainer.fit(build(pl, Model), loader(8, 4))
+    assert len(list(Path("logs/lightning_logs/version_0").glob("*.ckpt"))) == (2 if 0 in savers else 0)
 
 
 def test_a_collective_on_one_rank_only_is_an_error():

@@ -1,10 +1,14 @@
 """Where a Trainer writes, and what it has logged."""
 
 from collections.abc import Callable
+from types import FrameType
 from typing import Any
 
 from lightning_tune_dp._lightning.internals.namespaces import Trainer, namespace_of
 from lightning_tune_dp._upstream import assign
+
+SAVING_BARRIER = "Trainer.save_checkpoint"
+"""The name of the barrier that follows the writing of a checkpoint."""
 
 
 def move_logs(trainer: Trainer, to: Callable[[str], str]) -> None:
@@ -16,6 +20,11 @@ def move_logs(trainer: Trainer, to: Callable[[str], str]) -> None:
             assign(logger, "_root_dir", to(logger.save_dir))
             if isinstance(logger, loggers.CSVLogger):
                 assign(logger, "_save_dir", logger._root_dir)
+
+
+def asks_for_the_log_dir(caller: FrameType) -> bool:
+    """`trainer.log_dir` broadcasts its answer."""
+    return caller.f_code.co_name == "log_dir" and caller.f_globals["__name__"].endswith(".trainer.trainer")
 
 
 def last_logged(trainer: Trainer) -> dict[str, Any]:

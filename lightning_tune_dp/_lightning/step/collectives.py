@@ -34,6 +34,8 @@ class Collectives:
         """Whether this rank's data are only a stand-in, which must not show in a result."""
         self.ranks_are_alike = False
         """Whether each rank holds the outputs of all, so that equal values are one value."""
+        self.log_dir: str | None = None
+        """Rank 0's as the call began, so that any rank can ask for it alone."""
         self._call = call
         self._in_evaluation_batch = False
         self._alone = call.world_size == 1
@@ -60,6 +62,13 @@ class Collectives:
         if self._in_evaluation_batch:
             return self._call.channel.gather_present(value, name)
         return dict(enumerate(self._call.channel.gather(value, name)))
+
+    def wait_for_the_checkpoint(self) -> None:
+        """A script for one device may save under `if trainer.is_global_zero`, or by the clock."""
+        if self._in_evaluation_batch:
+            self.exchange(None, "barrier")
+        else:
+            self._call.channel.follow_rank_0()
 
     def _is_whole(self, tensor: Tensor, name: str) -> bool:
         return self._alone or (self.ranks_are_alike and len(set(self.exchange(digest(tensor), name).values())) == 1)

@@ -94,6 +94,8 @@ class RankRun:
         """Before the first of them runs."""
         if self.call.world_size > 1:
             self._new_metrics.attach(self.changes)
+            own = None if self.call.rank else self._trainer.log_dir
+            self.parts.collectives.log_dir = self.call.channel.broadcast(own, "naming the folder of the logs")
 
     def look_at_model(self) -> None:
         """Every rank calls this, once the model is on its device."""

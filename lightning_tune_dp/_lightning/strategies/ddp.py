@@ -14,6 +14,7 @@ from typing_extensions import override
 
 from lightning_tune_dp._lightning.data.batches import size_of
 from lightning_tune_dp._lightning.data.piece_size import PieceSize
+from lightning_tune_dp._lightning.internals import folders
 from lightning_tune_dp._lightning.internals.construction import BINDING_METHOD, Construction, StrategyHooks
 from lightning_tune_dp._lightning.internals.namespaces import Trainer, namespace_of
 from lightning_tune_dp._lightning.step.loss_weight import LossWeight
@@ -355,11 +356,15 @@ class TuneDDPStrategy(StrategyHooks, DDPStrategy):
 
     @override
     def barrier(self, name: str | None = None, **kwargs: Any) -> None:
-        if self._shared:
+        if self._shared and name == folders.SAVING_BARRIER and not self.shards:
+            self._shared.parts.collectives.wait_for_the_checkpoint()
+        elif self._shared:
             self._shared.parts.collectives.exchange(None, "barrier")
 
     @override
     def broadcast(self, obj: Any, src: int = 0) -> Any:
+        if self._shared and folders.asks_for_the_log_dir(sys._getframe(1)):
+            return obj if self.is_global_zero else self._shared.parts.collectives.log_dir
         return self._shared.parts.collectives.broadcast(obj, src) if self._shared else obj
 
     @override

@@ -21,6 +21,7 @@ Serial = tuple[int, ...]
 
 
 _SMALLEST_UNCOPIED = 4096
+_PASSED = "rank 0's having passed a point"
 
 
 class _Parcel(NamedTuple):
@@ -61,7 +62,7 @@ class Channel:
         self._connections = connections
         self._receiver = receiver
         self._posts: defaultdict[tuple[Connection, Hashable], dict[Serial, _Parcel]] = defaultdict(dict)
-        self._intersections = self._topics = 0
+        self._intersections = self._topics = self._rounds = self._points = 0
 
     # Rounds
 
@@ -105,6 +106,7 @@ class Channel:
                 self.while_sitting_out(elsewhere.name)
 
     def _round(self, own: _Entry) -> list[_Entry]:
+        self._rounds, self._points = self._rounds + 1, 0
         if self.rank:
             self._connections[0].send_object(own)
             entries: list[_Entry] = self._next_in_round(self._connections[0])
@@ -160,6 +162,13 @@ class Channel:
             self.post(name, serial, common or None)
         return common
 
+    def follow_rank_0(self) -> None:
+        """A barrier that any rank may leave out. Rank 0 never waits, and another until rank 0 is here or beyond."""
+        self._points += 1
+        self.post(_PASSED, serial := (self._rounds, self._points), None)
+        if self.rank:
+            self.take(_PASSED, serial)
+
     def _drop_before(self, topic: Hashable, serial: Serial) -> None:
         for connection in self._connections:
             kept = self._posts[connection, topic]
@@ -183,10 +192,13 @@ class Channel:
             message = connection.receive_object()
         finally:
             self.waiting = False
-        if isinstance(message, _Post):
+        if not isinstance(message, _Post):
+            return message
+        if message.topic == _PASSED and not self.rank:  # in case it has left that point out
+            connection.send_object(message)
+        else:
             self._posts[connection, message.topic][message.serial] = message.value
-            return None
-        return message
+        return None
 
     def _wrap(self, value: Any) -> _Parcel:
         buffers = []
@@ -215,6 +227,6 @@ def _check_alike(entries: dict[int, _Entry]) -> None:
         doing = ", ".join(f"rank {rank} in {entry.name} ({entry.operation})" for rank, entry in entries.items())
         raise RuntimeError(
             f"The ranks are in different collectives: {doing}. Every rank must make the same ones, so do not put "
-            "`self.all_gather`, `trainer.save_checkpoint`, `trainer.log_dir` or a metric's `compute()` in a training "
-            "step under `if trainer.is_global_zero`."
+            "`self.all_gather`, `strategy.broadcast` or a metric's `compute()` in a training step under "
+            "`if trainer.is_global_zero`."
         )
