@@ -58,10 +58,6 @@ class FitChanges:
         ]
         """The weights as they were restored. A hook at the start may load pretrained ones over them."""
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        """A rank that joins in mid-fit has no record, and is resumed from rank 0's."""
-        return type(None), ()
-
     def close(self) -> None:
         self._watch.close()
 

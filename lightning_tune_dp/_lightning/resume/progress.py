@@ -91,7 +91,7 @@ class Progress:
     def close(self) -> None:
         self.changes.close()
         if self._records and self._snapshots is not None:
-            self._snapshots.close()
+            self._snapshots.moments.close()
 
     def count_report(self) -> bool:
         """Returns whether Tune has yet to get it."""
@@ -138,7 +138,8 @@ class Progress:
             if is_own := self._is_own(record):
                 _keep_best_scores(trainer, checkpoint)
             if self._snapshots is not None:
-                self._snapshots.go_on_from(record.get("snapshot"), self._stored, self._data_state, is_own=is_own)
+                self._snapshots.go_on_from(record.get("snapshot"))
+                self._snapshots.moments.go_on_from(self._stored, self._data_state, is_own=is_own)
         self._loaded = self._stored = self._load_live_weights = self._data_state = None
         self._reports_to_skip = 0
 
@@ -180,7 +181,7 @@ class Progress:
         snapshot = self._snapshots.take(epoch_ended=epoch_ended) if self._snapshots and between_steps else None
         if self._snapshots is not None:
             self._snapshots.take_changes(epoch_ended=epoch_ended)
-            _last_changes[trainer] = self._snapshots.stored_changes
+            _last_changes[trainer] = self._snapshots.moments.stored
         (fit, settings), changes = _last_fit.get(trainer, (None, [])), _last_changes.get(trainer)
         self._record_being_saved = {
             "format": FORMAT,
@@ -201,7 +202,7 @@ class Progress:
         with ExitStack() as stack:
             stack.enter_context(_writing_at_once(trainer))
             url, checkpoint = stack.enter_context(_staging(trainer)) if trainer.is_global_zero else (None, None)
-            first = self._snapshots.first_weights if self._snapshots else None
+            first = self._snapshots.moments.first_weights if self._snapshots else None
             try:
                 with weights.of_the_file_being_saved(trainer, first) as places:
                     trainer.save_checkpoint(f"{trainer.strategy.broadcast(url)}/{filename}", weights_only=False)

@@ -14,12 +14,9 @@ from lightning_tune_dp._lightning.internals import data as lightning_data
 from lightning_tune_dp._lightning.internals.namespaces import Trainer
 from lightning_tune_dp._lightning.internals.position import Position
 from lightning_tune_dp._lightning.internals.training import Fetcher
-from lightning_tune_dp._lightning.resume import format_2, gradients, packing, steps, weight_averaging
-from lightning_tune_dp._lightning.resume.changes import FitChanges
+from lightning_tune_dp._lightning.resume import format_2, gradients, steps, weight_averaging
 from lightning_tune_dp._lightning.resume.draw_state import DrawState, DrawStates
-from lightning_tune_dp._lightning.resume.packing import Packed
-from lightning_tune_dp._lightning.resume.sources import Sources
-from lightning_tune_dp._lightning.resume.weights import FirstWeights
+from lightning_tune_dp._lightning.resume.moments import Moments
 from lightning_tune_dp._ranks import call
 from lightning_tune_dp._ranks.internals import torch_internals
 from lightning_tune_dp._ranks.transport.channel import Channel
@@ -39,18 +36,9 @@ class Snapshots:
         """The moment at which the training loaders were started, if that was ahead of the epoch."""
         self._pass: dict[int, DrawState] = {}
         """By the number of batches done: at the epoch's start, and wherever a loader may draw anew."""
-        self._changes: FitChanges | None = None
-        self._changes_at: dict[str, Packed] = {}
-        """As the loaders were asked for, at their "set-up", at the start of the "pass", and "now" until restored."""
-        self._asked_for_early: dict[str, Any] = {}
-        """Before the record began, as by `estimated_stepping_batches`."""
-        self._sources: Sources | None = None
-        self._data_state: dict[str, Any] | None = None
-        self.stored_changes: dict[str, Any] | None = None
-        """The last that were taken, on rank 0."""
-        self._is_training = self._has_begun = False
+        self.moments = Moments(trainer)
+        self._is_training = False
         self._given: Snapshot | None = None
-        self._is_own = True
         self._to_repeat: set[str] = set()
 
     @contextmanager
@@ -74,45 +62,12 @@ class Snapshots:
 
     def _set_up_strategy(self, set_up: Callable[[Trainer], None], trainer: Trainer) -> None:
         set_up(trainer)
-        withheld = self.stored_changes["weights"]["withheld"] if self.stored_changes else ()
-        first = FirstWeights(trainer.lightning_module, withheld)
-        self._changes = FitChanges(trainer, first, is_resumed="now" in self._changes_at)
-        while self._asked_for_early:
-            name, given = self._asked_for_early.popitem()
-            if name in self._changes_at:  # they have been reloaded since
-                self._position.forget_train_loaders()
-            else:
-                self._changes.add_loaders(name, given)
-                self._note_sources("set-up")
-
-    @property
-    def first_weights(self) -> FirstWeights | None:
-        return self._changes.weights if self._changes else None
-
-    def close(self) -> None:
-        if self._changes is not None:
-            self._changes.close()
-
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"stored_changes": self.stored_changes and {}, "_changes_at": {}}
+        self.moments.begin_the_record()
 
     def take_changes(self, *, epoch_ended: bool) -> None:
         """Every rank calls this. After training the model may have left its device, so the last ones stay."""
-        if not self._is_training:
-            return
-        own = dict(self._changes_at)
-        unstored: list[str] = []
-        weights: list[str] = []
-        if self._changes is not None:
-            own["now"], unstored = self._changes.pack("now")
-            weights = self._changes.weights.replaced()
-        if self._sources is not None and not epoch_ended:
-            drawn_on = self._sources.changed_by_the_training()[:1]
-            unstored += [f"{name} (from which this epoch's batches are drawn)" for name in drawn_on]
-        channel = self._channel
-        self.stored_changes = packing.of_all_ranks(own, channel) | {"replaced_weights": weights}
-        everyone = channel.collect(unstored, "naming what cannot be stored") if channel else [unstored]
-        self.stored_changes["unstored"] = sorted({name for theirs in everyone for name in theirs})
+        if self._is_training:
+            self.moments.take(self._channel, epoch_ended=epoch_ended)
 
     @property
     def _channel(self) -> Channel | None:
@@ -136,13 +91,9 @@ class Snapshots:
             "gradients": gradients.gradients_of(trainer) if has_gradients else {},
         }
 
-    def go_on_from(
-        self, snapshot: Snapshot | None, changes: dict[str, Any] | None, data_state: Any, *, is_own: bool
-    ) -> None:
+    def go_on_from(self, snapshot: Snapshot | None) -> None:
         """Every rank calls this, once Lightning has loaded its own checkpoint and before it asks for the loaders."""
-        self._given, self._is_own, self.stored_changes, self._data_state = snapshot, is_own, changes, data_state
-        if changes is not None:
-            self._changes_at = packing.of_one_rank(changes, self._trainer.global_rank, self._trainer.world_size)
+        self._given = snapshot
         if snapshot is None:
             return
         self._requests = dict(self._own["requests"])
@@ -164,38 +115,17 @@ class Snapshots:
         return lightning_data.loaders_of(self._trainer.fit_loop)
 
     def _request(self, name: str, request: Callable[[], Any]) -> Any:
-        epoch, changes = self._trainer.current_epoch, self._changes
-        repeats = name in self._to_repeat and (changes is not None or name not in self._changes_at)
-        if repeats:
+        epoch = self._trainer.current_epoch
+        if repeats := name in self._to_repeat and self.moments.go_to_request(name):
             epoch, draws = self._requests[name]
-            if changes is not None and name in self._changes_at:
-                changes.restore(self._changes_at[name], is_own=self._is_own)
             self._draws.restore(draws)
         elif name not in self._to_repeat:
             self._requests[name] = epoch, self._draws.capture() | {"samplers": {}}
-            if changes is not None and self._has_begun:
-                self._changes_at[name] = changes.pack(name)[0]
+            self.moments.note_request(name)
         with self._position.in_epoch(epoch) if repeats else nullcontext():
             given = request()
-        if changes is None:
-            self._asked_for_early[name] = given
-        else:
-            changes.add_loaders(name, given)
+        self.moments.add_loaders(name, given)
         return given
-
-    def _note_sources(self, moment: str) -> None:
-        if self._changes is None:
-            return
-        self._sources = Sources(self._trainer, self._train_loaders)
-        if self._given is not None and not self._has_begun:
-            self._changes.keep_copies(self._sources.parts)
-        elif self._sources.parts:
-            self._changes_at[moment] = self._changes.pack(moment, among=self._sources.parts)[0]
-
-    def _rewind(self, draws: DrawState, moment: str) -> None:
-        if self._changes is not None and self._sources is not None and moment in self._changes_at:
-            self._changes.rewind(self._changes_at[moment], self._sources.parts, is_own=self._is_own)
-        self._draws.restore(draws)
 
     def _train(self, run: Callable[[], None]) -> None:
         with replaced(self, "_is_training", True):
@@ -207,26 +137,17 @@ class Snapshots:
                     self._begin()
                     self._draws.restore(self._own["now"])
             self._begin()
-            if self.stored_changes is None:  # for a report that comes only after training
+            if self.moments.stored is None:  # for a report that comes only after training
                 self.take_changes(epoch_ended=True)
 
     def _begin(self) -> None:
         """Once the hooks at the start have run."""
-        has_begun, self._has_begun = self._has_begun, True
-        if has_begun or self._changes is None:
-            return
-        self._changes.note_first_epoch(is_own=self._is_own)
-        data_state, self._data_state = self._data_state, None
-        if data_state is not None:
-            self._trainer.datamodule.load_state_dict(data_state)  # type: ignore[attr-defined]
-        if "now" in self._changes_at:
-            self._changes.restore(self._changes_at.pop("now"), is_own=self._is_own)
-        elif self._given is not None:
-            format_2.restore(self._trainer, self._given, self._own["now"]["generators"], is_own=self._is_own)
+        if not (self.moments.has_begun or self.moments.begin()) and self._given is not None:
+            format_2.restore(self._trainer, self._given, self._own["now"]["generators"], is_own=self.moments.is_own)
 
     def _start_loaders(self, load_their_states: Callable[[], None]) -> None:
         self._set_up = self._draws.capture()
-        self._note_sources("set-up")
+        self.moments.note_sources("set-up")
         load_their_states()
 
     def _start_epoch(self, start: Callable[[], None]) -> None:
@@ -257,7 +178,7 @@ class Snapshots:
             self._read_on(fetcher)
         else:
             self._pass, before = {0: self._draws.capture()}, self._position.iterator_of(fetcher)
-            self._note_sources("pass")
+            self.moments.note_sources("pass")
             start(fetcher)
             if self._given is not None and self._position.iterator_of(fetcher) is before:
                 iter(fetcher)  # as in any epoch but the first
@@ -269,11 +190,10 @@ class Snapshots:
         assert self._given is not None
         own, done = self._own, self._position.batches_done
         self._set_up, self._pass = own["set_up"], dict(own["pass"])
-        self._sources = Sources(self._trainer, self._train_loaders)
         if any(map(loaders.is_stateful, self._train_loaders)):  # Lightning has put it where it was
             fetcher.fetched += done
         else:
-            with self._sources.read_again():
+            with self.moments.sources_now().read_again():
                 self._read_past(fetcher, done)
         self._draws.restore(own["now"])
         steps.take_up(self._trainer, [rank["logged"] for rank in self._given["ranks"]])
@@ -291,6 +211,10 @@ class Snapshots:
                 self._draws.restore(self._pass[position])
             if next(fetcher, None) is None:
                 break
+
+    def _rewind(self, draws: DrawState, moment: str) -> None:
+        self.moments.rewind_sources(moment)
+        self._draws.restore(draws)
 
     def _take_batch(self, advance: Callable[[Fetcher], None], fetcher: Fetcher) -> None:
         """The shorter of several loaders starts over in mid-epoch, and shuffles anew."""

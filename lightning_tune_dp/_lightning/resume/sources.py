@@ -34,10 +34,6 @@ class Sources:
         arrays = (node for node in self._shared if node.kind is Kind.ARRAY and copies.has_state(node))
         self._marks = {node: copies.mark_of(node) for node in arrays if copies.is_small(node)}
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        """Rank 0 answers for a rank that joins in mid-epoch."""
-        return type(None), ()
-
     def _reach(self, roots: Mapping[str, object], ends_at: Callable[[Any], bool]) -> dict[int, Node]:
         def passes_over(node: Node) -> bool:
             is_code = node.kind in (Kind.CLASS, Kind.MODULE) or node.key is walk.GLOBALS
