@@ -204,7 +204,9 @@ class FindsAgain(LearningRateFinder):
 
 @pytest.mark.parametrize("finder", [LearningRateFinder, FindsAgain])
 def test_a_callback_that_finds_the_learning_rate(finder):
-    program = partial(fit, Regression, callbacks=lambda: [finder(num_training_steps=14)], val_check_interval=1.0)
+    program = partial(
+        fit, Regression, callbacks=lambda: [finder(num_training_steps=14)], val_check_interval=1.0, max_epochs=4
+    )
     assert_ends_alike(*paused_and_unbroken(program, [1]))
 
 
