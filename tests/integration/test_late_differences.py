@@ -129,6 +129,27 @@ def test_a_branch_that_shows_in_no_graph(size):
     assert_exact(training(MixingOnce), CALLS, 2, in_pieces(size))
 
 
+class MixingInALoop(Classifier):
+    def forward(self, x):
+        for _ in range(self.global_step == 5):
+            x = x + x.flip(0)
+        return self.net(x)
+
+
+class MixingInAHandler(Classifier):
+    def forward(self, x):
+        try:
+            _ = 1 / (self.global_step - 5)
+        except ZeroDivisionError:
+            x = x + x.flip(0)
+        return self.net(x)
+
+
+@pytest.mark.parametrize("mixin", [MixingInALoop, MixingInAHandler])
+def test_a_loop_or_a_handler_that_is_entered_late(mixin):
+    assert_exact(training(mixin), CALLS)
+
+
 def test_a_branch_on_the_batchs_texts():
     assert_exact(training(MixingByName, lambda: loader(96, 8, collate_fn=with_names)), CALLS)
 

@@ -1,6 +1,8 @@
 """Programs that use Lightning's own means of saving, stopping and scheduling end as unbroken ones do."""
 
 import copy
+import itertools
+import math
 import random
 from functools import partial
 
@@ -8,10 +10,11 @@ import lightning.pytorch as pl
 import numpy as np
 import pytest
 import torch
-from lightning.pytorch.callbacks import LambdaCallback, LearningRateFinder, ModelCheckpoint
+from lightning.pytorch.callbacks import LambdaCallback, LearningRateFinder, ModelCheckpoint, StochasticWeightAveraging
 from lightning.pytorch.loggers import CSVLogger
 from torch.optim import lr_scheduler
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset
+from torchdata.stateful_dataloader import StatefulDataLoader
 
 from lightning_tune_dp import TuneReportCallback
 from tests.integration.test_resumed_state import (
@@ -22,6 +25,7 @@ from tests.integration.test_resumed_state import (
     fit,
     paused_and_unbroken,
 )
+from tests.integration.test_snapshots import attempt
 from tests.models import Regression, build, loader, rows, trainer_for
 
 pytestmark = [pytest.mark.broad, pytest.mark.usefixtures("cluster")]
@@ -102,9 +106,58 @@ class DecaysLessAndLess(Regression):
         self.trainer.optimizers[0].param_groups[0]["weight_decay"] /= 2
 
 
+class SavesNoOptimizer(Regression):
+    def on_save_checkpoint(self, checkpoint):
+        del checkpoint["optimizer_states"], checkpoint["lr_schedulers"]
+
+
+class SetsUpWithItsOptimizer(Regression):
+    def configure_optimizers(self):
+        optimizer = super().configure_optimizers()
+        self.teacher, self.groups = copy.deepcopy(self.net), optimizer.param_groups
+        self.anchor, self.is_fresh = self.net[0].weight.detach().clone(), True
+        return optimizer
+
+    def on_load_checkpoint(self, checkpoint):
+        self.is_fresh = False
+
+    def on_train_batch_end(self, *args):
+        self.groups[0]["lr"] *= 0.9
+
+    def training_step(self, batch, batch_idx):
+        return self.loss(batch) + self.is_fresh * (self.net[0].weight - self.anchor).square().sum()
+
+
+class AfterAWarmUp(lr_scheduler.LRScheduler):
+    def __init__(self, optimizer):
+        self.later = lr_scheduler.ExponentialLR(optimizer, 0.7)
+        super().__init__(optimizer)
+
+    def get_lr(self):
+        return [rate * (self.last_epoch + 1) / 3 for rate in self.base_lrs]
+
+    def step(self):
+        self.later.step() if self.last_epoch >= 2 else super().step()
+
+
+class WrapsAScheduler(Regression):
+    def configure_optimizers(self):
+        optimizer = super().configure_optimizers()
+        return [optimizer], [{"scheduler": AfterAWarmUp(optimizer), "interval": "step"}]
+
+
+class ValidatesMoreOften(Regression):
+    def on_train_epoch_end(self):
+        self.trainer.val_check_batch = 1
+
+
 @pytest.mark.parametrize(
     ("mixin", "ranks"),
     [
+        (SavesNoOptimizer, 1),
+        (SetsUpWithItsOptimizer, 1),
+        (WrapsAScheduler, 1),
+        (ValidatesMoreOften, 1),
         (Averaged, 1),
         (SavesItsAverage, 2),
         (LoadsItsAverage, 1),
@@ -134,6 +187,73 @@ class ChangesItsDataOnce(Regression):
 
 def test_a_data_modules_state_is_loaded_only_after_its_loaders_are_made():
     assert_resumes(partial(fit, ChangesItsDataOnce, data=Saving, max_epochs=2), [1])
+
+
+class SavingItsLoader(Data):
+    def setup(self, stage):
+        self.loader = StatefulDataLoader(rows(24), 6, shuffle=True)
+
+    def train_dataloader(self):
+        return self.loader
+
+    def state_dict(self):
+        return self.loader.state_dict()
+
+    def load_state_dict(self, state):
+        self.loader.load_state_dict(state)
+
+
+def test_a_data_module_that_saves_its_loaders_state():
+    assert_resumes(partial(fit, Regression, data=SavingItsLoader, max_epochs=2), [1])
+
+
+class Mined(Data):
+    def train_dataloader(self):
+        x, y, _ = (data := rows(40)).tensors
+        errors = (self.trainer.lightning_module(x) - y).abs()[:, 0]
+        return DataLoader(Subset(data, errors.topk(24).indices.tolist()), 6)
+
+
+class ByTheProgress(Data):
+    def train_dataloader(self):
+        seed = self.trainer.global_step + int(100 * self.trainer.callback_metrics.get("val_loss", 0))
+        return DataLoader(rows(24, seed), 6)
+
+
+def test_loaders_that_are_made_from_the_state_of_the_training():
+    program, reloads = partial(fit, Regression, max_epochs=2), {"reload_dataloaders_every_n_epochs": 1}
+    assert_resumes(partial(program, data=Mined), [1])
+    assert_resumes(partial(program, data=ByTheProgress, **reloads), [1])
+    assert_resumes(partial(program, data=Mined, val_check_interval=1.0, max_epochs=3, **reloads), [1])
+    assert_ends_alike(*paused_and_unbroken(partial(program, data=Mined, **reloads), [1]))
+
+
+class KeepsItsBest(Regression):
+    def __init__(self):
+        super().__init__()
+        self.best, self.average = math.inf, [self.net[0].weight.detach().clone()]
+
+    def on_validation_epoch_end(self):
+        self.best = min(self.best, 1.0 if self.global_step == 2 else 5.0)
+        self.average[0].fill_(self.best)
+
+
+def test_from_another_trial_come_an_average_and_what_a_sanity_check_has_touched():
+    def program(seed):
+        trainer = trainer_for(pl, 1, callbacks=[TuneReportCallback()], val_check_interval=2, max_steps=3)
+        trainer.fit(model := build(pl, KeepsItsBest, seed=seed), datamodule=Data())
+        return model
+
+    _, _, checkpoint = attempt(partial(program, 0), None, pauses=True)
+    _, model, _ = attempt(partial(program, 1), checkpoint, pauses=False, trial_id="another")
+    assert (model.best, model.average[0].unique().tolist()) == (1, [1])
+
+
+def test_weight_averaging_does_not_start_over():
+    def averaging():
+        return [StochasticWeightAveraging(0.01, swa_epoch_start=2, annealing_epochs=2)]
+
+    assert_resumes(partial(fit, Regression, callbacks=averaging), [1])
 
 
 def counting():
@@ -251,6 +371,53 @@ class Carrying(IterableDataset):
                 yield waiting.pop(random.randrange(5))
 
 
+class Buckets:
+    def __len__(self):
+        return 6
+
+    def __iter__(self):
+        for start in (0, 12):
+            yield from (torch.randperm(12) + start).view(3, 4).tolist()
+
+
+def forever():
+    while True:
+        yield from loader(18, 6, shuffle=True)
+
+
+class Holding:
+    def __init__(self):
+        self.batches = forever()
+
+    def __len__(self):
+        return 4
+
+    def __iter__(self):
+        return itertools.islice(self.batches, 4)
+
+
+class Restarting(Holding):
+    def __iter__(self):
+        self.batches = forever()
+        return super().__iter__()
+
+
+class Scaled(Dataset):
+    scale = 1
+
+    def __len__(self):
+        return 24
+
+    def __getitem__(self, index):
+        x, y, number = rows(24)[index]
+        return self.scale * x, y, number
+
+
+class ScalesItsData(Regression):
+    def on_train_epoch_start(self):
+        self.trainer.train_dataloader.dataset.scale /= 2  # the first epoch's workers have started already
+
+
 def data_with(make_loader):
     return type("Data", (Data,), {"train_dataloader": lambda self: make_loader()})
 
@@ -268,11 +435,25 @@ class AsksForItsLength(Regression):
         (Regression, lambda: DataLoader(rows(20), batch_sampler=Eager()), 1),
         (AsksForItsLength, lambda: DataLoader(rows(20), batch_sampler=Balanced()), 1),
         (Regression, lambda: DataLoader(Carrying(), 6), 1),
+        (Regression, lambda: DataLoader(rows(24), batch_sampler=Buckets()), 1),
+        (Regression, Restarting, 1),
+        (ScalesItsData, lambda: DataLoader(Scaled(), 6, num_workers=1), 1),
     ],
-    ids=["sampler", "eager sampler", "asked for early", "stream"],
+    ids=["sampler", "eager sampler", "asked for early", "stream", "buckets", "new iterator", "workers"],
 )
 def test_a_sampler_or_stream_with_a_state_is_read_again_from_where_its_pass_began(mixin, make_loader, ranks):
     assert_resumes(partial(fit, mixin, data=data_with(make_loader), max_epochs=2), [ranks])
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_generator_as_the_loader_goes_on_within_its_first_pass(ranks):
+    assert_resumes(partial(fit, Regression, data=data_with(forever), max_steps=8), [ranks])
+
+
+@pytest.mark.parametrize("make_loader", [forever, Holding])
+def test_an_iterator_that_outlasts_a_pass_starts_over(make_loader):
+    program = partial(fit, Regression, data=data_with(make_loader), limit_train_batches=4, max_epochs=2)
+    assert_ends_alike(*paused_and_unbroken(program, [1]))
 
 
 class Stream(IterableDataset):

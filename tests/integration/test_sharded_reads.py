@@ -84,7 +84,13 @@ class Decaying(Regression):
         return super().loss(batch) + 0.1 * sum(each.square().sum() for each in self.parameters())
 
 
-@pytest.mark.parametrize("model", [Watching, KnowingOfShards, WithItsOwnOptimizer, AtTheEnds])
+class AssigningData(Clipping):
+    def on_train_batch_end(self, *_):
+        for each in self.parameters():
+            each.data = each.data.clamp(-0.3, 0.3)
+
+
+@pytest.mark.parametrize("model", [Watching, KnowingOfShards, WithItsOwnOptimizer, AtTheEnds, AssigningData])
 def test_the_one_device_answer(model):
     assert_one_answer(fitting(model, *DATA, keep=["seen"]), strategy=TuneFSDPStrategy, tolerance=1e-6)
 

@@ -76,7 +76,7 @@ _BY_BASE_CLASS: list[tuple[type | tuple[type, ...], Kind]] = [
     ((MethodType, BuiltinMethodType, partial, property, staticmethod, classmethod), Kind.WRAPPER),
 ]
 _HOLD_THE_USERS_OBJECTS = {"LightningDataModule", "Trainer", "LambdaCallback"}
-_OF_THE_TRAINER = {"callbacks", "datamodule", "num_sanity_val_steps", "should_stop", "val_check_batch"}
+_OF_THE_TRAINER = {"callbacks", "datamodule", "num_sanity_val_steps", "should_stop"}
 OF_EVERY_MODULE = frozenset(vars(nn.Module()))
 
 

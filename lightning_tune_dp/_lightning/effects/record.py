@@ -190,11 +190,11 @@ class Record:
 
 
 @contextmanager
-def of_data(objects: Mapping[str, object]) -> Iterator[Record]:
+def of_data(objects: Mapping[str, object], is_kept: Callable[[Node], bool] = copies.is_small) -> Iterator[Record]:
     """A container may be as long as a dataset, so only its entries' identities count. Generators are left out."""
 
     def save(node: Node) -> Saved | None:
-        return copies.copy_of(node) if node.kind is Kind.ARRAY and copies.is_small(node) else None
+        return copies.copy_of(node) if node.kind is Kind.ARRAY and is_kept(node) else None
 
     with closing(Watch(objects, lambda node: False, position=0)) as watch:
         yield Record(watch, save, is_append_only=lambda node: True)

@@ -37,6 +37,10 @@ class Position:
         return sum(loop.batch_progress.total.ready for loop in (self._epoch, self._epoch.val_loop))
 
     @property
+    def epochs_between_reloads(self) -> int:
+        return self._trainer.reload_dataloaders_every_n_epochs  # type: ignore[attr-defined, no-any-return]
+
+    @property
     def is_accumulating(self) -> bool:
         return bool(self._epoch._should_accumulate())
 
@@ -48,6 +52,15 @@ class Position:
     def in_epoch(self, epoch: int) -> Iterator[None]:
         progress = self._fit.epoch_progress.current
         with replaced(progress, "processed", epoch), replaced(progress, "completed", epoch):
+            yield
+
+    @contextmanager
+    def at_step(self, global_step: int, callback_metrics: dict[str, Any]) -> Iterator[None]:
+        with (
+            replaced(self._epoch.automatic_optimization.optim_progress.optimizer.step.total, "completed", global_step),
+            replaced(self._epoch.manual_optimization.optim_step_progress.total, "completed", global_step),
+            replaced(self._trainer._logger_connector, "_callback_metrics", dict(callback_metrics)),
+        ):
             yield
 
     @contextmanager

@@ -6,6 +6,7 @@ ever. As its first epoch starts, it takes back what they have done, and makes th
 
 import sys
 from collections.abc import Collection, Iterator
+from contextlib import AbstractContextManager
 from typing import Any
 
 from torch import nn
@@ -22,6 +23,7 @@ from lightning_tune_dp._lightning.internals import pruning
 from lightning_tune_dp._lightning.internals.namespaces import Trainer
 from lightning_tune_dp._lightning.resume.optimizers import FirstOptimizers
 from lightning_tune_dp._lightning.resume.packing import NOT_FOUND, Packed, Packing, memory_of
+from lightning_tune_dp._lightning.resume.sources import can_be_rewound
 from lightning_tune_dp._lightning.resume.start_values import StartValues
 from lightning_tune_dp._lightning.resume.weights import FirstWeights
 from lightning_tune_dp._ranks.transport.digests import digest
@@ -31,7 +33,7 @@ _IN_LIGHTNINGS_FILE = ("state", "param_groups", "defaults", "step")
 
 
 class FitChanges:
-    def __init__(self, trainer: Trainer, weights: FirstWeights, *, is_resumed: bool) -> None:
+    def __init__(self, trainer: Trainer, weights: FirstWeights) -> None:
         self._trainer, self.weights, self._in_the_file = trainer, weights, weights.tensors
         in_the_file = set(map(id, self._in_the_file.values()))
         # An optimizer or a schedule of the user's may keep more than its `state_dict` has.
@@ -51,12 +53,7 @@ class FitChanges:
         }
         self._start = StartValues(self._record, trainer.lightning_module, self._in_the_file)
         self._limits = trainer.max_epochs, trainer.max_steps
-        self._first_optimizers = FirstOptimizers(trainer)
-        restored = (Node(each, None, "") for each in self._in_the_file.values() if is_resumed)
-        self._trained = [
-            (node, copies.copy_of(node, on_the_host=True).copy) for node in restored if copies.has_state(node)
-        ]
-        """The weights as they were restored. A hook at the start may load pretrained ones over them."""
+        self.first_optimizers = FirstOptimizers(trainer)
 
     def close(self) -> None:
         self._watch.close()
@@ -71,17 +68,16 @@ class FitChanges:
     def keep_copies(self, among: Collection[int]) -> None:
         """In the place of digests, so that `rewind` can go back to the first values of these objects' arrays."""
         for node in self._record.saved:
-            if id(node.obj) in among and node.kind is Kind.ARRAY and walk.elements_in(node.obj) <= 2**24:
+            if id(node.obj) in among and can_be_rewound(node):
                 self._record.saved[node] = copies.copy_of(node, on_the_host=True)
 
-    def note_first_epoch(self, *, is_own: bool) -> None:
+    def around_the_sanity_check(self) -> AbstractContextManager[None]:
+        return self._start.leaving_out()
+
+    def note_first_epoch(self) -> None:
         self._start.note()
-        while self._trained:
-            node, copy = self._trained.pop()
-            if is_own or isinstance(node.obj, nn.Parameter):  # a buffer may have been set from the new config
-                copies.put_back(node, copy)
         self._limits = self._trainer.max_epochs, self._trainer.max_steps
-        self._first_optimizers.note_first_epoch()
+        self.first_optimizers.note_first_epoch()
 
     def _is_in_lightnings_file(self, node: Node) -> bool:
         return any(node.owner is each for each in self._optimizers) and node.key in _IN_LIGHTNINGS_FILE
@@ -96,7 +92,7 @@ class FitChanges:
     def _beyond_storing(self) -> Iterator[str]:
         if self._limits != (self._trainer.max_epochs, self._trainer.max_steps):
             yield "trainer.fit_loop"
-        yield from self._first_optimizers.beyond_storing()
+        yield from self.first_optimizers.beyond_storing()
         for optimizer in (each for each in self._optimizers if type(each).load_state_dict is Optimizer.load_state_dict):
             # Loading gives the outer one new groups, which the inner one then lacks.
             yield from (f"optimizer.{name}" for name, each in vars(optimizer).items() if isinstance(each, Optimizer))
@@ -157,6 +153,7 @@ class FitChanges:
         for (node, key), value in values.items():
             if value is not NOT_FOUND:
                 record.assign(node, key, value)
+        self.first_optimizers.point_to_the_new_groups(self._record.nodes.values())
         RemovableHandle.next_id = max(RemovableHandle.next_id, next_hook)  # or a new hook would replace a stored one
 
     def rewind(self, packed: Packed, among: Collection[int], *, is_own: bool) -> None:
@@ -167,7 +164,8 @@ class FitChanges:
                 record.put_back(change)
         for (node, key), value in values.items():
             now = None if key is STATE else node.read() if key is WHOLE else node.read().get(key, ABSENT)
-            if value is not NOT_FOUND and (key is STATE or digest(now) != digest(value)):
+            is_to_do = can_be_rewound(node) if key is STATE else digest(now) != digest(value)
+            if value is not NOT_FOUND and is_to_do:
                 record.assign(node, key, value)
 
     def _values_in(self, entries: list[Any], *, is_own: bool) -> dict[tuple[Node, Any], Any]:
@@ -185,7 +183,7 @@ class FitChanges:
 
 
 def _is_read_again(place: Node) -> bool:
-    """A resumed fit reads its loaders up to where they were, which makes their iterators anew."""
+    """A resumed fit reads its loaders up to where they were, which makes their iterators anew. `Sources` checks."""
     return any(issubclass(type(node.obj), IterableDataset | Sampler) for node in place.lineage()) or (
         place.kind is Kind.ITERATOR and place.name.startswith(("train loaders", "val loaders"))
     )

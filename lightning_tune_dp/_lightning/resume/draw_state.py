@@ -119,6 +119,10 @@ def _is_same(one: Any, other: Any) -> bool:
     return other is not None and bool(_plain(one) == _plain(other) if np.isscalar(one) else np.array_equal(one, other))
 
 
+def tensors_among(metrics: dict[str, Any]) -> dict[str, torch.Tensor]:
+    return {name: value.detach().cpu() for name, value in metrics.items() if isinstance(value, torch.Tensor)}
+
+
 def _plain_copy(value: Any) -> Any:
     return value.clone() if isinstance(value, torch.Tensor) else copy.copy(value)
 

@@ -4,6 +4,8 @@ Those are the requests for the "train" and "val" loaders, the "set-up" of the fo
 and "now".
 """
 
+from collections.abc import Container
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from lightning_tune_dp._lightning.internals import data as lightning_data
@@ -11,6 +13,7 @@ from lightning_tune_dp._lightning.internals.namespaces import Trainer
 from lightning_tune_dp._lightning.internals.position import Position
 from lightning_tune_dp._lightning.resume import packing
 from lightning_tune_dp._lightning.resume.changes import FitChanges
+from lightning_tune_dp._lightning.resume.late_loading import LateLoading
 from lightning_tune_dp._lightning.resume.packing import Packed
 from lightning_tune_dp._lightning.resume.sources import Sources
 from lightning_tune_dp._lightning.resume.weights import FirstWeights
@@ -30,21 +33,23 @@ class Moments:
         self._asked_for_early: dict[str, Any] = {}
         """Before the record began, as by `estimated_stepping_batches`."""
         self._sources: Sources | None = None
-        self._data_state: dict[str, Any] | None = None
+        self._late: LateLoading | None = None
+        self._made_from_weights: set[str] = set()
+        """The loaders that were last asked for in mid-fit, by code that read the weights."""
 
     def __getstate__(self) -> dict[str, Any]:
         """A rank that joins in mid-fit has no record, and is resumed from rank 0's."""
         return vars(self) | {"stored": self.stored and {}, "_changes": None, "_packed": {}, "_sources": None}
 
-    def go_on_from(self, stored: dict[str, Any] | None, data_state: dict[str, Any] | None, *, is_own: bool) -> None:
-        self.stored, self._data_state, self.is_own = stored, data_state, is_own
+    def go_on_from(self, stored: dict[str, Any] | None, late: LateLoading | None, *, is_own: bool) -> None:
+        self.stored, self._late, self.is_own = stored, late, is_own
         if stored is not None:
             self._packed = packing.of_one_rank(stored, self._trainer.global_rank, self._trainer.world_size)
 
     def begin_the_record(self) -> None:
         withheld = self.stored["weights"]["withheld"] if self.stored else ()
         weights = FirstWeights(self._trainer.lightning_module, withheld)
-        self._changes = FitChanges(self._trainer, weights, is_resumed="now" in self._packed)
+        self._changes = FitChanges(self._trainer, weights)
         while self._asked_for_early:
             name, loaders = self._asked_for_early.popitem()
             if name in self._packed:  # they have been reloaded since
@@ -63,9 +68,12 @@ class Moments:
 
     # The loaders
 
-    def note_request(self, name: str) -> None:
-        if self._changes is not None and self.has_begun:
-            self._packed[name] = self._changes.pack(name)[0]
+    def of_a_request(self, name: str) -> AbstractContextManager[None]:
+        if self._changes is None or not self.has_begun:
+            return nullcontext()
+        self._packed[name] = self._changes.pack(name)[0]
+        self._made_from_weights.discard(name)
+        return self._changes.weights.noting_reads(lambda: self._made_from_weights.add(name))
 
     def go_to_request(self, name: str) -> bool:
         """False if it is too early for that."""
@@ -78,6 +86,10 @@ class Moments:
             self._asked_for_early[name] = loaders
         else:
             self._changes.add_loaders(name, loaders)
+
+    def load_the_data_module(self) -> None:
+        if self._late is not None:
+            self._late.load_the_data_module()
 
     def sources_now(self) -> Sources:
         self._sources = Sources(self._trainer, lightning_data.loaders_of(self._trainer.fit_loop))
@@ -97,29 +109,43 @@ class Moments:
 
     # Now
 
+    def around_the_sanity_check(self) -> AbstractContextManager[None]:
+        return self._changes.around_the_sanity_check() if self._changes else nullcontext()
+
     def begin(self) -> bool:
         """Once the hooks at the start have run. Returns whether it has restored the stored changes."""
         self.has_begun = True
         if self._changes is None:
             return False
-        self._changes.note_first_epoch(is_own=self.is_own)
-        if "now" not in self._packed:
+        self._changes.note_first_epoch()
+        late, self._late = self._late, None
+        if late is None:
             return False
-        data_state, self._data_state = self._data_state, None
-        if data_state is not None:
-            self._trainer.datamodule.load_state_dict(data_state)  # type: ignore[attr-defined]
+        self._changes.first_optimizers.bind_inner_schedulers()
+        late.load_the_model()
+        late.load_the_data_module()
         self._changes.restore(self._packed.pop("now"), is_own=self.is_own)
         return True
 
-    def take(self, channel: Channel | None, *, epoch_ended: bool) -> None:
-        """Every rank calls this. Rank 0 then has all in `stored`."""
+    def take(self, channel: Channel | None, in_use: Container[str], *, epoch_ended: bool, is_first_pass: bool) -> None:
+        """Every rank calls this. Rank 0 then has all in `stored`.
+
+        `in_use` names the loaders that are not about to be asked for again, and `is_first_pass` is of the training's.
+        """
         own, unstored, replaced = dict(self._packed), list[str](), list[str]()
         if self._changes is not None:
             own["now"], unstored = self._changes.pack("now")
             replaced = self._changes.weights.replaced()
+        unstored += [
+            f"the weights from which the {name} loaders were made" for name in self._made_from_weights if name in in_use
+        ]
         if self._sources is not None and not epoch_ended:
             drawn_on = self._sources.changed_by_the_training()[:1]
-            unstored += [f"{name} (from which this epoch's batches are drawn)" for name in drawn_on]
+            unstored += [f"the past values of `{name}`, on which this epoch's batches depend" for name in drawn_on]
+        if self._sources is not None:
+            unstored += self._sources.lasting(
+                loaders_are_new="train" not in in_use or (is_first_pass and not epoch_ended)
+            )
         self.stored = packing.of_all_ranks(own, channel) | {"replaced_weights": replaced}
         everyone = channel.collect(unstored, "naming what cannot be stored") if channel else [unstored]
         self.stored["unstored"] = sorted({name for theirs in everyone for name in theirs})

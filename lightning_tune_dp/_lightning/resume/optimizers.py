@@ -1,10 +1,14 @@
 """Whether Lightning could load the optimizers and schedulers of a fit into those from `configure_optimizers`."""
 
+from collections import deque
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from torch import nn
 from torch.optim import Optimizer
 
+from lightning_tune_dp._lightning.effects import walk
+from lightning_tune_dp._lightning.effects.walk import Node
 from lightning_tune_dp._lightning.internals.namespaces import Trainer, namespace_of
 from lightning_tune_dp._lightning.internals.sending import callbacks_of
 from lightning_tune_dp._ranks.internals import torch_internals
@@ -14,21 +18,43 @@ class FirstOptimizers:
     def __init__(self, trainer: Trainer) -> None:
         self._trainer = trainer
         self._optimizers, self._schedules = self._optimizers_now(), self._schedules_now()
+        self._groups = {each: (each.param_groups, *each.param_groups) for each in trainer.optimizers}
+        self._held_by_schedulers = self._optimizers_in_schedulers()
+        self._averages = self._has_a("StochasticWeightAveraging")
+        """That callback restores its own scheduler."""
         self._made_by_hooks: list[str] = []
 
     def note_first_epoch(self) -> None:
         """A hook that has replaced them would do so again, after they are restored."""
         if list(self._optimizers) != list(self._optimizers_now()):
             self._made_by_hooks.append("trainer.optimizers")
-        if list(self._schedules) != list(self._schedules_now()):
+        if list(self._schedules) != list(self._schedules_now()) and not self._averages:
             self._made_by_hooks.append("trainer.lr_scheduler_configs")
+
+    def bind_inner_schedulers(self) -> None:
+        """The state of a scheduler that wraps another has that one, with a copy of the optimizer."""
+        for keys, (holder, key, _) in self._optimizers_in_schedulers().items():
+            if keys in self._held_by_schedulers:
+                holder.put(key, self._held_by_schedulers[keys][2])
+
+    def point_to_the_new_groups(self, holders: Iterable[Node]) -> None:
+        """Loading an optimizer's state replaces its groups, which `configure_optimizers` may have kept."""
+        successors = {
+            id(old): new
+            for optimizer, groups in self._groups.items()
+            for old, new in zip(groups, (optimizer.param_groups, *optimizer.param_groups), strict=False)
+        }
+        for node in (each for each in holders if type(each.content) is dict):
+            for key in [key for key, value in node.content.items() if id(value) in successors]:
+                if (now := node.read().get(key)) is node.content[key]:
+                    node.put(key, successors[id(now)])
 
     def beyond_storing(self) -> Iterator[str]:
         yield from self._made_by_hooks
         if not self._optimizers_fit():
             yield "trainer.optimizers"
         is_alike = list(self._schedules.values()) == list(self._schedules_now().values())
-        if not (is_alike or self._has_a("StochasticWeightAveraging")):  # which restores its own scheduler
+        if not (is_alike or self._averages):
             yield "trainer.lr_scheduler_configs"
 
     def _optimizers_fit(self) -> bool:
@@ -48,6 +74,19 @@ class FirstOptimizers:
             each: (type(each), [list(map(id, group["params"])) for group in each.param_groups])
             for each in self._trainer.optimizers
         }
+
+    def _optimizers_in_schedulers(self) -> dict[tuple[Any, ...], tuple[Node, Any, Optimizer]]:
+        """By their addresses, with where they are held."""
+        found = {}
+
+        def passes_over(node: Node) -> bool:
+            if (is_one := isinstance(node.obj, Optimizer)) and node.parent is not None:
+                found[node.address.keys] = node.parent, node.key, node.obj
+            return is_one or walk.is_code(node) or node.obj is self._trainer or isinstance(node.obj, nn.Module)
+
+        schedulers = [config.scheduler for config in self._trainer.lr_scheduler_configs]
+        deque(walk.walk(walk.roots({"schedulers": schedulers}), {}, passes_over), maxlen=0)
+        return {keys: each for keys, each in found.items() if each[0].is_namespace}
 
     def _schedules_now(self) -> dict[Any, tuple[Any, ...]]:
         """A scheduler's state has neither its functions nor when it steps."""

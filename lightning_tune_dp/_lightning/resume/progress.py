@@ -5,9 +5,8 @@ wrote it. Calls before that one run again in silence, since the code after them 
 """
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from functools import partial
 from numbers import Real
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -18,12 +17,13 @@ import torch
 from lightning_tune_dp._lightning.internals import checkpoints
 from lightning_tune_dp._lightning.internals.namespaces import Trainer, namespace_of
 from lightning_tune_dp._lightning.internals.sending import callbacks_of
-from lightning_tune_dp._lightning.notices import listed
 from lightning_tune_dp._lightning.resume import optimizers, packing, steps, weights
+from lightning_tune_dp._lightning.resume.draw_state import tensors_among
+from lightning_tune_dp._lightning.resume.late_loading import LateLoading
 from lightning_tune_dp._lightning.resume.snapshots import Snapshots
 from lightning_tune_dp._tune import trial
 from lightning_tune_dp._tune.trial import FORMAT, KEY
-from lightning_tune_dp._upstream import Seam, replaced
+from lightning_tune_dp._upstream import replaced
 
 _last_fit: WeakKeyDictionary[Any, tuple[int, list[Any]]] = WeakKeyDictionary()
 """For each Trainer: the number of its last fit, and the optimizer settings that the model then asked for."""
@@ -44,8 +44,8 @@ class Progress:
         self._loaded: dict[str, Any] | None = None
         self._restored: dict[str, Any] | None = None
         self._stored: dict[str, Any] | None = None
-        self._load_live_weights: Callable[..., None] | None = None
-        self._data_state: dict[str, Any] | None = None
+        self._late: LateLoading | None = None
+        self._until_loaded = ExitStack()
         self._fits = trainer.state.fn == "fit"
         this, place = trial.of_tune(), None
         if this is not None and trainer.is_global_zero:
@@ -75,18 +75,9 @@ class Progress:
                 has_changes = os.path.exists(path := os.path.join(directory, packing.FILENAME)) and this is not None
                 self._stored = trainer.strategy.broadcast(torch.load(path, weights_only=False) if has_changes else None)
             if self._stored is not None:
-                self._load_live_weights = weights.loader_of(trainer.lightning_module, self._loaded, self._stored)
-                loading = Seam(trainer.strategy, "load_model_state_dict").wrapped(partial(self._load_model, trainer))
-                self.changes.enter_context(loading)
-
-    def _load_model(
-        self, trainer: Trainer, load: Callable[..., None], checkpoint: dict[str, Any], strict: bool = True
-    ) -> None:
-        if checkpoint is not self._loaded or self._load_live_weights is None:
-            return load(checkpoint, strict=strict)
-        self._load_live_weights(load, strict)
-        # The data module would be next. It waits, since the loaders were made from the state that it began with.
-        self._data_state = checkpoint.pop(type(getattr(trainer, "datamodule", None)).__qualname__, None)
+                is_own = self._is_own(self._loaded[KEY])
+                self._late = LateLoading(trainer, self._loaded, self._stored, is_own=is_own)
+                self.changes.enter_context(self._until_loaded).enter_context(self._late.holding_back())
 
     def close(self) -> None:
         self.changes.close()
@@ -105,13 +96,14 @@ class Progress:
         return bool(note.get("is_inherited") or note.get("trial_id", self._trial_id) != self._trial_id)
 
     def _start_over(self) -> None:
-        cause = f"The fit has changed {listed(self._note['unstored'])}, which a checkpoint cannot hold"
+        what = (each if each.startswith("the ") else f"`{each}`" for each in self._note["unstored"][:3])
+        cause = f"A checkpoint cannot hold what the fit has changed ({'; '.join(what)})"
         cure = "Keep such state in objects that can be pickled, such as an index in the place of a generator."
         if self._has_another_trials_past:
             raise RuntimeError(f"{cause}, so this trial cannot continue from another trial's checkpoint. {cure}")
         if (this := trial.of_tune()) is not None:
             this.warn_once(
-                f"{cause}, so it starts over, and reports only the results that Tune does not have yet. {cure}"
+                f"{cause}, so the trial starts over, and reports only the results that Tune does not have yet. {cure}"
             )
 
     def attach(self) -> None:
@@ -139,8 +131,9 @@ class Progress:
                 _keep_best_scores(trainer, checkpoint)
             if self._snapshots is not None:
                 self._snapshots.go_on_from(record.get("snapshot"))
-                self._snapshots.moments.go_on_from(self._stored, self._data_state, is_own=is_own)
-        self._loaded = self._stored = self._load_live_weights = self._data_state = None
+                self._snapshots.moments.go_on_from(self._stored, self._late, is_own=is_own)
+        self._until_loaded.close()
+        self._loaded = self._stored = self._late = None
         self._reports_to_skip = 0
 
     def on_fit_start(self, trainer: Trainer) -> None:
@@ -190,8 +183,8 @@ class Progress:
             "reports": self.reports,
             "epoch_ended": epoch_ended,
             "should_stop": bool(trainer.should_stop) or not self._fits,
-            "metrics": _tensors_among(trainer.callback_metrics),
-            "logged_metrics": _tensors_among(trainer.logged_metrics),
+            "metrics": tensors_among(trainer.callback_metrics),
+            "logged_metrics": tensors_among(trainer.logged_metrics),
             "progress_bar_metrics": {
                 name: value for name, value in trainer.progress_bar_metrics.items() if type(value) is float
             },
@@ -248,10 +241,6 @@ def _keep_best_scores(trainer: Trainer, checkpoint: dict[str, Any]) -> None:
     for callback in callbacks_of(trainer):
         if isinstance(callback, namespace_of(trainer).callbacks.ModelCheckpoint):
             checkpoint.get("callbacks", {}).get(callback.state_key, {}).pop("dirpath", None)
-
-
-def _tensors_among(metrics: dict[str, Any]) -> dict[str, torch.Tensor]:
-    return {name: value.detach().cpu() for name, value in metrics.items() if isinstance(value, torch.Tensor)}
 
 
 def _numbers_in(group: dict[str, Any]) -> dict[str, Any]:

@@ -11,11 +11,12 @@ from typing import Any
 
 from lightning_tune_dp._lightning.data import loaders
 from lightning_tune_dp._lightning.internals import data as lightning_data
+from lightning_tune_dp._lightning.internals.folders import last_logged
 from lightning_tune_dp._lightning.internals.namespaces import Trainer
 from lightning_tune_dp._lightning.internals.position import Position
 from lightning_tune_dp._lightning.internals.training import Fetcher
-from lightning_tune_dp._lightning.resume import format_2, gradients, steps, weight_averaging
-from lightning_tune_dp._lightning.resume.draw_state import DrawState, DrawStates
+from lightning_tune_dp._lightning.resume import format_2, gradients, sources, steps, weight_averaging
+from lightning_tune_dp._lightning.resume.draw_state import DrawState, DrawStates, tensors_among
 from lightning_tune_dp._lightning.resume.moments import Moments
 from lightning_tune_dp._ranks import call
 from lightning_tune_dp._ranks.internals import torch_internals
@@ -66,8 +67,15 @@ class Snapshots:
 
     def take_changes(self, *, epoch_ended: bool) -> None:
         """Every rank calls this. After training the model may have left its device, so the last ones stay."""
-        if self._is_training:
-            self.moments.take(self._channel, epoch_ended=epoch_ended)
+        if not self._is_training:
+            return
+        trainer, period = self._trainer, self._position.epochs_between_reloads
+        ages = {name: trainer.current_epoch - since for name, (since, _) in self._requests.items()}
+        is_over = epoch_ended and (
+            trainer.current_epoch == trainer.max_epochs or trainer.global_step == trainer.max_steps
+        )
+        in_use = [name for name, age in ages.items() if not (is_over or 0 < period <= age)]
+        self.moments.take(self._channel, in_use, epoch_ended=epoch_ended, is_first_pass=ages.get("train") == 0)
 
     @property
     def _channel(self) -> Channel | None:
@@ -115,14 +123,18 @@ class Snapshots:
         return lightning_data.loaders_of(self._trainer.fit_loop)
 
     def _request(self, name: str, request: Callable[[], Any]) -> Any:
-        epoch = self._trainer.current_epoch
-        if repeats := name in self._to_repeat and self.moments.go_to_request(name):
-            epoch, draws = self._requests[name]
-            self._draws.restore(draws)
-        elif name not in self._to_repeat:
-            self._requests[name] = epoch, self._draws.capture() | {"samplers": {}}
-            self.moments.note_request(name)
-        with self._position.in_epoch(epoch) if repeats else nullcontext():
+        trainer, around = self._trainer, ExitStack()
+        if name not in self._to_repeat:
+            seen = {"samplers": {}, "global_step": trainer.global_step, "metrics": tensors_among(last_logged(trainer))}
+            self._requests[name] = trainer.current_epoch, self._draws.capture() | seen
+            around.enter_context(self.moments.of_a_request(name))
+        elif self.moments.go_to_request(name):
+            epoch, then = self._requests[name]
+            self._draws.restore(then)
+            around.enter_context(self._position.in_epoch(epoch))
+            if "global_step" in then:  # since format 3
+                around.enter_context(self._position.at_step(then["global_step"], then["metrics"]))
+        with around:
             given = request()
         self.moments.add_loaders(name, given)
         return given
@@ -146,6 +158,10 @@ class Snapshots:
             format_2.restore(self._trainer, self._given, self._own["now"]["generators"], is_own=self.moments.is_own)
 
     def _start_loaders(self, load_their_states: Callable[[], None]) -> None:
+        if any(
+            map(loaders.is_stateful, self._train_loaders)
+        ):  # its state may have theirs, which they use as they start
+            self.moments.load_the_data_module()
         self._set_up = self._draws.capture()
         self.moments.note_sources("set-up")
         load_their_states()
@@ -160,13 +176,13 @@ class Snapshots:
         position.stop_restarting()
         if "val" in self._to_repeat:
             position.set_up_validation()
+        for loader in lightning_data.loaders_of(position.loops["val"]) if given["has_validated"] else ():
+            if getattr(loader, "persistent_workers", False):  # starting them draws a number, which has been drawn
+                iter(loader)
         self._begin()
         self._to_repeat.clear()
         for name, (epoch, _) in self._requests.items():
             position.note_request(name, epoch)
-        for loader in lightning_data.loaders_of(position.loops["val"]) if given["has_validated"] else ():
-            if getattr(loader, "persistent_workers", False):  # starting them draws a number, which has been drawn
-                iter(loader)
         gradients.give_gradients(trainer, given["gradients"])
         if self._is_in_mid_epoch:
             return position.tell_samplers_the_epoch()
@@ -199,11 +215,13 @@ class Snapshots:
         steps.take_up(self._trainer, [rank["logged"] for rank in self._given["ranks"]])
 
     def _read_past(self, fetcher: Fetcher, batches: int) -> None:
-        self._rewind(self._set_up or self._pass[0], "set-up" if self._set_up else "pass")
-        for loader in self._train_loaders if self._set_up else ():
-            loader.close() if isinstance(loader, loaders.RankLoader) else torch_internals.stop_workers(loader)
-        with self._position.before_the_epochs_batches():
-            iter(fetcher)
+        has_an_iterator = any(isinstance(loaders.original_of(each), Iterator) for each in self._train_loaders)
+        if not (self._set_up and has_an_iterator):  # a second start would drop the batch that was fetched ahead
+            self._rewind(self._set_up or self._pass[0], "set-up" if self._set_up else "pass")
+            for loader in self._train_loaders if self._set_up else ():
+                loader.close() if isinstance(loader, loaders.RankLoader) else torch_internals.stop_workers(loader)
+            with self._position.before_the_epochs_batches():
+                iter(fetcher)
         if self._set_up:
             self._rewind(self._pass[0], "pass")
         for position in range(batches):
@@ -225,12 +243,13 @@ class Snapshots:
         advance(fetcher)
 
     def _validate(self, run: Callable[[], Any]) -> Any:
-        outputs = run()
+        with self.moments.around_the_sanity_check() if self._trainer.sanity_checking else nullcontext():
+            outputs = run()
         if self._pass:
             self._note_break()
         return outputs
 
     def _note_break(self) -> None:
-        """A stream draws as it goes, as with a shuffle buffer, and so depends on what was drawn in between."""
-        if not all(loaders.has_indices(loaders.original_of(each)) for each in self._train_loaders):
+        """A stream or the user's sampler may draw as it goes, and so depend on what was drawn in between."""
+        if any(map(sources.may_draw_in_mid_pass, self._train_loaders)):
             self._pass[self._position.batches_done] = self._draws.capture() | {"samplers": {}}

@@ -3,7 +3,8 @@
 If it did not, the value follows from the config, and the new config wins over whatever the other's fit has made of it.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
 
@@ -16,27 +17,56 @@ from lightning_tune_dp._lightning.effects.record import STATE, WHOLE, Change, Re
 from lightning_tune_dp._lightning.effects.walk import ABSENT, Node
 from lightning_tune_dp._ranks.transport.digests import digest
 
-_ANY_CONFIG, _UNKNOWN = b"any", b"unknown"
+_ANY_CONFIG, _OF_A_WEIGHT, _UNKNOWN = b"any", b"weight", b"unknown"
+_Digests = dict[tuple[Node, Any], bytes]
 
 
 class StartValues:
     def __init__(self, record: Record, model: nn.Module, weights: Mapping[str, torch.Tensor]) -> None:
         self._record, self._model, self._weights = record, model, weights
         self._weight_ids = set(map(id, weights.values()))
-        self._set_by_hooks: dict[tuple[Node, Any], bytes] = {}
-        self._from_before: dict[tuple[Node, Any], bytes] = {}
+        self._copies_of_weights = self._find_copies_of_weights()
+        self._before_the_check: _Digests = {}
+        self._after_the_check: _Digests = {}
+        self._at_the_start: _Digests = {}
+        self._set_by_hooks: _Digests = {}
+        self._from_before: _Digests = {}
+
+    def _find_copies_of_weights(self) -> set[Node]:
+        """Such as an average that `__init__` has made. It goes with the weights, whatever each trial's first were."""
+        saved = {node: each for node, each in self._record.saved.items() if isinstance(node.obj, torch.Tensor)}
+        shapes = {node.obj.shape for node in saved}
+        weights = [each for each in self._weights.values() if isinstance(each, nn.Parameter)]
+        marks = {digest(each) for each in weights if not nn.parameter.is_lazy(each) and each.shape in shapes}
+        return {node for node, each in saved.items() if each.mark in marks}
+
+    @contextmanager
+    def leaving_out(self) -> Iterator[None]:
+        """What happens inside, as in a sanity check that a resumed fit skips, says nothing about the config."""
+        self._before_the_check = self._digests_now()
+        yield
+        self._after_the_check = self._digests_now()
 
     def note(self) -> None:
         """As the first epoch starts."""
-        for change in self._record.changes():
-            self._set_by_hooks[change.node, change.key] = self._digest_now(change)
+        self._at_the_start = self._digests_now()
+        for place, now in self._at_the_start.items():
+            if (
+                own := self._before_the_check.get(place) if now == self._after_the_check.get(place) else now
+            ) is not None:
+                self._set_by_hooks[place] = own
+
+    def _digests_now(self) -> _Digests:
+        return {(change.node, change.key): self._digest_now(change) for change in self._record.changes()}
 
     def is_as_hooks_made_it(self, change: Change) -> bool:
-        return _UNKNOWN != self._set_by_hooks.get((change.node, change.key), _UNKNOWN) == self._digest_now(change)
+        return _UNKNOWN != self._at_the_start.get((change.node, change.key), _UNKNOWN) == self._digest_now(change)
 
     def digest_at(self, node: Node, key: Any) -> bytes:
         if (node, key) in self._set_by_hooks:
             return self._set_by_hooks[node, key]
+        if key is STATE and node in self._copies_of_weights:
+            return _OF_A_WEIGHT
         if key is STATE or (isinstance(node.obj, nn.Parameter) and key == "data"):
             return self._record.saved[node].digest() if node in self._record.saved else _ANY_CONFIG
         if (node, key) not in self._from_before:
@@ -49,6 +79,8 @@ class StartValues:
         return self._from_before[node, key]
 
     def lets_through(self, node: Node, key: Any, value: Any, others_digest: bytes) -> bool:
+        if others_digest == _OF_A_WEIGHT:
+            return bool(node.obj.shape == value.shape)
         if others_digest != self.digest_at(node, key) or others_digest == _UNKNOWN:
             return False
         is_of_a_library = node.parent is not None and not kinds.can_hold_state(type(node.parent.obj))

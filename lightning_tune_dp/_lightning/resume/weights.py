@@ -5,7 +5,7 @@ that file, so a resumed one goes on from the weights as they were, past the user
 """
 
 import copy
-from collections.abc import Callable, Container, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -17,6 +17,9 @@ from lightning_tune_dp._lightning.effects import copies
 from lightning_tune_dp._lightning.effects.walk import Node
 from lightning_tune_dp._lightning.internals.namespaces import Trainer
 from lightning_tune_dp._upstream import Seam, replaced
+
+_OF_THE_TRAINING = ("optimizer_states", "lr_schedulers")
+"""A hook may drop these too, to make the file small."""
 
 
 class FirstWeights:
@@ -45,54 +48,68 @@ class FirstWeights:
             if before.get(key) is not now.get(key) or (key in self._forms and self._forms[key] != _form_of(now[key]))
         ]
 
+    @contextmanager
+    def noting_reads(self, on_read: Callable[[], None]) -> Iterator[None]:
+        known = set(map(id, self.tensors.values()))
+
+        class Noting(torch.overrides.TorchFunctionMode):
+            def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+                result = function(*args, **kwargs or {})
+                if isinstance(result, torch.Tensor) and not known.isdisjoint(map(id, args)):
+                    on_read()
+                return result
+
+        with Noting():
+            yield
+
     def is_as_in_a_new_model(self, key: str) -> bool:
         return key in self._frozen and self._frozen[key][1].holds_for(self._frozen[key][0])
 
 
 @contextmanager
 def of_the_file_being_saved(trainer: Trainer, first: FirstWeights | None) -> Iterator[dict[str, Any]]:
-    """Every rank calls this. Afterwards rank 0's dict tells `loader_of` where each weight is."""
+    """Every rank calls this. Afterwards rank 0's dict tells `LateLoading` where each weight is."""
     module, found = trainer.lightning_module, dict[str, Any]()
 
     def take(get: Callable[[], dict[str, Any]]) -> dict[str, Any]:
         state = get()
-        with _as_any_module(module):
+        with as_any_module(module):
             found["withheld"] = copy.copy(state) if type(module).state_dict is nn.Module.state_dict else get()
         return state
 
+    def note(hook: Callable[..., None], checkpoint: dict[str, Any]) -> None:
+        """It comes just before the user's hooks."""
+        hook(checkpoint)
+        found["training_state"] = {key: list(map(copy.copy, checkpoint[key])) for key in _OF_THE_TRAINING}
+
     def save(write: Callable[..., None], checkpoint: dict[str, Any], *args: Any, **kwargs: Any) -> None:
+        if trainer.is_global_zero:
+            compare_with(checkpoint)
+        write(checkpoint, *args, **kwargs)
+
+    def compare_with(checkpoint: dict[str, Any]) -> None:
         live, written = found["withheld"], checkpoint.get("state_dict", {})
         found["written"] = [key for key in live if key in written and _is_the_same(live[key], written[key])]
         found["left_out"] = [key for key in live if key not in written and first and first.is_as_in_a_new_model(key)]
         for key in found["written"] + found["left_out"]:
             del live[key]
         live.update({key: each.cpu() for key, each in live.items() if isinstance(each, torch.Tensor)})
-        write(checkpoint, *args, **kwargs)
+        for key, before in list(found["training_state"].items()):
+            now = checkpoint.get(key)
+            if now is not None and len(now) == len(before) and all(map(_has_the_entries, now, before)):
+                del found["training_state"][key]
 
     with (
         Seam(trainer.strategy, "lightning_module_state_dict").wrapped(take),
+        Seam(trainer.precision_plugin, "on_save_checkpoint").wrapped(note),
         Seam(trainer.strategy, "save_checkpoint").wrapped(save),
     ):
         yield found
 
 
-def loader_of(module: nn.Module, file: Mapping[str, Any], stored: Mapping[str, Any]) -> Callable[..., None]:
-    """Make this before any hook has seen the `file`. The replaced weights come with the fit's other changes."""
-    places, later = stored["weights"], stored["replaced_weights"]
-    state = copy.copy(places["withheld"])  # it has the layers' versions as an attribute
-    state.update({key: file["state_dict"][key] for key in places["written"]})
-    for key in later:
-        state.pop(key, None)
-
-    def load_with(load: Callable[..., None], strict: bool) -> None:
-        with _as_any_module(module):
-            load({"state_dict": state}, strict=strict and not (later or places["left_out"]))
-
-    return load_with
-
-
 @contextmanager
-def _as_any_module(module: nn.Module) -> Iterator[None]:
+def as_any_module(module: nn.Module) -> Iterator[None]:
+    """Past its own `state_dict` and `load_state_dict`."""
     with (
         replaced(module, "state_dict", partial(nn.Module.state_dict, module)),
         replaced(module, "load_state_dict", partial(nn.Module.load_state_dict, module)),
@@ -102,6 +119,10 @@ def _as_any_module(module: nn.Module) -> Iterator[None]:
 
 def _form_of(tensor: torch.Tensor) -> tuple[torch.Size, torch.dtype]:
     return tensor.shape, tensor.dtype
+
+
+def _has_the_entries(one: Any, other: Any) -> bool:
+    return not isinstance(other, dict) or (isinstance(one, dict) and all(one.get(key) is other[key] for key in other))
 
 
 def _is_the_same(one: Any, other: Any) -> bool:

@@ -91,21 +91,20 @@ class Branches:
 
 @lru_cache(maxsize=1024)
 def _ways_in(code: CodeType) -> list[tuple[int, str]]:
-    """Where each side of a condition begins, with a name. A side that only raises an error cannot change a result."""
+    """Where each branch begins, with a name. One that only raises an error cannot change a result."""
     steps = list(dis.get_instructions(code))
     places = {step.offset: at for at, step in enumerate(steps)}
-    conditions = [at for at, step in enumerate(steps) if step.opcode in _JUMPS and "_IF_" in step.opname]
-    sides = {
-        side for at in conditions if not _handles_an_error(steps, at) for side in (at + 1, places[steps[at].argval])
-    }
+    sides = set()
+    for at, step in enumerate(steps):
+        is_a_condition = step.opcode in _JUMPS and "_IF_" in step.opname
+        latest = " ".join(each.opname for each in steps[max(at - 2, 0) : at + 1])
+        if step.opname == "FOR_ITER" or (is_a_condition and "EXC_MATCH" in latest):  # a loop's body, or a handler
+            sides.add(at + 1)
+        elif is_a_condition and "EXC" not in latest:  # each `with` has such a one
+            sides |= {at + 1, places[step.argval]}
     offsets = [steps[side].offset for side in sides if not _only_raises(steps[side:])]
     function = f"{os.path.basename(code.co_filename)}:{code.co_firstlineno}:{code.co_name}"
     return [(offset, f"{function}:{offset}") for offset in (_START, *offsets)]
-
-
-def _handles_an_error(steps: list[dis.Instruction], at: int) -> bool:
-    """Each `with` and `except` has such a condition."""
-    return any("EXC" in step.opname for step in steps[max(at - 2, 0) : at + 1])
 
 
 def _only_raises(steps: list[dis.Instruction]) -> bool:

@@ -242,6 +242,8 @@ class TuneFSDPStrategy(TuneDDPStrategy):
         state = super().lightning_module_state_dict()
         for name, value in state.items():
             state[name] = sharding.whole(value, keep=self.is_global_zero)
+            if state[name] is None and value is not None:  # `on_save_checkpoint` may convert it
+                state[name] = torch.empty(value.shape, dtype=value.dtype, device="meta")
         return state
 
     @override

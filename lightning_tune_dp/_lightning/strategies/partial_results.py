@@ -4,6 +4,7 @@ In a hook that all ranks run, such a result is completed at once. Elsewhere read
 that waited for the others could find them in one of FSDP's collectives.
 """
 
+import inspect
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
@@ -15,6 +16,7 @@ from torch.distributed.tensor import DTensor, Replicate
 from lightning_tune_dp._lightning.effects import hooks
 from lightning_tune_dp._lightning.internals.namespaces import namespace_of
 from lightning_tune_dp._lightning.step.parts import Parts
+from lightning_tune_dp._lightning.strategies import sharding
 from lightning_tune_dp._ranks.failures import errors
 from lightning_tune_dp._ranks.internals import autograd_internals
 from lightning_tune_dp._ranks.transport.channel import Channel
@@ -22,6 +24,7 @@ from lightning_tune_dp._upstream import Seam
 
 _ROUND = "a hook that may read sharded tensors"
 _READS = {"item", "__float__", "__int__", "__index__", "__bool__"}
+_ASSIGNS_DATA = inspect.getattr_static(torch.Tensor, "data").__set__
 _WITH_A_PASS = (*hooks.STEPS, "optimizer_step", "backward")
 _FOR_A_PENALTY = (
     "For a penalty on the weights in the loss, use the optimizer's `weight_decay`, or pass an `auto_wrap_policy` that "
@@ -77,6 +80,14 @@ def _is_a_read(function: Any, args: Any) -> bool:
     return bool(args) and _is_partial(args[0]) and getattr(function, "__name__", "") in _READS
 
 
+def _call(function: Any, args: Any, kwargs: Any) -> Any:
+    """`weight.data = value` would leave the shard as it is."""
+    if function == _ASSIGNS_DATA and isinstance(args[0], DTensor):
+        args[0].data.copy_(sharding.sharded_like(args[1], args[0]) if type(args[1]) is not DTensor else args[1])
+        return None
+    return function(*args, **kwargs or {})
+
+
 @contextmanager
 def completed(channel: Channel, *, knows_of_shards: bool) -> Iterator[None]:
     """The round at its end shows a rank that reads, as under `if is_global_zero`, that the others will not."""
@@ -95,7 +106,7 @@ class _Completing(torch.overrides.TorchFunctionMode):
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if _is_a_read(function, args):  # of what a step has left
             args = self._complete(args)
-        result = function(*args, **kwargs or {})
+        result = _call(function, args, kwargs)
         return self._complete(result) if isinstance(result, list | tuple) else self._complete([result])[0]
 
     def _complete(self, values: Any) -> Any:
@@ -127,7 +138,7 @@ class _Refusing(torch.overrides.TorchFunctionMode):
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if _is_a_read(function, args):
             raise RuntimeError(_ON_SOME_RANKS)
-        return function(*args, **kwargs or {})
+        return _call(function, args, kwargs)
 
 
 class RefusingInBackward(autograd_internals.TorchDispatchMode):

@@ -1,0 +1,65 @@
+"""A resumed fit starts as the original did, and loads the model and the data module only as its first epoch begins.
+
+`configure_optimizers`, the loaders and the hooks at the start may copy or read the first weights, or add layers.
+"""
+
+import copy
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from lightning_tune_dp._lightning.internals.namespaces import Trainer
+from lightning_tune_dp._lightning.resume import weights
+from lightning_tune_dp._upstream import Seam
+
+
+class LateLoading:
+    def __init__(self, trainer: Trainer, file: dict[str, Any], stored: dict[str, Any], *, is_own: bool) -> None:
+        """Make this before any hook has seen Lightning's `file`. `stored` is the file of changes."""
+        self._trainer, self._file, self._as_written, self._is_own = trainer, file, dict(file), is_own
+        places, replaced = stored["weights"], stored["replaced_weights"]
+        self._state = copy.copy(places["withheld"])  # it has the layers' versions as an attribute
+        self._state.update({key: file["state_dict"][key] for key in places["written"]})
+        for key in replaced:  # they come with the fit's other changes
+            self._state.pop(key, None)
+        self._is_whole = not (replaced or places["left_out"])
+        self._early_buffers: set[str] = set()
+        file.update(places["training_state"])
+        self._data_state = file.pop(type(getattr(trainer, "datamodule", None)).__qualname__, None)
+
+    @contextmanager
+    def holding_back(self) -> Iterator[None]:
+        """While Lightning restores the model, unless that is from a `ckpt_path` of the user's."""
+
+        def call_the_hook(hook: Callable[..., None], checkpoint: dict[str, Any]) -> None:
+            if checkpoint is not self._file:
+                hook(checkpoint)
+
+        def load_early(load: Callable[..., None], checkpoint: dict[str, Any], strict: bool = True) -> None:
+            if checkpoint is not self._file:
+                load(checkpoint, strict=strict)
+            elif not self._is_own:  # copies of this trial's own first weights would be of no use
+                self._load_weights(self._state, strict=False)
+                self._early_buffers = {name for name, _ in self._trainer.lightning_module.named_buffers()}
+
+        with (
+            Seam(self._trainer.lightning_module, "on_load_checkpoint").wrapped(call_the_hook),
+            Seam(self._trainer.strategy, "load_model_state_dict").wrapped(load_early),
+        ):
+            yield
+
+    def load_the_model(self) -> None:
+        module, state = self._trainer.lightning_module, self._state
+        module.on_load_checkpoint(self._as_written)
+        early = self._early_buffers.intersection(state)  # a hook may have set them from the new config since
+        state.update({name: each for name, each in module.named_buffers() if name in early})
+        self._load_weights(state, strict=self._is_whole and module.strict_loading)
+
+    def load_the_data_module(self) -> None:
+        state, self._data_state = self._data_state, None
+        if state is not None:
+            self._trainer.datamodule.load_state_dict(state)  # type: ignore[attr-defined]
+
+    def _load_weights(self, state: dict[str, Any], *, strict: bool) -> None:
+        with weights.as_any_module(self._trainer.lightning_module):
+            self._trainer.strategy.load_model_state_dict({"state_dict": state}, strict=strict)
