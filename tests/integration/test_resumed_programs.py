@@ -4,6 +4,7 @@ import copy
 import itertools
 import math
 import random
+import uuid
 from functools import partial
 
 import lightning.pytorch as pl
@@ -25,7 +26,7 @@ from tests.integration.test_resumed_state import (
     fit,
     paused_and_unbroken,
 )
-from tests.integration.test_snapshots import attempt
+from tests.integration.test_snapshots import attempt, resumed
 from tests.models import Regression, build, loader, rows, trainer_for
 
 pytestmark = [pytest.mark.broad, pytest.mark.usefixtures("cluster")]
@@ -187,6 +188,50 @@ class ChangesItsDataOnce(Regression):
 
 def test_a_data_modules_state_is_loaded_only_after_its_loaders_are_made():
     assert_resumes(partial(fit, ChangesItsDataOnce, data=Saving, max_epochs=2), [1])
+
+
+class WithAnUnseededSplit(Data):
+    def setup(self, stage):
+        self.indices = random.sample(range(1000), 24)
+
+    def train_dataloader(self):
+        return DataLoader(Subset(rows(1000), self.indices), 6)
+
+    def state_dict(self):
+        return {"indices": self.indices}
+
+    def load_state_dict(self, state):
+        self.indices = state["indices"]
+
+
+class WithAnId(Regression):
+    def setup(self, stage):
+        self.run = uuid.uuid4().hex
+
+    def on_save_checkpoint(self, checkpoint):
+        checkpoint["run"] = self.run
+
+    def on_load_checkpoint(self, checkpoint):
+        self.run = checkpoint["run"]
+
+    def on_validation_epoch_end(self):
+        self.log("run", float(int(self.run[:5], 16)))
+
+
+class WithItsRows(Regression):
+    def on_validation_epoch_end(self):
+        self.log("run", float(sum(self.trainer.train_dataloader.dataset.indices)))
+
+
+@pytest.mark.parametrize(("mixin", "is_seeded"), [(WithItsRows, False), (WithAnId, True)])
+def test_the_users_hooks_bring_back_what_differs_from_start_to_start(mixin, is_seeded):
+    def program(ranks):
+        pl.seed_everything(0, verbose=False) if is_seeded else random.seed()
+        trainer = trainer_for(pl, ranks, callbacks=[TuneReportCallback()], num_sanity_val_steps=0)
+        trainer.fit(build(pl, mixin), datamodule=WithAnUnseededSplit())
+
+    first, *later = (each["run"] for each in resumed(program, [1])[0])
+    assert later == [first, first]
 
 
 class SavingItsLoader(Data):

@@ -1,6 +1,8 @@
 """A resumed fit starts as the original did, and loads the model and the data module only as its first epoch begins.
 
 `configure_optimizers`, the loaders and the hooks at the start may copy or read the first weights, or add layers.
+The user's own hooks for loading wait only if the start is the original's. Otherwise they may be what brings back an
+unseeded split or a run's id, and are called where Lightning calls them.
 """
 
 import copy
@@ -8,9 +10,24 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from lightning_tune_dp._lightning.effects import kinds, walk
 from lightning_tune_dp._lightning.internals.namespaces import Trainer
 from lightning_tune_dp._lightning.resume import weights
+from lightning_tune_dp._ranks.process.randomness import RandomState
+from lightning_tune_dp._ranks.transport.digests import digest
 from lightning_tune_dp._upstream import Seam
+
+
+def mark_of_the_start(trainer: Trainer) -> bytes:
+    """Once `setup` has run: of the random generators, and the plain attributes of the model and the data module."""
+    holders = [each for each in (trainer.lightning_module, getattr(trainer, "datamodule", None)) if each is not None]
+    plain = [
+        (name, value)
+        for each in holders
+        for name, value in vars(each).items()
+        if walk.is_constant(value) and name not in kinds.hidden_in(type(each))
+    ]
+    return digest((RandomState.capture().states, plain))
 
 
 class LateLoading:
@@ -25,14 +42,21 @@ class LateLoading:
         self._is_whole = not (replaced or places["left_out"])
         self._early_buffers: set[str] = set()
         file.update(places["training_state"])
-        self._data_state = file.pop(type(getattr(trainer, "datamodule", None)).__qualname__, None)
+        self._first_start: bytes | None = stored["start"]
+        self._data_state: dict[str, Any] | None = None
+        self.starts_alike = False
 
     @contextmanager
     def holding_back(self) -> Iterator[None]:
         """While Lightning restores the model, unless that is from a `ckpt_path` of the user's."""
 
         def call_the_hook(hook: Callable[..., None], checkpoint: dict[str, Any]) -> None:
-            if checkpoint is not self._file:
+            trainer = self._trainer
+            if checkpoint is self._file and self._is_own:
+                self.starts_alike = trainer.strategy.broadcast(mark_of_the_start(trainer) == self._first_start)
+            if self.starts_alike:
+                self._data_state = checkpoint.pop(type(getattr(trainer, "datamodule", None)).__qualname__, None)
+            else:
                 hook(checkpoint)
 
         def load_early(load: Callable[..., None], checkpoint: dict[str, Any], strict: bool = True) -> None:
@@ -50,7 +74,8 @@ class LateLoading:
 
     def load_the_model(self) -> None:
         module, state = self._trainer.lightning_module, self._state
-        module.on_load_checkpoint(self._as_written)
+        if self.starts_alike:
+            module.on_load_checkpoint(self._as_written)
         early = self._early_buffers.intersection(state)  # a hook may have set them from the new config since
         state.update({name: each for name, each in module.named_buffers() if name in early})
         self._load_weights(state, strict=self._is_whole and module.strict_loading)

@@ -13,7 +13,7 @@ from lightning_tune_dp._lightning.internals.namespaces import Trainer
 from lightning_tune_dp._lightning.internals.position import Position
 from lightning_tune_dp._lightning.resume import packing
 from lightning_tune_dp._lightning.resume.changes import FitChanges
-from lightning_tune_dp._lightning.resume.late_loading import LateLoading
+from lightning_tune_dp._lightning.resume.late_loading import LateLoading, mark_of_the_start
 from lightning_tune_dp._lightning.resume.packing import Packed
 from lightning_tune_dp._lightning.resume.sources import Sources
 from lightning_tune_dp._lightning.resume.weights import FirstWeights
@@ -34,6 +34,8 @@ class Moments:
         """Before the record began, as by `estimated_stepping_batches`."""
         self._sources: Sources | None = None
         self._late: LateLoading | None = None
+        self._start: bytes | None = None
+        self._is_resumed = False
         self._made_from_weights: set[str] = set()
         """The loaders that were last asked for in mid-fit, by code that read the weights."""
 
@@ -42,9 +44,16 @@ class Moments:
         return vars(self) | {"stored": self.stored and {}, "_changes": None, "_packed": {}, "_sources": None}
 
     def go_on_from(self, stored: dict[str, Any] | None, late: LateLoading | None, *, is_own: bool) -> None:
-        self.stored, self._late, self.is_own = stored, late, is_own
+        self.stored, self._late, self.is_own, self._is_resumed = stored, late, is_own, True
         if stored is not None:
             self._packed = packing.of_one_rank(stored, self._trainer.global_rank, self._trainer.world_size)
+
+    def note_the_start(self) -> None:
+        """Once the user's hooks have loaded something ahead of the record, every later resume needs them to."""
+        if not self._is_resumed:
+            self._start = mark_of_the_start(self._trainer)
+        elif self.stored and self._late is not None and self._late.starts_alike:
+            self._start = self.stored["start"]
 
     def begin_the_record(self) -> None:
         withheld = self.stored["weights"]["withheld"] if self.stored else ()
@@ -146,6 +155,6 @@ class Moments:
             unstored += self._sources.lasting(
                 loaders_are_new="train" not in in_use or (is_first_pass and not epoch_ended)
             )
-        self.stored = packing.of_all_ranks(own, channel) | {"replaced_weights": replaced}
+        self.stored = packing.of_all_ranks(own, channel) | {"replaced_weights": replaced, "start": self._start}
         everyone = channel.collect(unstored, "naming what cannot be stored") if channel else [unstored]
         self.stored["unstored"] = sorted({name for theirs in everyone for name in theirs})

@@ -62,6 +62,7 @@ class Snapshots:
             yield
 
     def _set_up_strategy(self, set_up: Callable[[Trainer], None], trainer: Trainer) -> None:
+        self.moments.note_the_start()
         set_up(trainer)
         self.moments.begin_the_record()
 
