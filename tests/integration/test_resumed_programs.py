@@ -13,6 +13,7 @@ import pytest
 import torch
 from lightning.pytorch.callbacks import LambdaCallback, LearningRateFinder, ModelCheckpoint, StochasticWeightAveraging
 from lightning.pytorch.loggers import CSVLogger
+from torch.nn.utils import prune
 from torch.optim import lr_scheduler
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset
 from torchdata.stateful_dataloader import StatefulDataLoader
@@ -129,6 +130,15 @@ class SetsUpWithItsOptimizer(Regression):
         return self.loss(batch) + self.is_fresh * (self.net[0].weight - self.anchor).square().sum()
 
 
+class PrunedAtFirst(Regression):
+    def on_train_start(self):
+        prune.l1_unstructured(self.net[0], "weight", 0.25)
+
+    def on_train_epoch_end(self):
+        if self.current_epoch == 0:
+            prune.remove(self.net[0], "weight")
+
+
 class AfterAWarmUp(lr_scheduler.LRScheduler):
     def __init__(self, optimizer):
         self.later = lr_scheduler.ExponentialLR(optimizer, 0.7)
@@ -157,6 +167,7 @@ class ValidatesMoreOften(Regression):
     [
         (SavesNoOptimizer, 1),
         (SetsUpWithItsOptimizer, 1),
+        (PrunedAtFirst, 1),
         (WrapsAScheduler, 1),
         (ValidatesMoreOften, 1),
         (Averaged, 1),

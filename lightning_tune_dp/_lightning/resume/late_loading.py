@@ -63,7 +63,7 @@ class LateLoading:
             if checkpoint is not self._file:
                 load(checkpoint, strict=strict)
             elif not self._is_own:  # copies of this trial's own first weights would be of no use
-                self._load_weights(self._state, strict=False)
+                self._load(strict=False)
                 self._early_buffers = {name for name, _ in self._trainer.lightning_module.named_buffers()}
 
         with (
@@ -72,19 +72,22 @@ class LateLoading:
         ):
             yield
 
-    def load_the_model(self) -> None:
-        module, state = self._trainer.lightning_module, self._state
+    def call_the_hooks(self) -> None:
         if self.starts_alike:
-            module.on_load_checkpoint(self._as_written)
+            self._trainer.lightning_module.on_load_checkpoint(self._as_written)
+        self.load_the_data_module()
+
+    def load_the_weights(self, *, strict: bool) -> None:
+        module, state = self._trainer.lightning_module, self._state
         early = self._early_buffers.intersection(state)  # a hook may have set them from the new config since
         state.update({name: each for name, each in module.named_buffers() if name in early})
-        self._load_weights(state, strict=self._is_whole and module.strict_loading)
+        self._load(strict=strict and self._is_whole and module.strict_loading)
 
     def load_the_data_module(self) -> None:
         state, self._data_state = self._data_state, None
         if state is not None:
             self._trainer.datamodule.load_state_dict(state)  # type: ignore[attr-defined]
 
-    def _load_weights(self, state: dict[str, Any], *, strict: bool) -> None:
+    def _load(self, *, strict: bool) -> None:
         with weights.as_any_module(self._trainer.lightning_module):
-            self._trainer.strategy.load_model_state_dict({"state_dict": state}, strict=strict)
+            self._trainer.strategy.load_model_state_dict({"state_dict": self._state}, strict=strict)

@@ -131,9 +131,12 @@ class Moments:
         if late is None:
             return False
         self._changes.first_optimizers.bind_inner_schedulers()
-        late.load_the_model()
-        late.load_the_data_module()
+        late.call_the_hooks()
+        has_other_keys = bool(self._changes.weights.replaced())  # as after pruning, which the fit may have undone
+        late.load_the_weights(strict=not has_other_keys)
         self._changes.restore(self._packed.pop("now"), is_own=self.is_own)
+        if has_other_keys:
+            late.load_the_weights(strict=False)
         return True
 
     def take(self, channel: Channel | None, in_use: Container[str], *, epoch_ended: bool, is_first_pass: bool) -> None:

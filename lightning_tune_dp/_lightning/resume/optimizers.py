@@ -1,4 +1,4 @@
-"""Whether Lightning could load the optimizers and schedulers of a fit into those from `configure_optimizers`."""
+"""Lightning loads a fit's optimizers and schedulers into new ones: whether that can work, and what it breaks."""
 
 from collections import deque
 from collections.abc import Iterable, Iterator
