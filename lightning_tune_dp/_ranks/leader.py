@@ -102,7 +102,7 @@ def _lead(
                     from lightning_tune_dp._ranks.transport import optuna_trials
 
                     membership.enter_context(optuna_trials.passing_on(payload.trials, channel))
-                return take_part()
+                result = take_part()
             finally:
                 watchdog.stop()
         except BaseException as error:
@@ -119,6 +119,9 @@ def _lead(
                 verdict = followers.verdict(payload.classes, error, None)
                 watchdog.send_others_away()
             raise verdict from verdict.__cause__
+    if rendezvous.file is not None:
+        followers.all_leave()  # the end of a rank's store writes to that file, and would make it anew once it is gone
+    return result
 
 
 @contextmanager
