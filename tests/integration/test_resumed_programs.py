@@ -266,7 +266,8 @@ def test_a_data_module_that_saves_its_loaders_state():
 class Mined(Data):
     def train_dataloader(self):
         x, y, _ = (data := rows(40)).tensors
-        errors = (self.trainer.lightning_module(x) - y).abs()[:, 0]
+        model = self.trainer.lightning_module
+        errors = (model(x.to(model.device)).cpu() - y).abs()[:, 0]
         return DataLoader(Subset(data, errors.topk(24).indices.tolist()), 6)
 
 
@@ -525,7 +526,7 @@ class Playing(Regression):
 
     def play(self):
         x, y, number = rows(24).tensors
-        yield from zip(x, y + self(x).detach(), number, strict=True)
+        yield from zip(x, y + self(x.to(self.device)).detach().cpu(), number, strict=True)
 
 
 class Replaying(Regression):

@@ -75,6 +75,7 @@ def test_fit_and_predict_equal_one_devices(kind, caplog):
         assert_same(forecasts, wanted)
 
 
+@pytest.mark.slow
 def test_dropout_and_sampling_give_one_answer_in_pieces():
     outcomes = []
     for devices in (1, 2):

@@ -63,6 +63,7 @@ def test_fit_and_every_mode_of_predict(kind, size):
     torch.testing.assert_close(program(2), expected, rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_optimize_hyperparameters():
     def program(ranks):
         pl.seed_everything(0, verbose=False)
