@@ -11,6 +11,7 @@ from typing_extensions import override
 from lightning_tune_dp._lightning.callbacks.base import Callback, describe_logged
 from lightning_tune_dp._lightning.internals import sending
 from lightning_tune_dp._lightning.internals.namespaces import LightningModule, Trainer
+from lightning_tune_dp._lightning.internals.position import Position
 from lightning_tune_dp._lightning.internals.training import TrainingLoop
 from lightning_tune_dp._lightning.resume.progress import Progress
 from lightning_tune_dp._lightning.step import rank_run
@@ -225,7 +226,7 @@ class TuneReportCallback(Callback):
             return
         run = rank_run.of(trainer)
         size = run.parts.piece_size.size_to_report if run and run.parts.piece_size else None
-        is_last = trainer.current_epoch == trainer.max_epochs or trainer.global_step == trainer.max_steps
+        is_last = Position(trainer).is_at_its_limit
         is_due = progress.reports % self._checkpoint_every == 0 or is_last or trainer.should_stop
         readings = reporting.read_meters()
         saves = self._save_checkpoints and trainer.strategy.broadcast(is_due)

@@ -17,6 +17,7 @@ from torch import nn
 
 from lightning_tune_dp._lightning.effects.user_code import is_frameworks
 
+JUMPS = {*dis.hasjrel, *dis.hasjabs}
 _MISSING = object()
 _SCALARS = (bool, int, float, str, type(None), Enum)
 _SET_BY_TORCH = {"training"}
@@ -114,7 +115,7 @@ class LivePart:
             self.offsets.add(step.offset)
             for handler in (handler for guarded, handler in self._handlers if step.offset in guarded):
                 self._go_to(handler, _State([], state.variables))
-            if step.opcode in (*dis.hasjrel, *dis.hasjabs):
+            if step.opcode in JUMPS:
                 if not self._jump(step, state):
                     return None
             elif step.opname.startswith(_ENDS):

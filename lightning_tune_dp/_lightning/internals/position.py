@@ -37,6 +37,11 @@ class Position:
         return sum(loop.batch_progress.total.ready for loop in (self._epoch, self._epoch.val_loop))
 
     @property
+    def is_at_its_limit(self) -> bool:
+        trainer = self._trainer
+        return trainer.current_epoch == trainer.max_epochs or trainer.global_step == trainer.max_steps
+
+    @property
     def epochs_between_reloads(self) -> int:
         return self._trainer.reload_dataloaders_every_n_epochs  # type: ignore[attr-defined, no-any-return]
 

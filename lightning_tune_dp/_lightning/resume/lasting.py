@@ -7,10 +7,9 @@ from typing import Any
 from torch.utils.data import DataLoader, IterableDataset
 
 from lightning_tune_dp._lightning.data import loaders
+from lightning_tune_dp._lightning.effects.flags import JUMPS
 from lightning_tune_dp._lightning.effects.kinds import Kind, kind_of
 from lightning_tune_dp._lightning.effects.walk import Node
-
-_JUMPS = {*dis.hasjrel, *dis.hasjabs}
 
 
 def among(nodes: Iterable[Node]) -> Iterator[str]:
@@ -51,7 +50,7 @@ def _is_set_by_iter(owner: object, attribute: Any) -> bool:
             return True
         if step.opname in ("YIELD_VALUE", "RETURN_VALUE"):
             break
-        if step.opcode in _JUMPS:
+        if step.opcode in JUMPS:
             skipped_until = max(skipped_until, step.argval)
     return False
 

@@ -151,13 +151,10 @@ class Moments:
         unstored += [
             f"the weights from which the {name} loaders were made" for name in self._made_from_weights if name in in_use
         ]
-        if self._sources is not None and not epoch_ended:
-            drawn_on = self._sources.changed_by_the_training()[:1]
+        if (sources := self._sources) is not None:
+            drawn_on = [] if epoch_ended else sources.changed_by_the_training()[:1]
             unstored += [f"the past values of `{name}`, on which this epoch's batches depend" for name in drawn_on]
-        if self._sources is not None:
-            unstored += self._sources.lasting(
-                loaders_are_new="train" not in in_use or (is_first_pass and not epoch_ended)
-            )
+            unstored += sources.lasting(loaders_are_new="train" not in in_use or (is_first_pass and not epoch_ended))
         self.stored = packing.of_all_ranks(own, channel) | {"replaced_weights": replaced, "start": self._start}
         everyone = channel.collect(unstored, "naming what cannot be stored") if channel else [unstored]
         self.stored["unstored"] = sorted({name for theirs in everyone for name in theirs})

@@ -72,9 +72,7 @@ class Snapshots:
             return
         trainer, period = self._trainer, self._position.epochs_between_reloads
         ages = {name: trainer.current_epoch - since for name, (since, _) in self._requests.items()}
-        is_over = epoch_ended and (
-            trainer.current_epoch == trainer.max_epochs or trainer.global_step == trainer.max_steps
-        )
+        is_over = epoch_ended and self._position.is_at_its_limit
         in_use = [name for name, age in ages.items() if not (is_over or 0 < period <= age)]
         self.moments.take(self._channel, in_use, epoch_ended=epoch_ended, is_first_pass=ages.get("train") == 0)
 
@@ -159,9 +157,8 @@ class Snapshots:
             format_2.restore(self._trainer, self._given, self._own["now"]["generators"], is_own=self.moments.is_own)
 
     def _start_loaders(self, load_their_states: Callable[[], None]) -> None:
-        if any(
-            map(loaders.is_stateful, self._train_loaders)
-        ):  # its state may have theirs, which they use as they start
+        # The data module's state may have theirs, which they use as they start.
+        if any(map(loaders.is_stateful, self._train_loaders)):
             self.moments.load_the_data_module()
         self._set_up = self._draws.capture()
         self.moments.note_sources("set-up")

@@ -27,7 +27,7 @@ class Sources:
     def __init__(self, trainer: Trainer, train_loaders: Iterable[Any]) -> None:
         self._trainer, self._loaders = trainer, list(map(loaders.original_of, train_loaders))
         self._sources = [each for loader in self._loaders for each in _sources_of(loader)]
-        drawn_on = self._reach({"sources": self._sources}, _has_indices)
+        drawn_on = self._reach({"sources": self._sources}, _is_an_indexed_dataset)
         copied = [each.dataset for each in self._loaders if isinstance(each, DataLoader) and each.num_workers]
         self.parts = drawn_on.keys() | self._reach({"datasets": copied}, lambda obj: obj is trainer.lightning_module)
         """The ids of what to put back. That includes a dataset of which workers take a copy as they start."""
@@ -59,7 +59,7 @@ class Sources:
 
     def lasting(self, *, loaders_are_new: bool) -> list[str]:
         of_loaders = (name for each in self._loaders for name in lasting.in_loader(each, is_new=loaders_are_new))
-        return [*of_loaders, *lasting.among(self._reach({"sources": self._sources}, _has_indices).values())]
+        return [*of_loaders, *lasting.among(self._reach({"sources": self._sources}, _is_an_indexed_dataset).values())]
 
     @contextmanager
     def read_again(self) -> Iterator[None]:
@@ -92,7 +92,7 @@ def _sources_of(loader: Any) -> list[Any]:
     return [each for each in found if isinstance(each, IterableDataset | Iterator) or kinds.can_hold_state(type(each))]
 
 
-def _has_indices(obj: Any) -> bool:
+def _is_an_indexed_dataset(obj: Any) -> bool:
     return issubclass(type(obj), Dataset) and not issubclass(type(obj), IterableDataset)
 
 

@@ -51,9 +51,9 @@ class StartValues:
         """As the first epoch starts."""
         self._at_the_start = self._digests_now()
         for place, now in self._at_the_start.items():
-            if (
-                own := self._before_the_check.get(place) if now == self._after_the_check.get(place) else now
-            ) is not None:
+            is_from_the_check = now == self._after_the_check.get(place)
+            own = self._before_the_check.get(place) if is_from_the_check else now
+            if own is not None:
                 self._set_by_hooks[place] = own
 
     def _digests_now(self) -> _Digests:

@@ -14,12 +14,12 @@ from functools import lru_cache
 from types import CodeType, FrameType
 from typing import Any
 
+from lightning_tune_dp._lightning.effects.flags import JUMPS
 from lightning_tune_dp._ranks.internals import torch_internals
 from lightning_tune_dp._ranks.process.ownership import is_installed
 
 _START = -1
 """In the place of an offset, for a function's being called at all."""
-_JUMPS = {*dis.hasjrel, *dis.hasjabs}
 _Tracer = Callable[[FrameType, str, Any], Any]
 
 
@@ -96,7 +96,7 @@ def _ways_in(code: CodeType) -> list[tuple[int, str]]:
     places = {step.offset: at for at, step in enumerate(steps)}
     sides = set()
     for at, step in enumerate(steps):
-        is_a_condition = step.opcode in _JUMPS and "_IF_" in step.opname
+        is_a_condition = step.opcode in JUMPS and "_IF_" in step.opname
         latest = " ".join(each.opname for each in steps[max(at - 2, 0) : at + 1])
         if step.opname == "FOR_ITER" or (is_a_condition and "EXC_MATCH" in latest):  # a loop's body, or a handler
             sides.add(at + 1)
@@ -108,5 +108,5 @@ def _ways_in(code: CodeType) -> list[tuple[int, str]]:
 
 
 def _only_raises(steps: list[dis.Instruction]) -> bool:
-    ends = (step for step in steps if step.opcode in _JUMPS or step.opname.startswith(("RETURN", "RAISE", "RERAISE")))
+    ends = (step for step in steps if step.opcode in JUMPS or step.opname.startswith(("RETURN", "RAISE", "RERAISE")))
     return "RAISE" in next(ends).opname
