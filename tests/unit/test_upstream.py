@@ -89,7 +89,7 @@ OF_TORCH = {
     "optimizer.step": "_wrapped_by_lr_sched",
     "rnn": "_flat_weight_refs _flat_weights",
     "scripted": "_concrete_type",
-    "scheduler": "_schedulers",
+    "scheduler": "_last_lr _schedulers",
     "sharded": "_fsdp_use_orig_params _get_fsdp_state _is_fsdp_managed_module",
     "sharding": "_post_forward_hook_handle _pre_forward_hook_handle",
     "storage": "_untyped_storage",

@@ -7,7 +7,6 @@ wrote it. Calls before that one run again in silence, since the code after them 
 import os
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from numbers import Real
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -17,7 +16,7 @@ import torch
 from lightning_tune_dp._lightning.internals import checkpoints
 from lightning_tune_dp._lightning.internals.namespaces import Trainer, namespace_of
 from lightning_tune_dp._lightning.internals.sending import callbacks_of
-from lightning_tune_dp._lightning.resume import optimizers, packing, steps, weights
+from lightning_tune_dp._lightning.resume import mutations, packing, steps, weights
 from lightning_tune_dp._lightning.resume.draw_state import tensors_among
 from lightning_tune_dp._lightning.resume.late_loading import LateLoading
 from lightning_tune_dp._lightning.resume.snapshots import Snapshots
@@ -25,8 +24,8 @@ from lightning_tune_dp._tune import trial
 from lightning_tune_dp._tune.trial import FORMAT, KEY
 from lightning_tune_dp._upstream import replaced
 
-_last_fit: WeakKeyDictionary[Any, tuple[int, list[Any]]] = WeakKeyDictionary()
-"""For each Trainer: the number of its last fit, and the optimizer settings that the model then asked for."""
+_last_fit: WeakKeyDictionary[Any, tuple[int, mutations.Settings]] = WeakKeyDictionary()
+"""For each Trainer: the number of its last fit, and the settings that the model then gave its optimizers."""
 _last_changes: WeakKeyDictionary[Any, dict[str, Any] | None] = WeakKeyDictionary()
 """For each Trainer on rank 0. A checkpoint of a later call resumes the fit too."""
 
@@ -138,10 +137,7 @@ class Progress:
 
     def on_fit_start(self, trainer: Trainer) -> None:
         """The optimizers are as the model made them, and not yet overwritten from the checkpoint."""
-        _last_fit[trainer] = (
-            self._number,
-            [[_numbers_in(group) for group in each.param_groups] for each in trainer.optimizers],
-        )
+        _last_fit[trainer] = self._number, mutations.settings_of(trainer)
         if self._reports_to_skip:
             self._start_over()
         if self._restored is not None:
@@ -155,11 +151,12 @@ class Progress:
             self.changes.enter_context(replaced(trainer, "num_sanity_val_steps", 0))
 
     def on_train_start(self, trainer: Trainer) -> None:
-        record, self._restored = self._restored, None
+        record, self._restored, settings = self._restored, None, _last_fit[trainer][1]
+        settings |= mutations.length_of(trainer)
         if record is None:
             return
         if not self._is_own(record):
-            _apply_mutations(trainer, record["optimizer_settings"], _last_fit[trainer][1])
+            mutations.apply(trainer, record, settings)
         if record.get("snapshot"):
             return
         if not record["epoch_ended"]:
@@ -175,7 +172,10 @@ class Progress:
         if self._snapshots is not None:
             self._snapshots.take_changes(epoch_ended=epoch_ended)
             _last_changes[trainer] = self._snapshots.moments.stored
-        (fit, settings), changes = _last_fit.get(trainer, (None, [])), _last_changes.get(trainer)
+        (fit, settings), changes = (
+            _last_fit.get(trainer, (None, {"optimizer_settings": []})),
+            _last_changes.get(trainer),
+        )
         self._record_being_saved = {
             "format": FORMAT,
             "snapshot": snapshot,
@@ -188,7 +188,7 @@ class Progress:
             "progress_bar_metrics": {
                 name: value for name, value in trainer.progress_bar_metrics.items() if type(value) is float
             },
-            "optimizer_settings": settings,
+            **settings,
             "random_state": torch.get_rng_state(),
             "pieces": steps.state_of(trainer),
         }
@@ -241,32 +241,3 @@ def _keep_best_scores(trainer: Trainer, checkpoint: dict[str, Any]) -> None:
     for callback in callbacks_of(trainer):
         if isinstance(callback, namespace_of(trainer).callbacks.ModelCheckpoint):
             checkpoint.get("callbacks", {}).get(callback.state_key, {}).pop("dirpath", None)
-
-
-def _numbers_in(group: dict[str, Any]) -> dict[str, Any]:
-    def plain(value: Any) -> Any:
-        if isinstance(value, tuple | list):
-            return tuple(map(plain, value)) if all(isinstance(item, Real) for item in value) else None
-        return float(value) if isinstance(value, Real) and not isinstance(value, bool) else None
-
-    return {name: plain(value) for name, value in group.items() if plain(value) is not None}
-
-
-def _apply_mutations(trainer: Trainer, donors: list[Any], own: list[Any]) -> None:
-    """The checkpoint is another trial's, as under PBT, and has just overwritten this trial's new settings.
-
-    Whatever the model set differently from the donor's is put back. A learning rate keeps its place in its schedule.
-    """
-    for optimizer, old_groups, new_groups in zip(trainer.optimizers, donors, own, strict=False):
-        schedulers = [
-            config.scheduler for config in trainer.lr_scheduler_configs if config.scheduler.optimizer is optimizer
-        ]
-        for index, (group, old, new) in enumerate(zip(optimizer.param_groups, old_groups, new_groups, strict=False)):
-            changed = {name: value for name, value in new.items() if old.get(name) != value}
-            base = "initial_lr" if "initial_lr" in new else "lr"
-            if base in changed and old.get(base):
-                changed["lr"] = new[base] * (group["lr"] / old[base])
-            group.update(changed)
-            for scheduler in optimizers.with_inner(schedulers):
-                if base in changed and hasattr(scheduler, "base_lrs"):
-                    scheduler.base_lrs[index] = new[base]

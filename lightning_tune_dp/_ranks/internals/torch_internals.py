@@ -264,6 +264,12 @@ def inner_schedulers(scheduler: Any) -> list[Any]:
     return list(getattr(scheduler, "_schedulers", ()))
 
 
+def note_last_rates(scheduler: Any) -> None:
+    """For `get_last_lr`, after the optimizer's rates were set by hand."""
+    if hasattr(scheduler, "_last_lr"):
+        scheduler._last_lr = [group["lr"] for group in scheduler.optimizer.param_groups]
+
+
 def scripted_attributes(module: Any) -> dict[str, Any]:
     """TorchScript keeps them in C++."""
     kind = getattr(module, "_concrete_type", None)

@@ -1,0 +1,135 @@
+"""A checkpoint of another trial, as under PBT, overwrites the optimizers' and schedulers' settings with the donor's.
+
+Whatever this trial's model has set differently from the donor's is put back. All else goes on from the donor.
+"""
+
+import copy
+import math
+import warnings
+from collections import Counter
+from contextlib import suppress
+from fractions import Fraction
+from numbers import Integral, Real
+from typing import Any
+
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+from lightning_tune_dp._lightning.internals.namespaces import Trainer
+from lightning_tune_dp._lightning.resume.optimizers import with_inner
+from lightning_tune_dp._ranks.internals import torch_internals
+
+Settings = dict[str, Any]
+"""Fields of a checkpoint's record."""
+
+
+def settings_of(trainer: Trainer) -> Settings:
+    """While the optimizers are as the model made them."""
+    return {
+        "optimizer_settings": [list(map(_settings_in, each.param_groups)) for each in trainer.optimizers],
+        "scheduler_settings": [_plain(config.scheduler.state_dict()) for config in trainer.lr_scheduler_configs],
+    }
+
+
+def length_of(trainer: Trainer) -> Settings:
+    """Once the fit has its loader. With `max_steps`, a schedule's length does not follow from the batch size."""
+    steps = trainer.num_training_batches / trainer.accumulate_grad_batches
+    return {"steps_in_an_epoch": math.ceil(steps) if steps < math.inf and trainer.max_steps == -1 else None}
+
+
+def apply(trainer: Trainer, donors: Settings, own: Settings) -> None:
+    for optimizer, old, new in zip(
+        trainer.optimizers, donors["optimizer_settings"], own["optimizer_settings"], strict=False
+    ):
+        _put_back_in_groups(optimizer, old, new)
+    configs = trainer.lr_scheduler_configs
+    schedules = donors.get("scheduler_settings") or [None] * len(configs)  # formats 1 and 2 have none
+    steps, donors_steps = own["steps_in_an_epoch"], donors.get("steps_in_an_epoch")
+    stretch = Fraction(steps, donors_steps) if steps and donors_steps else 1
+    for config, old, new in zip(configs, schedules, own["scheduler_settings"], strict=False):
+        scheduler = config.scheduler
+        _merge(scheduler, _without_rates(new) if old is None else old, new)
+        for each in with_inner([scheduler]) if config.interval == "step" else ():
+            if getattr(each, "last_epoch", 0) > 0:  # with another batch size, as far through the epochs as the donor
+                each.last_epoch = int(each.last_epoch * stretch)
+        if sum(each.scheduler.optimizer is scheduler.optimizer for each in configs) == 1:
+            _compute_rates_anew(scheduler)
+        torch_internals.note_last_rates(scheduler)
+
+
+def _plain(value: Any) -> Any:
+    """What loads with `weights_only`, and None for the rest."""
+    if isinstance(value, LRScheduler):  # one that another wraps
+        return _plain(value.state_dict())
+    if isinstance(value, dict):
+        return {_plain(key): _plain(each) for key, each in value.items()}
+    if isinstance(value, tuple | list):
+        return (tuple if isinstance(value, tuple) else list)(map(_plain, value))
+    if type(value) in (bool, str):
+        return value
+    return int(value) if isinstance(value, Integral) else float(value) if isinstance(value, Real) else None
+
+
+def _settings_in(group: dict[str, Any]) -> dict[str, Any]:
+    """Numbers, pairs of them and flags."""
+    plain = {name: _plain(value) for name, value in group.items() if name != "params"}
+    plain = {name: tuple(value) if type(value) is list else value for name, value in plain.items()}
+    return {
+        name: value
+        for name, value in plain.items()
+        if all(isinstance(each, Real) for each in (value if type(value) is tuple else (value,)))
+    }
+
+
+def _put_back_in_groups(optimizer: Optimizer, donors: list[Settings], own: list[Settings]) -> None:
+    """A learning rate keeps its place in its schedule."""
+    for group, old, new in zip(optimizer.param_groups, donors, own, strict=False):
+        changed = {name: value for name, value in new.items() if old.get(name) != value}
+        base = "initial_lr" if "initial_lr" in new else "lr"
+        if base in changed and old.get(base):
+            changed["lr"] = new[base] * (group["lr"] / old[base])
+        if any(value is True and group.get(name) is False for name, value in changed.items()):
+            for parameter in group["params"]:  # a flag such as `amsgrad` needs state that the donor has not kept
+                optimizer.state.pop(parameter, None)
+        group.update(changed)
+
+
+def _without_rates(settings: Any) -> Any:
+    """Stands in for a donor of which only the optimizers' settings are known."""
+    if isinstance(settings, dict):
+        return {key: None if key == "base_lrs" else _without_rates(each) for key, each in settings.items()}
+    return list(map(_without_rates, settings)) if isinstance(settings, list) else settings
+
+
+def _merge(now: Any, old: Any, new: Any) -> Any:
+    """`now` with whatever `new` has in the place of `old`."""
+    if old == new:
+        return now
+    if hasattr(now, "load_state_dict"):
+        now.load_state_dict(_merge(now.state_dict(), old, new))
+        return now
+    if isinstance(now, Counter):  # milestones
+        return Counter(new)
+    if all(isinstance(each, dict) for each in (now, old, new)):
+        return now | {key: _merge(now.get(key), old.get(key), new[key]) for key in new}
+    if all(isinstance(each, list) for each in (now, old, new)) and len(old) == len(new) <= len(now):
+        return [*map(_merge, now, old, new), *now[len(new) :]]
+    return new
+
+
+def _compute_rates_anew(scheduler: Any) -> None:
+    """If they follow from its place alone, not from earlier rates. The donor's would hold until its next step."""
+    groups = scheduler.optimizer.param_groups
+    rates = [group["lr"] for group in groups]
+
+    def following(before: list[float]) -> list[float]:
+        for group, rate in zip(groups, before, strict=True):
+            group["lr"] = rate
+        return list(copy.copy(scheduler).get_lr())
+
+    with warnings.catch_warnings(), suppress(AttributeError, NotImplementedError, TypeError):  # it has no such `get_lr`
+        warnings.simplefilter("ignore")  # that it is called outside a step
+        if (computed := following(rates)) == following([rate + 1 for rate in rates]) and len(computed) == len(groups):
+            rates = computed
+    for group, rate in zip(groups, rates, strict=True):
+        group["lr"] = rate

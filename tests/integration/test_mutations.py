@@ -1,0 +1,112 @@
+"""A trial that goes on from a donor's checkpoint, as under PBT, trains with its own settings."""
+
+from functools import partial
+
+import lightning.pytorch as pl
+import pytest
+import torch
+from torch.optim import lr_scheduler
+
+from lightning_tune_dp import TuneReportCallback
+from tests.integration.test_snapshots import attempt
+from tests.models import Regression, build, loader, trainer_for
+
+pytestmark = [pytest.mark.broad, pytest.mark.usefixtures("cluster")]
+
+
+class Scheduled(Regression):
+    make_optimizer, make_scheduler, interval = partial(torch.optim.SGD, lr=0.01), None, "epoch"
+
+    def configure_optimizers(self):
+        optimizer, self.rates = self.make_optimizer(self.parameters()), []
+        schedules = (
+            [{"scheduler": self.make_scheduler(optimizer), "interval": self.interval}] if self.make_scheduler else []
+        )
+        return [optimizer], schedules
+
+    def on_train_batch_start(self, batch, batch_idx):
+        self.rates.append(self.optimizers().param_groups[0]["lr"])
+        for config in self.trainer.lr_scheduler_configs:
+            assert config.scheduler.get_last_lr()[0] == self.rates[-1]
+
+
+def fit(batch_size=8, ranks=1, **attributes):
+    trainer = trainer_for(pl, ranks, split=True, callbacks=[TuneReportCallback(on="train_epoch_end")], max_epochs=4)
+    vars(model := build(pl, Scheduled)).update(attributes)
+    trainer.fit(model, loader(16, batch_size))
+    return model
+
+
+def after_the_exploit(donor, taker):
+    """The taker's model. The donor has trained for one epoch."""
+    _, _, checkpoint = attempt(partial(fit, **donor), None, pauses=True)
+    return attempt(partial(fit, **taker), checkpoint, pauses=False, trial_id="another")[1]
+
+
+class OwnWarmUp(lr_scheduler.LRScheduler):
+    def __init__(self, optimizer, peak):
+        self.peak = peak
+        super().__init__(optimizer)
+
+    def get_lr(self):
+        return [self.peak * (self.last_epoch + 1) / 4]
+
+
+class Wrapping(lr_scheduler.LRScheduler):
+    def __init__(self, optimizer, peak):
+        self.inner = OwnWarmUp(optimizer, peak)
+        super().__init__(optimizer)
+
+    def get_lr(self):
+        self.inner.last_epoch = self.last_epoch
+        return self.inner.get_lr()
+
+
+def in_sequence(optimizer, value):
+    inner = [lr_scheduler.ConstantLR(optimizer, 1.0), lr_scheduler.ExponentialLR(optimizer, value)]
+    return lr_scheduler.SequentialLR(optimizer, inner, [2])
+
+
+SAME_PAST = {
+    "a decay that has not begun": lambda optimizer, value: lr_scheduler.StepLR(optimizer, 2, gamma=value),
+    "milestones": lambda optimizer, value: lr_scheduler.MultiStepLR(optimizer, [2] if value < 0.3 else [3]),
+    "the top of a cycle": lambda optimizer, value: lr_scheduler.CyclicLR(optimizer, 0.01, value, 2),
+    "a function": lambda optimizer, value: lr_scheduler.LambdaLR(optimizer, lambda epoch: value**epoch),
+    "the user's scheduler": OwnWarmUp,
+    "a scheduler in the user's": Wrapping,
+    "a scheduler in a sequence": in_sequence,
+}
+"""The rate at a place does not depend on what the setting was before."""
+
+
+@pytest.mark.parametrize("name", SAME_PAST)
+def test_a_schedulers_mutated_setting_gives_the_rates_of_the_new_config(name):
+    donor, taker = ({"make_scheduler": lambda each, v=value: SAME_PAST[name](each, v)} for value in (0.2, 0.4))
+    assert fit(**donor).rates[2:] != pytest.approx(wanted := fit(**taker).rates[2:])
+    assert after_the_exploit(donor, taker).rates[-6:] == pytest.approx(wanted)
+
+
+def test_a_mutated_decay_goes_on_from_the_donors_rate_on_every_rank():
+    donor, taker = ({"make_scheduler": partial(lr_scheduler.ExponentialLR, gamma=each)} for each in (0.5, 0.1))
+    assert after_the_exploit(donor, taker | {"ranks": 2}).rates[-6::2] == pytest.approx([5e-3, 5e-4, 5e-5])
+
+
+@pytest.mark.parametrize("batch_size", [4, 16])
+def test_with_another_batch_size_a_cycle_is_as_far_along_as_the_donors(batch_size):
+    def config(size):
+        cycle = partial(lr_scheduler.OneCycleLR, max_lr=0.1, total_steps=4 * 16 // size)
+        return {"batch_size": size, "make_scheduler": cycle, "interval": "step"}
+
+    steps = 3 * 16 // batch_size
+    model = after_the_exploit(config(8), config(batch_size))
+    assert model.rates[-steps:] == pytest.approx(fit(**config(batch_size)).rates[-steps:])
+    assert model.global_step == 2 + steps
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "flag"),
+    [(partial(torch.optim.SGD, lr=0.01, momentum=0.9), "nesterov"), (torch.optim.Adam, "amsgrad")],
+)
+def test_an_optimizers_mutated_flag_wins(optimizer, flag):
+    model = after_the_exploit({"make_optimizer": optimizer}, {"make_optimizer": partial(optimizer, **{flag: True})})
+    assert model.trainer.optimizers[0].param_groups[0][flag] is True
