@@ -1,6 +1,5 @@
 """`TuneDDPStrategy`: what Lightning calls. The work is done by the parts of the `RankRun` that it holds in a call."""
 
-import copy
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
@@ -9,32 +8,29 @@ from typing import Any, Literal
 
 import pytorch_lightning
 import torch
-from lightning.pytorch.strategies import DDPStrategy
 from typing_extensions import override
 
 from lightning_tune_dp._lightning.data.batches import size_of
 from lightning_tune_dp._lightning.data.piece_size import PieceSize
 from lightning_tune_dp._lightning.internals import folders
-from lightning_tune_dp._lightning.internals.construction import BINDING_METHOD, Construction, StrategyHooks
+from lightning_tune_dp._lightning.internals.construction import BINDING_METHOD
 from lightning_tune_dp._lightning.internals.namespaces import Trainer, namespace_of
 from lightning_tune_dp._lightning.step.loss_weight import LossWeight
 from lightning_tune_dp._lightning.step.own_data.step import OwnStep
 from lightning_tune_dp._lightning.step.parts import Parts
 from lightning_tune_dp._lightning.step.rank_run import RankRun
 from lightning_tune_dp._lightning.step.training_step import TrainingStep
-from lightning_tune_dp._lightning.strategies import arguments, binding
+from lightning_tune_dp._lightning.strategies import binding
 from lightning_tune_dp._lightning.strategies.launcher import Launcher
+from lightning_tune_dp._lightning.strategies.reusable import Reusable
 from lightning_tune_dp._ranks import call
 from lightning_tune_dp._ranks.transport.group import DEFAULT_TIMEOUT, connect
 from lightning_tune_dp._ranks.transport.hiding import group_in_sight
 from lightning_tune_dp._tune import reporting
-from lightning_tune_dp._tune.trial import check_format
 from lightning_tune_dp._upstream import Seam, moved, replaced
 
-_STORED_FORMAT = 1
 
-
-class TuneDDPStrategy(StrategyHooks, DDPStrategy):
+class TuneDDPStrategy(Reusable):
     """DDP whose ranks are the devices of a Tune trial, and whose results are those of one device.
 
     The calling process is rank 0, so the script runs once and afterwards holds the fitted model. Outside a trial the
@@ -71,10 +67,10 @@ class TuneDDPStrategy(StrategyHooks, DDPStrategy):
     shards = False
     batches_in_a_step = 1
     """For a script that was written for so many devices, and runs on another number."""
-    micro_batch_size: int | Literal["auto"] | None = None  # here too, since the Trainers of format 1 lack them
-    loss_weight: LossWeight | None = None
     has_imposed_pieces = False
     _found_sizes: dict[str, int] = {}  # noqa: RUF012
+    _run: RankRun | None = None
+    _announced = False
 
     def __init__(
         self,
@@ -84,69 +80,11 @@ class TuneDDPStrategy(StrategyHooks, DDPStrategy):
         loss_weight: LossWeight | None = None,
         **ddp_arguments: Any,
     ) -> None:
-        self._arguments = {"split_batches": split_batches, **ddp_arguments}
-        arguments.check_ddp(self._arguments)
-        ddp_arguments.pop("find_unused_parameters", None)  # they are always found
-        super().__init__(**ddp_arguments)
-        self.split_batches: Any = split_batches
-        self.micro_batch_size, self.loss_weight = micro_batch_size, loss_weight
-        self.cluster_environment = binding.RankEnvironment()
-        self._bound_to: tuple[type, str] | None = None
-        """In a Trainer's copy: the class of the user's instance, and the Trainer's package."""
-        self._run: RankRun | None = None
-        self._announced = False
-        self._own_attributes = {*vars(self), "_own_attributes"}
-
-    def __repr__(self) -> str:
-        return f"{type(self).__name__}({', '.join(f'{name}={value!r}' for name, value in self._arguments.items())})"
-
-    # One instance, many Trainers
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name == "accelerator" and Construction.is_at(caller := sys._getframe(1)):
-            self._bind(Construction(caller))
-            return
-        if name in arguments.OF_BOTH:
-            arguments.check_ddp(given := self._arguments | {name: value})
-            self._arguments = {key: each for key, each in given.items() if key != name or each is not None}
-            vars(self)[name] = value
-            vars(self)["split_batches"] = given.get("split_batches") is not False or self.micro_batch_size is not None
-            return
-        if name != "_bound_to" and "_own_attributes" in vars(self) and self._bound_to is None:
-            vars(self)["_own_attributes"] = self._own_attributes - {name}  # so that each Trainer's copy gets it too
-        super().__setattr__(name, value)
-
-    def _bind(self, construction: Construction) -> None:
-        layout = binding.choose_layout(construction)
-        bound_to = (self._bound_to[0] if self._bound_to else type(self), construction.namespace.__name__)
-        strategy = binding.blank(*bound_to)
-        strategy.__setstate__(self._as_made())
-        strategy._bound_to = bound_to
-        strategy.cluster_environment.set_world_size(layout.world_size)
-        construction.go_on_with(strategy, binding.devices_of(layout.nodes[0]), len(layout.nodes))
-
-    def _as_made(self) -> dict[str, Any]:
-        added = {name: value for name, value in vars(self).items() if name not in self._own_attributes}
-        return {"format": _STORED_FORMAT, "arguments": dict(self._arguments), "attributes": added}
+        super().__init__(split_batches, micro_batch_size, loss_weight, **ddp_arguments)
 
     @override
     def __getstate__(self) -> dict[str, Any]:
-        return self._as_made() if self._bound_to is None else super().__getstate__() | {"_run": None}
-
-    @override
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        if "_bound_to" in state:
-            super().__setstate__(state)
-        else:
-            check_format(state["format"], _STORED_FORMAT, "This saved strategy")
-            TuneDDPStrategy.__init__(self, **copy.copy(state["arguments"]))
-            vars(self).update(state["attributes"])
-            self._own_attributes -= state["attributes"].keys()
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        if self._bound_to is None:
-            return super().__reduce_ex__(protocol)
-        return binding.blank, self._bound_to, self.__getstate__()
+        return {name: value for name, value in super().__getstate__().items() if name != "_run"}
 
     # A call
 
