@@ -13,12 +13,20 @@ from types import ModuleType
 @contextmanager
 def quickly() -> Iterator[None]:
     """Imports make a million objects that live for ever. Walking them again and again takes a fifth of the time."""
+    with without_collecting():
+        try:
+            yield
+        finally:
+            _freeze()
+
+
+@contextmanager
+def without_collecting() -> Iterator[None]:
     was_enabled = gc.isenabled()
     gc.disable()
     try:
         yield
     finally:
-        _freeze()
         if was_enabled:
             gc.enable()
 

@@ -19,6 +19,7 @@ import numpy as np
 import torch
 from torch.utils.hooks import RemovableHandle
 
+from lightning_tune_dp._ranks.process.importing import without_collecting
 from lightning_tune_dp._ranks.transport import (
     gradient_hooks,
     mapped_files,
@@ -54,6 +55,7 @@ class _Pickler(pickling.Pickler):
         self._better, self._files = better, mapped_files.MappedFiles() if same_machine else None
         super().__init__(self.body, buffer_callback=partial(_stays_in_the_pickle, self.large))
 
+    @without_collecting()  # with a list of samples, a third of the time
     def of(self, contents: Mapping[str, Any]) -> "_Pickler":
         """The lists fill while `contents` is pickled."""
         self.dump((contents, self.variables, self.parts, self.classes_by_value, RemovableHandle.next_id))
@@ -185,7 +187,8 @@ def _receive_files(channel: Channel, connection: Connection, device: torch.devic
         connection.send_object(descriptions)
         channel.barrier(_MAPPING)  # the others can map a file only while it is open
     body, *buffers = (memoryview(files[which])[start : start + size] for which, start, size in extents)
-    return pickling.loads(body, pickling.Receiver(device), buffers)
+    with without_collecting():
+        return pickling.loads(body, pickling.Receiver(device), buffers)
 
 
 def _digests_of(parts: Sequence[module_globals.Part], *, same_machine: bool) -> list[bytes]:
