@@ -50,6 +50,21 @@ class _Container:
             self.copy += added
 
 
+class _Class:
+    """Reading one sorts its entries by their names, which takes far longer than comparing them all."""
+
+    def __init__(self, node: Node) -> None:
+        self.node, self._values = node, list[Any]()
+
+    def is_as_it_was(self) -> bool:
+        now = vars(self.node.obj).values()
+        return len(now) == len(self._values) and _begin_alike(now, self._values)
+
+    def catch_up(self) -> None:
+        if not self.is_as_it_was():
+            self.node.content, self._values = self.node.read(), list(vars(self.node.obj).values())
+
+
 class Glance:
     def __init__(self, watch: Watch, others: Iterable[Node] = ()) -> None:
         """`others` are dicts that the watch leaves out."""
@@ -64,6 +79,7 @@ class Glance:
         self._dicts = [node.obj for node in self._tables]
         self._containers = [_Container(node) for node, is_a_table in tables.items() if not is_a_table]
         self._holders = [node for node in nodes if _has_slots(node)]
+        self._classes = [_Class(node) for node in nodes if node.kind is Kind.CLASS]
         arrays = [node for node in nodes if node.kind is Kind.ARRAY and copies.has_state(node)]
         arrays = [
             node for node in arrays if not any(torch_internals.is_batch_norm(each.obj) for each in node.lineage())
@@ -95,6 +111,8 @@ class Glance:
             container.catch_up()
         for node in self._holders:
             node.content = node.read()
+        for each in self._classes:
+            each.catch_up()
         self._writes = {log: len(log.writes) for log in self._watch.logs}
         self._versions = [version_of(node.obj) for node in self._tensors]
         for node in self._small:
@@ -139,7 +157,7 @@ class Glance:
             for node, before in zip(self._tables, self._copies, strict=True):
                 if not (len(before) == len(node.obj) and _begin_alike(dict.values(node.obj), before.values())):
                     found += record.changes_in(node, Node(before, node.parent, node.key).read(), node.read())
-        for node in self._holders:
+        for node in [*self._holders, *(each.node for each in self._classes if not each.is_as_it_was())]:
             found += record.changes_in(node, node.content, node.read())
         found += [
             record.Change(each.node, record.WHOLE, each.copy, each.obj)
@@ -172,7 +190,7 @@ def _is_a_table(node: Node) -> bool:
 def _has_slots(node: Node) -> bool:
     if node.kind is Kind.OBJECT:
         return bool(kinds.slots_of(type(node.obj)))
-    return node.kind is Kind.CLASS or (node.kind is Kind.CELL and node.key != "__class__")
+    return node.kind is Kind.CELL and node.key != "__class__"
 
 
 def _mark_of(node: Node) -> object:
