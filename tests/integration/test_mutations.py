@@ -1,10 +1,13 @@
 """A trial that goes on from a donor's checkpoint, as under PBT, trains with its own settings."""
 
+from argparse import Namespace
 from functools import partial
 
 import lightning.pytorch as pl
+import numpy as np
 import pytest
 import torch
+from omegaconf import OmegaConf
 from torch.optim import lr_scheduler
 
 from lightning_tune_dp import TuneReportCallback
@@ -62,6 +65,45 @@ class Wrapping(lr_scheduler.LRScheduler):
         return self.inner.get_lr()
 
 
+class FromATable(lr_scheduler.LRScheduler):
+    def __init__(self, optimizer, table):
+        self.table = table
+        super().__init__(optimizer)
+
+    def get_lr(self):
+        return [float(self.table[self.last_epoch])]
+
+
+class Clock:
+    def __init__(self, peak):
+        self.peak, self.ticks, self.scheduler = peak, -1, None
+
+
+class Configured(lr_scheduler.LRScheduler):
+    """It keeps its setting, and its place too, on another object."""
+
+    def __init__(self, optimizer, holder):
+        self.holder = holder
+        if isinstance(holder, Clock):
+            holder.scheduler = self
+        super().__init__(optimizer)
+
+    def step(self):
+        self.holder.ticks += 1
+        super().step()
+
+    def get_lr(self):
+        return [self.holder.peak * (self.holder.ticks + 1) / 4]
+
+
+class WithAConfig(OwnWarmUp):
+    def __init__(self, optimizer, config):
+        self.config = config
+        lr_scheduler.LRScheduler.__init__(self, optimizer)
+
+    peak = property(lambda self: self.config.peak)
+
+
 def in_sequence(optimizer, value):
     inner = [lr_scheduler.ConstantLR(optimizer, 1.0), lr_scheduler.ExponentialLR(optimizer, value)]
     return lr_scheduler.SequentialLR(optimizer, inner, [2])
@@ -74,6 +116,11 @@ SAME_PAST = {
     "a function": lambda optimizer, value: lr_scheduler.LambdaLR(optimizer, lambda epoch: value**epoch),
     "the user's scheduler": OwnWarmUp,
     "a scheduler in the user's": Wrapping,
+    "an array": lambda optimizer, value: FromATable(optimizer, np.linspace(0.01, value, 5)),
+    "a tensor": lambda optimizer, value: FromATable(optimizer, torch.linspace(0.01, value, 5)),
+    "the script's arguments": lambda optimizer, value: Configured(optimizer, Namespace(peak=value, ticks=-1)),
+    "an object of the user's": lambda optimizer, value: Configured(optimizer, Clock(value)),
+    "a config": lambda optimizer, value: WithAConfig(optimizer, OmegaConf.create({"peak": value})),
     "a scheduler in a sequence": in_sequence,
 }
 """The rate at a place does not depend on what the setting was before."""
@@ -110,3 +157,8 @@ def test_with_another_batch_size_a_cycle_is_as_far_along_as_the_donors(batch_siz
 def test_an_optimizers_mutated_flag_wins(optimizer, flag):
     model = after_the_exploit({"make_optimizer": optimizer}, {"make_optimizer": partial(optimizer, **{flag: True})})
     assert model.trainer.optimizers[0].param_groups[0][flag] is True
+
+
+def test_a_mutated_rate_that_is_a_tensor_wins():
+    donor, taker = ({"make_optimizer": partial(torch.optim.Adam, lr=torch.tensor(each))} for each in (0.25, 0.5))
+    assert after_the_exploit(donor, taker).rates[-1] == 0.5

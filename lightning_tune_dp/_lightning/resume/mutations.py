@@ -6,18 +6,25 @@ Whatever this trial's model has set differently from the donor's is put back. Al
 import copy
 import math
 import warnings
+from argparse import Namespace
 from collections import Counter
+from collections.abc import Collection, Set
 from contextlib import suppress
 from fractions import Fraction
 from numbers import Integral, Real
+from types import SimpleNamespace
 from typing import Any
 
+import numpy as np
+import torch
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from lightning_tune_dp._lightning.effects import kinds
 from lightning_tune_dp._lightning.internals.namespaces import Trainer
 from lightning_tune_dp._lightning.resume.optimizers import with_inner
 from lightning_tune_dp._ranks.internals import torch_internals
+from lightning_tune_dp._ranks.transport.digests import digest
 
 Settings = dict[str, Any]
 """Fields of a checkpoint's record."""
@@ -27,8 +34,13 @@ def settings_of(trainer: Trainer) -> Settings:
     """While the optimizers are as the model made them."""
     return {
         "optimizer_settings": [list(map(_settings_in, each.param_groups)) for each in trainer.optimizers],
-        "scheduler_settings": [_plain(config.scheduler.state_dict()) for config in trainer.lr_scheduler_configs],
+        "scheduler_settings": _plain(schedules_of(trainer)),
     }
+
+
+def schedules_of(trainer: Trainer) -> list[Any]:
+    """Loading a checkpoint gives the schedulers other objects, and leaves these as they are."""
+    return [config.scheduler.state_dict() for config in trainer.lr_scheduler_configs]
 
 
 def length_of(trainer: Trainer) -> Settings:
@@ -37,7 +49,7 @@ def length_of(trainer: Trainer) -> Settings:
     return {"steps_in_an_epoch": math.ceil(steps) if steps < math.inf and trainer.max_steps == -1 else None}
 
 
-def apply(trainer: Trainer, donors: Settings, own: Settings) -> None:
+def apply(trainer: Trainer, donors: Settings, own: Settings, own_schedules: list[Any]) -> None:
     for optimizer, old, new in zip(
         trainer.optimizers, donors["optimizer_settings"], own["optimizer_settings"], strict=False
     ):
@@ -46,9 +58,9 @@ def apply(trainer: Trainer, donors: Settings, own: Settings) -> None:
     schedules = donors.get("scheduler_settings") or [None] * len(configs)  # formats 1 and 2 have none
     steps, donors_steps = own["steps_in_an_epoch"], donors.get("steps_in_an_epoch")
     stretch = Fraction(steps, donors_steps) if steps and donors_steps else 1
-    for config, old, new in zip(configs, schedules, own["scheduler_settings"], strict=False):
+    for config, old, new in zip(configs, schedules, own_schedules, strict=False):
         scheduler = config.scheduler
-        _merge(scheduler, _without_rates(new) if old is None else old, new)
+        _merge(scheduler, _without_rates(_plain(new)) if old is None else old, new)
         for each in with_inner([scheduler]) if config.interval == "step" else ():
             if getattr(each, "last_epoch", 0) > 0:  # with another batch size, as far through the epochs as the donor
                 each.last_epoch = int(each.last_epoch * stretch)
@@ -57,17 +69,34 @@ def apply(trainer: Trainer, donors: Settings, own: Settings) -> None:
         torch_internals.note_last_rates(scheduler)
 
 
-def _plain(value: Any) -> Any:
-    """What loads with `weights_only`, and None for the rest."""
-    if isinstance(value, LRScheduler):  # one that another wraps
-        return _plain(value.state_dict())
-    if isinstance(value, dict):
-        return {_plain(key): _plain(each) for key, each in value.items()}
+def _plain(value: Any, above: tuple[int, ...] = ()) -> Any:
+    """What loads with `weights_only`, and None for what is no setting."""
+    if id(value) in above:
+        return None
+    above = (*above, id(value))
+    if (entries := _entries_of(value)) is not None:
+        return {_plain(key): _plain(each, above) for key, each in entries.items() if _is_a_key(key)}
     if isinstance(value, tuple | list):
-        return (tuple if isinstance(value, tuple) else list)(map(_plain, value))
+        return (tuple if isinstance(value, tuple) else list)(_plain(each, above) for each in value)
+    if isinstance(value, np.ndarray | torch.Tensor):
+        return digest(value).hex() if value.ndim else _plain(value.item())
     if type(value) in (bool, str):
         return value
+    if isinstance(value, Collection):  # such as an OmegaConf config
+        return digest(repr(sorted(value, key=repr) if isinstance(value, Set) else value)).hex()
     return int(value) if isinstance(value, Integral) else float(value) if isinstance(value, Real) else None
+
+
+def _entries_of(value: Any) -> dict[Any, Any] | None:
+    """Also of a scheduler that another wraps, and of an object such as the script's arguments."""
+    if isinstance(value, dict | LRScheduler):
+        return value if isinstance(value, dict) else value.state_dict()
+    is_the_users = kinds.can_hold_state(type(value)) and not isinstance(value, torch.nn.Module | Optimizer | Collection)
+    return getattr(value, "__dict__", None) if is_the_users or isinstance(value, Namespace | SimpleNamespace) else None
+
+
+def _is_a_key(key: Any) -> bool:
+    return type(key) is str or isinstance(key, Real)
 
 
 def _settings_in(group: dict[str, Any]) -> dict[str, Any]:
@@ -102,16 +131,17 @@ def _without_rates(settings: Any) -> Any:
 
 
 def _merge(now: Any, old: Any, new: Any) -> Any:
-    """`now` with whatever `new` has in the place of `old`."""
-    if old == new:
+    """`now` with whatever `new` has in the place of `old`, which is plain."""
+    if old == _plain(new):
         return now
-    if hasattr(now, "load_state_dict"):
-        now.load_state_dict(_merge(now.state_dict(), old, new))
-        return now
-    if isinstance(now, Counter):  # milestones
-        return Counter(new)
-    if all(isinstance(each, dict) for each in (now, old, new)):
-        return now | {key: _merge(now.get(key), old.get(key), new[key]) for key in new}
+    if isinstance(old, dict) and not isinstance(now, Counter) and (own := _entries_of(new)) is not None:
+        has_a_state = isinstance(now, LRScheduler) or (isinstance(new, dict) and hasattr(now, "load_state_dict"))
+        entries = now.state_dict() if has_a_state else _entries_of(now)
+        if entries is not None:
+            entries |= {key: _merge(entries.get(key), old.get(key), own[key]) for key in filter(_is_a_key, own)}
+            if has_a_state:
+                now.load_state_dict(entries)
+            return now
     if all(isinstance(each, list) for each in (now, old, new)) and len(old) == len(new) <= len(now):
         return [*map(_merge, now, old, new), *now[len(new) :]]
     return new

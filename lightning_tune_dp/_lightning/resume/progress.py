@@ -44,6 +44,7 @@ class Progress:
         self._restored: dict[str, Any] | None = None
         self._stored: dict[str, Any] | None = None
         self._late: LateLoading | None = None
+        self._own_schedules: list[Any] = []
         self._until_loaded = ExitStack()
         self._fits = trainer.state.fn == "fit"
         this, place = trial.of_tune(), None
@@ -141,6 +142,7 @@ class Progress:
         if self._reports_to_skip:
             self._start_over()
         if self._restored is not None:
+            self._own_schedules = mutations.schedules_of(trainer)
             self.reports, trainer.should_stop = self._restored["reports"], self._restored["should_stop"]
             trainer.callback_metrics.update(self._restored["metrics"])
             trainer.logged_metrics.update(self._restored.get("logged_metrics", {}))
@@ -155,8 +157,9 @@ class Progress:
         settings |= mutations.length_of(trainer)
         if record is None:
             return
+        own_schedules, self._own_schedules = self._own_schedules, []
         if not self._is_own(record):
-            mutations.apply(trainer, record, settings)
+            mutations.apply(trainer, record, settings, own_schedules)
         if record.get("snapshot"):
             return
         if not record["epoch_ended"]:
@@ -172,10 +175,8 @@ class Progress:
         if self._snapshots is not None:
             self._snapshots.take_changes(epoch_ended=epoch_ended)
             _last_changes[trainer] = self._snapshots.moments.stored
-        (fit, settings), changes = (
-            _last_fit.get(trainer, (None, {"optimizer_settings": []})),
-            _last_changes.get(trainer),
-        )
+        fit, settings = _last_fit.get(trainer, (None, {"optimizer_settings": []}))
+        changes = _last_changes.get(trainer)
         self._record_being_saved = {
             "format": FORMAT,
             "snapshot": snapshot,
