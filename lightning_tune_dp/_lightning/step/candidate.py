@@ -17,6 +17,7 @@ from lightning_tune_dp._lightning.step.held import Held
 from lightning_tune_dp._lightning.step.parts import Parts
 from lightning_tune_dp._lightning.step.rehearsal import calm, graph, trees
 from lightning_tune_dp._lightning.step.rehearsal.leaving_no_trace import Inconclusive
+from lightning_tune_dp._upstream import replaced
 
 LOSS, SAMPLES, WEIGHT = ("loss",), ("samples",), ("weight",)
 
@@ -64,7 +65,7 @@ class Candidate:
         if task.shows_shapes:
             values["shapes"] = {str(path): list(each.shape) for path, each in trees.tensors(piece.batch).items()}
         divisors: list[Any] = []
-        with self._held.holding(divisors, passes_on=passes_on) as calls, self._without_stopping():
+        with self._held.holding(divisors, passes_on=passes_on) as calls, self._without_stopping(), self._shards_kept():
             batch = transfer.run(self._parts.trainer, piece.batch, task.loader)
             values["size"] = size_of(batch) or 1
             with nullcontext() if self.is_training else calm.Divisors(divisors):
@@ -91,6 +92,14 @@ class Candidate:
             after, trainer.should_stop = trainer.should_stop, before
         if bool(after) != bool(before):
             raise Inconclusive("it sets `trainer.should_stop`")
+
+    @contextmanager
+    def _shards_kept(self) -> Iterator[None]:
+        """No copy of them is at hand to undo a change from."""
+        with replaced(self._parts, "writes_held_back", names := list[str]()):
+            yield
+        if names:
+            raise Inconclusive(f"it changes `{names[0]}`")
 
     def take_effect(self, joined: dict[str, Any]) -> None:
         if self.reach.stage != "predict":

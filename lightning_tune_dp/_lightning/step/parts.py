@@ -60,6 +60,8 @@ class Parts:
         self.has_gathered_in_a_step: bool | None = None
         """None until a step has run on this rank's own samples."""
         self.piece_that_failed: int | None = None
+        self.writes_held_back: list[str] | None = None
+        """While a step runs on a part of its batch: the sharded weights that it has tried to change."""
         self.no_way_out = ""
         """Why an out-of-memory error has not led to smaller pieces."""
         self.loop = TrainingLoop(trainer)

@@ -25,6 +25,7 @@ from lightning_tune_dp._lightning.step.loss_weight import LossWeight
 from lightning_tune_dp._lightning.step.rank_run import RankRun
 from lightning_tune_dp._lightning.strategies import arguments, partial_results, sharding
 from lightning_tune_dp._lightning.strategies.ddp import TuneDDPStrategy
+from lightning_tune_dp._lightning.strategies.sharded_writes import Writes
 from lightning_tune_dp._ranks import call
 from lightning_tune_dp._ranks.transport import group
 from lightning_tune_dp._upstream import replaced
@@ -67,6 +68,8 @@ class TuneFSDPStrategy(TuneDDPStrategy):
     __module__ = "lightning_tune_dp"  # saved models hold this name
     strategy_name = "tune_fsdp"
     shards = True
+    _writes: Any = None
+    """During a call on several ranks."""
 
     def __init__(
         self,
@@ -121,7 +124,8 @@ class TuneFSDPStrategy(TuneDDPStrategy):
             )
         super().setup(trainer)
         if run := self._shared:
-            partial_results.attach(run.parts, run.changes)
+            run.changes.enter_context(replaced(self, "_writes", Writes(run.parts)))
+            partial_results.attach(run.parts, self._writes, run.changes)
         for optimizer in self.optimizers if self._offloads else ():  # Lightning has moved their state to the card
             for parameter, state in optimizer.state.items():
                 state.update(move_data_to_device(dict(state), parameter.device))
@@ -141,7 +145,7 @@ class TuneFSDPStrategy(TuneDDPStrategy):
         def outside() -> Any:
             stack.close()
             loss = closure()
-            stack.enter_context(partial_results.completed(run.call.channel, knows_of_shards=True))
+            stack.enter_context(partial_results.completed(run.call.channel, self._writes, knows_of_shards=True))
             return loss
 
         with ExitStack() as stack:
@@ -213,7 +217,14 @@ class TuneFSDPStrategy(TuneDDPStrategy):
             present = run.call.channel.gather_present(None, _FORWARD)
             if len(present) < self.world_size:
                 run.call.channel.gather_present((name, args) if self.global_rank == min(present) else None, _SPARE)
-        return getattr(super(), name)(*args)
+        return self._step_and_reshard(name, *args)
+
+    def _step_and_reshard(self, name: str, *args: Any) -> Any:
+        """With no backward pass, the weights of no unit would stay whole copies, and hooks would write to those."""
+        output = getattr(super(), name)(*args)
+        if self.lightning_module is not None and (name != "training_step" or output is None):
+            sharding.reshard(self.lightning_module)
+        return output
 
     def _stand_in(self, collective: str) -> None:
         """This rank has no batch left, but the others need its shards."""
@@ -221,7 +232,11 @@ class TuneFSDPStrategy(TuneDDPStrategy):
             offers: dict[int, Any] = run.call.channel.gather_present(None, _SPARE)
             name, args = next(offer for offer in offers.values() if offer)
             with run.evaluation.standing_in(), in_hook(run.parts.trainer, name):
-                getattr(super(), name)(*args)
+                self._step_and_reshard(name, *args)
+
+    @override
+    def training_step(self, *args: Any) -> Any:
+        return self._step_and_reshard("training_step", *args)
 
     @override
     def validation_step(self, *args: Any) -> Any:

@@ -4,9 +4,8 @@ In a hook that all ranks run, such a result is completed at once. Elsewhere read
 that waited for the others could find them in one of FSDP's collectives.
 """
 
-import inspect
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -16,7 +15,7 @@ from torch.distributed.tensor import DTensor, Replicate
 from lightning_tune_dp._lightning.effects import hooks
 from lightning_tune_dp._lightning.internals.namespaces import namespace_of
 from lightning_tune_dp._lightning.step.parts import Parts
-from lightning_tune_dp._lightning.strategies import sharding
+from lightning_tune_dp._lightning.strategies.sharded_writes import Writes
 from lightning_tune_dp._ranks.failures import errors
 from lightning_tune_dp._ranks.internals import autograd_internals
 from lightning_tune_dp._ranks.transport.channel import Channel
@@ -24,7 +23,6 @@ from lightning_tune_dp._upstream import Seam
 
 _ROUND = "a hook that may read sharded tensors"
 _READS = {"item", "__float__", "__int__", "__index__", "__bool__"}
-_ASSIGNS_DATA = inspect.getattr_static(torch.Tensor, "data").__set__
 _WITH_A_PASS = (*hooks.STEPS, "optimizer_step", "backward")
 _FOR_A_PENALTY = (
     "For a penalty on the weights in the loss, use the optimizer's `weight_decay`, or pass an `auto_wrap_policy` that "
@@ -40,15 +38,15 @@ _MIXED = (
 )
 
 
-def attach(parts: Parts, stack: ExitStack) -> None:
+def attach(parts: Parts, writes: Writes, stack: ExitStack) -> None:
     trainer = parts.trainer
     stack.enter_context(_explaining())
     for owner, name, hook in hooks.of(trainer, (*hooks.after_the_set_up(namespace_of(trainer)), *hooks.STEPS)):
         code = parts.hooks.read_one(owner, hook)
-        context: Callable[[], AbstractContextManager[Any]] = partial(_refused, trainer.lightning_module)
+        context: Callable[[], AbstractContextManager[Any]] = partial(_refused, trainer.lightning_module, writes, name)
         if _is_run_by_all(name) and not code.calls_torch_collective:  # which may add the pieces up by itself
             knows_of_shards = not code.names.isdisjoint({"full_tensor", "to_local"})
-            context = partial(completed, parts.channel, knows_of_shards=knows_of_shards)
+            context = partial(completed, parts.channel, writes, knows_of_shards=knows_of_shards)
         stack.enter_context(Seam(owner, name).wrapped(partial(_run_in, context)))
 
 
@@ -80,18 +78,10 @@ def _is_a_read(function: Any, args: Any) -> bool:
     return bool(args) and _is_partial(args[0]) and getattr(function, "__name__", "") in _READS
 
 
-def _call(function: Any, args: Any, kwargs: Any) -> Any:
-    """`weight.data = value` would leave the shard as it is."""
-    if function == _ASSIGNS_DATA and isinstance(args[0], DTensor):
-        args[0].data.copy_(sharding.sharded_like(args[1], args[0]) if type(args[1]) is not DTensor else args[1])
-        return None
-    return function(*args, **kwargs or {})
-
-
 @contextmanager
-def completed(channel: Channel, *, knows_of_shards: bool) -> Iterator[None]:
+def completed(channel: Channel, writes: Writes, *, knows_of_shards: bool) -> Iterator[None]:
     """The round at its end shows a rank that reads, as under `if is_global_zero`, that the others will not."""
-    with _Completing(channel, knows_of_shards):
+    with _Completing(channel, writes, knows_of_shards):
         yield
     channel.gather_present(False, _ROUND)
 
@@ -99,14 +89,14 @@ def completed(channel: Channel, *, knows_of_shards: bool) -> Iterator[None]:
 class _Completing(torch.overrides.TorchFunctionMode):
     """A single number becomes a plain tensor, except for code that `knows_of_shards` and may call their methods."""
 
-    def __init__(self, channel: Channel, knows_of_shards: bool) -> None:
+    def __init__(self, channel: Channel, writes: Writes, knows_of_shards: bool) -> None:
         super().__init__()
-        self._channel, self._knows_of_shards = channel, knows_of_shards
+        self._channel, self._writes, self._knows_of_shards = channel, writes, knows_of_shards
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if _is_a_read(function, args):  # of what a step has left
             args = self._complete(args)
-        result = _call(function, args, kwargs)
+        result = self._writes.call(function, args, kwargs or {})
         return self._complete(result) if isinstance(result, list | tuple) else self._complete([result])[0]
 
     def _complete(self, values: Any) -> Any:
@@ -123,8 +113,13 @@ class _Completing(torch.overrides.TorchFunctionMode):
 
 
 @contextmanager
-def _refused(model: torch.nn.Module) -> Iterator[None]:
-    with _Refusing(), Seam(model, "log").wrapped(_log):
+def _refused(model: torch.nn.Module, writes: Writes, hook: str) -> Iterator[None]:
+    is_a_step = hook in hooks.STEPS
+    with (
+        _Refusing(writes.call_in_a_step if is_a_step else writes.call),
+        writes.refusing_other_parameters() if is_a_step else nullcontext(),
+        Seam(model, "log").wrapped(_log),
+    ):
         yield
 
 
@@ -135,10 +130,14 @@ def _log(log: Callable[..., None], name: str, value: Any, *args: Any, **options:
 
 
 class _Refusing(torch.overrides.TorchFunctionMode):
+    def __init__(self, call: Callable[[Any, Any, dict[str, Any]], Any]) -> None:
+        super().__init__()
+        self._call = call
+
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if _is_a_read(function, args):
             raise RuntimeError(_ON_SOME_RANKS)
-        return _call(function, args, kwargs)
+        return self._call(function, args, kwargs or {})
 
 
 class RefusingInBackward(autograd_internals.TorchDispatchMode):

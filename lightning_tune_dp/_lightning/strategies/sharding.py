@@ -24,7 +24,9 @@ def shard(model: nn.Module, policy: Policy, options: dict[str, Any]) -> None:
     sizes = [value.numel() for value in model.parameters()]
     # By id, since a reference would keep each parameter whole on the device after it has been sharded.
     owners = Counter(id(value) for _, value in model.named_parameters(remove_duplicate=False))
-    chosen = _as_function(policy, threshold=min(sum(sizes) // 16, _LARGE_UNIT))
+    # Weights of no unit are whole only until a step's first backward pass, and a manual step may have several.
+    is_automatic = getattr(model, "automatic_optimization", True)
+    chosen = _as_function(policy, threshold=min(sum(sizes) // 16, _LARGE_UNIT) if is_automatic else 0)
 
     def visit(module: nn.Module, in_container: bool) -> None:
         if isinstance(module, FSDPModule):
