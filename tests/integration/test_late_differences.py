@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, Dataset, default_collate
 
 from tests.integration.test_hidden_differences import FORMS, training, with_term
 from tests.models import Regression, loader, rows
-from tests.one_device import assert_one_answer, evaluating, fitting, in_pieces
+from tests.one_device import assert_one_answer, evaluating, fitting, in_pieces, run
 from tests.steps import Classifier
 from tests.ways import CALLS, STEP, assert_exact
 
@@ -85,6 +85,84 @@ def test_a_divisor_that_the_graph_does_not_show_in_a_large_batch(name, size):
             return UNDER_A_MASK[name](logits.square().sum(1)[batch[2] != 190])
 
     assert_exact(training(Model, lambda: loader(256, 32), max_epochs=1), CALLS, 2, in_pieces(size))
+
+
+BENDS = {
+    "a size": lambda errors: errors.mean().abs(),
+    "a floor, in Python": lambda errors: functional.relu(errors.mean(0)).sum().item(),
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "ranks", "size"), [("a size", 2, None), ("a size", 1, 3), ("a floor, in Python", 2, 3)]
+)
+def test_a_logged_value_that_is_linear_until_a_mean_changes_its_sign(name, ranks, size):
+    class Model(Regression):
+        def loss(self, batch):
+            errors = self(batch[0]) + 9 - 99 * (batch[2] == 43)[:, None]
+            self.log("bias" if self.training else "val_bias", BENDS[name](errors), on_epoch=True)
+            return super().loss(batch)
+
+    data = [lambda: loader(96, 8)] * 2
+    assert_one_answer(fitting(Model, *data, max_epochs=1), ranks, strategy=in_pieces(size), tolerance=1e-6)
+
+
+@FORMS
+def test_a_divisor_that_is_a_number_in_some_parts_and_a_tensor_in_others(size):
+    class Model(Regression):
+        def loss(self, batch):
+            return (self(batch[0]) - batch[1]).square().sum() / max(1, (batch[2] % 4 > 1).sum())
+
+    assert_one_answer(fitting(Model, lambda: loader(24, 8), lambda: loader(16, 8)), strategy=in_pieces(size))
+
+
+class Limited(torch.nn.Linear):
+    def forward(self, x):
+        self.weight.data = torch.renorm(self.weight.data, 2, 0, 0.25)
+        return super().forward(x)
+
+
+@FORMS
+def test_a_layer_that_limits_its_weights_and_finds_them_within_the_limit_after_a_validation(size):
+    class Model(Regression):
+        def __init__(self):
+            super().__init__()
+            self.net[0] = Limited(4, 8).double()
+
+    program = fitting(Model, lambda: loader(40, 8), lambda: loader(8, 8))
+    torch.testing.assert_close(run(program, 2, in_pieces(size))[0], run(program, None)[0], rtol=0, atol=1e-6)
+
+
+class Noting(torch.nn.Linear):
+    def forward(self, x, cache):
+        cache["entries"].append(super().forward(x))
+        return torch.cat(cache["entries"], 1)
+
+
+@FORMS
+def test_a_layer_that_adds_to_a_cache_which_it_is_given(size):
+    class Model(Classifier):
+        def __init__(self):
+            super().__init__()
+            self.noting = Noting(4, 4).double()
+
+        def forward(self, x):
+            return self.net(self.noting(x, {"entries": []}))
+
+        def criterion(self, logits, labels, batch):
+            return super().criterion(logits, labels, batch).sqrt()
+
+    assert_exact(training(Model), CALLS, 2, in_pieces(size))
+
+
+@FORMS
+def test_a_sanity_check_that_asks_how_long_the_fit_is(size):
+    class Model(Regression):
+        def loss(self, batch):
+            return super().loss(batch) * (1 + self.global_step / self.trainer.estimated_stepping_batches)
+
+    data = lambda: loader(24, 8, shuffle=True), lambda: loader(16, 8)
+    assert_one_answer(fitting(Model, *data, num_sanity_val_steps=2), 3, strategy=in_pieces(size))
 
 
 def test_a_penalty_beside_a_summed_loss():

@@ -3,7 +3,7 @@
 import math
 import traceback
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from numbers import Real
 from typing import Any, NamedTuple
@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from lightning_tune_dp._lightning.effects import record
 from lightning_tune_dp._lightning.effects.glance import Glance
 from lightning_tune_dp._lightning.effects.reach import Reach
 from lightning_tune_dp._lightning.effects.watch import Watch, is_kept_by_lightning
@@ -53,11 +54,14 @@ class LayerCall(NamedTuple):
         """With other tensors in the place of its own, by their ids. One that it was given twice stays one."""
         new = {path: tensors[id(each)] for path, each in self.tensors.items() if id(each) in tensors}
         args, kwargs = arguments = trees.with_leaves(self.arguments, new)
-        before = _state_of(arguments)
-        with internals.with_parameters({slot: tensors.get(id(each), each) for slot, each in self.parameters.items()}):
+        weights = {slot: tensors.get(id(each), each) for slot, each in self.parameters.items()}
+        before, memory = _versions_in(arguments), [each.data_ptr() for each in weights.values()]
+        with internals.with_parameters(weights), _left_as_they_were(arguments):
             result = self.forward(*args, **kwargs)
-        if _state_of(arguments) != before:
+        if _versions_in(arguments) != before:
             raise Objection("changes its arguments")
+        if [each.data_ptr() for each in weights.values()] != memory:  # the layer's own would not get that
+            raise Objection("assigns to a weight's `data`")
         return result
 
     def rows(self, axes: Axes) -> int | None:
@@ -65,9 +69,25 @@ class LayerCall(NamedTuple):
         return counts.pop() if len(counts) == 1 else None
 
 
-def _state_of(arguments: Any) -> list[Any]:
-    leaves = trees.leaves(arguments).items()
-    return [(at, id(each), isinstance(each, torch.Tensor) and internals.version_of(each)) for at, each in leaves]
+@contextmanager
+def _left_as_they_were(arguments: tuple[tuple[Any, ...], dict[str, Any]]) -> Iterator[None]:
+    """A language model's layer adds to the cache that it is given, and the call has yet to run as written."""
+    given = (*arguments[0], *arguments[1].values())
+    if not (holders := [each for each in given if trees.children(each) is not None]):
+        yield
+        return
+    with record.of_data({"arguments": holders}, lambda node: False) as before:
+        try:
+            yield
+        finally:
+            has_changed = any(before.changes())
+            before.undo()
+    if has_changed:
+        raise Objection("changes its arguments")
+
+
+def _versions_in(arguments: Any) -> list[int]:
+    return list(map(internals.version_of, trees.tensors(arguments).values()))
 
 
 def numbers_in(result: Any) -> list[Any]:
@@ -152,7 +172,7 @@ def _run_all(parts: Parts, watch: Watch, call: LayerCall, axes: Axes, rows: int,
         stack.enter_context(calm.with_activations() if with_gradients else calm.without_activations())
         for layer in internals.layers_in(call.layer)[1:]:
             stack.enter_context(Seam(layer, "forward").wrapped(_outside_a_checkpoint))
-        record, drawn = stack.enter_context(undone(watch)), RandomState.capture(device)
+        before, drawn = stack.enter_context(undone(watch)), RandomState.capture(device)
         stack.callback(drawn.restore, device)
         for span in spans_to_try(rows):
             statistics.start_run()
@@ -162,7 +182,7 @@ def _run_all(parts: Parts, watch: Watch, call: LayerCall, axes: Axes, rows: int,
                 raise Objection("draws random numbers")
             if len(runs) == 2:
                 continue
-            changes = [each for each in record.changes() if not (each.is_of_batch_norm or each.is_of_a_handle)]
+            changes = [each for each in before.changes() if not (each.is_of_batch_norm or each.is_of_a_handle)]
             written = [log.node.name for log, count in zip(watch.logs, writes, strict=False) if len(log.writes) > count]
             if changed := [each.place.name for each in changes] + written:
                 raise Inconclusive(f"changes `{changed[0]}`")

@@ -23,14 +23,15 @@ class Dividing:
     """For the passes of one of Lightning's loops. It is the same on all ranks."""
 
     def __init__(self, parts: Parts, stage: str) -> None:
-        self._ranks_differ = False
+        self._ranks_differ = self.sets_up_the_training = False
+        """A step that asks how long the fit is, before that has its loader, makes it get one. That cannot be undone."""
         self._parts, self._stage = parts, stage
         self._has_stopped, self._has_lazy_layers = parts.call.world_size == 1, False
 
     @property
     def batches_to_share(self) -> float:
         """How many of a loader's first batches every rank runs."""
-        is_undivided = self._has_stopped or self._has_lazy_layers
+        is_undivided = self._has_stopped or self._has_lazy_layers or self.sets_up_the_training
         return math.inf if is_undivided else self._parts.habits[self._stage].shared_batches
 
     @property
@@ -54,6 +55,9 @@ class Dividing:
         parts, code = self._parts, self._parts.hooks.in_steps(self._stage)
         self._has_stopped |= parts.ranks_differ
         self._has_lazy_layers = any(map(is_lazy, parts.trainer.lightning_module.parameters()))
+        self.sets_up_the_training = (
+            "estimated_stepping_batches" in code.names and parts.trainer.train_dataloader is None
+        )
         if parts.ranks_have_differed:
             self._leave_it_to_rank_0("the ranks have held different values in an earlier fit")
         elif code.names & {"backward", "manual_backward"}:

@@ -10,6 +10,7 @@ import math
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, nullcontext
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import count
 from typing import Any
 
@@ -24,7 +25,7 @@ from lightning_tune_dp._lightning.notices import listed
 from lightning_tune_dp._lightning.step.evaluating import logger_use
 from lightning_tune_dp._lightning.step.evaluating.by_calls import ByCalls
 from lightning_tune_dp._lightning.step.evaluating.dividing import Dividing
-from lightning_tune_dp._lightning.step.evaluating.in_pieces import InPieces
+from lightning_tune_dp._lightning.step.evaluating.in_pieces import InPieces, in_one_piece
 from lightning_tune_dp._lightning.step.evaluating.outputs import Outputs
 from lightning_tune_dp._lightning.step.parts import Parts
 from lightning_tune_dp._ranks.failures import memory
@@ -132,7 +133,9 @@ class Evaluation:
         found = found if self._loop.is_zipped else [found[index]]
         ours: list[Any] = [each for each in found if isinstance(each, loaders.RankLoader)]
         reach = parts.reach(self._stage)
-        if parts.piece_size is not None:
+        if parts.piece_size is not None and self._dividing.sets_up_the_training:
+            run_batch = partial(in_one_piece, run_batch)
+        elif parts.piece_size is not None:
             run_batch = InPieces(parts, reach, run_batch)
         are_alike = bool(ours) and all(each.dealt or each.repeated for each in ours)
         run = self._run = _Run(index, ours, run_batch, reach, are_alike)

@@ -14,6 +14,10 @@ from lightning_tune_dp._lightning.step.team import Team
 from lightning_tune_dp._upstream import Seam
 
 
+def in_one_piece(run_batch: Callable[..., None], fetched: Any, *args: Any) -> None:
+    run_batch(Batch(fetched).whole(), *args)
+
+
 class InPieces:
     """For one pass over a loader, in the place of Lightning's function that runs a batch."""
 

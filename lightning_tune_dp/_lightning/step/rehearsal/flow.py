@@ -8,6 +8,7 @@ import enum
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import takewhile
+from typing import Any
 
 import torch
 
@@ -73,7 +74,7 @@ class Flow:
         at = _LOOK_UP_IN.get(first.name) if first.is_by_the_user or number in self._behind_the_end else None
         if at is not None and self._inputs[number][at] is _Holds.ROWS:
             yield "looks for a sample's values among those of the others"
-        if number in self._behind_the_end and self._bends_a_total(number, first):
+        if number in self._behind_the_end and self._bends_a_total(number, first.have_gradients):
             yield "computes its loss from totals over all samples in a way that is not linear"
         if len({len(each.made) for each in operations}) > 1:  # it takes the samples apart
             return
@@ -91,9 +92,18 @@ class Flow:
                 is_of_all = _Holds.A_TOTAL in inputs or (has_rows and first.name not in _PICKS)
                 self._held[number, at] = _Holds.A_TOTAL if is_of_all else _Holds.A_SAMPLE
 
-    def _bends_a_total(self, number: int, operation: Operation) -> bool:
+    def has_a_bend_behind(self, values: Sequence[Any]) -> bool:
+        """Such as the logged size of a mean error, which is linear while all parts' errors have one sign."""
+        operations, is_smooth = self._whole.operations, self._whole.is_smooth
+        behind = self._whole.behind_values(values) & self._inputs.keys()
+        return any(
+            operations[number].is_smooth and self._bends_a_total(number, map(is_smooth, operations[number].origins))
+            for number in behind
+        )
+
+    def _bends_a_total(self, number: int, counts: Iterable[bool]) -> bool:
         """Values do not show that while the term's weight is zero, or its hinge is at rest."""
-        pairs = zip(self._inputs[number], operation.have_gradients, strict=False)
+        operation, pairs = self._whole.operations[number], zip(self._inputs[number], counts, strict=False)
         totals = sum(held is _Holds.A_TOTAL and has_one for held, has_one in pairs)
         is_a_product = totals > 1 and operation.name.startswith(("aten::mul", "aten::dot", "aten::mm", "aten::mv"))
         return is_a_product or (totals > 0 and operation.name not in _LINEAR)

@@ -78,6 +78,9 @@ def _check_flow(runs: list[Run], rows: list[int], of_the_loss: list[Rule]) -> se
     flow = Flow(traces, rows)
     if flow.mixing and of_the_loss != [(MEAN, WEIGHT)]:
         raise Objection(f"it {flow.mixing}")
+    results = trees.leaves({kind: runs[0].outcome.values[kind] for kind in ("calls", "appended", "output")})
+    if flow.has_a_bend_behind(list(results.values())):
+        raise Objection(complaint_about(next(path for path, each in results.items() if flow.has_a_bend_behind([each]))))
     quotients = runs[0].outcome.head.shape.count("Div") - 1  # one is Lightning's, for accumulation
     takes_constants = SUM not in of_the_loss and quotients <= 0
     if flow.has_a_silent_term(trusts_means=(MEAN, SAMPLES) in of_the_loss, trusts_penalties=takes_constants):

@@ -94,7 +94,7 @@ def fitting(
 def _fitting_a_leaf(
     whole: Any, parts: Sequence[Any], divisors: Mapping[Path, Sequence[float]], tolerance: float
 ) -> list[Rule]:
-    if isinstance(whole, _ARRAYS) and any(part.shape != whole.shape for part in parts):
+    if isinstance(whole, _ARRAYS) and any(getattr(part, "shape", ()) != whole.shape for part in parts):
         axes = [axis for axis in range(whole.ndim) if can_join((ROWS, axis), [whole, *parts])]
         return [(ROWS, axis) for axis in axes if are_close(whole, join((ROWS, axis), parts), tolerance)]
     if not is_numeric(whole) or "bool" in str(getattr(whole, "dtype", type(whole))):

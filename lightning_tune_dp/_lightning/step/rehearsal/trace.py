@@ -85,6 +85,8 @@ class Operation(NamedTuple):
     is_by_the_user: bool = False
     have_gradients: Sequence[bool] = ()
     """For each operand."""
+    is_smooth: bool = False
+    """Whether its result would have a gradient, if nothing were detached."""
 
 
 class Trace:
@@ -116,12 +118,16 @@ class Trace:
                 found.update(at for at, _ in filter(None, self.operations[number].origins))
         return found
 
-    def has_a_cross_entropy_behind(self, values: Sequence[Any]) -> bool:
-        """One that is a mean. A number in Python may come from any value that was read."""
+    def behind_values(self, values: Sequence[Any]) -> set[int]:
+        """A number in Python may come from any value that was read."""
         numbers = [number for number, _ in self._places_of(_tensors_in(values))]
         if any(isinstance(each, float) for each in values):
             numbers += [number for number, each in enumerate(self.operations) if each.name in (READ, *_READS)]
-        found = (self.operations[number] for number in self.behind(numbers))
+        return self.behind(numbers)
+
+    def has_a_cross_entropy_behind(self, values: Sequence[Any]) -> bool:
+        """One that is a mean."""
+        found = (self.operations[number] for number in self.behind_values(values))
         return any(each.name.startswith(CROSS_ENTROPY) and each.number is not None for each in found)
 
     def is_a_plain_sum(self, value: Any) -> bool:
@@ -160,11 +166,17 @@ class Trace:
         name, origins = operation.name, list(map(self._origins.get, given))
         axes = _flat(args[at : at + 1]) if given and (at := _ALONG_AN_AXIS.get(name)) else []
         has_a_zero = bool(given and made) and self._may_be_a_term(name, given, made[0]) and ~made[0].all()
-        is_learned = any(isinstance(each, torch.nn.Parameter) for each in given) or any(map(self.is_learned, origins))
+        has_a_weight = any(isinstance(each, torch.nn.Parameter) for each in given)
+        is_learned = has_a_weight or any(map(self.is_learned, origins))
+        is_smooth = bool(made) and made[0].is_floating_point() and (has_a_weight or any(map(self.is_smooth, origins)))
         for number, each in enumerate(made):
             self._origins[each] = len(self.operations), number
         have_gradients = [each.requires_grad for each in given]
-        return Operation(*operation[:4], origins, axes, has_a_zero, is_learned, self.caller is not None, have_gradients)
+        is_the_users = self.caller is not None
+        return Operation(*operation[:4], origins, axes, has_a_zero, is_learned, is_the_users, have_gradients, is_smooth)
+
+    def is_smooth(self, origin: Place | None) -> bool:
+        return origin is not None and self.operations[origin[0]].is_smooth
 
     def is_learned(self, origin: Place | None) -> bool:
         return origin is not None and self.operations[origin[0]].is_learned
