@@ -1,5 +1,6 @@
 """A trial that goes on from a donor's checkpoint, as under PBT, trains with its own settings."""
 
+import copy
 from argparse import Namespace
 from functools import partial
 
@@ -7,12 +8,14 @@ import lightning.pytorch as pl
 import numpy as np
 import pytest
 import torch
+import torchmetrics
+from lightning.pytorch.callbacks import BackboneFinetuning, EarlyStopping
 from omegaconf import OmegaConf
 from torch.optim import lr_scheduler
 
 from lightning_tune_dp import TuneReportCallback
 from tests.integration.test_snapshots import attempt
-from tests.models import Regression, build, loader, trainer_for
+from tests.models import Regression, assert_same_weights, build, loader, trainer_for
 
 pytestmark = [pytest.mark.broad, pytest.mark.usefixtures("cluster")]
 
@@ -113,6 +116,12 @@ SAME_PAST = {
     "a decay that has not begun": lambda optimizer, value: lr_scheduler.StepLR(optimizer, 2, gamma=value),
     "milestones": lambda optimizer, value: lr_scheduler.MultiStepLR(optimizer, [2] if value < 0.3 else [3]),
     "the top of a cycle": lambda optimizer, value: lr_scheduler.CyclicLR(optimizer, 0.01, value, 2),
+    "a shorter warm-up": lambda optimizer, value: lr_scheduler.LinearLR(optimizer, 0.1, total_iters=round(0.8 / value)),
+    "a warm-up that is over": lambda optimizer, value: lr_scheduler.SequentialLR(
+        optimizer,
+        [lr_scheduler.LinearLR(optimizer, 0.1), lr_scheduler.CosineAnnealingLR(optimizer, 4)],
+        [3 if value < 0.3 else 1],
+    ),
     "a function": lambda optimizer, value: lr_scheduler.LambdaLR(optimizer, lambda epoch: value**epoch),
     "the user's scheduler": OwnWarmUp,
     "a scheduler in the user's": Wrapping,
@@ -152,7 +161,11 @@ def test_with_another_batch_size_a_cycle_is_as_far_along_as_the_donors(batch_siz
 
 @pytest.mark.parametrize(
     ("optimizer", "flag"),
-    [(partial(torch.optim.SGD, lr=0.01, momentum=0.9), "nesterov"), (torch.optim.Adam, "amsgrad")],
+    [
+        (partial(torch.optim.SGD, lr=0.01, momentum=0.9), "nesterov"),
+        (torch.optim.Adam, "amsgrad"),
+        (torch.optim.RMSprop, "momentum"),
+    ],
 )
 def test_an_optimizers_mutated_flag_wins(optimizer, flag):
     model = after_the_exploit({"make_optimizer": optimizer}, {"make_optimizer": partial(optimizer, **{flag: True})})
@@ -162,3 +175,132 @@ def test_an_optimizers_mutated_flag_wins(optimizer, flag):
 def test_a_mutated_rate_that_is_a_tensor_wins():
     donor, taker = ({"make_optimizer": partial(torch.optim.Adam, lr=torch.tensor(each))} for each in (0.25, 0.5))
     assert after_the_exploit(donor, taker).rates[-1] == 0.5
+
+
+class WithBuffers(Regression):
+    def __init__(self, value, length=3):
+        super().__init__()
+        self.criterion = torch.nn.BCEWithLogitsLoss(pos_weight=torch.tensor([1.0, value]))
+        self.register_buffer("lowered", torch.tensor(value))
+        self.register_buffer("assigned", torch.tensor(value))
+        self.register_buffer("alike", torch.tensor(8.0))
+        self.register_buffer("schedule", torch.linspace(0, value, 3))
+        self.register_buffer("steps", torch.arange(length))
+        self.register_buffer("projection", torch.randn(4))
+        self.register_buffer("average", torch.full((2,), value))
+
+    def on_train_epoch_end(self):
+        self.lowered /= 2
+        self.alike /= 2
+        self.assigned = self.assigned / 2
+        self.average += 1
+
+
+def fit_with_buffers(seed, *arguments, ranks=1):
+    pl.seed_everything(seed)
+    model = build(pl, WithBuffers, *arguments, seed=seed)
+    trainer = trainer_for(pl, ranks, split=True, callbacks=[TuneReportCallback(on="train_epoch_end")], max_epochs=3)
+    trainer.fit(model, loader(16, 8))
+    return {name: each.tolist() for name, each in model.named_buffers()}
+
+
+@pytest.mark.parametrize(("seed", "ranks"), [(0, 1), (0, 2), (1, 1)])
+def test_buffers_that_follow_from_the_config_stay_and_the_others_go_with_the_weights(seed, ranks, caplog):
+    donors = fit_with_buffers(0, 16.0)
+    _, _, checkpoint = attempt(partial(fit_with_buffers, 0, 16.0), None, pauses=True)
+    taker = partial(fit_with_buffers, seed, 64.0, 5, ranks=ranks)
+    _, _, later = attempt(taker, checkpoint, pauses=True, trial_id="another")
+    for start in (checkpoint, later):
+        assert attempt(taker, start, pauses=False, trial_id="another")[1] == donors | {
+            "criterion.pos_weight": [1, 64],
+            "lowered": 16,
+            "assigned": 16,
+            "steps": [0, 1, 2, 3, 4],
+            "schedule": [0, 32, 64] if seed == 0 else donors["schedule"],
+        }
+    assert ("The buffer `schedule` differs" in caplog.text) == (seed == 1)
+
+
+class FineTuned(Regression):
+    def __init__(self, value):
+        super().__init__()
+        self.value, self.backbone = value, torch.nn.Linear(4, 4).double()
+
+    def forward(self, x):
+        return self.net(self.backbone(x))
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.net.parameters(), self.value, weight_decay=self.value)
+
+
+def test_an_added_group_follows_the_first_and_the_patience_is_the_trials_own():
+    def program(value):
+        stopping = EarlyStopping("train_loss", patience=round(1000 * value))
+        callbacks = [TuneReportCallback(on="train_epoch_end"), BackboneFinetuning(0, verbose=False), stopping]
+        trainer = trainer_for(pl, 1, split=True, callbacks=callbacks, max_epochs=2)
+        trainer.fit(build(pl, FineTuned, value), loader(16, 8))
+        return [group["weight_decay"] for group in trainer.optimizers[0].param_groups], stopping.patience
+
+    _, _, checkpoint = attempt(partial(program, 0.01), None, pauses=True)
+    assert attempt(partial(program, 0.05), checkpoint, pauses=False, trial_id="another")[1] == ([0.05, 0.05], 50)
+
+
+class Collecting(Regression):
+    def __init__(self):
+        super().__init__()
+        self.errors, self.rank_order = [], torchmetrics.SpearmanCorrCoef()
+
+    def validation_step(self, batch, batch_idx):
+        self.errors.append(self.loss(batch))
+        self.rank_order.update(self(batch[0])[:, 0], batch[1][:, 0])
+        self.log("rank order", self.rank_order)
+
+    def on_validation_epoch_end(self):
+        self.log("error", torch.stack(self.errors).mean())
+        self.errors = []
+
+
+class Hooked(Regression):
+    def on_train_start(self):
+        self.net[0].register_forward_hook(lambda layer, given, output: output / 2)
+
+
+class WithALateTeacher(Regression):
+    teacher = None
+
+    def on_train_epoch_start(self):
+        if self.current_epoch == 1:
+            self.teacher = copy.deepcopy(self.net).requires_grad_(False)
+
+    def loss(self, batch):
+        return super().loss(batch) + (self(batch[0]) - (self.teacher or self)(batch[0])).square().mean()
+
+
+class WithMoreAndMoreData(Regression):
+    rows = 8
+
+    def train_dataloader(self):
+        return loader(self.rows, 8)
+
+    def on_train_epoch_end(self):
+        self.rows += 8
+
+
+@pytest.mark.parametrize("mixin", [Collecting, Hooked, WithALateTeacher, WithMoreAndMoreData])
+def test_with_the_same_config_a_trial_goes_on_as_its_donor_would(mixin):
+    def program():
+        callbacks, data = (
+            [TuneReportCallback(on="train_epoch_end")],
+            None if mixin is WithMoreAndMoreData else loader(16, 8),
+        )
+        trainer = trainer_for(pl, 1, split=True, callbacks=callbacks, max_epochs=4, reload_dataloaders_every_n_epochs=1)
+        trainer.fit(model := build(pl, mixin), data, loader(8, 4))
+        return model
+
+    expected, unbroken, _ = attempt(program, None, pauses=False)
+    checkpoint = None
+    for _ in range(2):
+        _, _, checkpoint = attempt(program, checkpoint, pauses=True)
+    results, model, _ = attempt(program, checkpoint, pauses=False, trial_id="another")
+    assert results == [pytest.approx(each) for each in expected[2:]]
+    assert_same_weights(model, unbroken)

@@ -255,6 +255,15 @@ def test_what_had_two_names_is_still_one_thing():
     check(lambda: build(PL, Aliases), every=2, counts=(2,), max_epochs=3, limit_val_batches=0, plugins=plugins)
 
 
+class SummingAtTheStart(Regression):
+    def on_train_epoch_start(self):
+        self.log("at the start", 2.0, reduce_fx="sum")
+
+
+def test_a_sum_that_was_logged_before_a_rank_joined():
+    check(lambda: build(PL, SummingAtTheStart), lambda: loader(24, 4), lambda: loader(6, 3), counts=(2,))
+
+
 class Manual(Regression):
     def __init__(self):
         super().__init__()

@@ -4,6 +4,7 @@ import copy
 import itertools
 import math
 import random
+import shutil
 import uuid
 from functools import partial
 
@@ -11,7 +12,14 @@ import lightning.pytorch as pl
 import numpy as np
 import pytest
 import torch
-from lightning.pytorch.callbacks import LambdaCallback, LearningRateFinder, ModelCheckpoint, StochasticWeightAveraging
+import torchmetrics
+from lightning.pytorch.callbacks import (
+    LambdaCallback,
+    LearningRateFinder,
+    ModelCheckpoint,
+    OnExceptionCheckpoint,
+    StochasticWeightAveraging,
+)
 from lightning.pytorch.loggers import CSVLogger
 from torch.nn.utils import prune
 from torch.optim import lr_scheduler
@@ -45,6 +53,44 @@ def test_the_best_checkpoint_stays_the_best_when_the_logger_takes_a_new_folder()
         trainer = trainer_for(pl, ranks, callbacks=callbacks, **options)
         trainer.fit(model := build(pl, Worsening), datamodule=Data())
         trainer.test(model, loader(4, 4), ckpt_path="best", verbose=False)
+        return model
+
+    assert_resumes(program, [1])
+
+
+class LoggingEarly(Regression):
+    def __init__(self):
+        super().__init__()
+        self.largest = torchmetrics.MaxMetric()
+
+    def on_train_epoch_start(self):
+        self.log("epoch's start", self.current_epoch + 2.0, reduce_fx="sum")
+
+    def training_step(self, batch, batch_idx):
+        loss = self.loss(batch)
+        if batch_idx == 0:
+            self.largest.update(loss.detach())
+            self.log_dict({"first": loss, "largest": self.largest}, on_step=False, on_epoch=True)
+        self.log("loss", loss)
+        return loss
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_an_epochs_values_that_are_logged_only_before_the_break(ranks):
+    def program(ranks):
+        trainer = trainer_for(pl, ranks, split=True, callbacks=[TuneReportCallback(on="train_batch_end")], max_epochs=2)
+        trainer.fit(build(pl, LoggingEarly), loader(24, 8))
+        return {name: float(value) for name, value in trainer.callback_metrics.items()}
+
+    assert resumed(program, [ranks])[1] == pytest.approx(attempt(partial(program, 1), None, pauses=False)[1])
+
+
+def test_the_file_that_a_pause_leaves_through_on_exception_checkpoint_is_not_resumed_from():
+    def program(ranks):
+        callbacks = [TuneReportCallback(), NotesItsSteps(), OnExceptionCheckpoint("on exception")]
+        trainer = trainer_for(pl, ranks, callbacks=callbacks, enable_checkpointing=True)
+        trainer.fit(model := build(pl), datamodule=Data())
+        shutil.rmtree("on exception", ignore_errors=True)
         return model
 
     assert_resumes(program, [1])

@@ -1,25 +1,35 @@
 """Choosing a checkpoint, and making Lightning's loops go on from one that has no snapshot, as in format 1."""
 
 import inspect
+from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
 from lightning_tune_dp._lightning.internals import data
-from lightning_tune_dp._lightning.internals.namespaces import Trainer
+from lightning_tune_dp._lightning.internals.namespaces import Trainer, namespace_of
 from lightning_tune_dp._lightning.internals.position import Position
+from lightning_tune_dp._lightning.internals.sending import callbacks_of
 from lightning_tune_dp._upstream import Seam, assign, replaced
 
 
 def choice_seam(trainer: Trainer) -> Seam:
-    """PieceRuns "best" or "last" into a path."""
+    """Turns "best" or "last" into a path."""
     return Seam(trainer._checkpoint_connector, "_select_ckpt_path")
 
 
-def preload(trainer: Trainer, path: str) -> dict[str, Any]:
-    """Lightning restores from what is loaded here, unless a `ckpt_path` replaces it."""
+def preload(trainer: Trainer, path: str, changes: ExitStack) -> dict[str, Any]:
+    """Lightning restores from what is loaded here, unless a `ckpt_path` of the user's replaces it."""
     connector = trainer._checkpoint_connector
     has_option = "weights_only" in inspect.signature(connector.resume_start).parameters
     connector.resume_start(path, **({"weights_only": False} if has_option else {}))
+    kind = namespace_of(trainer).callbacks.OnExceptionCheckpoint
+    unasked = [each.ckpt_path for each in callbacks_of(trainer) if isinstance(each, kind)]  # a pause leaves one too
+
+    def load(start: Callable[..., None], chosen: Any = None, *args: Any, **kwargs: Any) -> None:
+        if chosen not in unasked:
+            start(chosen, *args, **kwargs)
+
+    changes.enter_context(Seam(connector, "resume_start").wrapped(load))
     return connector._loaded_checkpoint
 
 

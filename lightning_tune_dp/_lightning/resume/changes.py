@@ -175,11 +175,18 @@ class FitChanges:
             for keys, key, mark, value in entries
         ]
         found.sort(key=lambda entry: entry[1] is not STATE)  # an assignment may replace the object that has the state
-        return {
-            (node, key): value if is_own or self._start.lets_through(node, key, value, mark) else NOT_FOUND
-            for node, key, mark, value in found
-            if node
+        held = [(node, key, mark, value) for node, key, mark, value in found if node]
+        refused = {
+            (node, key)
+            for node, key, mark, value in held
+            if not (is_own or self._start.lets_through(node, key, value, mark))
         }
+        # What the other trial has done to an object before it took a new one must not reach this trial's.
+        refused |= {
+            (node, key) for node, key, *_ in held if any((at.parent, at.key) in refused for at in node.lineage())
+        }
+        self._start.restored |= {(node, key): mark for node, key, mark, _ in held if (node, key) not in refused}
+        return {(node, key): NOT_FOUND if (node, key) in refused else value for node, key, _, value in held}
 
 
 def _is_read_again(place: Node) -> bool:

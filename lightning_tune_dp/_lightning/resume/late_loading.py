@@ -12,7 +12,7 @@ from typing import Any
 
 from lightning_tune_dp._lightning.effects import kinds, walk
 from lightning_tune_dp._lightning.internals.namespaces import Trainer
-from lightning_tune_dp._lightning.resume import weights
+from lightning_tune_dp._lightning.resume import first_buffers, weights
 from lightning_tune_dp._ranks.process.randomness import RandomState
 from lightning_tune_dp._ranks.transport.digests import digest
 from lightning_tune_dp._upstream import Seam
@@ -43,6 +43,8 @@ class LateLoading:
         self._early_buffers: set[str] = set()
         file.update(places["training_state"])
         self._first_start: bytes | None = stored["start"]
+        self.first_buffers: dict[str, Any] = stored["first_buffers"]
+        self._configured: list[str] = []
         self._data_state: dict[str, Any] | None = None
         self.starts_alike = False
 
@@ -63,6 +65,7 @@ class LateLoading:
             if checkpoint is not self._file:
                 load(checkpoint, strict=strict)
             elif not self._is_own:  # copies of this trial's own first weights would be of no use
+                self._leave_out_configured_buffers()
                 self._load(strict=False)
                 self._early_buffers = {name for name, _ in self._trainer.lightning_module.named_buffers()}
 
@@ -71,6 +74,21 @@ class LateLoading:
             Seam(self._trainer.strategy, "load_model_state_dict").wrapped(load_early),
         ):
             yield
+
+    def _leave_out_configured_buffers(self) -> None:
+        module, donors = self._trainer.lightning_module, self.first_buffers
+        self.first_buffers = first_buffers.marks_of(module)
+        own = first_buffers.from_the_config(module, self.first_buffers, donors, self._state)
+        self._state.update({name: each for name, each in own.items() if name in self._state})
+        self._configured = list(own)
+
+    @contextmanager
+    def keeping_configured_buffers(self) -> Iterator[None]:
+        """The donor's fit may have assigned others in their place."""
+        module = self._trainer.lightning_module
+        own = {name: each for name, each in module.named_buffers(remove_duplicate=False) if name in self._configured}
+        yield
+        first_buffers.put_back(module, own)
 
     def call_the_hooks(self) -> None:
         if self.starts_alike:

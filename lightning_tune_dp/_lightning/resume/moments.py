@@ -11,7 +11,7 @@ from typing import Any
 from lightning_tune_dp._lightning.internals import data as lightning_data
 from lightning_tune_dp._lightning.internals.namespaces import Trainer
 from lightning_tune_dp._lightning.internals.position import Position
-from lightning_tune_dp._lightning.resume import packing
+from lightning_tune_dp._lightning.resume import first_buffers, packing
 from lightning_tune_dp._lightning.resume.changes import FitChanges
 from lightning_tune_dp._lightning.resume.late_loading import LateLoading, mark_of_the_start
 from lightning_tune_dp._lightning.resume.packing import Packed
@@ -35,6 +35,7 @@ class Moments:
         self._sources: Sources | None = None
         self._late: LateLoading | None = None
         self._start: bytes | None = None
+        self._first_buffers: dict[str, Any] = {}
         self._is_resumed = False
         self._made_from_weights: set[str] = set()
         """The loaders that were last asked for in mid-fit, by code that read the weights."""
@@ -50,9 +51,11 @@ class Moments:
 
     def note_the_start(self) -> None:
         """Once the user's hooks have loaded something ahead of the record, every later resume needs them to."""
+        late = self._late
+        self._first_buffers = late.first_buffers if late else first_buffers.marks_of(self._trainer.lightning_module)
         if not self._is_resumed:
             self._start = mark_of_the_start(self._trainer)
-        elif self.stored and self._late is not None and self._late.starts_alike:
+        elif self.stored and late is not None and late.starts_alike:
             self._start = self.stored["start"]
 
     def begin_the_record(self) -> None:
@@ -134,7 +137,8 @@ class Moments:
         late.call_the_hooks()
         has_other_keys = bool(self._changes.weights.replaced())  # as after pruning, which the fit may have undone
         late.load_the_weights(strict=not has_other_keys)
-        self._changes.restore(self._packed.pop("now"), is_own=self.is_own)
+        with late.keeping_configured_buffers():
+            self._changes.restore(self._packed.pop("now"), is_own=self.is_own)
         if has_other_keys:
             late.load_the_weights(strict=False)
         return True
@@ -156,5 +160,6 @@ class Moments:
             unstored += [f"the past values of `{name}`, on which this epoch's batches depend" for name in drawn_on]
             unstored += sources.lasting(loaders_are_new="train" not in in_use or (is_first_pass and not epoch_ended))
         self.stored = packing.of_all_ranks(own, channel) | {"replaced_weights": replaced, "start": self._start}
+        self.stored["first_buffers"] = self._first_buffers
         everyone = channel.collect(unstored, "naming what cannot be stored") if channel else [unstored]
         self.stored["unstored"] = sorted({name for theirs in everyone for name in theirs})

@@ -18,10 +18,11 @@ from typing import Any
 import numpy as np
 import torch
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LRScheduler
+from torch.optim.lr_scheduler import ConstantLR, LinearLR, LRScheduler, SequentialLR
 
 from lightning_tune_dp._lightning.effects import kinds
-from lightning_tune_dp._lightning.internals.namespaces import Trainer
+from lightning_tune_dp._lightning.internals.namespaces import Trainer, namespace_of
+from lightning_tune_dp._lightning.internals.sending import callbacks_of
 from lightning_tune_dp._lightning.resume.optimizers import with_inner
 from lightning_tune_dp._ranks.internals import torch_internals
 from lightning_tune_dp._ranks.transport.digests import digest
@@ -49,6 +50,13 @@ def length_of(trainer: Trainer) -> Settings:
     return {"steps_in_an_epoch": math.ceil(steps) if steps < math.inf and trainer.max_steps == -1 else None}
 
 
+def keep_patience(trainer: Trainer, checkpoint: dict[str, Any]) -> None:
+    """Of Lightning's callbacks, only `EarlyStopping` has a setting in its state."""
+    for callback in callbacks_of(trainer):
+        if isinstance(callback, namespace_of(trainer).callbacks.EarlyStopping):
+            checkpoint.get("callbacks", {}).get(callback.state_key, {})["patience"] = callback.patience
+
+
 def apply(trainer: Trainer, donors: Settings, own: Settings, own_schedules: list[Any]) -> None:
     for optimizer, old, new in zip(
         trainer.optimizers, donors["optimizer_settings"], own["optimizer_settings"], strict=False
@@ -65,6 +73,9 @@ def apply(trainer: Trainer, donors: Settings, own: Settings, own_schedules: list
             if getattr(each, "last_epoch", 0) > 0:  # with another batch size, as far through the epochs as the donor
                 each.last_epoch = int(each.last_epoch * stretch)
         if sum(each.scheduler.optimizer is scheduler.optimizer for each in configs) == 1:
+            is_mutated = old is not None and _without_rates(old) != _without_rates(_plain(new))
+            if is_mutated and _warms_up(scheduler):
+                _replay(scheduler, new, own["optimizer_settings"][trainer.optimizers.index(scheduler.optimizer)])
             _compute_rates_anew(scheduler)
         torch_internals.note_last_rates(scheduler)
 
@@ -112,21 +123,27 @@ def _settings_in(group: dict[str, Any]) -> dict[str, Any]:
 
 def _put_back_in_groups(optimizer: Optimizer, donors: list[Settings], own: list[Settings]) -> None:
     """A learning rate keeps its place in its schedule."""
-    for group, old, new in zip(optimizer.param_groups, donors, own, strict=False):
+    for number, group in enumerate(optimizer.param_groups):
+        is_first = number < min(len(donors), len(own))  # one that was added, as in fine-tuning, follows group 0
+        old, new = (each[number * is_first] for each in (donors, own))
         changed = {name: value for name, value in new.items() if old.get(name) != value}
         base = "initial_lr" if "initial_lr" in new else "lr"
-        if base in changed and old.get(base):
+        if not is_first:
+            changed = {name: value for name, value in changed.items() if group.get(name) == old.get(name)}
+        if new.get(base) != old.get(base) and old.get(base):
             changed["lr"] = new[base] * (group["lr"] / old[base])
-        if any(value is True and group.get(name) is False for name, value in changed.items()):
+        if any(not group.get(name) and (value is True or name == "momentum") for name, value in changed.items()):
             for parameter in group["params"]:  # a flag such as `amsgrad` needs state that the donor has not kept
                 optimizer.state.pop(parameter, None)
         group.update(changed)
 
 
 def _without_rates(settings: Any) -> Any:
-    """Stands in for a donor of which only the optimizers' settings are known."""
+    """It also stands in for a donor of which only the optimizers' settings are known."""
     if isinstance(settings, dict):
-        return {key: None if key == "base_lrs" else _without_rates(each) for key, each in settings.items()}
+        return {
+            key: None if key in ("base_lrs", "_last_lr") else _without_rates(each) for key, each in settings.items()
+        }
     return list(map(_without_rates, settings)) if isinstance(settings, list) else settings
 
 
@@ -145,6 +162,24 @@ def _merge(now: Any, old: Any, new: Any) -> Any:
     if all(isinstance(each, list) for each in (now, old, new)) and len(old) == len(new) <= len(now):
         return [*map(_merge, now, old, new), *now[len(new) :]]
     return new
+
+
+def _warms_up(scheduler: Any) -> bool:
+    """With torch's schedulers alone. Those multiply the last rate, and from the donor's would miss their peak."""
+    inner = list(with_inner([scheduler]))
+    are_torchs = all(type(each).__module__ == LRScheduler.__module__ for each in inner)
+    return are_torchs and any(isinstance(each, LinearLR | ConstantLR | SequentialLR) for each in inner)
+
+
+def _replay(scheduler: Any, first_state: dict[str, Any], first_groups: list[Settings]) -> None:
+    steps = next(each.last_epoch for each in with_inner([scheduler]) if hasattr(each, "last_epoch"))
+    scheduler.load_state_dict(first_state)
+    for group, first in zip(scheduler.optimizer.param_groups, first_groups, strict=False):
+        group["lr"] = first["lr"]
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # that it steps before the optimizer
+        for _ in range(steps):
+            scheduler.step()
 
 
 def _compute_rates_anew(scheduler: Any) -> None:

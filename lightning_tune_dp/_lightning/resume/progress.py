@@ -71,7 +71,7 @@ class Progress:
         elif self._note:
             self._reports_of_all = note.get("reports", 0)
             with this.checkpoint.as_directory() if this else nullcontext("") as directory:  # only rank 0 reads
-                self._loaded = checkpoints.preload(trainer, os.path.join(directory, note["filename"]))
+                self._loaded = checkpoints.preload(trainer, os.path.join(directory, note["filename"]), self.changes)
                 has_changes = os.path.exists(path := os.path.join(directory, packing.FILENAME)) and this is not None
                 self._stored = trainer.strategy.broadcast(torch.load(path, weights_only=False) if has_changes else None)
             if self._stored is not None:
@@ -129,6 +129,8 @@ class Progress:
             trial.check_format(record["format"], FORMAT, "The trial's checkpoint")
             if is_own := self._is_own(record):
                 _keep_best_scores(trainer, checkpoint)
+            else:
+                mutations.keep_patience(trainer, checkpoint)
             if self._snapshots is not None:
                 self._snapshots.go_on_from(record.get("snapshot"))
                 self._snapshots.moments.go_on_from(self._stored, self._late, is_own=is_own)

@@ -90,7 +90,7 @@ class Snapshots:
         own: dict[str, Any] = {"requests": dict(self._requests), "now": self._draws.capture(), "logged": logged}
         if not epoch_ended:
             self._note_break()
-            own |= {"set_up": self._set_up, "pass": dict(self._pass)}
+            own |= {"set_up": self._set_up, "pass": dict(self._pass), "logged_how": steps.recipes_for(trainer, logged)}
         return {
             "epoch_ended": epoch_ended,
             "has_validated": self._position.has_validated,
@@ -210,7 +210,7 @@ class Snapshots:
             with self.moments.sources_now().read_again():
                 self._read_past(fetcher, done)
         self._draws.restore(own["now"])
-        steps.take_up(self._trainer, [rank["logged"] for rank in self._given["ranks"]])
+        steps.take_up(self._trainer, self._given["ranks"])
 
     def _read_past(self, fetcher: Fetcher, batches: int) -> None:
         has_an_iterator = any(isinstance(loaders.original_of(each), Iterator) for each in self._train_loaders)

@@ -31,6 +31,8 @@ class StartValues:
         self._at_the_start: _Digests = {}
         self._set_by_hooks: _Digests = {}
         self._from_before: _Digests = {}
+        self.restored: _Digests = {}
+        """Those that came with a stored value. Putting that in place says nothing about the config."""
 
     def _find_copies_of_weights(self) -> set[Node]:
         """Such as an average that `__init__` has made. It goes with the weights, whatever each trial's first were."""
@@ -63,6 +65,8 @@ class StartValues:
         return _UNKNOWN != self._at_the_start.get((change.node, change.key), _UNKNOWN) == self._digest_now(change)
 
     def digest_at(self, node: Node, key: Any) -> bytes:
+        if (node, key) in self.restored:
+            return self.restored[node, key]
         if (node, key) in self._set_by_hooks:
             return self._set_by_hooks[node, key]
         if key is STATE and node in self._copies_of_weights:
@@ -88,7 +92,9 @@ class StartValues:
             return True
         # What is made at its first use may be made from the config, and this trial makes its own.
         old = node.content.get(key, getattr(type(node.parent and node.parent.obj), key, None))
-        return not (old is None or isinstance(old, cached_property)) or kind_of(type(value)) in kinds.CONTAINERS
+        has_weights = isinstance(value, nn.Module) and any(True for _ in value.parameters())  # as a late teacher
+        is_state = has_weights or kind_of(type(value)) in kinds.CONTAINERS
+        return is_state or not (old is None or isinstance(old, cached_property))
 
     def _digest_now(self, change: Change) -> bytes:
         return copies.mark_of(change.node).digest() if change.key is STATE else self._digest(change.new, as_saved=False)
@@ -103,8 +109,10 @@ class StartValues:
 
         def passes_over(node: Node) -> bool:
             is_known = id(node.obj) in known and node.parent is not None and node.parent.parent is not None
+            was_added = as_saved and node.parent is not None and id(node.parent.obj) in known
             return (
-                node.key is walk.GLOBALS
+                was_added
+                or node.key is walk.GLOBALS
                 or node.kind in (Kind.CLASS, Kind.MODULE)
                 or is_known
                 or node.obj is self._model

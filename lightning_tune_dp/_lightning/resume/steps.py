@@ -34,6 +34,11 @@ def break_off(trainer: Trainer) -> dict[str, Any]:
     return run.parts.logged.sums_so_far()
 
 
-def take_up(trainer: Trainer, logged: list[dict[str, Any]]) -> None:
+def recipes_for(trainer: Trainer, logged: dict[str, Any]) -> dict[str, Any]:
+    return run.parts.logged.recipes_for(logged) if (run := rank_run.of(trainer)) else {}
+
+
+def take_up(trainer: Trainer, ranks: list[dict[str, Any]]) -> None:
+    recipes = {key: each for rank in ranks for key, each in rank.get("logged_how", {}).items()}  # since format 3
     if run := rank_run.of(trainer):
-        run.parts.logged.carry_on(logged)
+        run.parts.logged.carry_on([rank["logged"] for rank in ranks], recipes)

@@ -68,6 +68,7 @@ class RankRun:
                 for evaluation in self._evaluations.values():
                     stack.enter_context(evaluation.attached())
                 stack.enter_context(self.training.attached())
+            stack.enter_context(parts.loop.epoch_end.wrapped(parts.logged.end_epoch))
             try:
                 yield
             except Exception as error:

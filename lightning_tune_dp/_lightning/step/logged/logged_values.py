@@ -6,7 +6,7 @@ time. Here `self.log` stays local, whatever `sync_dist` says, and the values are
 
 import copy
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
@@ -46,6 +46,16 @@ class Recipe(NamedTuple):
     def reduction(self) -> str:
         return _reduction_in(self.options)
 
+    def plain(self) -> tuple[Any, ...]:
+        """For a checkpoint."""
+        options = self.options | {"reduce_fx": self.reduction, "sync_dist_fn": None, "batch_size": None}
+        return self.hook, self.name, options, *self[3:]
+
+    @classmethod
+    def of(cls, plain: Sequence[Any]) -> "Recipe":
+        recipe = cls(*plain)
+        return recipe._replace(options=recipe.options | {"sync_dist_fn": _unchanged})
+
 
 Keys = dict[str, Recipe | None]
 """Each key's recipe comes along the first time."""
@@ -73,6 +83,8 @@ class LoggedValues:
         self._devices: dict[str, torch.device] = {}
         self._new_step_keys: dict[str, None] = {}
         self._equal_steps: dict[str, EqualSteps] = {}
+        self._neutral: set[str] = set()
+        """The keys that this rank has only because others have logged them."""
         self._carried: dict[str, list[Any]] = {}
         """The sums of an epoch that was begun by other processes, until their keys are logged here."""
 
@@ -125,6 +137,7 @@ class LoggedValues:
         with replaced(results[key], "to", _unchanged) if stays else nullcontext():
             log(hook, name, value, **options)
         self._devices[key] = value.device
+        self._neutral.discard(key)
         self._recipes[key] = Recipe(hook, name, options, value.dtype, asks_for_sync, self.is_alike)
         if key in self._carried:
             self._add_carried(key, results[key])
@@ -181,20 +194,35 @@ class LoggedValues:
         """This rank's, in the middle of a training epoch, as plain values."""
         sums = dict(self._carried)
         for key, entry in lightning_results.active(self._trainer).valid_items():
-            if entry.meta.on_epoch and entry.is_tensor and self._counts(key):
-                sums[key] = sums_of(entry, self._recipes[key].reduction, self._equal_steps.get(key, EqualSteps()))
+            is_own = self._channel.rank == 0 or _is_for_each_batch(self._recipes[key].hook)
+            if entry.meta.on_epoch and is_own and self._counts(key):
+                mean = self._equal_steps.get(key, EqualSteps())
+                sums[key] = sums_of(entry, self._recipes[key].reduction, mean) if entry.is_tensor else []
         return sums
 
-    def carry_on(self, everyone: Sequence[Mapping[str, list[Any]]]) -> None:
+    def recipes_for(self, keys: Iterable[str]) -> dict[str, tuple[Any, ...]]:
+        return {key: self._recipes[key].plain() for key in keys if key in self._recipes}
+
+    def carry_on(self, everyone: Sequence[Mapping[str, list[Any]]], recipes: Mapping[str, Sequence[Any]]) -> None:
         """Rank 0 takes all of them, since it has a part in every step."""
+        self._recipes = {key: Recipe.of(each) for key, each in recipes.items()} | self._recipes
         for key, sums in (entry for theirs in everyone for entry in theirs.items() if self._channel.rank == 0):
             self._carried[key] = [*self._carried.get(key, ()), *sums]
 
     def _add_carried(self, key: str, entry: Entry) -> None:
         reduction = self._recipes[key].reduction
         mean = add_sums(entry, reduction, self._carried.pop(key))
-        if reduction == "mean":
+        if reduction == "mean" and entry.is_tensor:
             self._equal_steps[key] = mean
+
+    def end_epoch(self, end: Callable[[], None]) -> None:
+        """What was logged only before the fit was resumed counts too."""
+        for key in [key for key in self._carried if key in self._recipes]:
+            self._log_neutral(key)
+            self._neutral.discard(key)
+            self._add_carried(key, lightning_results.active(self._trainer)[key])
+        self._carried.clear()
+        end()
 
     def hand_over(self) -> HandedOver:
         """Every rank calls this, between two training steps."""
@@ -205,6 +233,7 @@ class LoggedValues:
         for key, reduction in self.agree_on([keys for keys, _ in everyone]).items():
             if parts := [part for _, theirs in everyone for part in theirs.get(key, ())]:
                 set_as_on_one_device(results[key], reduction, parts)
+                self._neutral.discard(key)
         entries = list(map(dict, lightning_results.of_all_loops(self._trainer)))
         return HandedOver(entries, self._recipes, self._carried)
 
@@ -221,8 +250,6 @@ class LoggedValues:
             whole: Whether the hooks after the steps have seen what one device would.
         """
         results = lightning_results.active(self._trainer)
-        if results.training:
-            self._carried.clear()
         own = {key: self._part(key, entry, samples) for key, entry in results.valid_items() if entry.meta.on_epoch}
         by_step = {
             key: replace(mean, total=float(mean.total), before=(float(mean.before[0]), float(mean.before[1])))
@@ -241,7 +268,8 @@ class LoggedValues:
             if batch_size := constant_in({size for mean in stepwise for size in mean.sizes}):
                 parts = [mean.part(batch_size) for mean in stepwise if mean.shares or mean.before[1]]
             if reduction == "sum" and not _is_for_each_batch(recipe.hook) and (whole or not recipe.asks_for_sync):
-                reduction = "mean" if len({value for value, _ in parts}) == 1 or "end" not in recipe.hook else "sum"
+                are_equal = len({value for value, weight in parts if weight}) == 1
+                reduction = "mean" if are_equal or "end" not in recipe.hook else "sum"
             lightning_results.set_epoch_value(entry, entry.value.new_full((), pool(parts, reduction)))
 
     def _part(self, key: str, entry: Entry, samples: float) -> Any:
@@ -253,7 +281,7 @@ class LoggedValues:
             value = value / weight if weight else 0.0
         if "epoch_end" in entry.meta.fx and (not samples or self._recipes[key].options["batch_size"] is None):
             weight = samples if weight else 0.0
-        part: Part = value, weight if self._counts(key) else 0.0
+        part: Part = value, weight if self._counts(key) and key not in self._neutral else 0.0
         return part
 
     def _counts(self, key: str) -> bool:
@@ -279,8 +307,9 @@ class LoggedValues:
         else:
             value = module.get_submodule(recipe.options["metric_attribute"])
         self._devices.pop(key, None)
-        if key in results and results[key].has_reset:
+        if key not in results or results[key].has_reset:
             self._equal_steps.pop(key, None)
+            self._neutral.add(key)
         type(results).log(results, recipe.hook, recipe.name, value, **recipe.options | {"batch_size": 0})
 
 
