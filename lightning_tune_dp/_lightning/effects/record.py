@@ -97,7 +97,8 @@ class Record:
         """Whether its entries are results, which are only added to."""
         if node.kind not in kinds.CONTAINERS or not node.obj:
             return False
-        return node.is_metric_state or (walk.is_long(node) and self._is_append_only(node))
+        has_counts = node.is_metric_state and not isinstance(node.obj, dict)  # a collection's groups are in a dict
+        return has_counts or (walk.is_long(node) and self._is_append_only(node))
 
     def _passes_over(self, node: Node) -> bool:
         if id(node.obj) not in self.nodes and self._is_shallow(node):
