@@ -122,12 +122,20 @@ class Limited(torch.nn.Linear):
         return super().forward(x)
 
 
+class Clamped(torch.nn.Linear):
+    def forward(self, x):
+        with torch.no_grad():
+            self.weight.clamp_(-0.1, 0.1)
+        return super().forward(x)
+
+
 @FORMS
-def test_a_layer_that_limits_its_weights_and_finds_them_within_the_limit_after_a_validation(size):
+@pytest.mark.parametrize("layer", [Limited, Clamped])
+def test_a_layer_that_limits_its_weights_and_finds_them_within_the_limit_after_a_validation(layer, size):
     class Model(Regression):
         def __init__(self):
             super().__init__()
-            self.net[0] = Limited(4, 8).double()
+            self.net[0] = layer(4, 8).double()
 
     program = fitting(Model, lambda: loader(40, 8), lambda: loader(8, 8))
     torch.testing.assert_close(run(program, 2, in_pieces(size))[0], run(program, None)[0], rtol=0, atol=1e-6)
@@ -153,6 +161,56 @@ def test_a_layer_that_adds_to_a_cache_which_it_is_given(size):
             return super().criterion(logits, labels, batch).sqrt()
 
     assert_exact(training(Model), CALLS, 2, in_pieces(size))
+
+
+class WithAGradientOfItsOwn(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x, loss):
+        return x.clone()
+
+    @staticmethod
+    def backward(context, gradient):
+        return gradient, gradient.new_ones(())
+
+
+class Balancing(torch.nn.Linear):
+    def forward(self, x):
+        rows = super().forward(x)
+        return WithAGradientOfItsOwn.apply(rows, 1e-7 * rows.square().mean())
+
+
+@FORMS
+def test_a_small_auxiliary_loss_that_a_function_slips_into_the_backward_pass(size):
+    class Model(Classifier):
+        def __init__(self):
+            super().__init__()
+            self.balancing = Balancing(4, 4).double()
+
+        def forward(self, x):
+            return self.net(self.balancing(x))
+
+    assert_exact(training(Model), CALLS, 2, in_pieces(size), because="auxiliary loss", tolerance=1e-11)
+
+
+@pytest.mark.parametrize(("ranks", "size"), [(2, None), (1, 3)])
+def test_a_collection_that_forms_its_groups_in_a_rehearsal_counts_the_first_batch_once(ranks, size):
+    class Model(Regression):
+        def __init__(self):
+            super().__init__()
+            kinds = ("Accuracy", "F1Score", "AUROC", "AveragePrecision")
+            self.of_training = torchmetrics.MetricCollection([getattr(torchmetrics, each)("binary") for each in kinds])
+            self.of_validation = self.of_training.clone("val ")
+
+        def loss(self, batch):
+            metrics = self.of_training if self.training else self.of_validation
+            metrics.update(self(batch[0]).detach().sigmoid(), (batch[1] > 0).long())
+            return super().loss(batch)
+
+        def on_train_epoch_end(self):
+            self.log_dict(self.of_training.compute() | self.of_validation.compute())
+
+    program = fitting(Model, *[lambda: loader(24, 8)] * 2, max_epochs=1)
+    assert_one_answer(program, ranks, strategy=in_pieces(size), tolerance=1e-6)
 
 
 @FORMS

@@ -29,7 +29,7 @@ from lightning_tune_dp import run_on_ranks, with_devices
 from tests.loopback import ROOT
 from tests.one_device import in_pieces
 from tests.searches import assert_no_errors, run_example, search
-from tests.ways import STEP, assert_exact
+from tests.ways import CALLS, STEP, assert_exact
 
 pytestmark = pytest.mark.usefixtures("cluster")
 
@@ -106,6 +106,25 @@ def test_a_language_model_with_padding_is_divided_as_a_whole_step(size):
         return model.state_dict(), dict(trainer.callback_metrics)
 
     assert_exact(program, STEP, 2, in_pieces(size), tolerance=1e-5)
+
+
+class FromHiddenStates(LanguageModel):
+    def training_step(self, batch, batch_idx):
+        return self.model(**batch, output_hidden_states=True).hidden_states[1][:, 0].std(0).sum()
+
+    def validation_step(self, batch, batch_idx):
+        self.log("val_loss", self.training_step(batch, batch_idx))
+
+
+@pytest.mark.parametrize("size", [None, 3])
+def test_hidden_states_are_whole_on_every_rank(size):
+    def program(make_trainer):
+        texts = [torch.arange(number, number + 2 + number * number % 17) % 16 for number in range(16)]
+        model, trainer = FromHiddenStates(), make_trainer(max_epochs=1)
+        trainer.fit(model, *[DataLoader(texts, batch_size=8, collate_fn=padded)] * 2)
+        return model.state_dict(), dict(trainer.callback_metrics)
+
+    assert_exact(program, CALLS, 2, in_pieces(size), tolerance=1e-5)
 
 
 @pytest.mark.slow

@@ -33,6 +33,8 @@ class Plan:
     sums: list[Path] = field(default_factory=list)
     """The values that have been shown to be sums, which samples that add nothing cannot show."""
     has_dropout: bool = False
+    draws_as_one_device: bool = False
+    """The search has chosen the ranks, so dropout that begins after the fit has grown must not depend on them."""
     runs_in_sequence: bool = False
     """Each rank runs all pieces, since the step changes state and does not fit whole."""
     ranks_differ: bool = False

@@ -239,7 +239,7 @@ def strip_fsdp(module: torch.nn.Module) -> None:
     from torch.distributed._composable.contract import REGISTRY_KEY, STATE_KEY
 
     for name, hooks in vars(module).items():
-        if name.endswith("_hooks") and hooks:
+        if name.endswith("_hooks") and isinstance(hooks, dict):
             for key, hook in list(hooks.items()):
                 if is_a_hook_of_fsdp(hook):
                     del hooks[key]

@@ -19,7 +19,7 @@ import cloudpickle
 import torch
 from torch.nn.utils import parametrize
 
-from lightning_tune_dp._ranks.internals import torch_internals
+from lightning_tune_dp._ranks.internals import torch_internals, transformers_internals
 from lightning_tune_dp._ranks.transport.closures import SharingCells
 from lightning_tune_dp._ranks.transport.digests import memory_behind
 
@@ -104,7 +104,7 @@ def _reduce_module(module: torch.nn.Module) -> Any:
     made = compiled and torch_internals.compiled_from(compiled)
     if parametrize.is_parametrized(module):
         state = {name: value for name, value in vars(module).items() if compiled is None or value is not compiled}
-    elif made:
+    elif made or transformers_internals.is_a_model(module):
         state = module.__getstate__()
     else:
         return NotImplemented
@@ -114,6 +114,8 @@ def _reduce_module(module: torch.nn.Module) -> Any:
 def _set_module_state(module: torch.nn.Module, packed: tuple[Any, Any]) -> None:
     state, decorator = packed
     module.__setstate__(state)
+    if transformers_internals.is_a_model(module):
+        transformers_internals.register(module)
     if decorator:
         torch_internals.compile_call(module, decorator)
 

@@ -171,6 +171,8 @@ class Calls:
     def _divide(self, call: LayerCall, cut: Cut, key: tuple[Any, ...], place: object) -> tuple[Any] | None:
         """None if the call has to run as written after all. It has then left no trace."""
         rows, team = call.rows(cut.inputs) or 1, self._sharers
+        if cut.has_dropout and team.size > 1 and self._parts.plans[self._reach.stage].draws_as_one_device:
+            return None
         size = self._piece_size and max(1, self._piece_size * max(rows, self._samples) // self._samples)
         spans = self._parts.dealer(team.size).pieces(rows, size)
         if sum(map(len, spans)) == 1 or not (size or all(spans)):

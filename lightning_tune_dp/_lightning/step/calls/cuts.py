@@ -1,8 +1,9 @@
 """The rehearsal of a layer's call, with the arguments that the step has just given it."""
 
+import contextvars
 import math
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from numbers import Real
@@ -55,13 +56,13 @@ class LayerCall(NamedTuple):
         new = {path: tensors[id(each)] for path, each in self.tensors.items() if id(each) in tensors}
         args, kwargs = arguments = trees.with_leaves(self.arguments, new)
         weights = {slot: tensors.get(id(each), each) for slot, each in self.parameters.items()}
-        before, memory = _versions_in(arguments), [each.data_ptr() for each in weights.values()]
+        before, marks = _versions_in(arguments), _marks_of(weights.values())
         with internals.with_parameters(weights), _left_as_they_were(arguments):
             result = self.forward(*args, **kwargs)
         if _versions_in(arguments) != before:
             raise Objection("changes its arguments")
-        if [each.data_ptr() for each in weights.values()] != memory:  # the layer's own would not get that
-            raise Objection("assigns to a weight's `data`")
+        if _marks_of(weights.values()) != marks:  # even to the same values, which may be others in the next step
+            raise Objection("writes to its weights")
         return result
 
     def rows(self, axes: Axes) -> int | None:
@@ -71,9 +72,13 @@ class LayerCall(NamedTuple):
 
 @contextmanager
 def _left_as_they_were(arguments: tuple[tuple[Any, ...], dict[str, Any]]) -> Iterator[None]:
-    """A language model's layer adds to the cache that it is given, and the call has yet to run as written."""
-    given = (*arguments[0], *arguments[1].values())
-    if not (holders := [each for each in given if trees.children(each) is not None]):
+    """A language model's layer adds to the cache that it is given, and the call has yet to run as written.
+
+    Its hooks may add to a list in a context variable, which is an argument in all but name.
+    """
+    holders = [each for each in (*arguments[0], *arguments[1].values()) if trees.children(each) is not None]
+    holders += [each for each in contextvars.copy_context().values() if isinstance(each, dict | list)]
+    if not holders:
         yield
         return
     with record.of_data({"arguments": holders}, lambda node: False) as before:
@@ -84,6 +89,10 @@ def _left_as_they_were(arguments: tuple[tuple[Any, ...], dict[str, Any]]) -> Ite
             before.undo()
     if has_changed:
         raise Objection("changes its arguments")
+
+
+def _marks_of(weights: Iterable[torch.Tensor]) -> list[tuple[int, int]]:
+    return [(each.data_ptr(), internals.version_of(each)) for each in weights]
 
 
 def _versions_in(arguments: Any) -> list[int]:
@@ -249,7 +258,7 @@ def _check_graph(outputs: Sequence[torch.Tensor], trained: Sequence[torch.Tensor
     for node in graph.nodes_of(outputs):
         if "Checkpoint" in type(node).__name__:
             raise Objection("runs layers again in its backward pass")
-        trace.has_gradient_hooks |= internals.runs_a_modules_hook(node)
+        trace.note_node(node)
         if hasattr(node, "variable") and id(node.variable) not in known:
             raise Objection("uses a tensor that is neither an argument nor a parameter of its own")
 

@@ -62,6 +62,8 @@ class Flow:
         self._held: dict[Place | None, _Holds] = {}
         self._inputs: dict[int, list[_Holds | None]] = {}
         found = [each for number, operations in self._paired.items() for each in self._follow(number, operations)]
+        if self._whole.has_a_function_of_a_number and self._has_a_loose_total():
+            found.append("hands a total over all samples to an `autograd.Function`, as for an auxiliary loss")
         self.mixing = next(iter(found), "")
         """How one sample's result depends on other samples, or ""."""
 
@@ -91,6 +93,11 @@ class Flow:
             elif inputs and shapes[0].numel():
                 is_of_all = _Holds.A_TOTAL in inputs or (has_rows and first.name not in _PICKS)
                 self._held[number, at] = _Holds.A_TOTAL if is_of_all else _Holds.A_SAMPLE
+
+    def _has_a_loose_total(self) -> bool:
+        """One with a gradient, from which no operation leads to the end."""
+        totals = (place[0] for place, held in self._held.items() if place and held is _Holds.A_TOTAL)
+        return any(at not in self._behind_the_end and any(self._whole.operations[at].have_gradients) for at in totals)
 
     def has_a_bend_behind(self, values: Sequence[Any]) -> bool:
         """Such as the logged size of a mean error, which is linear while all parts' errors have one sign."""

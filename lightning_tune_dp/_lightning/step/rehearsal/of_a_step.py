@@ -23,10 +23,13 @@ from lightning_tune_dp._lightning.step.rehearsal.leaving_no_trace import (
     undone,
 )
 from lightning_tune_dp._lightning.step.rehearsal.trace import Trace
-from lightning_tune_dp._ranks.failures import memory
-from lightning_tune_dp._ranks.internals import autograd_internals
+from lightning_tune_dp._ranks.failures import errors, memory
 from lightning_tune_dp._ranks.process.randomness import RandomState
 from lightning_tune_dp._upstream import Seam
+
+_ON_A_PART = (
+    "This came in a rehearsal on a few samples of the batch. If the step needs its whole batch, use `TuneDDPStrategy`."
+)
 
 
 class Setting(NamedTuple):
@@ -47,7 +50,10 @@ def rehearse(setting: Setting, pieces: list[Piece]) -> Passed:
     candidate = setting.candidate
     if setting.parts.loss_weight is not None and candidate.is_training:  # a fault in it is no verdict on the step
         loss_weight.of(setting.parts.loss_weight, pieces[0].batch)
-    return judge(_run_all(setting, pieces), candidate, setting.parts.plans[candidate.reach.stage].sums)
+    runs = _run_all(setting, pieces)
+    if setting.parts.needs_every_rank and len({run.nodes for run in runs}) > 1:  # as with a mixture of experts
+        raise Objection("its samples take different paths through the model")
+    return judge(runs, candidate, setting.parts.plans[candidate.reach.stage].sums)
 
 
 def _run_all(setting: Setting, pieces: list[Piece]) -> list[Run]:
@@ -123,7 +129,8 @@ def _run_one(setting: Setting, piece: Piece, *, is_whole: bool, is_traced: bool)
             return Run(outcome, noise, trace, 0, None)
         trace.end_with([outcome.loss])
         nodes, sketch = list(graph.nodes_of([outcome.loss])), None
-        trace.has_gradient_hooks |= any(map(autograd_internals.runs_a_modules_hook, nodes))
+        for node in nodes:
+            trace.note_node(node)
         if setting.with_gradients:
             with noise.kept(), calm.precise(parts.call.device), _failing_on_a_part(parts):
                 outcome.loss.backward()
@@ -137,7 +144,10 @@ def _failing_on_a_part(parts: Parts, kind: type[Inconclusive] = Inconclusive) ->
     try:
         yield
     except Exception as error:
-        if memory.ran_out(error) or parts.needs_every_rank:
+        if memory.ran_out(error):
+            raise
+        if parts.needs_every_rank:
+            errors.append(error, _ON_A_PART)
             raise
         raise kind(f"it fails on a part of its batch ({type(error).__name__}: {error})") from None
 

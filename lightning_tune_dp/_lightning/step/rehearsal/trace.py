@@ -96,6 +96,8 @@ class Trace:
         """Of a run on a part of the samples, only the names, the shapes and the numbers are needed."""
         self.operations: list[Operation] = []
         self.has_gradient_hooks = False
+        self.has_a_function_of_a_number = False
+        """An `autograd.Function`, whose backward pass may give that number a gradient of its own."""
         self.has_changed_a_gradient = False
         """By a hook in the backward pass. A clamp would act on other values in a part than in the batch."""
         self.ends: list[Place] = []
@@ -103,6 +105,11 @@ class Trace:
         self.caller: FrameType | None = None
         """While a function of torch runs that the user's own code has called."""
         self._is_whole, self._is_trained, self._origins = is_whole, is_trained, WeakIdKeyDictionary()
+
+    def note_node(self, node: Any) -> None:
+        """Of the autograd graph."""
+        self.has_gradient_hooks |= internals.runs_a_modules_hook(node)
+        self.has_a_function_of_a_number |= internals.is_custom(node) and 1 in internals.input_sizes(node)
 
     def end_with(self, results: Iterable[torch.Tensor]) -> None:
         self.ends = self._places_of(results)

@@ -51,7 +51,7 @@ class Rehearsal:
 
     def run(self, task: Task, piece_size: int | None, at_a_time: int, *, is_thorough: bool) -> None:
         """Every rank calls this. If it `is_thorough`, many samples follow the few."""
-        many = many_rows(self._batch.samples, at_a_time, 1 if self._parts.sharded else 4)
+        many = many_rows(self._batch.samples, at_a_time, 2 if self._parts.sharded else 4)
         if self._agree(self._verdict(self._few_samples, task, piece_size)) and is_thorough and many:
             self._agree(self._verdict(self._look_again, task, many))
 
@@ -154,5 +154,7 @@ class Rehearsal:
                     plan.give_up(complaint_about(path))
             findings["graph_has_one_size"] &= earlier["graph_has_one_size"]
         plan.findings[passed.shape] = findings
+        if passed.has_dropout and plan.draws_as_one_device and self._team.size > 1:
+            plan.give_up("its dropout must draw as on one device")
         plan.has_dropout |= passed.has_dropout
         plan.sums += [path for path in passed.sums if path not in plan.sums]
