@@ -8,6 +8,7 @@ import random
 import threading
 from contextlib import contextmanager
 from itertools import cycle
+from types import SimpleNamespace
 
 import lightning.pytorch as PL
 import numpy as np
@@ -18,6 +19,7 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset, TensorDataset, WeightedRandomSampler
 
 from lightning_tune_dp import TuneDDPStrategy, TuneReportCallback
+from lightning_tune_dp._lightning.resize import running_fit
 from lightning_tune_dp._lightning.strategies import growing
 from lightning_tune_dp._ranks import local_ray
 from lightning_tune_dp._ranks.process.layout import first_devices
@@ -253,6 +255,40 @@ class Aliases(Regression):
 def test_what_had_two_names_is_still_one_thing():
     plugins = [PL.plugins.AsyncCheckpointIO()]
     check(lambda: build(PL, Aliases), every=2, counts=(2,), max_epochs=3, limit_val_batches=0, plugins=plugins)
+
+
+class WithLateDropout(Regression):
+    def __init__(self):
+        super().__init__()
+        self.net.insert(2, torch.nn.Dropout(0.0))
+
+    def on_train_epoch_start(self):
+        self.net[2].p = 0.3 * (self.current_epoch > 0)
+
+
+class LookingAtTheStudy(Regression):
+    def on_train_epoch_end(self):
+        self.trials = getattr(self, "trial", None) and self.trial.study.trials
+
+
+def under_auto(mixin, monkeypatch):
+    this = SimpleNamespace(reservation=SimpleNamespace(is_automatic=True), obstacle_to_growth="")
+    monkeypatch.setattr(running_fit, "trial", SimpleNamespace(current=lambda: this))
+    trainer_for(PL, 1, split=True).fit(model := build(PL, mixin), loader(24, 4))
+    return model
+
+
+def test_dropout_that_begins_after_a_search_has_let_the_fit_grow_draws_as_on_one_device(monkeypatch):
+    with moving(counts=(2,)) as script:
+        model = under_auto(WithLateDropout, monkeypatch)
+    assert script.sizes == [2]
+    assert_same_weights(model, under_auto(WithLateDropout, monkeypatch))
+
+
+def test_a_search_does_not_let_a_fit_grow_whose_hook_uses_the_study(monkeypatch):
+    with moving(counts=(2,)) as script:
+        under_auto(LookingAtTheStudy, monkeypatch)
+    assert "`LookingAtTheStudy.on_train_epoch_end` seems to use `trial.study`" in script.refusals[0]
 
 
 class SummingAtTheStart(Regression):

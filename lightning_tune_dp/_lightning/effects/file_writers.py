@@ -6,6 +6,7 @@ hook that is wrongly named here costs only the trial's growth.
 
 import re
 import traceback
+from collections.abc import Callable
 
 from lightning_tune_dp._lightning.effects import hooks
 from lightning_tune_dp._lightning.effects.user_code import Reading, is_for_rank_zero
@@ -20,11 +21,18 @@ _WRITES = re.compile(
 _ONLY_TOGETHER = {"open": {"w", "wb", "wt", "w+", "a", "ab", "at", "a+", "x"}, "os": {"remove", "rename", "mkdir"}}
 
 
-def first_among(trainer: Trainer, read: hooks.Hooks) -> str:
-    """The name of one that a fit which has begun may still run, or ""."""
+def _writes(code: Reading) -> bool:
+    are_together = (name in code.names and code.names & others for name, others in _ONLY_TOGETHER.items())
+    return any(are_together) or any(map(_WRITES.fullmatch, code.names))
+
+
+def first_among(trainer: Trainer, read: hooks.Hooks, does: Callable[[Reading], bool] = _writes) -> str:
+    """The name of one that a fit which has begun may still run, and that `does` it on every rank. Or ""."""
     names = list(filter(_DURING_A_FIT.fullmatch, hooks.after_the_set_up(namespace_of(trainer))))
     for owner, name, hook in hooks.of(trainer, [*names, "validation_step"]):
-        if not is_for_rank_zero(getattr(type(owner), name)) and _writes_on_every_rank(read.read_one(owner, hook)):
+        code = read.read_one(owner, hook)
+        knows_of_ranks = code.asks_for_ranks or code.tells_rank_0_apart or code.names & {"world_size", "getpid"}
+        if does(code) and not (knows_of_ranks or is_for_rank_zero(getattr(type(owner), name))):
             return f"{type(owner).__name__}.{name}"
     return ""
 
@@ -38,10 +46,3 @@ def explain(error: Exception, trainer: Trainer) -> None:
                 error,
                 f"Every rank runs `{name}`. If it changes this file, put that under `if trainer.is_global_zero`.",
             )
-
-
-def _writes_on_every_rank(code: Reading) -> bool:
-    if code.asks_for_ranks or code.tells_rank_0_apart or code.names & {"world_size", "getpid"}:
-        return False
-    are_together = (name in code.names and code.names & others for name, others in _ONLY_TOGETHER.items())
-    return any(are_together) or any(map(_WRITES.fullmatch, code.names))

@@ -9,6 +9,7 @@ import torch
 from lightning_tune_dp._lightning.data import dealing, loaders
 from lightning_tune_dp._lightning.data.passes import PassLoader
 from lightning_tune_dp._lightning.effects import file_writers
+from lightning_tune_dp._lightning.effects.user_code import Reading
 from lightning_tune_dp._lightning.internals import data as lightning_data
 from lightning_tune_dp._lightning.internals.position import Position
 from lightning_tune_dp._lightning.internals.sending import callbacks_of
@@ -31,6 +32,7 @@ class RunningFit:
         has_fixed_pieces = run.parts.piece_size is not None and not run.parts.piece_size.is_automatic
         self._is_automatic = this is not None and this.reservation.is_automatic
         self._must_not_draw = self._is_automatic and not has_fixed_pieces
+        run.parts.plans["train"].draws_as_one_device |= self._must_not_draw
 
     def looking_for_draws(self) -> AbstractContextManager[None]:
         return self._draws.watched() if self._must_not_draw else nullcontext()
@@ -119,9 +121,18 @@ class RunningFit:
                 f"`{hook}` seems to change files, and each rank would run it. Put that under "
                 "`if trainer.is_global_zero`."
             )
+        if self._is_automatic and (hook := file_writers.first_among(self._trainer, parts.hooks, _needs_rank_0)):
+            return (
+                f"`{hook}` seems to use `trial.study` or Tune's context, which only rank 0 has. Put that under "
+                "`if trainer.is_global_zero`."
+            )
         own = next((card for card in cards.survey() if card.uuid == parts.call.process.uuid), None)
         if own and parts.call.world_size == 1 and own.free_gb < (needed := self._gb_for_joining() + cards.CONTEXT_GB):
             return (
                 f"DDP needs {needed:.1f} GB more on the trial's first card, which has only {own.free_gb:.1f} GB free."
             )
         return ""
+
+
+def _needs_rank_0(code: Reading) -> bool:
+    return not code.names.isdisjoint({"study", "get_context"})
