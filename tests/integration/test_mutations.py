@@ -36,9 +36,9 @@ class Scheduled(Regression):
             assert config.scheduler.get_last_lr()[0] == self.rates[-1]
 
 
-def fit(batch_size=8, ranks=1, **attributes):
+def fit(batch_size=8, ranks=1, mixin=Scheduled, **attributes):
     trainer = trainer_for(pl, ranks, split=True, callbacks=[TuneReportCallback(on="train_epoch_end")], max_epochs=4)
-    vars(model := build(pl, Scheduled)).update(attributes)
+    vars(model := build(pl, mixin)).update(attributes)
     trainer.fit(model, loader(16, batch_size))
     return model
 
@@ -221,6 +221,22 @@ def test_buffers_that_follow_from_the_config_stay_and_the_others_go_with_the_wei
     assert ("The buffer `schedule` differs" in caplog.text) == (seed == 1)
 
 
+class ByHand(Scheduled):
+    def on_train_start(self):
+        group = self.optimizers().param_groups[0]
+        self.base = group["lr"]
+        group.setdefault("initial_lr", group["lr"])
+
+    def on_train_epoch_start(self):
+        group = self.optimizers().param_groups[0]
+        group["lr"] = (self.base + group["initial_lr"]) / 2 ** (self.current_epoch + 2)
+
+
+def test_a_schedule_in_the_hooks_has_the_new_rate_as_its_base():
+    donor, taker = ({"mixin": ByHand, "make_optimizer": partial(torch.optim.SGD, lr=each)} for each in (0.01, 0.04))
+    assert after_the_exploit(donor, taker).rates[-6::2] == pytest.approx([0.01, 0.005, 0.0025])
+
+
 class FineTuned(Regression):
     def __init__(self, value):
         super().__init__()
@@ -286,7 +302,18 @@ class WithMoreAndMoreData(Regression):
         self.rows += 8
 
 
-@pytest.mark.parametrize("mixin", [Collecting, Hooked, WithALateTeacher, WithMoreAndMoreData])
+class WithARateFromItsState(Regression):
+    epochs = 0
+
+    def on_train_epoch_start(self):
+        self.epochs += 1
+
+    def configure_optimizers(self):
+        optimizer = super().configure_optimizers()
+        return [optimizer], [lr_scheduler.LambdaLR(optimizer, lambda _: 1 / (1 + self.epochs))]
+
+
+@pytest.mark.parametrize("mixin", [WithARateFromItsState, Collecting, Hooked, WithALateTeacher, WithMoreAndMoreData])
 def test_with_the_same_config_a_trial_goes_on_as_its_donor_would(mixin):
     def program():
         callbacks, data = (

@@ -5,7 +5,7 @@ and "now".
 """
 
 from collections.abc import Container
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any
 
 from lightning_tune_dp._lightning.internals import data as lightning_data
@@ -27,6 +27,7 @@ class Moments:
         self.is_own = True
         """As against another trial's, under PBT."""
         self.has_begun = False
+        self.until_it_begins = ExitStack()
         self._trainer = trainer
         self._changes: FitChanges | None = None
         self._packed: dict[str, Packed] = {}
@@ -127,6 +128,10 @@ class Moments:
     def begin(self) -> bool:
         """Once the hooks at the start have run. Returns whether it has restored the stored changes."""
         self.has_begun = True
+        with self.until_it_begins:
+            return self._restore()
+
+    def _restore(self) -> bool:
         if self._changes is None:
             return False
         self._changes.note_first_epoch()

@@ -8,8 +8,8 @@ import math
 import warnings
 from argparse import Namespace
 from collections import Counter
-from collections.abc import Collection, Set
-from contextlib import suppress
+from collections.abc import Collection, Iterator, Set
+from contextlib import contextmanager, suppress
 from fractions import Fraction
 from numbers import Integral, Real
 from types import SimpleNamespace
@@ -57,27 +57,50 @@ def keep_patience(trainer: Trainer, checkpoint: dict[str, Any]) -> None:
             checkpoint.get("callbacks", {}).get(callback.state_key, {})["patience"] = callback.patience
 
 
-def apply(trainer: Trainer, donors: Settings, own: Settings, own_schedules: list[Any]) -> None:
+@contextmanager
+def applied(trainer: Trainer, donors: Settings, own: Settings, own_schedules: list[Any]) -> Iterator[None]:
+    """Around the hooks at the start, and the return of the fit's changes, on which a rate may depend."""
     for optimizer, old, new in zip(
         trainer.optimizers, donors["optimizer_settings"], own["optimizer_settings"], strict=False
     ):
         _put_back_in_groups(optimizer, old, new)
     configs = trainer.lr_scheduler_configs
+    users = Counter(config.scheduler.optimizer for config in configs)
     schedules = donors.get("scheduler_settings") or [None] * len(configs)  # formats 1 and 2 have none
     steps, donors_steps = own["steps_in_an_epoch"], donors.get("steps_in_an_epoch")
     stretch = Fraction(steps, donors_steps) if steps and donors_steps else 1
     for config, old, new in zip(configs, schedules, own_schedules, strict=False):
-        scheduler = config.scheduler
-        _merge(scheduler, _without_rates(_plain(new)) if old is None else old, new)
+        scheduler, unknown = config.scheduler, _without_rates(_plain(new))
+        _merge(scheduler, unknown if old is None else old, new)
         for each in with_inner([scheduler]) if config.interval == "step" else ():
             if getattr(each, "last_epoch", 0) > 0:  # with another batch size, as far through the epochs as the donor
                 each.last_epoch = int(each.last_epoch * stretch)
-        if sum(each.scheduler.optimizer is scheduler.optimizer for each in configs) == 1:
-            is_mutated = old is not None and _without_rates(old) != _without_rates(_plain(new))
-            if is_mutated and _warms_up(scheduler):
-                _replay(scheduler, new, own["optimizer_settings"][trainer.optimizers.index(scheduler.optimizer)])
+        if (
+            old is not None
+            and _without_rates(old) != unknown
+            and users[scheduler.optimizer] == 1
+            and _warms_up(scheduler)
+        ):
+            _replay(scheduler, new, own["optimizer_settings"][trainer.optimizers.index(scheduler.optimizer)])
+    with _at_the_first_rates(trainer, own):
+        yield
+    for scheduler in (config.scheduler for config in configs):
+        if users[scheduler.optimizer] == 1:
             _compute_rates_anew(scheduler)
         torch_internals.note_last_rates(scheduler)
+
+
+@contextmanager
+def _at_the_first_rates(trainer: Trainer, own: Settings) -> Iterator[None]:
+    """A hook may take them for the base of a schedule of its own."""
+    optimizers = zip(trainer.optimizers, own["optimizer_settings"], strict=False)
+    pairs = (pair for each, first in optimizers for pair in zip(each.param_groups, first, strict=False))
+    groups = [(group, group["lr"], first["lr"]) for group, first in pairs if "lr" in first]
+    for group, _, first_rate in groups:
+        group["lr"] = first_rate
+    yield
+    for group, rate, _ in groups:
+        group["lr"] = rate
 
 
 def _plain(value: Any, above: tuple[int, ...] = ()) -> Any:
@@ -128,6 +151,8 @@ def _put_back_in_groups(optimizer: Optimizer, donors: list[Settings], own: list[
         old, new = (each[number * is_first] for each in (donors, own))
         changed = {name: value for name, value in new.items() if old.get(name) != value}
         base = "initial_lr" if "initial_lr" in new else "lr"
+        copies = (name for name in group.keys() - old.keys() if name.endswith("_lr") and group[name] == old.get("lr"))
+        changed |= dict.fromkeys(copies, new.get("lr"))  # which a hook has made, as of `initial_lr`
         if not is_first:
             changed = {name: value for name, value in changed.items() if group.get(name) == old.get(name)}
         if new.get(base) != old.get(base) and old.get(base):

@@ -160,8 +160,10 @@ class Progress:
         if record is None:
             return
         own_schedules, self._own_schedules = self._own_schedules, []
-        if not self._is_own(record):
-            mutations.apply(trainer, record, settings, own_schedules)
+        if not self._is_own(record) and self._snapshots is not None:
+            self._snapshots.moments.until_it_begins.enter_context(
+                mutations.applied(trainer, record, settings, own_schedules)
+            )
         if record.get("snapshot"):
             return
         if not record["epoch_ended"]:
