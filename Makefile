@@ -9,7 +9,7 @@ LADDER = $(VENV)/bin/python -m tests.gpu
 CORE_TESTS := $(addprefix tests/unit/test_,$(addsuffix .py,upstream arguments pickling channel module_globals tripwires flags)) \
 	$(addprefix tests/integration/test_,$(addsuffix .py,strategy evaluation training split_batches sharding trials resume \
 		step collected loaders regrouping one_model differential failures functions names turned_off new_metrics packing \
-		hidden_differences late_differences evaluation_noise guarded_evaluation resumed_programs mutations)) \
+		hidden_differences late_differences evaluation_noise guarded_evaluation resumed_programs mutations sharded_writes)) \
 	tests/libraries/test_optuna.py tests/libraries/test_optimize.py
 STEP_TESTS := $(addprefix tests/integration/test_,$(addsuffix .py,any_step hidden_differences late_differences differential collected pieces \
 	evaluation_noise guarded_evaluation))

@@ -125,6 +125,27 @@ class OnePassByHand(Regression):
         self.optimizers().zero_grad()
 
 
+class InGroupsOfEight(Regression):
+    def forward(self, x):
+        return self.net(x - x.mean(0) if len(x) % 8 == 0 else x)
+
+
+class WithExperts(Regression):
+    def __init__(self):
+        super().__init__()
+        self.experts = nn.ModuleList(nn.Linear(4, 1 + number).double() for number in range(4))
+
+    def training_step(self, batch, batch_idx):
+        x, chosen = batch[0], batch[2] // 2 % 4
+        terms = [self.experts[number](x[chosen == number]).square().sum() for number in set(chosen.tolist())]
+        return self.loss(batch) + sum(terms) / len(x)
+
+
+@pytest.mark.parametrize("model", [InGroupsOfEight, WithExperts])
+def test_a_step_whose_path_depends_on_its_samples(model):
+    assert_same(model)
+
+
 def test_several_backward_passes_in_a_step():
     assert_same(Adversarial)
 
@@ -151,6 +172,17 @@ class AdaptingInValidation(WithAClampedScale):
         self.scale.data *= 0.5
 
 
+class WithAnEmbeddingThatLimitsItself(Regression):
+    def __init__(self):
+        super().__init__()
+        self.table = nn.Embedding(4, 4, max_norm=1)
+
+
+class WithFastWeights(Regression):
+    def forward(self, x):
+        return torch.func.functional_call(self.net, {"0.bias": x.new_zeros(8)}, x)
+
+
 ROUNDED = {"mp_policy": MixedPrecisionPolicy(torch.float32)}
 
 
@@ -160,9 +192,11 @@ ROUNDED = {"mp_policy": MixedPrecisionPolicy(torch.float32)}
         (WithAGradientPenalty, {}, "cannot take the gradient of a gradient"),
         (Replacing, {}, "replaces the sharded parameter `model.net.2.bias`"),
         (AdaptingInValidation, {}, "keep changing the sharded weight `model.scale`"),
+        (WithAnEmbeddingThatLimitsItself, {}, "`table`, an embedding with `sparse` or `max_norm`"),
+        (WithFastWeights, {}, "called with another tensor as `model.net.0.bias`"),
         (WithAMask, ROUNDED, "changes `model.net.0.weight`, which `mp_policy` has rounded"),
     ],
 )
 def test_what_cannot_be_right_is_refused(model, arguments, message):
-    with pytest.raises(RuntimeError, match=message):
+    with pytest.raises((RuntimeError, ValueError), match=message):
         run(fitting(model, *DATA), 2, partial(TuneFSDPStrategy, **arguments))

@@ -139,6 +139,8 @@ class TuneFSDPStrategy(TuneDDPStrategy):
     @override
     def optimizer_step(self, optimizer: Any, closure: Callable[[], Any], model: Any = None, **kwargs: Any) -> Any:
         """torch's own optimizers know of shards. Another may read a norm."""
+        if self._writes and not self.lightning_module.automatic_optimization:  # type: ignore[union-attr]
+            self._writes.settle_gradients()
         if (run := self._shared) is None or is_frameworks(type(optimizer)):
             return super().optimizer_step(optimizer, closure, model, **kwargs)
 

@@ -41,6 +41,7 @@ _MIXED = (
 def attach(parts: Parts, writes: Writes, stack: ExitStack) -> None:
     trainer = parts.trainer
     stack.enter_context(_explaining())
+    writes.watch_units(stack)
     for owner, name, hook in hooks.of(trainer, (*hooks.after_the_set_up(namespace_of(trainer)), *hooks.STEPS)):
         code = parts.hooks.read_one(owner, hook)
         context: Callable[[], AbstractContextManager[Any]] = partial(_refused, trainer.lightning_module, writes, name)

@@ -5,10 +5,13 @@ In a unit's `forward`, and throughout a step for those of no unit, a weight is a
 
 import inspect
 import traceback
+from contextlib import ExitStack, suppress
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
+from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 from torch.utils.hooks import RemovableHandle
 from torch.utils.weak import WeakIdKeyDictionary
@@ -74,10 +77,11 @@ class Writes:
         if weights and (_writes(function) or "out" in kwargs):
             return self._write(weights, function, args, kwargs)
         result = self.call(function, args, kwargs)
-        if weights and isinstance(result, torch.Tensor) and _memory_of(result) == _memory_of(weights[0]):
+        if weights and isinstance(result, torch.Tensor) and _share_memory(result, weights[0]):
             self._aliases[result] = weights[0]
-        if function in _BACKWARD_PASSES:
-            self._settle_gradients()
+        if function in _BACKWARD_PASSES and not self._model.automatic_optimization:
+            self.settle_gradients()
+            sharding.reshard(self._model)  # or the copies would outlast the optimizer's step
         return result
 
     def refusing_other_parameters(self) -> RemovableHandle:
@@ -92,6 +96,18 @@ class Writes:
                     )
 
         return nn.modules.module.register_module_parameter_registration_hook(refuse)
+
+    def watch_units(self, stack: ExitStack) -> None:
+        """A unit would compute with its own weights, whatever `torch.func.functional_call` has put in their place."""
+
+        def check(slots: list[_Slot], *_: object) -> None:
+            if name := next((slot.name for slot in slots if not isinstance(slot.held(), nn.Parameter)), None):
+                raise RuntimeError(f"A sharded layer is called with another tensor as `{name}`. Use `TuneDDPStrategy`.")
+
+        for unit in (each for each in list(self._model.modules())[1:] if isinstance(each, FSDPModule)):
+            layers = set(unit.modules())
+            own = partial(check, [slot for slot in self._slots if slot.layer in layers])
+            stack.enter_context(unit.register_forward_pre_hook(own, prepend=True))
 
     def _weight_behind(self, value: Any) -> Any:
         is_a_tensor = isinstance(value, torch.Tensor)
@@ -125,24 +141,23 @@ class Writes:
             raise RuntimeError(f"The evaluation steps keep changing the sharded weight `{name}`. {_TO_A_HOOK}")
         self._evaluated[name] = evaluation
 
-    def _settle_gradients(self) -> None:
-        """FSDP notices a backward pass within a step only if that goes through a unit. All ranks have run the same."""
-        if self._model.automatic_optimization:
-            return
+    def settle_gradients(self) -> None:
+        """Of a manual step, which all ranks run alike. FSDP takes only those of a pass that goes through a unit."""
         for slot in self._slots:
             if (now := slot.held()) is not (shard := slot.shard) and now.grad is not None:
                 own, now.grad = sharding.sharded_like(now.grad.to(shard.dtype), shard), None
                 shard.grad = own if shard.grad is None else shard.grad + own
-        sharding.reshard(self._model)  # or the copies would outlast the optimizer's step
 
 
 def _target(args: Any, kwargs: dict[str, Any]) -> Any:
     return kwargs["out"] if kwargs.get("out") is not None else args[0] if args else kwargs.get("tensor")
 
 
-def _memory_of(tensor: torch.Tensor) -> object:
-    local = tensor.to_local() if isinstance(tensor, DTensor) else tensor
-    return local.layout == torch.strided and not local.is_nested and local.untyped_storage().data_ptr()
+def _share_memory(one: torch.Tensor, other: torch.Tensor) -> bool:
+    with suppress(RuntimeError):  # it is sparse, or within `vmap`
+        local = (each.to_local() if isinstance(each, DTensor) else each for each in (one, other))
+        return len({each.untyped_storage().data_ptr() for each in local}) == 1
+    return False
 
 
 def _writes(function: Any) -> bool:

@@ -21,6 +21,7 @@ _LARGE_UNIT = 10_000_000
 
 def shard(model: nn.Module, policy: Policy, options: dict[str, Any]) -> None:
     """Only one unit at a time is whole on the device. What `configure_model` has sharded stays as it is."""
+    _check_layers(model)
     sizes = [value.numel() for value in model.parameters()]
     # By id, since a reference would keep each parameter whole on the device after it has been sharded.
     owners = Counter(id(value) for _, value in model.named_parameters(remove_duplicate=False))
@@ -47,7 +48,6 @@ def shard(model: nn.Module, policy: Policy, options: dict[str, Any]) -> None:
         size = sum(value.numel() for value in whole)
         if module is model or (size and is_called and shares_none and chosen(module, size, in_container)):
             materialize(module)
-            _check_no_scalars(module)
             fully_shard(module, **options)
 
     visit(model, False)
@@ -67,12 +67,22 @@ def _as_function(policy: Policy, threshold: int) -> Callable[[nn.Module, int, bo
     return lambda module, size, in_container: policy(module)
 
 
-def _check_no_scalars(module: nn.Module) -> None:
-    for name, value in module.named_parameters():
+def _check_layers(model: nn.Module) -> None:
+    for name, value in model.named_parameters():
+        if nn.parameter.is_lazy(value):
+            raise ValueError(
+                f"`fully_shard` cannot shard `{name}`, which is lazy. Run one batch through the model first."
+            )
         if value.ndim == 0:
             raise ValueError(
                 f"`fully_shard` cannot shard `{name}`, a parameter with no dimension. Give it one element, as in "
                 "`nn.Parameter(torch.ones(1))`."
+            )
+    for name, layer in model.named_modules():
+        if isinstance(layer, nn.Embedding | nn.EmbeddingBag) and (layer.sparse or layer.max_norm is not None):
+            raise ValueError(
+                f"`fully_shard` cannot shard `{name}`, an embedding with `sparse` or `max_norm`. Leave that out, or "
+                "use `TuneDDPStrategy`."
             )
 
 
