@@ -213,6 +213,33 @@ def test_a_collection_that_forms_its_groups_in_a_rehearsal_counts_the_first_batc
     assert_one_answer(program, ranks, strategy=in_pieces(size), tolerance=1e-6)
 
 
+def test_a_percentage_from_a_metric_whose_scores_are_logits_in_one_part_only():
+    class Model(Regression):
+        def __init__(self):
+            super().__init__()
+            self.accuracy = torchmetrics.Accuracy("binary")
+
+        def training_step(self, batch, batch_idx):
+            scores = 0.2 + 9.0 * (batch[2] == 43)
+            self.log("percent", 100 * self.accuracy(scores, (batch[2] % 3 > 0).long()), on_epoch=True)
+            return self.loss(batch)
+
+    assert_one_answer(fitting(Model, lambda: loader(96, 8), max_epochs=1), tolerance=1e-5)
+
+
+def test_a_wrapper_that_computes_its_inner_metric_in_each_call():
+    class Model(Regression):
+        def __init__(self):
+            super().__init__()
+            self.extremes = torchmetrics.MinMaxMetric(torchmetrics.MeanSquaredError())
+
+        def training_step(self, batch, batch_idx):
+            self.log_dict(self.extremes(self(batch[0]).detach(), batch[1]), on_epoch=True)
+            return self.loss(batch)
+
+    assert_one_answer(fitting(Model, lambda: loader(24, 8)), tolerance=1e-6)
+
+
 @FORMS
 def test_a_sanity_check_that_asks_how_long_the_fit_is(size):
     class Model(Regression):

@@ -97,14 +97,16 @@ def padded(texts):
     return {"input_ids": labels.clamp(min=0), "attention_mask": labels >= 0, "labels": labels}
 
 
+def fit_on_texts(kind, count, make_trainer, **options):
+    texts = [torch.arange(number, number + 2 + number * number % 17) % 16 for number in range(count)]
+    model, trainer = kind(), make_trainer(**options)
+    trainer.fit(model, *[DataLoader(texts, batch_size=8, collate_fn=padded)] * 2)
+    return model.state_dict(), dict(trainer.callback_metrics)
+
+
 @pytest.mark.parametrize("size", [None, 3])
 def test_a_language_model_with_padding_is_divided_as_a_whole_step(size):
-    def program(make_trainer):
-        texts = [torch.arange(number, number + 2 + number * number % 17) % 16 for number in range(30)]
-        model, trainer = LanguageModel(), make_trainer(accumulate_grad_batches=2)
-        trainer.fit(model, *[DataLoader(texts, batch_size=8, collate_fn=padded)] * 2)
-        return model.state_dict(), dict(trainer.callback_metrics)
-
+    program = partial(fit_on_texts, LanguageModel, 30, accumulate_grad_batches=2)
     assert_exact(program, STEP, 2, in_pieces(size), tolerance=1e-5)
 
 
@@ -118,12 +120,7 @@ class FromHiddenStates(LanguageModel):
 
 @pytest.mark.parametrize("size", [None, 3])
 def test_hidden_states_are_whole_on_every_rank(size):
-    def program(make_trainer):
-        texts = [torch.arange(number, number + 2 + number * number % 17) % 16 for number in range(16)]
-        model, trainer = FromHiddenStates(), make_trainer(max_epochs=1)
-        trainer.fit(model, *[DataLoader(texts, batch_size=8, collate_fn=padded)] * 2)
-        return model.state_dict(), dict(trainer.callback_metrics)
-
+    program = partial(fit_on_texts, FromHiddenStates, 16, max_epochs=1)
     assert_exact(program, CALLS, 2, in_pieces(size), tolerance=1e-5)
 
 

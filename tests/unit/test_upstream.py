@@ -124,6 +124,8 @@ OF_THE_OTHERS = {
     "hydra.core.singleton.Singleton": "_instances",
 }
 NO_ATTRIBUTES = {"_hooks", "_loops", "_registry", "_saved_", "_skip_once", "_upstream", "_restart_loaders"}
+OF_TRANSFORMERS = {"_CAN_RECORD_REGISTRY", "_can_record_outputs"}
+"""The test of hidden states in test_transformers.py fails without them."""
 
 
 def gone(table, **objects):
@@ -212,7 +214,7 @@ def private_names(path):
 def test_the_tables_above_are_complete():
     tables = (OF_LIGHTNING, SINCE_LIGHTNING_2_6, OF_TORCH, SINCE_TORCH_2_11, OF_THE_OTHERS)
     checked = {name for table in tables for path, names in table.items() for name in (*path.split("."), *names.split())}
-    assert set().union(*map(private_names, HOMES)) - checked == NO_ATTRIBUTES
+    assert set().union(*map(private_names, HOMES)) - checked == NO_ATTRIBUTES | OF_TRANSFORMERS
 
 
 def test_the_other_files_use_no_private_attribute_of_another_object():

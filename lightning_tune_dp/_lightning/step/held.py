@@ -96,6 +96,8 @@ class Held:
                 )
             result = real(*args, **options) if passes_on else result
         del divisors[earlier:]
+        if _may_take_logits(self._metrics()[name], (*args, *options.values())):
+            trace.note(trace.A_GUESS_AT_LOGITS, args, list(trees.tensors(result).values()))
         key = self._note(f"what `{name}` is given", call)
         self._results |= {
             id(each): (each, version_of(each), (key, *path)) for path, each in trees.tensors(result).items()
@@ -109,7 +111,7 @@ class Held:
             without_graphs = {id(each): each.detach().clone() for each in held if not each.is_leaf}  # or torch refuses
             self._twins[name] = copy.deepcopy(self._metrics()[name], without_graphs)
             for part in self._twins[name].modules():
-                part.dist_sync_on_step = False
+                part.dist_sync_on_step, part.distributed_available_fn = False, bool  # a wrapper computes its inner ones
         self._twins[name].reset()
         return self._twins[name]
 
@@ -137,6 +139,12 @@ def _only_adds_up(metric: Any) -> bool:
     return (
         are_tensors and set(internals.reductions(metric).values()) == {"sum"} and type(metric).forward is Metric.forward
     )
+
+
+def _may_take_logits(metric: Any, given: tuple[Any, ...]) -> bool:
+    """A binary or multilabel metric takes scores for logits if any in the call lies outside 0 to 1."""
+    has_scores = any(isinstance(each, torch.Tensor) and each.is_floating_point() for each in given)
+    return has_scores and any(type(each).__name__.startswith(("Binary", "Multilabel")) for each in layers_in(metric))
 
 
 def _add(metric: Metric, states: dict[str, torch.Tensor]) -> None:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 from torch.distributed.fsdp import FSDPModule
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, Partial
 from torch.utils.hooks import RemovableHandle
 from torch.utils.weak import WeakIdKeyDictionary
 
@@ -142,10 +142,12 @@ class Writes:
         self._evaluated[name] = evaluation
 
     def settle_gradients(self) -> None:
-        """Of a manual step, which all ranks run alike. FSDP takes only those of a pass that goes through a unit."""
+        """Of a manual step. FSDP averages only those of a pass that goes through a unit."""
         for slot in self._slots:
             if (now := slot.held()) is not (shard := slot.shard) and now.grad is not None:
-                own, now.grad = sharding.sharded_like(now.grad.to(shard.dtype), shard), None
+                part = DTensor.from_local(now.grad.to(shard.dtype), shard.device_mesh, [Partial()])
+                own, now.grad = part.redistribute(placements=shard.placements) / shard.device_mesh.size(), None
+                own = own.to(shard.device)
                 shard.grad = own if shard.grad is None else shard.grad + own
 
 

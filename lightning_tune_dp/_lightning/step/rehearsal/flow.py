@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from lightning_tune_dp._lightning.step.rehearsal.trace import (
+    A_GUESS_AT_LOGITS,
     COUNTS_OF_ANY_LENGTH,
     CROSS_ENTROPY,
     FROM_PYTHON,
@@ -103,9 +104,9 @@ class Flow:
         """Such as the logged size of a mean error, which is linear while all parts' errors have one sign."""
         operations, is_smooth = self._whole.operations, self._whole.is_smooth
         behind = self._whole.behind_values(values) & self._inputs.keys()
-        return any(
-            operations[number].is_smooth and self._bends_a_total(number, map(is_smooth, operations[number].origins))
-            for number in behind
+        smooth = (number for number in behind if operations[number].is_smooth)
+        return any(operations[number].name == A_GUESS_AT_LOGITS for number in behind) or any(
+            self._bends_a_total(number, map(is_smooth, operations[number].origins)) for number in smooth
         )
 
     def _bends_a_total(self, number: int, counts: Iterable[bool]) -> bool:

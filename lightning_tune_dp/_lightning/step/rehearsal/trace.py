@@ -23,6 +23,7 @@ QUOTIENTS = ("aten::div", "aten::div_", "aten::reciprocal")
 SELECTIONS = ("aten::index", "aten::masked_select", "aten::nonzero")
 FROM_PYTHON = "aten::lift_fresh"
 COUNTS_OF_ANY_LENGTH = "a `bincount` without `minlength`"
+A_GUESS_AT_LOGITS = "a metric that looks at all scores to tell whether they are logits"
 _MOST_DIVISORS = 1024
 _READS = ("aten::_local_scalar_dense", "aten::equal", "aten::allclose", "aten::_linalg_check_errors")
 _UNDISPATCHED_READS = (torch.Tensor.tolist, torch.Tensor.numpy, torch.Tensor.__array__)
