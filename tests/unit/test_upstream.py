@@ -97,6 +97,8 @@ OF_TORCH = {
     "torch.autograd.Variable": "_execution_engine",
     "torch.distributed._composable_state": "_module_state_mapping",
     "torch.distributed.distributed_c10d": "_abort_process_group _get_default_group _world",
+    "torch.nn.modules.module": "_global_forward_hooks _global_forward_pre_hooks",
+    "torch.nn.utils.parametrize": "_cache _cache_enabled",
     "torch.nn.modules.batchnorm": "_BatchNorm",
     "torch.utils": "_pytree",
 }

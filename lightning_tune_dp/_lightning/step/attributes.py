@@ -50,7 +50,7 @@ def _named_by(code: Reading, reach: Reach, deepest: int) -> Iterator[tuple[str, 
 
     def within(path: str, table: dict[Any, Any], depth: int) -> Iterator[tuple[str, Any]]:
         for name, value in ((name, value) for name, value in table.items() if name in names):
-            if isinstance(value, dict) and depth < deepest and not code.names.isdisjoint(value):
+            if isinstance(value, dict) and depth < deepest and not code.names.isdisjoint(value.keys()):
                 yield from within(f"{path}.{name}", value, depth + 1)
             else:
                 yield f"{path}.{name}", value

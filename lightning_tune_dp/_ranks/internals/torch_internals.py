@@ -264,6 +264,13 @@ def inner_schedulers(scheduler: Any) -> list[Any]:
     return list(getattr(scheduler, "_schedulers", ()))
 
 
+def shared_by_all_layers() -> list[Any]:
+    """While they are in use: the cache of `parametrize.cached()`, and the hooks for every module."""
+    parametrize, module = torch.nn.utils.parametrize, torch.nn.modules.module
+    hooks = [*module._global_forward_pre_hooks.values(), *module._global_forward_hooks.values()]
+    return [parametrize._cache, *hooks] if parametrize._cache_enabled else hooks
+
+
 def note_last_rates(scheduler: Any) -> None:
     """For `get_last_lr`, after the optimizer's rates were set by hand."""
     if hasattr(scheduler, "_last_lr"):

@@ -17,6 +17,7 @@ from torchmetrics import Metric
 
 from lightning_tune_dp._lightning.effects.kinds import Kind, kind_of
 from lightning_tune_dp._lightning.effects.reach import Reach
+from lightning_tune_dp._lightning.effects.walk import elements_in
 from lightning_tune_dp._lightning.step import batch_norm
 from lightning_tune_dp._lightning.step.branches import Branches
 from lightning_tune_dp._lightning.step.calls import crossings, cuts, in_pieces
@@ -95,7 +96,7 @@ class Calls:
 
     def share_of_the_weights(self) -> float:
         divided = {each for layer in self.divided_now.values() for each in parameters_in(layer)}
-        return sum(each.numel() for each in divided) / max(1, sum(each.numel() for each in parameters_in(self._model)))
+        return sum(map(elements_in, divided)) / max(1, sum(map(elements_in, parameters_in(self._model))))
 
     def _log(self, log: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         if self._is_inside:

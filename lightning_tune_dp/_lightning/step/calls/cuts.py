@@ -1,10 +1,9 @@
 """The rehearsal of a layer's call, with the arguments that the step has just given it."""
 
-import contextvars
 import math
 import traceback
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from numbers import Real
 from typing import Any, NamedTuple
@@ -12,11 +11,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from lightning_tune_dp._lightning.effects import record
 from lightning_tune_dp._lightning.effects.glance import Glance
 from lightning_tune_dp._lightning.effects.reach import Reach
 from lightning_tune_dp._lightning.effects.watch import Watch, is_kept_by_lightning
 from lightning_tune_dp._lightning.step import batch_norm, shortage
+from lightning_tune_dp._lightning.step.calls.arguments import left_as_they_were
 from lightning_tune_dp._lightning.step.calls.crossings import Rows, own_rows
 from lightning_tune_dp._lightning.step.parts import Parts
 from lightning_tune_dp._lightning.step.rehearsal import calm, graph, rules, trees
@@ -36,6 +35,7 @@ from lightning_tune_dp._lightning.step.rehearsal.trees import Path
 from lightning_tune_dp._ranks.failures import memory
 from lightning_tune_dp._ranks.internals import autograd_internals as internals
 from lightning_tune_dp._ranks.process.randomness import RandomState
+from lightning_tune_dp._ranks.transport.digests import digest
 from lightning_tune_dp._upstream import Seam
 
 Axes = dict[Path, int]
@@ -56,47 +56,12 @@ class LayerCall(NamedTuple):
         new = {path: tensors[id(each)] for path, each in self.tensors.items() if id(each) in tensors}
         args, kwargs = arguments = trees.with_leaves(self.arguments, new)
         weights = {slot: tensors.get(id(each), each) for slot, each in self.parameters.items()}
-        before, marks = _versions_in(arguments), _marks_of(weights.values())
-        with internals.with_parameters(weights), _left_as_they_were(arguments):
-            result = self.forward(*args, **kwargs)
-        if _versions_in(arguments) != before:
-            raise Objection("changes its arguments")
-        if _marks_of(weights.values()) != marks:  # even to the same values, which may be others in the next step
-            raise Objection("writes to its weights")
-        return result
+        with internals.with_parameters(weights), left_as_they_were(arguments, list(weights.values())):
+            return self.forward(*args, **kwargs)
 
     def rows(self, axes: Axes) -> int | None:
         counts = {self.tensors[path].shape[axis] for path, axis in axes.items()}
         return counts.pop() if len(counts) == 1 else None
-
-
-@contextmanager
-def _left_as_they_were(arguments: tuple[tuple[Any, ...], dict[str, Any]]) -> Iterator[None]:
-    """A language model's layer adds to the cache that it is given, and the call has yet to run as written.
-
-    Its hooks may add to a list in a context variable, which is an argument in all but name.
-    """
-    holders = [each for each in (*arguments[0], *arguments[1].values()) if trees.children(each) is not None]
-    holders += [each for each in contextvars.copy_context().values() if isinstance(each, dict | list)]
-    if not holders:
-        yield
-        return
-    with record.of_data({"arguments": holders}, lambda node: False) as before:
-        try:
-            yield
-        finally:
-            has_changed = any(before.changes())
-            before.undo()
-    if has_changed:
-        raise Objection("changes its arguments")
-
-
-def _marks_of(weights: Iterable[torch.Tensor]) -> list[tuple[int, int]]:
-    return [(each.data_ptr(), internals.version_of(each)) for each in weights]
-
-
-def _versions_in(arguments: Any) -> list[int]:
-    return list(map(internals.version_of, trees.tensors(arguments).values()))
 
 
 def numbers_in(result: Any) -> list[Any]:
@@ -186,7 +151,11 @@ def _run_all(parts: Parts, watch: Watch, call: LayerCall, axes: Axes, rows: int,
         for span in spans_to_try(rows):
             statistics.start_run()
             copies = _copies(call, axes, span, widens=is_autocast)
+            given = [] if runs or rows > FEW else [copies[id(each)] for each in call.tensors.values()]
+            marks = list(map(digest, given))  # a write through `.data` or NumPy changes no version
             runs.append(_run_one(call, copies, with_gradients, is_whole=not runs, is_traced=rows <= FEW))
+            if list(map(digest, given)) != marks:
+                raise Objection("changes its arguments")
             if RandomState.capture(device) != drawn:
                 raise Objection("draws random numbers")
             if len(runs) == 2:

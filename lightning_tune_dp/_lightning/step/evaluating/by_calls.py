@@ -7,6 +7,7 @@ from typing import Any
 from torch import nn
 
 from lightning_tune_dp._lightning.effects.reach import Reach
+from lightning_tune_dp._lightning.effects.walk import elements_in
 from lightning_tune_dp._lightning.step.calls.calls import Calls
 from lightning_tune_dp._lightning.step.calls.cuts import Cut, LayerCall
 from lightning_tune_dp._lightning.step.parts import Parts
@@ -21,7 +22,7 @@ _LEAST_WORK = 2**26
 
 
 def is_worth_dividing(layer: nn.Module, samples: int) -> bool:
-    return sum(each.numel() for each in parameters_in(layer)) * samples >= _LEAST_WORK
+    return sum(map(elements_in, parameters_in(layer))) * samples >= _LEAST_WORK
 
 
 class ByCalls(Calls):
