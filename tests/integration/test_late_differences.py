@@ -2,13 +2,18 @@
 
 import os
 import time
+from collections import defaultdict
 
+import numpy as np
 import pytest
 import torch
 import torchmetrics
 from torch.nn import functional
+from torch.nn.utils import parametrize
+from torch.nn.utils.parametrizations import orthogonal
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence, pad_sequence
 from torch.utils.data import DataLoader, Dataset, default_collate
+from torchmetrics.functional.classification import binary_accuracy
 
 from tests.integration.test_hidden_differences import FORMS, training, with_term
 from tests.models import Regression, loader, rows
@@ -213,11 +218,12 @@ def test_a_collection_that_forms_its_groups_in_a_rehearsal_counts_the_first_batc
     assert_one_answer(program, ranks, strategy=in_pieces(size), tolerance=1e-6)
 
 
-def test_a_percentage_from_a_metric_whose_scores_are_logits_in_one_part_only():
+@pytest.mark.parametrize("is_a_function", [False, True])
+def test_a_percentage_from_a_metric_whose_scores_are_logits_in_one_part_only(is_a_function):
     class Model(Regression):
         def __init__(self):
             super().__init__()
-            self.accuracy = torchmetrics.Accuracy("binary")
+            self.accuracy = binary_accuracy if is_a_function else torchmetrics.Accuracy("binary")
 
         def training_step(self, batch, batch_idx):
             scores = 0.2 + 9.0 * (batch[2] == 43)
@@ -225,6 +231,97 @@ def test_a_percentage_from_a_metric_whose_scores_are_logits_in_one_part_only():
             return self.loss(batch)
 
     assert_one_answer(fitting(Model, lambda: loader(96, 8), max_epochs=1), tolerance=1e-5)
+
+
+def with_an_argument(make, use, after):
+    class Layer(torch.nn.Linear):
+        def forward(self, x, argument):
+            return super().forward(x) * (use(argument, x) or 1)
+
+    class Model(Regression):
+        def __init__(self):
+            super().__init__()
+            self.layer = Layer(4, 4).double()
+
+        def loss(self, batch):
+            output = self(self.layer(batch[0], argument := make(batch)))
+            return (output - batch[1]).square().mean().sqrt() * (1 + after(argument))
+
+    return Model
+
+
+ARGUMENTS = {
+    "a generator": (lambda _: np.random.default_rng(0), lambda each, _: each.random(), lambda each: each.random()),
+    "an iterator": (lambda _: iter(range(1, 99)), lambda each, _: next(each), next),
+    "an array": (lambda _: np.zeros(1), lambda each, _: each.fill(each[0] + 1), lambda each: float(each[0])),
+    "a method": (lambda _: [].append, lambda each, x: each(x.sum()), lambda each: len(each.__self__)),
+    "a tensor's data": (lambda batch: batch[1].clone(), lambda each, _: each.data.abs_() is None, torch.mean),
+}
+
+
+@pytest.mark.parametrize("name", ARGUMENTS)
+def test_a_layer_that_uses_up_or_changes_its_argument(name):
+    assert_exact(fitting(with_an_argument(*ARGUMENTS[name]), lambda: loader(24, 8), max_epochs=1), CALLS)
+
+
+def test_parametrized_weights_that_are_cached_and_a_lazy_layer_that_starts_late():
+    class Model(Regression):
+        def __init__(self):
+            super().__init__()
+            self.turn, self.late = orthogonal(torch.nn.Linear(4, 4).double()), torch.nn.LazyLinear(1).double()
+
+        def loss(self, batch):
+            with parametrize.cached():
+                output = self(self.turn(self.turn(batch[0])))
+            return (output - batch[1] + (self.late(batch[0]) if self.global_step else 0)).square().mean().sqrt()
+
+    assert_exact(fitting(Model, lambda: loader(24, 8), max_epochs=1), CALLS)
+
+
+def test_a_metric_that_a_step_makes_in_mid_epoch():
+    class Model(Regression):
+        def __init__(self):
+            super().__init__()
+            self.means = defaultdict(torchmetrics.MeanMetric)
+
+        def training_step(self, batch, batch_idx):
+            self.means[batch_idx // 5].to(self.device).update(batch[1])
+            return self.loss(batch)
+
+        def on_train_epoch_end(self):
+            self.log_dict({str(key): each.compute() for key, each in self.means.items()})
+
+    assert_one_answer(fitting(Model, lambda: loader(96, 8), max_epochs=1), tolerance=1e-6)
+
+
+class ReadingAState(Regression):
+    def __init__(self):
+        super().__init__()
+        self.metrics = torchmetrics.SumMetric()
+
+    def validation_step(self, batch, batch_idx):
+        self.metrics.update(batch[1])
+        self.log("so far", self.metrics.sum_value.clone())
+
+
+class WithGroupsByChance(Regression):
+    def __init__(self):
+        super().__init__()
+        self.metrics = torchmetrics.MetricCollection(
+            {f"at {at}": torchmetrics.Accuracy("binary", at / 10) for at in (3, 7)}
+        )
+
+    def validation_step(self, batch, batch_idx):
+        self.metrics.update(0.5 + 0.4 * (batch[2] // 8 == 1), torch.ones_like(batch[2]))
+
+    def on_validation_epoch_end(self):
+        self.log_dict(self.metrics.compute())
+
+
+@pytest.mark.parametrize("model", [ReadingAState, WithGroupsByChance])
+def test_an_evaluation_whose_metric_depends_on_earlier_batches(model):
+    program = evaluating("validate", model, lambda: loader(40, 8))
+    assert_one_answer(program, warns=["`model.metrics"], tolerance=1e-6)
 
 
 def test_a_wrapper_that_computes_its_inner_metric_in_each_call():

@@ -43,11 +43,14 @@ class _Container:
         is_kept = obj[0] is copy[0] and obj[len(copy) - 1] is copy[-1] if len(copy) > _LONG else _begin_alike(obj, copy)
         return [obj[at] for at in range(len(copy), len(obj))] if is_kept else None
 
-    def catch_up(self) -> None:
+    def catch_up(self) -> Iterable[Any]:
+        """Returns the entries that may be new."""
         if (added := self.added()) is None:
             self.copy = self._entries(self.obj)
-        elif added:
+            return self.copy.values() if type(self.copy) is dict else self.copy
+        if added:
             self.copy += added
+        return added
 
 
 class _Class:
@@ -74,6 +77,7 @@ class Glance:
     def renew(self) -> None:
         self._seen: dict[int, Node] = {}
         nodes = [*self._watch.walk(walk.roots(self._watch.roots), self._seen, self._passes_over), *self._others]
+        self._watch.notice(nodes)
         tables = {node: _is_a_table(node) for node in nodes if node.kind in kinds.CONTAINERS}
         self._tables = [node for node, is_a_table in tables.items() if is_a_table]
         self._dicts = [node.obj for node in self._tables]
@@ -106,9 +110,10 @@ class Glance:
             known = set(map(id, self._values))
             if any(self._is_worth_a_walk(each) for each in values if id(each) not in known):
                 self.renew()
+        entries = [entry for container in self._containers for entry in container.catch_up()]
+        if any(isinstance(each, torch.nn.Module) and id(each) not in self._seen for each in entries):
+            self.renew()
         self._values, self._copies = self._all_values(), list(map(dict.copy, self._dicts))
-        for container in self._containers:
-            container.catch_up()
         for node in self._holders:
             node.content = node.read()
         for each in self._classes:

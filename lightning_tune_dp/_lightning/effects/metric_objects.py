@@ -5,6 +5,7 @@ and it crashes gloo if one rank's state is empty.
 """
 
 import pickle
+import sys
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
@@ -18,8 +19,10 @@ from torchmetrics.aggregation import BaseAggregator
 from torchmetrics.wrappers import Running
 from torchmetrics.wrappers.abstract import WrapperMetric
 
+from lightning_tune_dp._lightning.effects import tripwires
 from lightning_tune_dp._ranks.call import Call
 from lightning_tune_dp._ranks.internals import torchmetrics_internals as internals
+from lightning_tune_dp._ranks.process.ownership import is_installed
 from lightning_tune_dp._ranks.process.randomness import RandomState
 from lightning_tune_dp._ranks.transport.digests import digest
 from lightning_tune_dp._upstream import Seam
@@ -38,6 +41,8 @@ class Share:
     """The lengths of its list states after each batch, by the batch's position."""
     is_inexact: bool = False
     """It was read in an evaluation step, also by its own `update`, or given the loss of a slice."""
+    group: tuple[str, ...] = ()
+    """The members of a collection that share its state. Each rank forms them from its own first batch."""
 
     @classmethod
     def of(cls, metric: Metric) -> "Share":
@@ -70,6 +75,7 @@ class MetricObjects:
         self._read_in_a_step: set[int] = set()
         self._before_stand_in: dict[int, Share] = {}
         self._is_additive: dict[int, bool | None] = {}
+        self._wires = ExitStack()
 
     def adopt(self, metrics: Mapping[Any, Metric]) -> None:
         """A metric's `compute` is an attribute that torchmetrics leaves out of pickles, so none of this is stored."""
@@ -111,6 +117,7 @@ class MetricObjects:
     def release(self) -> None:
         """Under `run_on_ranks` the group outlives the Trainer's call, so a metric stays ours until its next update."""
         self._stage = None
+        self._wires.close()
         for key, changes in self._adopted.items():
             if self._call.builds_its_own_model:
                 metric = self._everything[key]
@@ -145,6 +152,17 @@ class MetricObjects:
                 self._had_counted |= {key} if _updates_of(metric) else set()
                 self._keep_own_share(metric)
                 self._ends |= {key: {-1: lengths}} if (lengths := _lengths(metric.metric_state)) else {}
+                if self._stage == "evaluation":
+                    names = dict.fromkeys(internals.counted_in(metric), partial(self._note_use, metric))
+                    self._wires.enter_context(tripwires.laid(vars(metric), names))
+
+    def _note_use(self, metric: Metric) -> None:
+        """Such as `self.confusion.confmat` in a step, which has only this rank's batches."""
+        frame: Any = sys._getframe(2)
+        if frame.f_code.co_name in ("metric_state", "update_count", "update_called"):
+            frame = frame.f_back
+        if not is_installed(frame.f_code.co_filename) and not isinstance(frame.f_locals.get("self"), Metric):
+            self._read_in_a_step.add(id(metric))
 
     def _keep_own_share(self, metric: Metric) -> None:
         """What all ranks hold must count once, so it stays on rank 0."""
@@ -165,13 +183,21 @@ class MetricObjects:
         self._before_stand_in = {}
 
     def own_shares(self) -> dict[Any, Share]:
+        groups: dict[int, tuple[str, ...]] = {}
         for collection in self._collections.values():
-            collection.values(copy_state=False)  # only now do the members of a compute group get its state
+            members = dict(collection.items(keep_base=True, copy_state=False))  # only now do they get a group's state
+            groups |= {
+                id(members[name]): tuple(group)
+                for group in collection.compute_groups.values()
+                for name in group
+                if name in members
+            }
         return {
             key: replace(
                 Share.of(metric),
                 ends=self._ends.get(key, {}),
                 is_inexact=id(metric) in self._read_in_a_step | self._given_the_loss,
+                group=groups.get(id(metric), ()),
             )
             for key, metric in self._metrics.items()
             if self._call.rank == 0 or _updates_of(metric)
@@ -185,6 +211,7 @@ class MetricObjects:
 
     def combine(self, everyone: Sequence[Mapping[Any, Share]]) -> None:
         self._stage = None
+        self._wires.close()
         for key, metric in self._metrics.items():
             shares = [theirs[key] for theirs in everyone if key in theirs]
             if shares and _can_combine(metric, shares):
@@ -263,7 +290,7 @@ def _can_combine(metric: Metric, shares: Sequence[Share]) -> bool:
 
 
 def _adds_up(metric: Metric, shares: Sequence[Share]) -> bool:
-    if any(share.is_inexact for share in shares):
+    if any(share.is_inexact or share.group != shares[0].group for share in shares):
         return False
     means = [name for name, reduction in internals.reductions(metric).items() if reduction == "mean"]
     differ = any(not torch.equal(share.states[name], shares[0].states[name]) for name in means for share in shares[1:])

@@ -69,6 +69,14 @@ class Reach(Watch):
         for follower in self.followers[1:] if walk.can_change(obj) else ():
             follower([Node(obj, parent, key)])
 
+    def notice(self, nodes: list[Node]) -> None:
+        is_new = (
+            node for node in nodes if isinstance(node.obj, Metric | MetricCollection) and id(node.obj) not in self._seen
+        )
+        if new := [Node(node.obj, node.parent, node.key) for node in is_new]:
+            self._note(new)
+            self.after_waking()
+
     def _note(self, start: list[Node]) -> None:
         for node in self.walk(start, self._seen, self._holds_only_results, is_first=True):
             kind = type(obj := node.obj)

@@ -111,6 +111,9 @@ class Watch:
         for follower in self.followers if walk.can_change(obj) else ():
             follower([Node(obj, parent, key)])
 
+    def notice(self, nodes: list[Node]) -> None:
+        """Of another walk, which may have found what a step or a hook has made since."""
+
     def find(self, keys: tuple[Any, ...], saved: Mapping[int, Node] | None = None) -> Node:
         """By an address, as things are or as they were `saved`. It wakes what lies on the way."""
         node = Node(self.roots[keys[0]], None, keys[0])

@@ -9,6 +9,7 @@ from lightning_tune_dp._upstream import assign, replaced
 
 NO_STATE = {"update", "compute", "_update_signature", "_to_sync", "_should_unsync", "_enable_grad", "_cache", "_device"}
 """A metric's attributes that say nothing of what it has counted."""
+GUESSES_AT_LOGITS = "normalize_logits_if_needed"
 _MEANS_IN_SQUARES = {
     "var_x": ("mean_x", "mean_x"),
     "var_y": ("mean_y", "mean_y"),
@@ -25,6 +26,10 @@ def is_state(metric: Any, name: str) -> bool:
     ):
         return True
     return name in (*getattr(metric, "_defaults", ()), "_computed", "_forward_cache", "_update_count")
+
+
+def counted_in(metric: Any) -> list[str]:
+    return [*metric._defaults, "_update_count"]
 
 
 def has_only_moments(metric: Any, states: list[str]) -> bool:

@@ -14,6 +14,7 @@ import torch
 
 from lightning_tune_dp._lightning.step.rehearsal.trace import (
     A_GUESS_AT_LOGITS,
+    A_GUESS_IN_A_FUNCTION,
     COUNTS_OF_ANY_LENGTH,
     CROSS_ENTROPY,
     FROM_PYTHON,
@@ -39,6 +40,11 @@ _LINEAR = {
         *("transpose", "permute", "select", "slice", "unbind", "index", "index_put"),
     )
     for in_place in ("", "_")
+}
+
+
+_ON_THE_WAY_TO_A_CHECK = {
+    f"aten::{name}" for name in ("ge", "detach", "clone", "_to_copy", "view", "squeeze", "select", "slice")
 }
 
 
@@ -79,6 +85,8 @@ class Flow:
             yield "looks for a sample's values among those of the others"
         if number in self._behind_the_end and self._bends_a_total(number, first.have_gradients):
             yield "computes its loss from totals over all samples in a way that is not linear"
+        if first.name == A_GUESS_IN_A_FUNCTION and not self._are_probabilities(number):
+            yield "gives a metric scores that it takes for logits only if one in the batch lies outside 0 to 1"
         if len({len(each.made) for each in operations}) > 1:  # it takes the samples apart
             return
         inputs = set(self._inputs[number]) - {None}
@@ -95,6 +103,16 @@ class Flow:
                 is_of_all = _Holds.A_TOTAL in inputs or (has_rows and first.name not in _PICKS)
                 self._held[number, at] = _Holds.A_TOTAL if is_of_all else _Holds.A_SAMPLE
 
+    def _are_probabilities(self, number: int) -> bool:
+        """The scores that the operation checks."""
+        operation = self._whole.operations[number]
+        while operation.origins and (origin := operation.origins[0]):
+            operation = self._whole.operations[origin[0]]
+            is_of_flags = operation.name == "aten::mul" and operation.is_learned and not operation.is_smooth
+            if not (is_of_flags or operation.name in _ON_THE_WAY_TO_A_CHECK):
+                break
+        return operation.name in ("aten::sigmoid", "aten::_softmax")
+
     def _has_a_loose_total(self) -> bool:
         """One with a gradient, from which no operation leads to the end."""
         totals = (place[0] for place, held in self._held.items() if place and held is _Holds.A_TOTAL)
@@ -105,7 +123,8 @@ class Flow:
         operations, is_smooth = self._whole.operations, self._whole.is_smooth
         behind = self._whole.behind_values(values) & self._inputs.keys()
         smooth = (number for number in behind if operations[number].is_smooth)
-        return any(operations[number].name == A_GUESS_AT_LOGITS for number in behind) or any(
+        guesses = (number for number in behind if operations[number].name == A_GUESS_AT_LOGITS)
+        return not all(map(self._are_probabilities, guesses)) or any(
             self._bends_a_total(number, map(is_smooth, operations[number].origins)) for number in smooth
         )
 

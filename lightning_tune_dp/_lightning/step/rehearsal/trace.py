@@ -1,6 +1,7 @@
 """The operations of one forward pass of a rehearsal, with their shapes and with which fed which."""
 
 import inspect
+import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
@@ -14,6 +15,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from lightning_tune_dp._lightning.step.rehearsal import guards
 from lightning_tune_dp._ranks.internals import autograd_internals as internals
+from lightning_tune_dp._ranks.internals import torchmetrics_internals
 from lightning_tune_dp._ranks.process.ownership import is_installed, library_of
 
 READ = "a read"
@@ -24,6 +26,7 @@ SELECTIONS = ("aten::index", "aten::masked_select", "aten::nonzero")
 FROM_PYTHON = "aten::lift_fresh"
 COUNTS_OF_ANY_LENGTH = "a `bincount` without `minlength`"
 A_GUESS_AT_LOGITS = "a metric that looks at all scores to tell whether they are logits"
+A_GUESS_IN_A_FUNCTION = "the same in one of torchmetrics' functions"
 _MOST_DIVISORS = 1024
 _READS = ("aten::_local_scalar_dense", "aten::equal", "aten::allclose", "aten::_linalg_check_errors")
 _UNDISPATCHED_READS = (torch.Tensor.tolist, torch.Tensor.numpy, torch.Tensor.__array__)
@@ -162,6 +165,8 @@ class Trace:
             name = "aten::reciprocal"
         elif name == "aten::bincount" and not any(args[2:]):
             name = COUNTS_OF_ANY_LENGTH
+        elif name == "aten::all" and _is_within(torchmetrics_internals.GUESSES_AT_LOGITS):
+            name = A_GUESS_IN_A_FUNCTION
         operation = Operation(name, _shapes_of(given), _shapes_of(made), _number_of(name, args, given, result))
         self.operations.append(self._in_detail(operation, args, given, made) if self._is_whole else operation)
 
@@ -230,6 +235,10 @@ class _Callers(TorchFunctionMode):
         finally:
             self._trace.caller = None
         return result
+
+
+def _is_within(function: str) -> bool:
+    return any(frame.f_code.co_name == function for frame, _ in traceback.walk_stack(None))
 
 
 def _as_one_operation(name: str, function: Any, args: Any, kwargs: Any) -> Any:
