@@ -68,6 +68,9 @@ TERMS = {
     "the length of a count": lambda errors, is_rare, _: (errors * len(torch.bincount(is_rare.long()))).mean(),
     "a hinge on a total": lambda errors, _, model: (9 * is_on(model) - errors.expand(2, -1).std(1)).relu().mean(),
     "a square of a total": lambda errors, _, model: (is_on(model) * errors.expand(2, -1).mean(1).square()).mean(),
+    "the load of experts": lambda errors, _, model: (
+        is_on(model) * (errors > 0).double()[:, None].expand(-1, 2).mean(0) * errors[:, None].expand(-1, 2).mean(0)
+    ).sum(),
     "a penalty for the batch": lambda errors, _, model: (is_on(model) * model.net[0].weight ** 2).sum() / len(errors),
 }
 UNDER_A_MASK = {
@@ -304,6 +307,20 @@ class ReadingAState(Regression):
         self.log("so far", self.metrics.sum_value.clone())
 
 
+class ReadingAllStates(ReadingAState):
+    def validation_step(self, batch, batch_idx):
+        self.metrics.update(batch[1])
+        self.log("so far", self.metrics.metric_state["sum_value"].clone())
+
+
+class Resetting(ReadingAState):
+    def validation_step(self, batch, batch_idx):
+        if batch_idx == 2:
+            self.metrics.reset()
+        self.metrics.update(batch[1])
+        self.log("since", self.metrics)
+
+
 class WithGroupsByChance(Regression):
     def __init__(self):
         super().__init__()
@@ -318,10 +335,35 @@ class WithGroupsByChance(Regression):
         self.log_dict(self.metrics.compute())
 
 
-@pytest.mark.parametrize("model", [ReadingAState, WithGroupsByChance])
+@pytest.mark.parametrize("model", [ReadingAState, ReadingAllStates, Resetting, WithGroupsByChance])
 def test_an_evaluation_whose_metric_depends_on_earlier_batches(model):
     program = evaluating("validate", model, lambda: loader(40, 8))
     assert_one_answer(program, warns=["`model.metrics"], tolerance=1e-6)
+
+
+class Roughness(torchmetrics.Metric):
+    def __init__(self):
+        super().__init__()
+        self.add_state("seen", torch.zeros(0), "cat")
+
+    def update(self, values):
+        self.seen = torch.cat([self.seen, values])
+
+    def compute(self):
+        return self.seen.diff().abs().mean()
+
+
+def test_a_state_that_is_one_growing_tensor_keeps_the_order_of_the_batches():
+    class Model(Regression):
+        def __init__(self):
+            super().__init__()
+            self.roughness = Roughness()
+
+        def validation_step(self, batch, batch_idx):
+            self.roughness.update(batch[1][:, 0])
+            self.log("roughness", self.roughness)
+
+    assert_one_answer(evaluating("validate", Model, lambda: loader(40, 8)), tolerance=1e-6)
 
 
 def test_a_wrapper_that_computes_its_inner_metric_in_each_call():

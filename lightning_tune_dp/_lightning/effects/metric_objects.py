@@ -29,6 +29,8 @@ from lightning_tune_dp._upstream import Seam
 
 Key = TypeVar("Key", bound=Hashable)
 _EXACT: dict[str, Callable[[Any, Any], Any]] = {"sum": torch.add, "max": torch.maximum, "min": torch.minimum}
+_COUNT, _READ = ("update", "forward"), ("", "metric_state", "update_count", "update_called")
+"""What the user's code has called of a metric, if anything."""
 
 
 @dataclass(frozen=True)
@@ -75,7 +77,7 @@ class MetricObjects:
         self._read_in_a_step: set[int] = set()
         self._before_stand_in: dict[int, Share] = {}
         self._is_additive: dict[int, bool | None] = {}
-        self._wires = ExitStack()
+        self._wires, self._has_ended_a_batch = ExitStack(), False
 
     def adopt(self, metrics: Mapping[Any, Metric]) -> None:
         """A metric's `compute` is an attribute that torchmetrics leaves out of pickles, so none of this is stored."""
@@ -139,6 +141,7 @@ class MetricObjects:
         """Both may grow as the steps run."""
         self._found, self._collections, self._stage = metrics, groups, "training" if in_training else "evaluation"
         self._metrics, self._ends, self._had_counted = {}, {}, set()
+        self._has_ended_a_batch = False
         self._read_in_a_step.clear()
         self._numbers.clear()
         self._given_the_loss.clear()
@@ -151,7 +154,7 @@ class MetricObjects:
                 self._metrics[key] = metric
                 self._had_counted |= {key} if _updates_of(metric) else set()
                 self._keep_own_share(metric)
-                self._ends |= {key: {-1: lengths}} if (lengths := _lengths(metric.metric_state)) else {}
+                self._ends |= {key: {-1: lengths}} if (lengths := _lengths(metric)) else {}
                 if self._stage == "evaluation":
                     names = dict.fromkeys(internals.counted_in(metric), partial(self._note_use, metric))
                     self._wires.enter_context(tripwires.laid(vars(metric), names))
@@ -159,9 +162,12 @@ class MetricObjects:
     def _note_use(self, metric: Metric) -> None:
         """Such as `self.confusion.confmat` in a step, which has only this rank's batches."""
         frame: Any = sys._getframe(2)
-        if frame.f_code.co_name in ("metric_state", "update_count", "update_called"):
-            frame = frame.f_back
-        if not is_installed(frame.f_code.co_filename) and not isinstance(frame.f_locals.get("self"), Metric):
+        called = ""
+        while frame and is_installed(frame.f_code.co_filename) and called not in _COUNT:
+            called, frame = frame.f_code.co_name, frame.f_back
+        is_first = self._call.rank == 0 and not self._has_ended_a_batch  # then a reset drops all that one device has
+        is_a_read = called in _READ or (called == "reset" and not is_first)
+        if frame and is_a_read and not isinstance(frame.f_locals.get("self"), Metric):
             self._read_in_a_step.add(id(metric))
 
     def _keep_own_share(self, metric: Metric) -> None:
@@ -171,8 +177,9 @@ class MetricObjects:
             Share({name: s if isinstance(s, list) else s.to(metric.device) for name, s in defaults}, 0).install(metric)
 
     def end_batch(self, position: int) -> None:
+        self._has_ended_a_batch = True
         for key, ends in self._ends.items():
-            ends[position] = _lengths(self._metrics[key].metric_state)
+            ends[position] = _lengths(self._metrics[key])
 
     @contextmanager
     def not_counting(self) -> Iterator[None]:
@@ -276,8 +283,11 @@ def _tensors_of(share: Share) -> dict[str, torch.Tensor]:
     return {name: each for name, each in share.states.items() if isinstance(each, torch.Tensor)}
 
 
-def _lengths(states: Mapping[str, Any]) -> dict[str, int]:
-    return {name: len(state) for name, state in states.items() if isinstance(state, list)}
+def _lengths(metric: Metric) -> dict[str, int]:
+    reductions, states = internals.reductions(metric), metric.metric_state.items()
+    return {
+        name: len(each) for name, each in states if isinstance(each, list) or (reductions[name] == "cat" and each.ndim)
+    }
 
 
 def _can_combine(metric: Metric, shares: Sequence[Share]) -> bool:
@@ -305,13 +315,13 @@ def _combined(metric: Metric, shares: Sequence[Share]) -> Share:
     for name, reduction in internals.reductions(metric).items():
         parts = [share.states[name] for share in shares]
         if isinstance(parts[0], list):
-            states[name] = _in_order(name, shares)
+            states[name] = [item for run in _in_order(name, shares) for item in run]
         elif reduction == "sum":
             states[name] = reduce(torch.add, parts) - (len(parts) - 1) * defaults[name].to(parts[0])
         elif reduction in _EXACT:
             states[name] = reduce(_EXACT[reduction], parts)
         elif reduction == "cat":
-            states[name] = torch.cat(parts)
+            states[name] = torch.cat([run for run in _in_order(name, shares) if len(run)] or parts)
         elif reduction is None:
             states[name] = internals.pooled_moment(name, [share.states for share in shares])
         else:
@@ -321,7 +331,8 @@ def _combined(metric: Metric, shares: Sequence[Share]) -> Share:
 
 
 def _in_order(name: str, shares: Sequence[Share]) -> list[Any]:
-    runs: list[tuple[float, int, list[Any]]] = []
+    """What each batch has added."""
+    runs: list[tuple[float, int, Any]] = []
     for rank, share in enumerate(shares):
         items, start = share.states[name], 0
         for position, lengths in share.ends.items():
@@ -330,4 +341,4 @@ def _in_order(name: str, shares: Sequence[Share]) -> list[Any]:
             runs.append((position, rank, items[start : lengths[name]]))
             start = lengths[name]
         runs.append((float("inf"), rank, items[start:]))
-    return [item for _, _, items in sorted(runs, key=lambda run: run[:2]) for item in items]
+    return [items for _, _, items in sorted(runs, key=lambda run: run[:2])]

@@ -130,9 +130,12 @@ class Flow:
 
     def _bends_a_total(self, number: int, counts: Iterable[bool]) -> bool:
         """Values do not show that while the term's weight is zero, or its hinge is at rest."""
-        operation, pairs = self._whole.operations[number], zip(self._inputs[number], counts, strict=False)
-        totals = sum(held is _Holds.A_TOTAL and has_one for held, has_one in pairs)
-        is_a_product = totals > 1 and operation.name.startswith(("aten::mul", "aten::dot", "aten::mm", "aten::mv"))
+        operation = self._whole.operations[number]
+        operands = zip(self._inputs[number], counts, map(self._whole.is_learned, operation.origins), strict=False)
+        found = [(has_one, is_learned) for held, has_one, is_learned in operands if held is _Holds.A_TOTAL]
+        totals, factors = sum(has_one for has_one, _ in found), sum(map(any, found))  # as the load of each expert is
+        multiplies = operation.name.startswith(("aten::mul", "aten::dot", "aten::mm", "aten::mv"))
+        is_a_product = multiplies and totals > 0 and factors > 1
         return is_a_product or (totals > 0 and operation.name not in _LINEAR)
 
     def _axes_of(self, shapes: Sequence[torch.Size]) -> set[int]:
