@@ -297,6 +297,22 @@ def test_a_metric_that_a_step_makes_in_mid_epoch():
     assert_one_answer(fitting(Model, lambda: loader(96, 8), max_epochs=1), tolerance=1e-6)
 
 
+def test_a_metric_that_an_evaluation_in_pieces_makes():
+    class Model(Regression):
+        def __init__(self):
+            super().__init__()
+            self.means = defaultdict(torchmetrics.MeanMetric)
+
+        def validation_step(self, batch, batch_idx):
+            self.means["loss"].to(self.device).update(self.loss(batch))
+
+        def on_validation_epoch_end(self):
+            self.log("loss", self.means["loss"].compute())
+
+    program = evaluating("validate", Model, lambda: loader(40, 8))
+    torch.testing.assert_close(run(program, 2, in_pieces(3))[0], run(program, None)[0], rtol=0, atol=1e-6)
+
+
 class ReadingAState(Regression):
     def __init__(self):
         super().__init__()

@@ -73,7 +73,7 @@ class Reach(Watch):
         is_new = (
             node for node in nodes if isinstance(node.obj, Metric | MetricCollection) and id(node.obj) not in self._seen
         )
-        if self.stage == "train" and (new := [Node(node.obj, node.parent, node.key) for node in is_new]):
+        if new := [Node(node.obj, node.parent, node.key) for node in is_new]:
             self._note(new)
             self.after_waking()
 

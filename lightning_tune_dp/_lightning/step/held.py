@@ -1,7 +1,7 @@
 """A piece's calls of `self.log` and of metric objects are held back. They are made once, with joined arguments."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -11,6 +11,7 @@ from torchmetrics import Metric
 from torchmetrics.aggregation import BaseAggregator
 
 from lightning_tune_dp._lightning.effects.reach import Reach
+from lightning_tune_dp._lightning.effects.walk import Node
 from lightning_tune_dp._lightning.step.rehearsal import trace, trees
 from lightning_tune_dp._lightning.step.rehearsal.leaving_no_trace import Objection
 from lightning_tune_dp._ranks.internals import torchmetrics_internals as internals
@@ -44,7 +45,10 @@ class Held:
             stack.enter_context(Seam(self._reach.roots["model"], "log").wrapped(self._log))
             wrapped: set[str] = set()
 
-            def wrap_metrics(_: object = None) -> None:
+            def wrap_metrics(reached: Sequence[Node] = ()) -> None:
+                for node in (each for each in reached if isinstance(each.obj, Metric)):
+                    if all(node.obj is not each for each in self._metrics().values()):  # a stand-in has handed it out
+                        raise Objection(f"it uses `{node.name}`, which a step has made")
                 for name, metric in self._metrics().items():
                     for method in ("forward", "update", "compute", "reset") if name not in wrapped else ():
                         wrapper = partial(self._use_metric, name, method, divisors, passes_on)
