@@ -21,8 +21,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ConstantLR, LinearLR, LRScheduler, SequentialLR
 
 from lightning_tune_dp._lightning.effects import kinds
-from lightning_tune_dp._lightning.internals.namespaces import Trainer, namespace_of
-from lightning_tune_dp._lightning.internals.sending import callbacks_of
+from lightning_tune_dp._lightning.internals.namespaces import Trainer
 from lightning_tune_dp._lightning.resume.optimizers import with_inner
 from lightning_tune_dp._ranks.internals import torch_internals
 from lightning_tune_dp._ranks.transport.digests import digest
@@ -48,13 +47,6 @@ def length_of(trainer: Trainer) -> Settings:
     """Once the fit has its loader. With `max_steps`, a schedule's length does not follow from the batch size."""
     steps = trainer.num_training_batches / trainer.accumulate_grad_batches
     return {"steps_in_an_epoch": math.ceil(steps) if steps < math.inf and trainer.max_steps == -1 else None}
-
-
-def keep_patience(trainer: Trainer, checkpoint: dict[str, Any]) -> None:
-    """Of Lightning's callbacks, only `EarlyStopping` has a setting in its state."""
-    for callback in callbacks_of(trainer):
-        if isinstance(callback, namespace_of(trainer).callbacks.EarlyStopping):
-            checkpoint.get("callbacks", {}).get(callback.state_key, {})["patience"] = callback.patience
 
 
 @contextmanager

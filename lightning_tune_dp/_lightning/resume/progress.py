@@ -130,7 +130,7 @@ class Progress:
             if is_own := self._is_own(record):
                 _keep_best_scores(trainer, checkpoint)
             else:
-                mutations.keep_patience(trainer, checkpoint)
+                _keep_patience(trainer, checkpoint)
             if self._snapshots is not None:
                 self._snapshots.go_on_from(record.get("snapshot"))
                 self._snapshots.moments.go_on_from(self._stored, self._late, is_own=is_own)
@@ -243,6 +243,16 @@ def _staging(trainer: Trainer) -> AbstractContextManager[tuple[str, Any]]:
 
 def _keep_best_scores(trainer: Trainer, checkpoint: dict[str, Any]) -> None:
     """`ModelCheckpoint` forgets them if its folder has changed, as it does when a logger takes the next version."""
-    for callback in callbacks_of(trainer):
-        if isinstance(callback, namespace_of(trainer).callbacks.ModelCheckpoint):
-            checkpoint.get("callbacks", {}).get(callback.state_key, {}).pop("dirpath", None)
+    for _, state in _stored_states(trainer, checkpoint, namespace_of(trainer).callbacks.ModelCheckpoint):
+        state.pop("dirpath", None)
+
+
+def _keep_patience(trainer: Trainer, checkpoint: dict[str, Any]) -> None:
+    """Of Lightning's callbacks, only `EarlyStopping` has a setting in its state."""
+    for callback, state in _stored_states(trainer, checkpoint, namespace_of(trainer).callbacks.EarlyStopping):
+        state["patience"] = callback.patience
+
+
+def _stored_states(trainer: Trainer, checkpoint: dict[str, Any], kind: Any) -> list[tuple[Any, dict[str, Any]]]:
+    states = checkpoint.get("callbacks", {})
+    return [(each, states.get(each.state_key, {})) for each in callbacks_of(trainer) if isinstance(each, kind)]
