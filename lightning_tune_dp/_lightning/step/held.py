@@ -100,7 +100,7 @@ class Held:
                 )
             result = real(*args, **options) if passes_on else result
         del divisors[earlier:]
-        if _may_take_logits(self._metrics()[name], (*args, *options.values())):
+        if trace.is_on() and _may_take_logits(self._metrics()[name], (*args, *options.values())):
             trace.note(trace.A_GUESS_AT_LOGITS, args, list(trees.tensors(result).values()))
         key = self._note(f"what `{name}` is given", call)
         self._results |= {

@@ -70,6 +70,10 @@ def into(trace: "Trace | None") -> Iterator[None]:
         _current.reset(token)
 
 
+def is_on() -> bool:
+    return _current.get() is not None
+
+
 def note(name: str, args: Sequence[Any], result: Any) -> None:
     if trace := _current.get():
         trace.add(name, args, result)
