@@ -54,7 +54,7 @@ class _Container:
 
 
 class _Class:
-    """Reading one sorts its entries by their names, which takes far longer than comparing them all."""
+    """Reading one filters its entries by their names, which takes far longer than comparing them all."""
 
     def __init__(self, node: Node) -> None:
         self.node, self._values = node, list[Any]()

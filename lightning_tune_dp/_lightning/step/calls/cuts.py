@@ -146,7 +146,7 @@ def _run_all(parts: Parts, watch: Watch, call: LayerCall, axes: Axes, rows: int,
         stack.enter_context(calm.with_activations() if with_gradients else calm.without_activations())
         for layer in internals.layers_in(call.layer)[1:]:
             stack.enter_context(Seam(layer, "forward").wrapped(_outside_a_checkpoint))
-        before, drawn = stack.enter_context(undone(watch)), RandomState.capture(device)
+        record, drawn = stack.enter_context(undone(watch)), RandomState.capture(device)
         stack.callback(drawn.restore, device)
         for span in spans_to_try(rows):
             statistics.start_run()
@@ -160,7 +160,7 @@ def _run_all(parts: Parts, watch: Watch, call: LayerCall, axes: Axes, rows: int,
                 raise Objection("draws random numbers")
             if len(runs) == 2:
                 continue
-            changes = [each for each in before.changes() if not (each.is_of_batch_norm or each.is_of_a_handle)]
+            changes = [each for each in record.changes() if not (each.is_of_batch_norm or each.is_of_a_handle)]
             written = [log.node.name for log, count in zip(watch.logs, writes, strict=False) if len(log.writes) > count]
             if changed := [each.place.name for each in changes] + written:
                 raise Inconclusive(f"changes `{changed[0]}`")

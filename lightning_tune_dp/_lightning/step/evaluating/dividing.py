@@ -23,7 +23,8 @@ class Dividing:
     """For the passes of one of Lightning's loops. It is the same on all ranks."""
 
     def __init__(self, parts: Parts, stage: str) -> None:
-        self._ranks_differ = self.sets_up_the_training = False
+        self._ranks_differ = False
+        self.sets_up_the_training = False
         """A step that asks how long the fit is, before that has its loader, makes it get one. That cannot be undone."""
         self._parts, self._stage = parts, stage
         self._has_stopped, self._has_lazy_layers = parts.call.world_size == 1, False
