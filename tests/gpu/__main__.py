@@ -22,6 +22,7 @@ RUNGS = [
     rung("one_rank", 45, "test_first_fits.py::test_one_rank", "card"),
     rung("two_ranks", 70, "test_first_fits.py::test_two_ranks", "one_rank", "ray", "nccl"),
     rung("ways", 100, "test_ways.py", "two_ranks"),
+    rung("networks", 100, "test_networks.py", "two_ranks"),
     rung("pieces", 90, "test_pieces.py", "two_ranks"),
     rung("answers", 100, "test_answers.py", "two_ranks"),
     rung("searches", 120, "test_searches.py", "two_ranks"),

@@ -1,0 +1,150 @@
+"""Networks for which a card has kernels of its own, in the precisions that people train in."""
+
+from functools import partial
+
+import lightning.pytorch as pl
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+from torch.nn.utils import rnn
+from torch.utils.data import DataLoader, TensorDataset
+
+from lightning_tune_dp import TuneDDPStrategy
+from tests.gpu.ranks import on_cards
+from tests.models import build
+from tests.one_device import assert_warns, run
+from tests.ways import CALLS, STEP, ways_taken
+
+pytestmark = pytest.mark.usefixtures("two_ranks")
+WORDS, LENGTH, WIDTH = 20, 12, 32
+
+
+def sentences():
+    """Word 0 pads them."""
+    generator = torch.Generator().manual_seed(0)
+    words = torch.randint(1, WORDS, (88, LENGTH), generator=generator)
+    lengths = torch.randint(3, LENGTH + 1, (88,), generator=generator)
+    return DataLoader(TensorDataset(words * (torch.arange(LENGTH) < lengths[:, None]), lengths), 16)
+
+
+class Tagger:
+    """Its loss is a mean over the words that are no padding."""
+
+    way = STEP
+
+    def __init__(self, dropout):
+        super().__init__()
+        self.embed, self.body, self.head = nn.Embedding(WORDS, WIDTH), self.make_body(dropout), nn.Linear(WIDTH, WORDS)
+
+    def training_step(self, batch):
+        return self.criterion(self.head(self.encode(self.embed(batch[0]), *batch)), *batch)
+
+    def criterion(self, logits, words, lengths):
+        return functional.cross_entropy(logits.transpose(1, 2), words, ignore_index=0)
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=0.1, momentum=0.5)
+
+
+class Attention(Tagger):
+    def make_body(self, dropout):
+        layer = nn.TransformerEncoderLayer(WIDTH, 2, WIDTH, dropout, batch_first=True)
+        return nn.TransformerEncoder(layer, 2, enable_nested_tensor=False)
+
+    def encode(self, vectors, words, lengths):
+        return self.body(vectors, src_key_padding_mask=words == 0)
+
+
+class CausalAttention(Attention):
+    """Without a mask for the padding, torch takes flash or cuDNN attention in 16 bits."""
+
+    def encode(self, vectors, words, lengths):
+        return self.body(vectors, nn.Transformer.generate_square_subsequent_mask(LENGTH, self.device), is_causal=True)
+
+
+class Lstm(Tagger):
+    def make_body(self, dropout):
+        return nn.LSTM(WIDTH, WIDTH, 2, batch_first=True, dropout=dropout)
+
+    def encode(self, vectors, words, lengths):
+        return self.body(vectors)[0]
+
+
+class PackedGru(Tagger):
+    def make_body(self, dropout):
+        return nn.GRU(WIDTH, WIDTH, 2, batch_first=True, dropout=dropout)
+
+    def encode(self, vectors, words, lengths):
+        packed = rnn.pack_padded_sequence(vectors, lengths.cpu(), batch_first=True, enforce_sorted=False)
+        return rnn.pad_packed_sequence(self.body(packed)[0], batch_first=True, total_length=LENGTH)[0]
+
+
+class Convolution(Tagger):
+    def make_body(self, dropout):
+        layers = nn.Conv2d(2, 8, 3, padding=1), nn.BatchNorm2d(8), nn.GELU(), nn.Dropout2d(dropout), nn.Conv2d(8, 2, 1)
+        return nn.Sequential(*layers).to(memory_format=torch.channels_last)
+
+    def encode(self, vectors, words, lengths):
+        return self.body(vectors.unflatten(2, (2, -1)).transpose(1, 2)).transpose(1, 2).flatten(2)
+
+
+class Ctc(Lstm):
+    def criterion(self, logits, words, lengths):
+        return functional.ctc_loss(logits.log_softmax(2).transpose(0, 1), words, lengths, lengths // 3) / LENGTH
+
+
+def contrastive(mixin):
+    class Contrastive(mixin):
+        way = CALLS
+
+        def criterion(self, logits, words, lengths):
+            first, second = (functional.normalize(logits[:, at].float()) for at in (0, 1))
+            return functional.cross_entropy(5 * first @ second.T, torch.arange(len(words), device=self.device))
+
+    return Contrastive
+
+
+NETWORKS = {each.__name__: each for each in (Attention, CausalAttention, Lstm, PackedGru, Convolution, Ctc)}
+NETWORKS |= {f"contrastive {each.__name__}": contrastive(each) for each in (Attention, Lstm, Convolution)}
+TOLERANCES = {"32-true": 0.005, "16-mixed": 0.02, "bf16-mixed": 0.05}
+"""As a share of how far the weights move. cuDNN computes 32 bits in TF32, which has the digits of 16."""
+
+
+def weights_of(model):
+    return torch.cat([each.detach().cpu().flatten() for each in model.parameters()])
+
+
+def movement(mixin, ranks, strategy=None, dropout=0.0, precision="32-true"):
+    def program(make_trainer):
+        start = weights_of(model := build(pl, mixin, dropout))
+        make_trainer().fit(model, sentences())
+        return weights_of(model) - start
+
+    with ways_taken() as lines:
+        moved, said = run(program, ranks, strategy, accelerator="gpu", devices=1, max_epochs=2, precision=precision)
+    assert_warns(said)
+    assert not ranks or (lines[-1].startswith(mixin.way) and len(lines) == 1), lines
+    return moved
+
+
+def assert_moves_alike(actual, expected, tolerance, record_property):
+    record_property("differs by", f"{(share := (actual - expected).norm() / expected.norm()):.1e}")
+    assert share < tolerance
+
+
+@pytest.mark.parametrize("precision", TOLERANCES)
+@pytest.mark.parametrize("name", NETWORKS)
+def test_a_network(name, precision, record_property):
+    actual, expected = (movement(NETWORKS[name], ranks, on_cards, precision=precision) for ranks in (2, None))
+    assert_moves_alike(actual, expected, TOLERANCES[precision], record_property)
+
+
+@pytest.mark.parametrize("precision", ["32-true", "16-mixed"])
+@pytest.mark.parametrize("name", ["Attention", "CausalAttention", "Lstm", "contrastive Attention", "contrastive Lstm"])
+def test_dropout_inside_a_kernel_is_the_same_in_pieces(name, precision, record_property):
+    actual, expected = (
+        movement(NETWORKS[name], ranks, partial(strategy, micro_batch_size=4), 0.3, precision)
+        for ranks, strategy in ((2, on_cards), (1, TuneDDPStrategy))
+    )
+    assert_moves_alike(actual, expected, TOLERANCES[precision], record_property)
