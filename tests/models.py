@@ -73,7 +73,7 @@ def trainer_for(pl, ranks, *, split=False, strategy=None, **options):
 
     strategy = "auto" if ranks is None else strategy or TuneDDPStrategy(split_batches=split)
     defaults = {"accelerator": ACCELERATOR, "devices": ranks or 1, "max_epochs": 3}
-    if ranks and "TEST_ONE_CARD" in os.environ:  # the Trainer's `devices` cannot name a card twice
+    if ranks and "TEST_ONE_CARD" in os.environ and not isinstance(strategy, str):
         strategy.parallel_devices, defaults["devices"] = [torch.device("cuda", 0)] * ranks, 1
     return pl.Trainer(strategy=strategy, **QUIET | defaults | options)
 

@@ -29,7 +29,7 @@ RUNGS = [
     rung("steps", 90, "test_steps.py", "two_ranks"),
     rung("faults", 120, "test_faults.py", "two_ranks"),
     rung("compile", 120, "test_compile.py", "two_ranks"),
-    rung("packing", 150, "test_packing.py", "one_rank", "ray"),
+    rung("packing", 200, "test_packing.py", "one_rank", "ray"),
 ]
 
 if __name__ == "__main__":

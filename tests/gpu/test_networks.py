@@ -11,6 +11,8 @@ from torch.nn.utils import rnn
 from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_tune_dp import TuneDDPStrategy
+from lightning_tune_dp._ranks.internals import cudnn_dropout
+from lightning_tune_dp._ranks.process.randomness import RandomState
 from tests.gpu.ranks import on_cards
 from tests.models import build
 from tests.one_device import assert_warns, run
@@ -71,6 +73,12 @@ class Lstm(Tagger):
         return self.body(vectors)[0]
 
 
+class FlatteningLstm(Lstm):
+    def encode(self, vectors, words, lengths):
+        self.body.flatten_parameters()
+        return self.body(vectors)[0]
+
+
 class PackedGru(Tagger):
     def make_body(self, dropout):
         return nn.GRU(WIDTH, WIDTH, 2, batch_first=True, dropout=dropout)
@@ -96,7 +104,7 @@ class Ctc(Lstm):
 
 def contrastive(mixin):
     class Contrastive(mixin):
-        way = CALLS
+        way = f"{CALLS} of `model.body`"
 
         def criterion(self, logits, words, lengths):
             first, second = (functional.normalize(logits[:, at].float()) for at in (0, 1))
@@ -105,7 +113,9 @@ def contrastive(mixin):
     return Contrastive
 
 
-NETWORKS = {each.__name__: each for each in (Attention, CausalAttention, Lstm, PackedGru, Convolution, Ctc)}
+NETWORKS = {
+    each.__name__: each for each in (Attention, CausalAttention, Lstm, FlatteningLstm, PackedGru, Convolution, Ctc)
+}
 NETWORKS |= {f"contrastive {each.__name__}": contrastive(each) for each in (Attention, Lstm, Convolution)}
 TOLERANCES = {"32-true": 0.005, "16-mixed": 0.02, "bf16-mixed": 0.05}
 """As a share of how far the weights move. cuDNN computes 32 bits in TF32, which has the digits of 16."""
@@ -118,13 +128,13 @@ def weights_of(model):
 def movement(mixin, ranks, strategy=None, dropout=0.0, precision="32-true"):
     def program(make_trainer):
         start = weights_of(model := build(pl, mixin, dropout))
-        make_trainer().fit(model, sentences())
+        make_trainer().fit(model, sentences(), sentences() if hasattr(mixin, "validation_step") else None)
         return weights_of(model) - start
 
     with ways_taken() as lines:
         moved, said = run(program, ranks, strategy, accelerator="gpu", devices=1, max_epochs=2, precision=precision)
     assert_warns(said)
-    assert not ranks or (lines[-1].startswith(mixin.way) and len(lines) == 1), lines
+    assert not ranks or [line.startswith(mixin.way) for line in lines] == [True], lines
     return moved
 
 
@@ -148,3 +158,43 @@ def test_dropout_inside_a_kernel_is_the_same_in_pieces(name, precision, record_p
         for ranks, strategy in ((2, on_cards), (1, TuneDDPStrategy))
     )
     assert_moves_alike(actual, expected, TOLERANCES[precision], record_property)
+
+
+@pytest.mark.parametrize("layers", [1, 2])
+def test_an_undivided_lstm_drops_what_it_does_on_one_device(layers, record_property):
+    """torch seeds cuDNN's own generator from the card's, also for a single layer, which drops nothing."""
+
+    class Centred(nn.LSTM):
+        def forward(self, vectors):
+            return super().forward(vectors - vectors.mean((0, 1)))
+
+    class Model(Lstm):
+        way = f"{CALLS} of `model.head` ("
+
+        def make_body(self, dropout):
+            return Centred(WIDTH, WIDTH, layers, batch_first=True, dropout=dropout)
+
+        def encode(self, vectors, words, lengths):
+            return functional.dropout(self.body(vectors)[0], 0.1, self.training)
+
+        def validation_step(self, batch):
+            self.log("loss", self.training_step(batch))
+
+    actual, expected = (movement(Model, ranks, on_cards, 0.3) for ranks in (2, None))
+    assert_moves_alike(actual, expected, 1e-3, record_property)
+
+
+def test_a_saved_state_repeats_an_rnns_dropout_and_saving_changes_nothing():
+    layer, vectors = nn.GRU(4, 4, 2, dropout=0.5).cuda(), torch.ones(8, 8, 4, device="cuda")
+    cudnn_dropout.follow([layer])
+
+    def draw():
+        return torch.cat([layer(vectors)[0], torch.rand_like(vectors)]).detach()
+
+    torch.manual_seed(0)
+    expected = [draw() for _ in range(3)]
+    torch.manual_seed(0)
+    states, actual = zip(*((RandomState.capture(vectors.device), draw()) for _ in range(3)), strict=True)
+    repeated = [state.restore(vectors.device) or draw() for state in reversed(states)]
+    torch.testing.assert_close((actual, repeated[::-1]), (expected, expected), rtol=0, atol=0)
+    assert not torch.equal(expected[1][:8], expected[2][:8])

@@ -14,7 +14,7 @@ from lightning_tune_dp._ranks import local_ray
 from tests.gpu.ranks import SIMULATED
 from tests.models import QUIET
 
-TRIALS, EPOCHS, WINDOWS = (2, 1, 64) if SIMULATED else (8, 25, 2048)
+TRIALS, EPOCHS, WINDOWS = (2, 1, 64) if SIMULATED else (12, 50, 2048)
 
 
 class Forecaster(pl.LightningModule):
@@ -42,7 +42,7 @@ def objective(trial):
     return float(trainer.callback_metrics["loss"])
 
 
-def test_an_lstm_scores_the_same_on_a_shared_card(monkeypatch, record_property):
+def test_an_lstm_scores_the_same_on_a_shared_card(monkeypatch, record_property, caplog):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
     local_ray.start()
     scores, seconds = {}, {}
@@ -51,4 +51,6 @@ def test_an_lstm_scores_the_same_on_a_shared_card(monkeypatch, record_property):
         optimize(study := optuna.create_study(), objective, devices, n_trials=TRIALS, accelerator="gpu")
         scores[devices], seconds[devices] = [each.value for each in study.trials], time.perf_counter() - start
     assert scores["auto"] == pytest.approx(scores[1], rel=1e-3)
+    for line in (each for each in caplog.messages if "on each card" in each):
+        record_property("it says", line)
     record_property(f"{TRIALS} trials", f"{seconds['auto']:.0f} s, against {seconds[1]:.0f} s one at a time")

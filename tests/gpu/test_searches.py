@@ -12,12 +12,13 @@ from ray.tune.schedulers import ASHAScheduler
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from lightning_tune_dp import TuneDDPStrategy, TuneReportCallback, run_on_ranks
+from lightning_tune_dp import TuneDDPStrategy, TuneReportCallback, run_on_ranks, with_devices
 from lightning_tune_dp._ranks import pool
 from lightning_tune_dp._ranks.process import cards
+from tests.gpu import test_networks
 from tests.gpu.ranks import ONE_CARD, SIMULATED, with_two_ranks
 from tests.models import QUIET, Regression, build, from_every_rank, loader
-from tests.searches import assert_no_errors, is_running, note, notes, search, wait_until
+from tests.searches import assert_no_errors, first_time, is_running, note, notes, search, wait_until
 
 pytestmark = pytest.mark.usefixtures("two_ranks")
 
@@ -48,6 +49,31 @@ def test_asha_on_reused_actors_and_the_memory_comes_back(tmp_path):
     assert len({tuple(pid for pid, _ in ranks) for ranks in trials}) == 1
     assert max(held for ranks in trials for _, held in ranks) < 1.5 * 2**28
     wait_until(lambda: not any(is_running(pid) for pid, _ in trials[0]) and free_gb() > before - 0.2, seconds=30)
+
+
+@pytest.mark.parametrize("interval", [1.0, 2], ids=["between epochs", "in mid-epoch"])
+def test_an_lstm_with_dropout_resumes_to_a_plain_trainers_weights(interval, tmp_path):
+    """cuDNN keeps a generator of its own for that."""
+
+    class Model(test_networks.Lstm):
+        def validation_step(self, batch):
+            self.log("loss", self.training_step(batch))
+
+        def on_train_batch_start(self, batch, batch_idx):
+            if self.global_step == 9 and first_time(tmp_path / "failure"):
+                raise RuntimeError("once")
+
+    def fit(**options):
+        trainer = pl.Trainer(max_epochs=3, val_check_interval=interval, devices=1, **QUIET | options)
+        trainer.fit(model := build(pl, Model, 0.3), test_networks.sentences(), test_networks.sentences())
+        return test_networks.weights_of(model)
+
+    def train(config):
+        torch.save(fit(strategy=TuneDDPStrategy(), callbacks=[TuneReportCallback()]), tmp_path / "resumed.pt")
+
+    assert_no_errors(search(with_devices(train, 1), failures=1))
+    assert (tmp_path / "failure").exists()
+    torch.testing.assert_close(torch.load(tmp_path / "resumed.pt"), fit(), rtol=0, atol=1e-6)
 
 
 class Timed(pl.LightningModule):

@@ -101,6 +101,7 @@ OF_TORCH = {
     "torch.nn.utils.parametrize": "_cache _cache_enabled",
     "torch.nn.modules.batchnorm": "_BatchNorm",
     "torch.utils": "_pytree",
+    "torch.utils._python_dispatch": "_disable_current_modes",
 }
 SINCE_TORCH_2_11 = {"mesh": "_pg_registry"}
 OF_THE_OTHERS = {

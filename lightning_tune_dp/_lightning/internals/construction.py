@@ -74,7 +74,9 @@ class StrategyHooks:
         self._launcher = self.make_launcher()
 
     def wrap_model(self, model: torch.nn.Module) -> torch.nn.Module:
-        return super()._setup_model(model)  # type: ignore[misc, no-any-return]
+        """Lightning does this on a stream of its own, for which each gradient would wait, and torch would warn."""
+        cards = self.determine_ddp_device_ids()  # type: ignore[attr-defined]
+        return torch.nn.parallel.DistributedDataParallel(model, device_ids=cards, **self._ddp_kwargs)
 
     def _setup_model(self, model: torch.nn.Module) -> Any:
         return self.wrap_model(model)

@@ -39,10 +39,10 @@ class Draws:
     def watched(self) -> Iterator[None]:
         """Around a step. An epoch's first also shuffles, so it counts only if it is the only one."""
         trainer, device = self._parts.trainer, self._parts.call.device
-        is_telling = Position(trainer).batches_done or trainer.num_training_batches == 1
-        before = RandomState.capture(device, self._generators)
+        is_telling = not self._has_seen_some and (Position(trainer).batches_done or trainer.num_training_batches == 1)
+        before = RandomState.capture(device, self._generators) if is_telling else None
         yield
-        self._has_seen_some |= bool(is_telling) and RandomState.capture(device, self._generators) != before
+        self._has_seen_some |= before is not None and RandomState.capture(device, self._generators) != before
 
     def are_there_any(self) -> bool:
         parts = self._parts

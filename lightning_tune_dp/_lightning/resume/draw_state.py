@@ -16,6 +16,8 @@ from lightning_tune_dp._lightning.data.loaders import original_of
 from lightning_tune_dp._lightning.internals import data as lightning_data
 from lightning_tune_dp._lightning.internals.namespaces import Trainer
 from lightning_tune_dp._lightning.internals.position import Position
+from lightning_tune_dp._ranks.internals import cudnn_dropout
+from lightning_tune_dp._ranks.internals.autograd_internals import layers_in
 from lightning_tune_dp._ranks.process import randomness
 from lightning_tune_dp._ranks.process.randomness import RandomState
 
@@ -29,10 +31,15 @@ class DrawStates:
         self._trainer, self._position = trainer, position
         self._loaders: dict[str, _Loader] = {}
 
-    def capture(self) -> DrawState:
-        loaders = self._current_loaders()
-        state = RandomState.capture(self._trainer.strategy.root_device, self._generators(loaders))
+    def capture(self, *, is_for_steps: bool = False) -> DrawState:
+        """Otherwise it is only to start loaders again, and does without cuDNN's large state."""
+        loaders, device = self._current_loaders(), self._trainer.strategy.root_device
+        if is_for_steps:
+            cudnn_dropout.follow(layers_in(self._trainer.lightning_module))
+        state = RandomState.capture(device, self._generators(loaders))
         packed = {name: _packed(pickle.loads(each)) for name, each in state.states.items()}
+        if "cuda" in packed and not is_for_steps:
+            packed["cuda"] = torch.cuda.get_rng_state(device)
         return {
             **{name: packed.pop(name, None) for name in _NAMED_APART},
             "generators": packed,

@@ -87,7 +87,8 @@ class Snapshots:
         is_manual = not trainer.lightning_module.automatic_optimization
         has_gradients = is_manual or (not epoch_ended and self._position.is_accumulating)
         logged: dict[str, Any] = {} if epoch_ended else steps.break_off(trainer)
-        own: dict[str, Any] = {"requests": dict(self._requests), "now": self._draws.capture(), "logged": logged}
+        now = self._draws.capture(is_for_steps=True)
+        own: dict[str, Any] = {"requests": dict(self._requests), "now": now, "logged": logged}
         if not epoch_ended:
             self._note_break()
             own |= {"set_up": self._set_up, "pass": dict(self._pass), "logged_how": steps.recipes_for(trainer, logged)}

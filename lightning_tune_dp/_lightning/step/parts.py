@@ -26,6 +26,7 @@ from lightning_tune_dp._lightning.step.outlines import Outlines
 from lightning_tune_dp._lightning.step.plan import Plan
 from lightning_tune_dp._lightning.step.sameness import Sameness
 from lightning_tune_dp._ranks.call import Call
+from lightning_tune_dp._ranks.internals import cudnn_dropout
 
 _differing_models: WeakSet[type] = WeakSet()
 """The classes of those for which a fit in this process has found that the ranks hold different values."""
@@ -124,6 +125,7 @@ class Parts:
         reach = Reach(self.trainer, stage, self.habits[stage])
         reach.after_waking = lambda: self.metrics.adopt(reach.metrics)
         reach.after_waking()
+        cudnn_dropout.follow(reach.layers.values())
         return reach
 
     def look_over(self, stage: str, *, quietly: bool = False) -> None:

@@ -17,6 +17,8 @@ from lightning_tune_dp._lightning.step.own_data.step import OwnStep
 from lightning_tune_dp._lightning.step.parts import Parts
 from lightning_tune_dp._lightning.step.training import Training
 from lightning_tune_dp._ranks.failures import errors
+from lightning_tune_dp._ranks.internals import cudnn_dropout, torch_internals
+from lightning_tune_dp._ranks.internals.autograd_internals import layers_in
 from lightning_tune_dp._ranks.process import randomness
 
 _STAGES = {"fit": "train", "validate": "validation", "test": "test", "predict": "predict"}
@@ -102,8 +104,11 @@ class RankRun:
         """Every rank calls this, once the model is on its device."""
         parts = self.parts
         pruning.pass_for_one_device(self._trainer, self.changes)
+        cudnn_dropout.follow(layers := layers_in(self._trainer.lightning_module))
         if not parts.divides:
             return
+        if self.call.device.type == "cuda":
+            self.changes.enter_context(torch_internals.flattened_only_once(layers))
         parts.look_over(_STAGES[self._function], quietly=True)
         if self.call.world_size > 1:
             self._new_metrics.attach_to_the_rest(self.changes)

@@ -6,8 +6,8 @@ import importlib
 import inspect
 import os
 import weakref
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from datetime import timedelta
 from types import FunctionType
 from typing import Any
@@ -17,7 +17,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.utils import _pytree
 from torch.utils.data import DataLoader
 
-from lightning_tune_dp._upstream import replaced
+from lightning_tune_dp._upstream import Seam, replaced
 
 _COMPILER_OPTIONS = ("compiler_config", "dynamic", "error_on_graph_break", "export", "fullgraph")
 BUFFERS = "_buffers"
@@ -27,6 +27,24 @@ CACHES_OF_AN_RNN = {"_flat_weights", "_flat_weight_refs"}
 FILE_THAT_COMPILES = os.path.join(torch.__path__[0], "_dynamo", "convert_frame.py")
 tree_map = _pytree.tree_map
 _IGNORED = "_ddp_params_and_buffers_to_ignore"
+
+
+@contextmanager
+def flattened_only_once(layers: Iterable[torch.nn.Module]) -> Iterator[None]:
+    """On a card `flatten_parameters` moves an RNN's weights to a new buffer each time, which looks like a write.
+
+    Many models call it in `forward`, and so does torch when a divided call has put aliases in the weights' place.
+    """
+
+    def unless_flat(layer: Any, flatten: Callable[[], None]) -> None:
+        are_plain = all(type(each) in (torch.Tensor, torch.nn.Parameter) for each in layer._flat_weights)
+        if not (are_plain and len({each.untyped_storage().data_ptr() for each in layer._flat_weights}) == 1):
+            flatten()
+
+    with ExitStack() as stack:
+        for layer in (each for each in layers if isinstance(each, torch.nn.RNNBase)):
+            stack.enter_context(Seam(layer, "flatten_parameters").wrapped(functools.partial(unless_flat, layer)))
+        yield
 
 
 def abort_process_groups() -> None:

@@ -1,4 +1,4 @@
-"""The random generators of a process: Python's, NumPy's and torch's."""
+"""The random generators of a process: Python's, NumPy's, torch's and cuDNN's."""
 
 import ctypes
 import hashlib
@@ -11,6 +11,8 @@ from typing import Any
 
 import numpy as np
 import torch
+
+from lightning_tune_dp._ranks.internals import cudnn_dropout
 
 CPU = torch.device("cpu")
 GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
@@ -121,14 +123,19 @@ def forget_seeds() -> None:
 
 def state_of(generator: Any) -> bytes:
     """For one of `GENERATORS`, a module that acts as one, or a card. Equal states give equal bytes."""
-    if isinstance(generator, torch.Generator | torch.device):
-        state = torch.cuda.get_rng_state(generator) if isinstance(generator, torch.device) else generator.get_state()
-        return pickle.dumps(ctypes.string_at(state.data_ptr(), len(state)), 4)
+    if isinstance(generator, torch.Generator):
+        return pickle.dumps(_bytes_of(generator.get_state()), 4)
+    if isinstance(generator, torch.device):
+        return pickle.dumps(_bytes_of(torch.cuda.get_rng_state(generator)) + cudnn_dropout.state_of(generator), 4)
     if isinstance(generator, np.random.Generator):
         return pickle.dumps(generator.bit_generator.state, 4)
     if generator is np.random:
         return _state_of_numpy()
     return pickle.dumps(generator.getstate() if hasattr(generator, "getstate") else generator.get_state(False), 4)
+
+
+def _bytes_of(state: torch.Tensor) -> bytes:
+    return ctypes.string_at(state.data_ptr(), len(state))
 
 
 _last_of_numpy: dict[bytes, bytes] = {}
@@ -153,7 +160,9 @@ def set_state(generator: Any, pickled: bytes) -> None:
     if isinstance(state := pickle.loads(pickled), bytes):
         state = torch.frombuffer(bytearray(state), dtype=torch.uint8)
     if isinstance(generator, torch.device):
-        torch.cuda.set_rng_state(state, generator)
+        size = len(torch.cuda.get_rng_state(generator))
+        torch.cuda.set_rng_state(state[:size], generator)
+        cudnn_dropout.set_state(generator, _bytes_of(state[size:]))
     elif isinstance(generator, np.random.Generator):
         generator.bit_generator.state = state
     else:

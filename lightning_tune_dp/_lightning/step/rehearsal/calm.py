@@ -2,12 +2,14 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any, ClassVar
 
 import torch
 
 from lightning_tune_dp._lightning.step.rehearsal import trace
 from lightning_tune_dp._ranks.internals import autograd_internals as internals
+from lightning_tune_dp._ranks.internals import cudnn_dropout
 
 _COMBINING = (
     "c10d::allgather",
@@ -44,7 +46,8 @@ class Calm(internals.TorchDispatchMode):
     def kept(self, into: trace.Trace | None = None) -> Iterator[None]:
         self.entered.append(self)
         try:
-            with self, trace.into(into):
+            # On a card, a backward pass within the step would run in a thread that does not see the trace.
+            with self, trace.into(into), torch.autograd.set_multithreading_enabled(False):
                 yield
         finally:
             self.entered.remove(self)
@@ -67,7 +70,12 @@ class Calm(internals.TorchDispatchMode):
             return args[0] * (1 if args[2] is False or args[1] == 1 else 1 / (1 - args[1])), torch.ones_like(
                 args[0]
             ).bool()
-        if "attention" in name or "rnn" in name:  # their kernels on cards have dropout built in
+        if name == cudnn_dropout.DRAWS_A_SEED and args[0].is_cuda:
+            card = args[0].device
+            self._put_the_seed_back = partial(torch.cuda.set_rng_state, torch.cuda.get_rng_state(card), card)
+        elif name == cudnn_dropout.TAKES_THE_SEED:
+            self._put_the_seed_back()
+        elif "attention" in name or "rnn" in name:  # their kernels on cards have dropout built in
             rates = [
                 at for at, each in enumerate(internals.arguments_of(operation)) if each in ("dropout", "dropout_p")
             ]

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 from itertools import chain
 from numbers import Real
 from typing import Any
@@ -142,9 +143,13 @@ def join(rule: Rule, parts: Sequence[Any], weights: Sequence[Any] = ()) -> Any:
 
 
 def _stacked(values: Sequence[Any], device: torch.device) -> torch.Tensor:
-    if isinstance(values[0], torch.Tensor):
-        return torch.stack(list(values)).to(device, non_blocking=True)
-    return torch.tensor(values, dtype=torch.float64).to(device, non_blocking=True)
+    """`max(1, mask.sum())` is a number in one part, and a tensor on a card in another."""
+    move = partial(torch.Tensor.to, device=device, non_blocking=device.type == "cuda")  # the host would read too early
+    if not any(isinstance(each, torch.Tensor) for each in values):
+        return move(torch.tensor(values, dtype=torch.float64))
+    return torch.stack(
+        [move(each) if isinstance(each, torch.Tensor) else _stacked([each], device)[0] for each in values]
+    )
 
 
 def _join_tensors(kind: str, parts: torch.Tensor, weights: torch.Tensor | None) -> torch.Tensor:

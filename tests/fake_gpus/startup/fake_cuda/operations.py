@@ -41,13 +41,14 @@ def _default_device():
 
 
 def _require_one_device(name, operands):
+    """Most operations may read a host scalar."""
     in_place = name.endswith("_") and not name.startswith("__")
     places = set()
     for position, tensor in enumerate(operands):
         storage = memory.backing(tensor)
         if card := memory.holder(storage):
             places.add(str(card.device))
-        elif storage is not None and (tensor.dim() > 0 or (in_place and position == 0)):  # host scalars may be read
+        elif storage is not None and (tensor.dim() > 0 or name == "stack" or (in_place and position == 0)):
             places.add("cpu")
     if len(places) > 1 and not during_backward():
         listed = ", ".join(sorted(places))
