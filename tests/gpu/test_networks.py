@@ -10,7 +10,7 @@ from torch.nn import functional
 from torch.nn.utils import rnn
 from torch.utils.data import DataLoader, TensorDataset
 
-from lightning_tune_dp import TuneDDPStrategy
+from lightning_tune_dp import TuneDDPStrategy, TuneFSDPStrategy
 from lightning_tune_dp._ranks.internals import cudnn_dropout
 from lightning_tune_dp._ranks.process.randomness import RandomState
 from tests.gpu.ranks import on_cards
@@ -158,6 +158,19 @@ def test_dropout_inside_a_kernel_is_the_same_in_pieces(name, precision, record_p
         for ranks, strategy in ((2, on_cards), (1, TuneDDPStrategy))
     )
     assert_moves_alike(actual, expected, TOLERANCES[precision], record_property)
+
+
+@pytest.mark.parametrize("name", ["Lstm", "FlatteningLstm"])
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_sharded_lstm(name, ranks, record_property):
+    def program(make_trainer):
+        start = weights_of(model := build(pl, NETWORKS[name], 0.0))
+        make_trainer().fit(model, sentences())
+        return weights_of(model) - start
+
+    strategy = TuneFSDPStrategy if ranks == 1 else partial(on_cards, TuneFSDPStrategy)
+    actual, expected = (run(program, each, strategy, accelerator="gpu", devices=1)[0] for each in (ranks, None))
+    assert_moves_alike(actual, expected, 1e-3, record_property)
 
 
 @pytest.mark.parametrize("layers", [1, 2])

@@ -14,7 +14,7 @@ from lightning_tune_dp._ranks import local_ray
 from tests.gpu.ranks import SIMULATED
 from tests.models import QUIET
 
-TRIALS, EPOCHS, WINDOWS = (2, 1, 64) if SIMULATED else (12, 50, 2048)
+TRIALS, EPOCHS, WINDOWS = (2, 1, 64) if SIMULATED else (24, 50, 2048)
 
 
 class Forecaster(pl.LightningModule):
@@ -38,19 +38,20 @@ def objective(trial):
     torch.manual_seed(0)
     windows = torch.arange(WINDOWS + 24.0).div(7).sin().unfold(0, 25, 1).unsqueeze(-1)
     trainer = pl.Trainer(max_epochs=EPOCHS, strategy=TuneDDPStrategy(), **QUIET)
-    trainer.fit(Forecaster(1e-3 * (1 + trial.number)), DataLoader(TensorDataset(windows), 32, shuffle=True))
+    trainer.fit(Forecaster(1e-3 * (1 + trial.number % 2)), DataLoader(TensorDataset(windows), 32, shuffle=True))
     return float(trainer.callback_metrics["loss"])
 
 
 def test_an_lstm_scores_the_same_on_a_shared_card(monkeypatch, record_property, caplog):
+    """There are two configs, so that two trials alone give all the scores."""
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
     local_ray.start()
-    scores, seconds = {}, {}
-    for devices in (1, "auto"):
-        start = time.perf_counter()
-        optimize(study := optuna.create_study(), objective, devices, n_trials=TRIALS, accelerator="gpu")
-        scores[devices], seconds[devices] = [each.value for each in study.trials], time.perf_counter() - start
-    assert scores["auto"] == pytest.approx(scores[1], rel=1e-3)
-    for line in (each for each in caplog.messages if "on each card" in each):
+    start = time.perf_counter()
+    optimize(shared := optuna.create_study(), objective, "auto", n_trials=TRIALS, accelerator="gpu")
+    record_property(f"{TRIALS} trials", f"{time.perf_counter() - start:.0f} s")
+    for line in (each for each in caplog.messages if " card" in each):
         record_property("it says", line)
-    record_property(f"{TRIALS} trials", f"{seconds['auto']:.0f} s, against {seconds[1]:.0f} s one at a time")
+    optimize(alone := optuna.create_study(), objective, 1, n_trials=2, accelerator="gpu")
+    expected = [each.value for each in alone.trials] * (TRIALS // 2)
+    assert [each.value for each in shared.trials] == pytest.approx(expected, rel=1e-3)
+    record_property("a warm trial alone", f"{alone.trials[1].duration.total_seconds():.1f} s")

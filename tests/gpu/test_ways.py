@@ -43,6 +43,16 @@ def test_a_logged_mean_whose_divisor_stays_on_the_card(mixin):
     assert_one_answer(program, tolerance=1e-6, strategy=on_cards)
 
 
+@pytest.mark.parametrize("size", [None, 2], ids=["slices", "pieces"])
+def test_a_batch_whose_targets_are_all_ignored(size):
+    class Model(Classifier):
+        def training_step(self, batch, batch_idx):
+            return nn.functional.cross_entropy(self(batch[0]), self.labels(batch).masked_fill(batch[2] // 8 == 5, -100))
+
+    program = hidden.training(Model, accelerator="gpu", devices=1, max_epochs=1)
+    assert_one_answer(program, strategy=partial(on_cards, micro_batch_size=size))
+
+
 def test_divided_calls_save_work():
     program = training(STEPS["TwoTowers"][0], lambda: loader(1024, 32), max_epochs=1, accelerator="gpu", devices=1)
     assert_exact(program, CALLS, strategy=on_cards, most_work=0.8)

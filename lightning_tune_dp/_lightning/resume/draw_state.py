@@ -36,9 +36,9 @@ class DrawStates:
         loaders, device = self._current_loaders(), self._trainer.strategy.root_device
         if is_for_steps:
             cudnn_dropout.follow(layers_in(self._trainer.lightning_module))
-        state = RandomState.capture(device, self._generators(loaders))
+        state = RandomState.capture(device if is_for_steps else randomness.CPU, self._generators(loaders))
         packed = {name: _packed(pickle.loads(each)) for name, each in state.states.items()}
-        if "cuda" in packed and not is_for_steps:
+        if device.type == "cuda" and not is_for_steps:
             packed["cuda"] = torch.cuda.get_rng_state(device)
         return {
             **{name: packed.pop(name, None) for name in _NAMED_APART},

@@ -105,10 +105,10 @@ class RankRun:
         parts = self.parts
         pruning.pass_for_one_device(self._trainer, self.changes)
         cudnn_dropout.follow(layers := layers_in(self._trainer.lightning_module))
+        if self.call.device.type == "cuda" and (parts.divides or parts.sharded):
+            self.changes.enter_context(torch_internals.flattened_only_once(layers, are_sharded=parts.sharded))
         if not parts.divides:
             return
-        if self.call.device.type == "cuda":
-            self.changes.enter_context(torch_internals.flattened_only_once(layers))
         parts.look_over(_STAGES[self._function], quietly=True)
         if self.call.world_size > 1:
             self._new_metrics.attach_to_the_rest(self.changes)

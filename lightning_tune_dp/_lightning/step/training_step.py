@@ -204,7 +204,9 @@ class TrainingStep(Step):
         self._clear_gradients()
         if self._earlier is not None:
             self._ways_back.remove(self._earlier.put_back)
-            self._earlier.add_back(1.0 if divisor is None else self._estimate(joining) / divisor)
+            factor = 1.0 if divisor is None else self._estimate(joining) / divisor
+            # On a card nobody has looked whether all targets are ignored. The gradients are then zero, and stay so.
+            self._earlier.add_back(factor.nan_to_num(posinf=0.0) if isinstance(factor, torch.Tensor) else factor)
         assert last.loss is not None
         self._has_collectives |= joining.checkpoints  # DDP would take the first go for the whole gradient
         result = self._parts.loop.result_of({"loss": joined["loss"].reshape(last.loss.shape), **joined["output"]})

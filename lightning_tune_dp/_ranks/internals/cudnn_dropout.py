@@ -1,6 +1,6 @@
 """The generator from which cuDNN draws the dropout between the layers of an RNN. torch has no interface for it.
 
-Its state is a tensor of about 2 MB on the card. Once the card's generator has been seeded or given a state, the next
+Its state is a tensor of several MB on the card. Once the card's generator has been seeded or given a state, the next
 such RNN draws a seed from that and makes the tensor anew. After that, the RNNs leave the card's generator alone.
 
 torch shows the tensor only to the RNN's kernel. So a tiny RNN is started here, and stopped before it computes.
@@ -36,7 +36,8 @@ def state_of(card: torch.device) -> bytes:
     if (state := _tensor_on(card, may_be_new=False)) is None:
         torch.cuda.set_rng_state(before, card)  # torch has forgotten that a seed was due
         return b""
-    return state.cpu().numpy().tobytes()
+    has_drawn = any(each.dropout and each.num_layers > 1 for each in _rnns)
+    return state.cpu().numpy().tobytes() if has_drawn else b"only seeded"
 
 
 def set_state(card: torch.device, saved: bytes) -> None:

@@ -30,15 +30,17 @@ _IGNORED = "_ddp_params_and_buffers_to_ignore"
 
 
 @contextmanager
-def flattened_only_once(layers: Iterable[torch.nn.Module]) -> Iterator[None]:
+def flattened_only_once(layers: Iterable[torch.nn.Module], *, are_sharded: bool) -> Iterator[None]:
     """On a card `flatten_parameters` moves an RNN's weights to a new buffer each time, which looks like a write.
 
     Many models call it in `forward`, and so does torch when a divided call has put aliases in the weights' place.
+    FSDP would go on gathering into the old buffers, and the RNN would keep its first weights.
     """
 
     def unless_flat(layer: Any, flatten: Callable[[], None]) -> None:
         are_plain = all(type(each) in (torch.Tensor, torch.nn.Parameter) for each in layer._flat_weights)
-        if not (are_plain and len({each.untyped_storage().data_ptr() for each in layer._flat_weights}) == 1):
+        buffers = {each.untyped_storage().data_ptr() for each in layer._flat_weights} if are_plain else ()
+        if not are_sharded and len(buffers) != 1:
             flatten()
 
     with ExitStack() as stack:
