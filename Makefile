@@ -24,7 +24,7 @@ define on_simulated_gpus
 endef
 EIGHT_CARDS := --gpus 8 --busy 0:14,3:10
 
-.PHONY: demo test test-slow test-steps-on-cards test-ladder test-gpu test-oldest test-newest lint bench soak
+.PHONY: demo test test-slow test-steps-on-cards test-steps-on-gpu test-ladder test-gpu test-oldest test-newest lint bench soak
 
 demo: $(VENV)/.demo
 	@$(VENV)/bin/python -m lightning_tune_dp._cli.machine
@@ -42,6 +42,9 @@ test-slow: $(VENV)/.dev
 test-steps-on-cards: export TEST_ACCELERATOR = gpu
 test-steps-on-cards: $(VENV)/.dev
 	$(call on_simulated_gpus,--gpus 4,$(PYTEST) $(STEP_TESTS) $(ARGS))
+
+test-steps-on-gpu: $(VENV)/.dev
+	TEST_ACCELERATOR=gpu TEST_ONE_CARD=1 $(PYTEST) $(STEP_TESTS) $(ARGS)
 
 test-ladder: $(VENV)/.dev
 	$(call on_simulated_gpus,--gpus 1,$(LADDER) --stretch 3)

@@ -10,6 +10,8 @@ from torch.utils.data import DataLoader, TensorDataset
 QUIET = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False, "enable_checkpointing": False}
 ACCELERATOR = os.environ.get("TEST_ACCELERATOR", "cpu")
 """On a card values are joined without being read, which is other code. `make test-steps-on-cards` sets this."""
+SHARE_A_CARD = "TEST_ONE_CARD" in os.environ
+"""All ranks, under `make test-steps-on-gpu`."""
 CAN_SHARD = hasattr(torch.cpu.Stream, "record_event")
 """Older releases of torch shard over GPUs only."""
 
@@ -73,7 +75,7 @@ def trainer_for(pl, ranks, *, split=False, strategy=None, **options):
 
     strategy = "auto" if ranks is None else strategy or TuneDDPStrategy(split_batches=split)
     defaults = {"accelerator": ACCELERATOR, "devices": ranks or 1, "max_epochs": 3}
-    if ranks and "TEST_ONE_CARD" in os.environ and not isinstance(strategy, str):
+    if ranks and SHARE_A_CARD:
         strategy.parallel_devices, defaults["devices"] = [torch.device("cuda", 0)] * ranks, 1
     return pl.Trainer(strategy=strategy, **QUIET | defaults | options)
 

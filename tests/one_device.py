@@ -12,9 +12,10 @@ import pytest
 import torch
 
 from lightning_tune_dp import TuneDDPStrategy
-from tests.models import CAN_SHARD, build, trainer_for
+from tests.models import CAN_SHARD, SHARE_A_CARD, build, trainer_for
 
 needs_sharding = pytest.mark.skipif(not CAN_SHARD, reason="this torch cannot shard over CPU ranks")
+needs_a_device_for_each_rank = pytest.mark.skipif(SHARE_A_CARD, reason="only a strategy object can name a card twice")
 
 
 @contextmanager

@@ -12,7 +12,15 @@ from lightning_tune_dp import TuneDDPStrategy, TuneFSDPStrategy
 from lightning_tune_dp._lightning.step.rehearsal import verdicts
 from tests import steps
 from tests.models import ACCELERATOR, Regression, build, loader, rows, trainer_for
-from tests.one_device import assert_one_answer, evaluating, fitting, in_pieces, needs_sharding, run
+from tests.one_device import (
+    assert_one_answer,
+    evaluating,
+    fitting,
+    in_pieces,
+    needs_a_device_for_each_rank,
+    needs_sharding,
+    run,
+)
 from tests.steps import STEPS, Classifier, dense
 from tests.ways import CALLS, NOTHING, STEP, assert_exact
 
@@ -130,6 +138,7 @@ def test_one_rank_without_pieces_holds_no_rehearsal(monkeypatch):
     assert_one_answer(training(steps.Mixup), 1)
 
 
+@needs_a_device_for_each_rank
 def test_the_default_keeps_the_batch():
     for strategy in (TuneDDPStrategy(), "tune_ddp"):
         (trainer := trainer_for(pl, 2, strategy=strategy, max_epochs=1)).fit(build(pl), loader(24, 4))

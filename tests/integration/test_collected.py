@@ -15,7 +15,15 @@ from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 from lightning_tune_dp import TuneDDPStrategy, TuneFSDPStrategy, run_on_ranks
 from tests.models import Regression, build, from_every_rank, loader, rows, trainer_for
-from tests.one_device import assert_one_answer, assert_warns, evaluating, fitting, needs_sharding, run
+from tests.one_device import (
+    assert_one_answer,
+    assert_warns,
+    evaluating,
+    fitting,
+    needs_a_device_for_each_rank,
+    needs_sharding,
+    run,
+)
 
 pytestmark = pytest.mark.usefixtures("cluster")
 OWN_BATCHES = partial(TuneDDPStrategy, split_batches=False)
@@ -314,6 +322,7 @@ def test_metrics_work_wherever_they_are_held_and_with_the_sanity_check(strategy)
     assert_one_answer(program, 3, tolerance=1e-5, strategy=strategy)
 
 
+@needs_a_device_for_each_rank
 def test_a_metric_counts_once_after_a_call_under_run_on_ranks():
     def function():
         trainer_for(pl, 2).validate(model := build(pl, Scored), loader(23, 5), verbose=False)

@@ -22,14 +22,27 @@ from lightning_tune_dp import TuneDDPStrategy, TuneReportCallback
 from lightning_tune_dp._lightning.resize import running_fit
 from lightning_tune_dp._lightning.strategies import growing
 from lightning_tune_dp._ranks import local_ray
-from lightning_tune_dp._ranks.process.layout import first_devices
+from lightning_tune_dp._ranks.process.layout import Device, first_devices
 from lightning_tune_dp._tune.growth.borrower import CannotGrowError
 from tests.integration import test_snapshots as snapshots
-from tests.models import Regression, assert_same_weights, build, from_every_rank, loader, rows, trainer_for
+from tests.models import (
+    SHARE_A_CARD,
+    Regression,
+    assert_same_weights,
+    build,
+    from_every_rank,
+    loader,
+    rows,
+    trainer_for,
+)
 from tests.one_device import assert_warns, warnings_said
 
 pytestmark = [pytest.mark.broad, pytest.mark.usefixtures("cluster")]
 STRENGTH, CONFIG, CRITERION = 1.0, {"train": {}}, None
+
+
+def devices_for(ranks):
+    return (Device(0),) * ranks if SHARE_A_CARD else first_devices(ranks, gpu=False)
 
 
 class Script:
@@ -50,11 +63,11 @@ class Script:
         return not self.refusals
 
     def next_layout(self):
-        return local_ray.layout_for(first_devices(next(self.counts), gpu=False))
+        return local_ray.layout_for(devices_for(next(self.counts)))
 
     def give_up(self, error):
         self.failures.append(error)
-        return local_ray.layout_for(first_devices(1, gpu=False))
+        return local_ray.layout_for(devices_for(1))
 
     def has_changed(self, fit):
         self.sizes.append(torch.distributed.get_world_size())

@@ -130,6 +130,8 @@ class Writes:
             if whole.dtype != slot.shard.dtype:
                 raise RuntimeError(f"A step changes `{slot.name}`, which `mp_policy` has rounded. {_TO_A_HOOK}")
             slot.shard.data.copy_(sharding.sharded_like(whole.detach(), slot.shard))
+        if written and (device := self._parts.call.device).type == "cuda":
+            torch.cuda.current_stream(device).synchronize()  # within a step, FSDP's gathering does not wait for it
         for slot, earlier in zip(evaluated, before, strict=True):
             self._check_that_it_settles(slot.name, earlier, slot.shard.to_local().detach())
         return result

@@ -6,7 +6,7 @@ from lightning_tune_dp._log import log
 from lightning_tune_dp._tune.packing.measurements import Search
 from lightning_tune_dp._tune.packing.policy import SHORTAGES, Policy
 
-_ORDINALS = dict(enumerate(("second", "third", "fourth", "fifth", "sixth", "seventh", "eighth", "ninth", "tenth"), 2))
+_ORDINALS = ("a second", "a third", "a fourth", "a fifth", "a sixth", "a seventh", "an eighth", "a ninth", "a tenth")
 
 
 class Findings:
@@ -37,8 +37,7 @@ class Findings:
 
     @property
     def _one_more(self) -> str:
-        trials = len(self._work) + 1
-        return f"a {_ORDINALS[trials]}" if trials in _ORDINALS else "one more"
+        return _ORDINALS[len(self._work) - 1] if len(self._work) <= len(_ORDINALS) else "one more"
 
     def _tell(self, why_no_more: str) -> None:
         if (trials := len(self._work)) in self._told:

@@ -14,9 +14,6 @@ faulthandler.register(signal.SIGURG, stack)
 if PathFinder.find_spec("mpi4py"):  # with it a plain Trainer starts MPI, which can hang. One rung finds that out.
     sys.modules["mpi4py"] = None
 
-if "TEST_ONE_CARD" in os.environ:
-    os.environ["NCCL_HOSTID"] = str(os.getpid())  # NCCL refuses two ranks of one host on one card
-
 others = [each for each in sys.path if each != os.path.dirname(__file__)]
 if hidden := PathFinder.find_spec("sitecustomize", others):  # that of the tests, or of simulated cards
     hidden.loader.exec_module(module_from_spec(hidden))
