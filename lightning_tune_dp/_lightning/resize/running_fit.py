@@ -8,7 +8,7 @@ import torch
 
 from lightning_tune_dp._lightning.data import dealing, loaders
 from lightning_tune_dp._lightning.data.passes import PassLoader
-from lightning_tune_dp._lightning.effects import file_writers
+from lightning_tune_dp._lightning.effects import unguarded_hooks
 from lightning_tune_dp._lightning.effects.user_code import Reading
 from lightning_tune_dp._lightning.internals import data as lightning_data
 from lightning_tune_dp._lightning.internals.position import Position
@@ -116,12 +116,12 @@ class RunningFit:
                 "its steps or its loaders draw random numbers, as dropout does, and would draw others on more devices. "
                 "With a number as `micro_batch_size` they draw the same."
             )
-        if self._is_automatic and (hook := file_writers.first_among(self._trainer, parts.hooks)):
+        if self._is_automatic and (hook := unguarded_hooks.first_among(self._trainer, parts.hooks)):
             return (
                 f"`{hook}` seems to change files, and each rank would run it. Put that under "
                 "`if trainer.is_global_zero`."
             )
-        if self._is_automatic and (hook := file_writers.first_among(self._trainer, parts.hooks, _needs_rank_0)):
+        if self._is_automatic and (hook := unguarded_hooks.first_among(self._trainer, parts.hooks, _needs_rank_0)):
             return (
                 f"`{hook}` seems to use `trial.study` or Tune's context, which only rank 0 has. Put that under "
                 "`if trainer.is_global_zero`."

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from lightning_tune_dp._lightning.effects import file_writers
+from lightning_tune_dp._lightning.effects import unguarded_hooks
 from lightning_tune_dp._lightning.internals import checkpoints, pruning
 from lightning_tune_dp._lightning.internals import data as lightning_data
 from lightning_tune_dp._lightning.internals.evaluation import EvaluationLoop
@@ -78,7 +78,7 @@ class RankRun:
                 if self._unsent:
                     errors.append(error, self._unsent)
                 if self.call.world_size > 1:
-                    file_writers.explain(error, self._trainer)
+                    unguarded_hooks.explain(error, self._trainer)
                 raise
         if parts.boundary.any_has_drawn and not self.is_left_unfinished:
             parts.noise.move_on()

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial
-from typing import Any, Literal
+from typing import Any
 
 import pytorch_lightning
 import torch
@@ -15,7 +15,6 @@ from lightning_tune_dp._lightning.data.piece_size import PieceSize
 from lightning_tune_dp._lightning.internals import folders
 from lightning_tune_dp._lightning.internals.construction import BINDING_METHOD
 from lightning_tune_dp._lightning.internals.namespaces import Trainer, namespace_of
-from lightning_tune_dp._lightning.step.loss_weight import LossWeight
 from lightning_tune_dp._lightning.step.own_data.step import OwnStep
 from lightning_tune_dp._lightning.step.parts import Parts
 from lightning_tune_dp._lightning.step.rank_run import RankRun
@@ -71,16 +70,6 @@ class TuneDDPStrategy(Reusable):
     _found_sizes: dict[str, int] = {}  # noqa: RUF012
     _run: RankRun | None = None
     _announced = False
-
-    def __init__(
-        self,
-        *,
-        split_batches: bool | None = None,
-        micro_batch_size: int | Literal["auto"] | None = None,
-        loss_weight: LossWeight | None = None,
-        **ddp_arguments: Any,
-    ) -> None:
-        super().__init__(split_batches, micro_batch_size, loss_weight, **ddp_arguments)
 
     @override
     def __getstate__(self) -> dict[str, Any]:

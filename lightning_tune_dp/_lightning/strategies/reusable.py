@@ -20,6 +20,7 @@ class Reusable(StrategyHooks, DDPStrategy):
 
     def __init__(
         self,
+        *,
         split_batches: bool | None = None,
         micro_batch_size: int | Literal["auto"] | None = None,
         loss_weight: LossWeight | None = None,

@@ -1,4 +1,4 @@
-"""Hooks that change files and know nothing of ranks. On several, each would append the line or remove the file.
+"""Hooks that act outside their process and know nothing of ranks. On several, each would write or remove the file.
 
 A write cannot be taken back, and may first come in the last epoch. So this goes by what a hook's code mentions, and a
 hook that is wrongly named here costs only the trial's growth.

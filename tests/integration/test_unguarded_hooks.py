@@ -9,7 +9,7 @@ import pytest
 import torch
 from lightning.pytorch.utilities import rank_zero_only
 
-from lightning_tune_dp._lightning.effects import file_writers
+from lightning_tune_dp._lightning.effects import unguarded_hooks
 from lightning_tune_dp._lightning.effects.hooks import Hooks
 from tests.models import QUIET, Regression, build, loader
 from tests.one_device import fitting, run
@@ -31,7 +31,7 @@ append_on_rank_zero = rank_zero_only(append)
 def writer_among(**hooks):
     trainer = pl.Trainer(callbacks=[type("Keeper", (pl.Callback,), hooks)()], accelerator="cpu", **QUIET)
     trainer.strategy.connect(build(pl, Regression))
-    return file_writers.first_among(trainer, Hooks(trainer))
+    return unguarded_hooks.first_among(trainer, Hooks(trainer))
 
 
 @pytest.mark.parametrize("name", ["on_validation_end", "on_train_epoch_end", "on_train_end"])
