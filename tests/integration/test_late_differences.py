@@ -1,9 +1,12 @@
 """Programs with a size, a switch or a count that has been the same, or zero, in all that was rehearsed."""
 
+import gc
 import os
 import time
+import weakref
 from collections import defaultdict
 
+import lightning.pytorch as pl
 import numpy as np
 import pytest
 import torch
@@ -16,7 +19,7 @@ from torch.utils.data import DataLoader, Dataset, default_collate
 from torchmetrics.functional.classification import binary_accuracy
 
 from tests.integration.test_hidden_differences import FORMS, training, with_term
-from tests.models import Regression, loader, rows
+from tests.models import Regression, build, loader, rows, trainer_for
 from tests.one_device import assert_one_answer, evaluating, fitting, in_pieces, run
 from tests.steps import Classifier
 from tests.ways import CALLS, STEP, assert_exact
@@ -643,3 +646,55 @@ class ByHand(Regression):
 @pytest.mark.parametrize(("mixin", "cause"), [(WithAugmentation, "different losses"), (ByHand, "`model.offsets`")])
 def test_ranks_that_have_numbered_their_labels_differently(mixin, cause):
     assert_one_answer(fitting(mixin, limit_val_batches=0), warns=[cause])
+
+
+@FORMS
+@pytest.mark.parametrize("width", [1, 20_000], ids=["small", "large"])
+def test_a_target_network_that_a_new_branch_updates_through_data(width, size):
+    class Model(Regression):
+        def __init__(self):
+            super().__init__()
+            self.target = torch.nn.Linear(4, width).double().requires_grad_(False)
+
+        def training_step(self, batch, batch_idx):
+            if batch_idx == 4:
+                self.target.weight.data.mul_(0.5)
+            return (self(batch[0]) - self.target(batch[0])[:, :1]).square().mean()
+
+    assert_one_answer(fitting(Model, lambda: loader(56, 8), max_epochs=1), strategy=in_pieces(size))
+
+
+def test_a_factor_that_is_clamped_in_all_but_rare_batches():
+    class Model(Regression):
+        def training_step(self, batch, batch_idx):
+            labels, share = (batch[0][:, 0] > 0).long(), (batch[2] // 3 == 11).double().mean()
+            return torch.nn.functional.cross_entropy(self.net[0](batch[0]), labels) * share.clamp(min=0.1)
+
+    assert_one_answer(fitting(Model, lambda: loader(56, 8), max_epochs=1))
+
+
+def test_a_step_that_sets_cudnns_flags_keeps_its_way():
+    class Model(Regression):
+        def loss(self, batch):
+            with torch.backends.cudnn.flags(enabled=False):
+                return super().loss(batch)
+
+    assert_exact(fitting(Model, lambda: loader(16, 8), max_epochs=1), STEP)
+
+
+def test_no_batch_outlives_its_step():
+    class Model(Regression):
+        def on_train_start(self):
+            gc.disable()
+            self.batches = weakref.WeakValueDictionary()
+
+        def on_train_batch_start(self, batch, batch_idx):
+            self.batches[batch_idx] = batch[0]
+            self.most = max(len(self.batches), getattr(self, "most", 0))
+
+        def on_train_end(self):
+            gc.enable()
+            del self.batches
+
+    trainer_for(pl, 2, split=True, max_epochs=1).fit(model := build(pl, Model), loader(160, 8))
+    assert model.most <= 2

@@ -20,12 +20,18 @@ class Batch:
         self.why_it_cannot_be_cut = ""
         if not (self._parts and all(isinstance(each, Uncut) and each.can_be_cut for each in self._parts)):
             self.why_it_cannot_be_cut = "the loader yields finished batches"
+        elif any(each.is_read_once for each in self._parts):
+            self.why_it_cannot_be_cut = "the dataset takes its samples from an iterator"
         elif len(set(counts)) > 1:
             self.why_it_cannot_be_cut = "the loaders' batches differ in size"
 
     @property
     def is_collated_by_torch(self) -> bool:
         return all(each.is_certain for each in self._parts)
+
+    @property
+    def settings(self) -> list[dict[str, Any]]:
+        return [table for each in self._parts if isinstance(each, Uncut) for table in each.settings]
 
     @property
     def has_drawn(self) -> bool:

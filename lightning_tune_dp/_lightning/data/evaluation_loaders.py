@@ -3,15 +3,19 @@
 Every rank passes through every position, so that `batch_idx` and `limit_val_batches` mean what they do on one device.
 """
 
+import copy
 import math
+from collections import deque
 from collections.abc import Iterator
+from functools import cached_property
 from itertools import islice, repeat
 from typing import Any
 
 import torch
 from torch.utils.data import DataLoader
 
-from lightning_tune_dp._lightning.data import collating, loaders
+from lightning_tune_dp._lightning.data import collating, in_order, loaders
+from lightning_tune_dp._lightning.data.attributes import Attributes
 from lightning_tune_dp._lightning.data.noise import Noise
 from lightning_tune_dp._lightning.data.piece_loading import PieceLoading
 from lightning_tune_dp._lightning.data.pieces import Samples
@@ -56,6 +60,10 @@ class _IndexedLoader(loaders.IndexedLoader):
     def __len__(self) -> int:
         return len(self.original)
 
+    @cached_property
+    def must_be_read_in_order(self) -> bool:
+        return in_order.must_be_loaded_in_order(self.original)
+
     def prepare(self, limit: float, *, shared: float) -> None:
         self.limit, self.wants_shared = limit, shared
 
@@ -88,9 +96,10 @@ class _IndexedLoader(loaders.IndexedLoader):
     def _agreed(self) -> list[Any]:
         """Read at first need and no further than on one device, so that the sampler draws the same random numbers."""
         if self._batches is None:
-            wanted = int(min(self.limit, len(self)))
+            wanted = len(self) if self.limit == math.inf else int(self.limit)
             with self.noise.shared():
-                own = list(islice(self._sampler, wanted + self.deepest))[:wanted]
+                batches = map(copy.copy, self._sampler)  # it may refill one list
+                own = list(islice(batches, wanted + self.deepest))[:wanted]
             self._batches = self.call.channel.broadcast(own, "dealing out an evaluation")
             lightning_data.tell_prediction_writers(loaders.index_source(self.original), self._batches)
         return self._batches
@@ -110,6 +119,8 @@ class _IndexedLoader(loaders.IndexedLoader):
 
 class _StreamedLoader(Stream):
     shared = wants_shared = math.inf
+    must_be_read_in_order = False
+    """It is in any case."""
 
     def __init__(
         self, loader: Any, call: Call, noise: Noise, piece_loading: PieceLoading | None, *, deal: bool
@@ -133,6 +144,9 @@ class _StreamedLoader(Stream):
     def rewind(self) -> bool:
         """Make the next pass repeat this one. Returns whether this one has drawn all that one device would."""
         assert self._at_start is not None
+        if self.length and not self.collates:  # one that keeps its iterator, as timm's does, comes round to this start
+            deque(islice(self._unread, self.length), maxlen=0)
+        self._attributes.rewind()
         self._at_start.restore(generators=self._generators)
         if not self._had_workers:
             torch_internals.stop_workers(self.source)
@@ -143,10 +157,21 @@ class _StreamedLoader(Stream):
         self._passes += 1
         if self._passes == self._first_pass:
             self._had_workers = loaders.is_plain(self.source) and torch_internals.has_live_workers(self.source)
+            self._attributes = Attributes(self.original)
             with self.noise.shared():
                 self._at_start = RandomState.capture(generators=self._generators)
         self._is_read = False
-        return self._positions(self.read_uncut(), self._passes)
+        with self._attributes.loading():
+            self._unread = self._watched(self.read_uncut())
+        return self._positions(self._unread, self._passes)
+
+    def _watched(self, batches: Iterator[Any]) -> Iterator[Any]:
+        while True:
+            with self._attributes.loading():
+                taken = list(islice(batches, 1))
+            if not taken:
+                return
+            yield taken[0]
 
     def _positions(self, batches: Iterator[Any], this_pass: int) -> Iterator[Any]:
         with self.noise.shared():

@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import count
 from typing import Any
 
@@ -9,6 +10,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from lightning_tune_dp._lightning.data import pieces
+from lightning_tune_dp._lightning.data.attributes import Attributes
 from lightning_tune_dp._lightning.data.collating import Collated
 from lightning_tune_dp._lightning.data.noise import Noise
 from lightning_tune_dp._lightning.data.pieces import Order, PieceMaker, Samples, Uncut
@@ -32,6 +34,7 @@ class PieceLoading:
     def start_pass(self, loader: DataLoader[Any], key: object = None) -> dict[str, Any]:
         """Returns what a copy of the loader needs to take orders. `key` is that of a pass which others have begun."""
         self._loader, self._maker = loader, PieceMaker(loader, pins_noise=self._pins_noise)
+        self._attributes = Attributes(loader)
         self.key_of_the_pass, self._positions = key or self._noise.key(self._name), count()
         self._ordered.clear()
         return self._taking_orders()
@@ -50,12 +53,17 @@ class PieceLoading:
         return Order(items, spans, (self.key_of_the_pass, *place))
 
     def next_ordered(self, loaded: list[Collated]) -> Uncut:
-        load = self._load_in_a_worker if self._loader.num_workers else self._maker.__getitems__
-        return Uncut(self._ordered.popleft(), load, self._maker, loaded or None)
+        if self._loader.num_workers:
+            return Uncut(self._ordered.popleft(), self._load_in_a_worker, self._maker, loaded or None)
+        return self._to_load_here(self._ordered.popleft(), is_read_once=self._attributes.has_an_iterator)
 
     def of_samples(self, samples: Samples, rank: int = 0) -> Uncut:
         """`rank` is for samples that only this rank has."""
-        return Uncut(self._order(samples, [], next(self._positions), rank), self._maker.__getitems__, self._maker)
+        return self._to_load_here(self._order(samples, [], next(self._positions), rank))
+
+    def _to_load_here(self, order: Order, *, is_read_once: bool = False) -> Uncut:
+        load = partial(self._attributes.load_as_at, now := self._attributes.now(), self._maker.__getitems__)
+        return Uncut(order, load, self._maker, settings=now, is_read_once=is_read_once)
 
     def _load_in_a_worker(self, order: Order) -> Any:
         """The dataset may count on `worker_init_fn`."""

@@ -1,11 +1,13 @@
 """A batch that is cut into pieces by index, each of which is collated by itself, with random numbers of its own."""
 
 import copy
+from collections import UserDict
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset, default_collate, get_worker_info
 
@@ -129,7 +131,7 @@ class PieceMaker(Dataset[Any]):
             return dataset[own if self.lists_samples else own[0]]
         if not isinstance(items, Samples):
             own = fetch(own) if (fetch := getattr(dataset, "__getitems__", None)) else [dataset[index] for index in own]
-        return own if self.is_certain else _with_own_containers(own)
+        return own if self.is_certain else _own_copy(own, is_deep=isinstance(items, Samples))
 
     def _for_a_rehearsal(self, order: Order) -> list[Collated] | str:
         """The first span is the others together. Its samples must have the same augmentation as theirs."""
@@ -138,11 +140,14 @@ class PieceMaker(Dataset[Any]):
             with self._seeded(order, span) as has_drawn:
                 return self._samples(order.items, span), has_drawn()
 
-        with record.of_data({"dataset": self._loader.dataset}) as before:
+        with record.of_data(dataset := {"dataset": self._loader.dataset}) as before:
             first = fetch(order.spans[0])
-            if (changes := before.results()) and digest(fetch(order.spans[0])) != digest(first):  # so it is no cache
-                before.undo()
-                return f"loading a sample changes `{changes[0].place.name}`"
+            if changes := before.results():
+                with record.of_data(dataset) as later:
+                    is_a_cache = digest(first) == digest(fetch(order.spans[0])) and not later.results()
+                if not is_a_cache:
+                    before.undo()
+                    return f"loading a sample changes `{changes[0].place.name}`"
         samples, have_drawn = map(list, zip(first, *map(fetch, order.spans[1:]), strict=True))
         if any(have_drawn) and self._is_batched and isinstance(samples[0], list):
             samples[0] = [sample for span in order.spans[1:] for sample in fetch(span)[0]]
@@ -159,7 +164,7 @@ class PieceMaker(Dataset[Any]):
         made, changes, function = [], list[record.Change](), {"collate_fn": self._loader.collate_fn}
         for each in samples:  # each from the same state, as on its own rank, or a vocabulary would pass for a cache
             with record.of_data(function) as at_first:
-                again = _with_own_containers(each)
+                again = _own_copy(each, is_deep=False)
                 made.append(self._collate_a_part(each))
                 if at_first.results():
                     with record.of_data(function) as later:
@@ -169,11 +174,27 @@ class PieceMaker(Dataset[Any]):
         return made, changes[0].place.name if changes else ""
 
 
-def _with_own_containers(samples: Any) -> Any:
-    """`collate_fn` may `pop`."""
+def _own_copy(samples: Any, *, is_deep: bool) -> Any:
+    """`collate_fn` may `pop`, or pad in place. A stream's samples cannot be read anew, so they are copied whole."""
     if not isinstance(samples, list):
         return samples
-    return [copy.copy(each) if isinstance(each, dict | list) else each for each in samples]
+    return [
+        _deep_copy(each) if is_deep else copy.copy(each) if isinstance(each, dict | list) else each for each in samples
+    ]
+
+
+def _deep_copy(value: Any) -> Any:
+    """`copy.deepcopy` would copy all of the table that a tensor is a row of."""
+    if isinstance(value, torch.Tensor | np.ndarray):
+        return value.clone() if isinstance(value, torch.Tensor) else value.copy()
+    if type(value) in (list, tuple):
+        return type(value)([each if type(each) in (int, float, str) else _deep_copy(each) for each in value])
+    if isinstance(value, dict | UserDict):
+        own = copy.copy(value)
+        for key, each in value.items():
+            own[key] = _deep_copy(each)
+        return own
+    return value
 
 
 def as_made(pieces: list[Collated]) -> list[Collated]:
@@ -189,6 +210,10 @@ class Uncut:
     maker: PieceMaker
     loaded: list[Collated] | None = None
     """The pieces of `order`, from a worker."""
+    settings: Sequence[dict[str, Any]] = ()
+    """The attributes with which it is loaded."""
+    is_read_once: bool = False
+    """The dataset takes its samples from an iterator, whatever their indices."""
     has_drawn: bool = False
     _before_the_whole: RandomState | None = None
 

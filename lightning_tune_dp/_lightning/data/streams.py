@@ -51,6 +51,8 @@ class Stream(loaders.RankLoader):
     def read(self, collate_fn: Callable[..., Any] | None = None) -> Iterator[Any]:
         """Starts the loader now, and reads nothing before it is asked to."""
         self._changes.close()
+        if self.source is not self.original and not torch_internals.has_live_workers(self.source):
+            self.source = torch_internals.copy_of_loader(self.original)  # a hook may have replaced its `collate_fn`
         if (seeding := vars(self).get("worker_init_fn")) is not None:  # Lightning has set it
             seeding = seeding if self.left_alone else lightning_data.as_on_rank_0(seeding)
             self._changes.enter_context(replaced(self.source, "worker_init_fn", seeding))

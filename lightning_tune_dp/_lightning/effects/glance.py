@@ -93,6 +93,7 @@ class Glance:
         self._small = [node for node in small if not getattr(node.obj, "requires_grad", False)]
         self._small += [node for node in nodes if node.kind is Kind.GENERATOR]
         self._saved: dict[Node, tuple[Any, copies.Saved]] = {}
+        self._rest: dict[Node, copies.Saved] = {}
         self._values = self._all_values()
 
     def _passes_over(self, node: Node) -> bool:
@@ -119,10 +120,18 @@ class Glance:
         for each in self._classes:
             each.catch_up()
         self._writes = {log: len(log.writes) for log in self._watch.logs}
-        self._versions = [version_of(node.obj) for node in self._tensors]
+        self._versions, self._rest = [version_of(node.obj) for node in self._tensors], {}
         for node in self._small:
             if (mark := _mark_of(node)) != self._saved.get(node, (None,))[0]:
                 self._saved[node] = mark, copies.copy_of(node)
+
+    def copy_the_rest(self, *, with_weights: bool = True) -> None:
+        """Before code that has never run. Its writes to `.data` would not show in a large tensor, or on a card."""
+        for node, version in zip(self._tensors, self._versions, strict=True):
+            is_covered = node in self._rest or (node in self._saved and not node.obj.is_cuda)
+            is_wanted = with_weights or not isinstance(node.obj, torch.nn.Parameter)
+            if is_wanted and not is_covered and version_of(node.obj) == version:
+                self._rest[node] = copies.copy_of(node, on_the_host=True)
 
     def _is_worth_a_walk(self, value: Any) -> bool:
         is_a_holder = walk.can_change(value) and kinds.kind_of(type(value)) is not Kind.ARRAY
@@ -171,8 +180,10 @@ class Glance:
         ]
         changed = [node for node, old in zip(self._tensors, self._versions, strict=True) if version_of(node.obj) != old]
         changed += [node for node in self._small if _mark_of(node) != self._saved[node][0]]
+        changed += [node for node, saved in self._rest.items() if not saved.holds_for(node)]
         for node in dict.fromkeys(changed):
-            found.append(record.Change(node, record.STATE, self._saved.get(node, (None, copies.Saved()))[1], node.obj))
+            saved = self._rest.get(node) or self._saved.get(node, (None, copies.Saved()))[1]
+            found.append(record.Change(node, record.STATE, saved, node.obj))
         found += [record.Change(log.node, record.WHOLE, None, log.node.obj) for log, _ in self._written()]
         return [each for each in found if not each.is_of_a_handle]
 

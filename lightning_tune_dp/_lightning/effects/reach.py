@@ -49,7 +49,7 @@ class Reach(Watch):
     """It notes the metrics, layers and parameters as it finds them."""
 
     def __init__(self, trainer: Trainer, stage: str, habits: Habits) -> None:
-        loaders = {f"trainer.{_LOADERS[stage]}": getattr(trainer, _LOADERS[stage])}
+        loaders = {f"trainer.{name}": getattr(trainer, name) for name in (_LOADERS[stage], _LOADERS["train"])}
         super().__init__(held_by(trainer) | loaders, is_kept_by_lightning(trainer))
         self.stage, self.habits = stage, habits
         self.metrics: dict[Address, Metric] = {}

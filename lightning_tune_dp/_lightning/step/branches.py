@@ -33,14 +33,20 @@ class Branches:
         self._has_run = False
 
     @contextmanager
-    def followed(self, *, is_rehearsed: bool) -> Iterator[set[str]]:
+    def followed(self, before_one: Callable[[], None], *, is_rehearsed: bool) -> Iterator[set[str]]:
         """It gives those that are new, once it has ended. The first run's are not, since it follows a rehearsal."""
         found: set[str] = set()
+
+        def enter(name: str) -> None:
+            if self._has_run and not found:
+                before_one()
+            found.add(name)
+
         if sys.gettrace() is not None or not (is_rehearsed or any(self._untaken.values())):  # a debugger's stays
             yield found
             return
         inspect.currentframe().f_trace_opcodes = True  # type: ignore[union-attr]  # or Python 3.12 reports none
-        sys.settrace(tracer := self._tracer(found))
+        sys.settrace(tracer := self._tracer(enter))
         try:
             yield found
         finally:
@@ -58,15 +64,15 @@ class Branches:
             for offset in [offset for offset, name in untaken.items() if name in names]:
                 del untaken[offset]
 
-    def _tracer(self, found: set[str]) -> _Tracer:
+    def _tracer(self, enter: Callable[[str], None]) -> _Tracer:
         of_libraries = self._of_libraries
 
         def on_call(frame: FrameType, *_: Any) -> _Tracer | None:
-            return None if frame.f_code.co_filename in of_libraries else self._enter(frame, found)
+            return None if frame.f_code.co_filename in of_libraries else self._enter(frame, enter)
 
         return on_call
 
-    def _enter(self, frame: FrameType, found: set[str]) -> _Tracer | None:
+    def _enter(self, frame: FrameType, enter: Callable[[str], None]) -> _Tracer | None:
         code = frame.f_code
         if code.co_filename == torch_internals.FILE_THAT_COMPILES:  # which would take twice as long
             sys.settrace(None)
@@ -81,10 +87,11 @@ class Branches:
 
         def on_instruction(frame: FrameType, *_: Any) -> _Tracer:
             if frame.f_lasti in untaken:
-                found.add(untaken[frame.f_lasti])
+                enter(untaken[frame.f_lasti])
             return on_instruction
 
-        found.update([untaken[_START]] if _START in untaken else ())
+        if _START in untaken:
+            enter(untaken[_START])
         frame.f_trace, frame.f_trace_lines, frame.f_trace_opcodes = on_instruction, False, True
         return on_instruction
 

@@ -4,7 +4,7 @@ While every image has one box, a mean over boxes passes for a mean over samples,
 never dropped a row. So the first step in which such a size changes is rehearsed, on the samples that have changed it.
 """
 
-from collections.abc import Set
+from collections.abc import Sequence, Set
 from typing import Any
 
 from lightning_tune_dp._lightning.step.branches import Branches
@@ -14,9 +14,10 @@ Outline = set[tuple[str, Any]]
 _SWITCHES = (bool, int, float, type(None))
 
 
-def switches_of(model: object) -> Outline:
-    """A hook may turn a term on by a flag, or by a weight that was zero."""
-    return {(name, bool(value)) for name, value in vars(model).items() if type(value) in _SWITCHES}
+def switches_in(tables: Sequence[dict[str, Any]]) -> Outline:
+    """Of attributes. A hook may turn a term or mixup on by a flag, or by a weight that was zero."""
+    found = ((at, name, value) for at, table in enumerate(tables) for name, value in table.items())
+    return {(f"{at}.{name} is {bool(value)}", None) for at, name, value in found if type(value) in _SWITCHES}
 
 
 class Outlines:

@@ -215,7 +215,7 @@ class Step:
         with (
             parts.noise.only_dropout(*place, expected=self._plan.has_dropout) as drawn,
             reach.of_batch(task.position),
-            usual.branches.followed(is_rehearsed=self._is_rehearsed) as branches,
+            usual.branches.followed(self._before_a_new_branch, is_rehearsed=self._is_rehearsed) as branches,
         ):
             outcome = self._candidate.run(task, piece)
         if drawn:
@@ -225,11 +225,15 @@ class Step:
         for change in () if self._plan.runs_in_sequence else self._candidate.glance.changes():
             if not change.is_of_a_metric:  # a collection takes notes when it is read
                 raise Objection(f"it changes `{change.place.name}`")
-        outline = joining.add(outcome) | outlines.switches_of(reach.roots["model"])
+        outline = joining.add(outcome) | outlines.switches_in([vars(reach.roots["model"]), *self._batch.settings])
         if piece.samples and (news := (usual.news_in(outline, piece.samples) | branches) - self._news):
             self._piece_with_news = piece.start, news
             raise Objection(SOMETHING_NEW)
         return outcome
+
+    def _before_a_new_branch(self) -> None:
+        if not self._plan.runs_in_sequence:
+            self._candidate.glance.copy_the_rest(with_weights=not self._parts.sharded)
 
     def _after_piece(self, joining: Joining, outcome: Outcome) -> None:
         """For each but the rank's last."""

@@ -91,7 +91,11 @@ class Training:
                     raise
         finally:
             step, self.step = self.step, None
-        if step is not None and step.has_outgrown_ddp:
+        if step is None:
+            return
+        has_outgrown_ddp = step.has_outgrown_ddp
+        vars(step).clear()  # its closure refers back to it, and would keep the batch on the card until a collection
+        if has_outgrown_ddp:
             parts.look_over("train")  # DDP would overwrite any drift without a word
             self._trainer.strategy.configure_ddp()  # type: ignore[attr-defined]
 

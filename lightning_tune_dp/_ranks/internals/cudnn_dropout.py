@@ -33,7 +33,7 @@ def state_of(card: torch.device) -> bytes:
     if not (_rnns and any(each.dropout for each in _rnns)):
         return b""
     before = torch.cuda.get_rng_state(card)
-    if (state := _tensor_on(card, may_be_new=False)) is None:
+    if (state := state_tensor(card, may_be_new=False)) is None:
         torch.cuda.set_rng_state(before, card)  # torch has forgotten that a seed was due
         return b""
     has_drawn = any(each.dropout and each.num_layers > 1 for each in _rnns)
@@ -42,11 +42,11 @@ def state_of(card: torch.device) -> bytes:
 
 def set_state(card: torch.device, saved: bytes) -> None:
     """Right after that of the card's generator. Another kind of card may have a state of another size."""
-    if saved and (state := _tensor_on(card, may_be_new=True)) is not None and len(state) == len(saved):
+    if saved and (state := state_tensor(card, may_be_new=True)) is not None and len(state) == len(saved):
         state.copy_(torch.frombuffer(bytearray(saved), dtype=torch.uint8))
 
 
-def _tensor_on(card: torch.device, *, may_be_new: bool) -> torch.Tensor | None:
+def state_tensor(card: torch.device, *, may_be_new: bool) -> torch.Tensor | None:
     if not (torch.backends.cudnn.enabled and torch.backends.cudnn.is_available()):
         return None
     with (

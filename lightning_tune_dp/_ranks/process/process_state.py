@@ -127,6 +127,22 @@ def _adopt_warning_filters(filters: tuple[_Filter, ...]) -> None:
         warnings.filterwarnings(action, message, getattr(sys.modules[home], name), module, line, append=True)
 
 
+@contextmanager
+def without_tf32() -> Iterator[None]:
+    """By the older switches and the newer, since `torch.backends.cudnn.flags` raises if they disagree."""
+    off = {"matmul, the older way": "highest", "cudnn, the older way": False}
+    off |= dict.fromkeys(("matmul", "matmul on the CPU", "conv", "rnn"), "ieee")
+    found = [(put, _read(get), off[name]) for name, (get, put) in _torch_settings().items() if name in off]
+    switches = [each for each in found if each[1] is not None]
+    try:
+        for put, _, value in switches:
+            put(value)
+        yield
+    finally:
+        for put, before, _ in switches:
+            put(before)
+
+
 def _read(get: Callable[[], Any]) -> Any:
     """torch's older switches for TF32 raise when they disagree with the newer ones."""
     with suppress(RuntimeError):

@@ -189,7 +189,7 @@ class Calls:
         try:
             with (
                 batch_norm.taking(layers, None if size else batch_norm.of_all_ranks(team)),
-                branches.followed(is_rehearsed=is_rehearsed) as news,
+                branches.followed(cut.glance.copy_the_rest, is_rehearsed=is_rehearsed) as news,
             ):
                 own = _OwnPart(self._parts, call, cut, crossing, spans[team.rank])
             if is_rehearsed:

@@ -74,6 +74,11 @@ class Dividing:
             self._stop(
                 "the loader is an iterator, which cannot be read a second time if a divided run has to be repeated"
             )
+        elif not self._has_stopped and self._loads_in_order(loaders):
+            self._stop("loading a batch changes what the later ones are")
+
+    def _loads_in_order(self, loaders: list[Any]) -> bool:
+        return any(self._parts.channel.gather(any(each.must_be_read_in_order for each in loaders), "trying loaders"))
 
     def _counts_while_it_writes(self) -> list[str]:
         """What a prediction writer has written cannot be taken back, so such steps get no try."""

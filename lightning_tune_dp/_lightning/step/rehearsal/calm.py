@@ -1,7 +1,7 @@
 """The conditions of a rehearsal: no dropout, no rounding that could hide a wrong rule, and nothing compiled."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any, ClassVar
 
@@ -10,6 +10,7 @@ import torch
 from lightning_tune_dp._lightning.step.rehearsal import trace
 from lightning_tune_dp._ranks.internals import autograd_internals as internals
 from lightning_tune_dp._ranks.internals import cudnn_dropout
+from lightning_tune_dp._ranks.process import process_state
 
 _COMBINING = (
     "c10d::allgather",
@@ -94,13 +95,7 @@ def precise(device: torch.device) -> Iterator[None]:
     with ExitStack() as stack:
         stack.enter_context(torch.compiler.set_stance("force_eager"))
         stack.enter_context(torch.autocast(device.type, enabled=False))
-        cudnn: Any = torch.backends.cudnn
-        matmul = torch.backends.cuda.matmul
-        is_new = hasattr(cudnn, "conv")  # since torch 2.9, which refuses a mix of the old switches and the new
-        name, off = ("fp32_precision", "ieee") if is_new else ("allow_tf32", False)
-        for owner in ((matmul, cudnn.conv, cudnn.rnn) if is_new else (matmul, cudnn)) if device.type == "cuda" else ():
-            stack.callback(setattr, owner, name, getattr(owner, name))
-            setattr(owner, name, off)
+        stack.enter_context(process_state.without_tf32() if device.type == "cuda" else nullcontext())
         yield
 
 

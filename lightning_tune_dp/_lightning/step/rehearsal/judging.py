@@ -13,7 +13,7 @@ from lightning_tune_dp._lightning.step.rehearsal.leaving_no_trace import (
     Inconclusive,
     Objection,
 )
-from lightning_tune_dp._lightning.step.rehearsal.rules import MAX, MEAN, MIN, SAME, SUM, Rule
+from lightning_tune_dp._lightning.step.rehearsal.rules import FIRST, MAX, MEAN, MIN, SAME, SUM, Rule
 from lightning_tune_dp._lightning.step.rehearsal.trace import Trace
 from lightning_tune_dp._lightning.step.rehearsal.trees import Path
 
@@ -147,6 +147,8 @@ def _may_divide(path: Path) -> bool:
 
 def _is_believed(rule: Rule, path: Path, values: dict[str, Any]) -> bool:
     """A median is the larger of two parts' medians too often. So an extreme needs a second witness."""
+    if rule == FIRST:  # of a list of samples, Lightning takes the first one's length for the batch's size
+        return path == ("size",)
     if path[0] == "fixed":
         return rule == SAME
     if path[0] == "calls" and path[2:3] == ("adds",):
@@ -182,7 +184,7 @@ def _is_a_multiple_of_the_loss(path: Path, runs: list[dict[Path, Any]]) -> bool:
 
 
 def _must_be_read(run: Run, found: dict[Path, list[Rule]]) -> bool:
-    """A whole number may be the same in all parts by chance, and divisors may part ways."""
+    """A value may be the same in all parts by chance, as a count or a clamped one is, and divisors may part ways."""
     outcome, leaves = run.outcome, trees.leaves(run.outcome.values, found)
     with_rivals = [leaf for path, leaf in leaves.items() if path[0] != "divisors" and len(found[path]) > 1]
     if run.trace.has_a_cross_entropy_behind(with_rivals):
@@ -191,6 +193,6 @@ def _must_be_read(run: Run, found: dict[Path, list[Rule]]) -> bool:
         if isinstance(leaf, torch.Tensor) and leaf.is_cuda:
             if path[0] == "divisors" and not (outcome.head.counts_targets and len(found[LOSS]) == 1):
                 return True
-            if SAME in found[path] and bool((leaf.double() % 1 == 0).all()):
+            if SAME in found[path]:
                 return True
     return False

@@ -20,6 +20,7 @@ SAME: Rule = ("same", None)
 SUM: Rule = ("sum", None)
 MAX: Rule = ("max", None)
 MIN: Rule = ("min", None)
+FIRST: Rule = ("first", None)
 MEAN, ROWS = "mean", "rows"
 _TOLERANCES = {torch.float64: 1e-6, torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 2e-2}
 """In float32, right rules have been seen off by up to 1e-5, and wrong ones by 2e-3 or more."""
@@ -105,7 +106,7 @@ def _fitting_a_leaf(
     # Where the parts are nearly equal, a wrong rule is nearly right too. So it must explain their difference.
     slack = min(slack, max(slack / 30, _largest(numbers[0] - numbers[-1]) / 1000))
     found = [SAME] if all(_are_within(wanted, each, slack) for each in numbers) else []
-    for rule in (*((MEAN, path) for path in divisors if _has_fractions(whole)), SUM, MAX, MIN):
+    for rule in (*((MEAN, path) for path in divisors if _has_fractions(whole)), SUM, MAX, MIN, FIRST):
         found += [rule] if _are_within(wanted, join(rule, numbers, divisors.get(rule[1], ())), slack) else []
     return found
 
@@ -126,7 +127,7 @@ def can_join(rule: Rule, parts: Sequence[Any]) -> bool:
 def join(rule: Rule, parts: Sequence[Any], weights: Sequence[Any] = ()) -> Any:
     """It reads no tensor's value. A part without weight may be NaN, as the mean of nothing."""
     (kind, axis), first = rule, parts[0]
-    if rule == SAME:
+    if rule in (SAME, FIRST):
         return first
     if kind == ROWS:
         if isinstance(first, _ARRAYS):
