@@ -7,6 +7,8 @@ import pytest
 import torch
 from torch import nn
 from torch.distributed.fsdp import CPUOffloadPolicy
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.data import default_collate
 
 from lightning_tune_dp import TuneFSDPStrategy
 from lightning_tune_dp._ranks.transport import group
@@ -15,7 +17,7 @@ from tests.gpu.ranks import SIMULATED, on_cards, trainer_on_cards
 from tests.integration import test_collected, test_evaluation_noise, test_one_model, test_sharded_writes
 from tests.integration.test_step import events_of_a_step
 from tests.integration.test_training import Branches
-from tests.models import Regression, Witness, build, from_every_rank, loader
+from tests.models import Regression, Witness, build, from_every_rank, loader, rows
 from tests.one_device import evaluating, fitting
 
 pytestmark = pytest.mark.usefixtures("two_ranks")
@@ -82,6 +84,42 @@ def test_fsdp_gathers_a_weight_after_a_step_has_written_it(policy):
 
     program, strategy = fitting(Model, DATA[0]), partial(STRATEGIES["FSDP"], auto_wrap_policy=policy)
     assert_one_answer(program, strategy, warns=["it changes `model.scale`"])
+
+
+def on_the_card():
+    """Without a generator, simulated cards draw from the CPU's."""
+    generator = torch.cuda.default_generators[torch.cuda.current_device()]
+    return {"generator": generator, "device": generator.device}
+
+
+def test_a_collate_fn_that_draws_on_the_card():
+    def collate(samples):
+        x, y, _ = default_collate(samples)
+        return x + torch.randn(x.shape, **on_the_card()).cpu(), y
+
+    assert_one_answer(fitting(Regression, lambda: loader(32, 8, collate_fn=collate)))
+
+
+def test_ranks_with_batches_of_their_own_share_a_shuffle_on_the_card():
+    class Shuffled:
+        def __len__(self):
+            return 8
+
+        def __iter__(self):
+            return (rows(32)[chosen] for chosen in torch.randperm(32, **on_the_card()).cpu().split(4))
+
+    trainer_on_cards(on_cards(split_batches=False), max_epochs=3).fit(model := build(pl, Witness), Shuffled())
+    assert torch.tensor(model.steps).view(3, 32).sort().values.tolist() == [list(range(32))] * 3
+
+
+def test_the_choice_of_attention_kernels_reaches_the_ranks():
+    class Model(Regression):
+        def on_train_end(self):
+            self.may_flash = from_every_rank(torch.backends.cuda.flash_sdp_enabled())
+
+    with sdpa_kernel(SDPBackend.MATH):
+        trainer_on_cards().fit(model := build(pl, Model), loader(8, 4))
+    assert model.may_flash == [False, False]
 
 
 def test_collected_outputs_and_metrics():

@@ -62,7 +62,7 @@ class _IndexedLoader(loaders.IndexedLoader):
 
     @cached_property
     def must_be_read_in_order(self) -> bool:
-        return in_order.must_be_loaded_in_order(self.original)
+        return in_order.must_be_loaded_in_order(self.original, self.call.device)
 
     def prepare(self, limit: float, *, shared: float) -> None:
         self.limit, self.wants_shared = limit, shared
@@ -147,7 +147,7 @@ class _StreamedLoader(Stream):
         if self.length and not self.collates:  # one that keeps its iterator, as timm's does, comes round to this start
             deque(islice(self._unread, self.length), maxlen=0)
         self._attributes.rewind()
-        self._at_start.restore(generators=self._generators)
+        self._at_start.restore(self.call.device, self._generators)
         if not self._had_workers:
             torch_internals.stop_workers(self.source)
         self._is_rewound, self._first_pass = True, self._passes + 1
@@ -159,7 +159,7 @@ class _StreamedLoader(Stream):
             self._had_workers = loaders.is_plain(self.source) and torch_internals.has_live_workers(self.source)
             self._attributes = Attributes(self.original)
             with self.noise.shared():
-                self._at_start = RandomState.capture(generators=self._generators)
+                self._at_start = RandomState.capture(self.call.device, self._generators)
         self._is_read = False
         with self._attributes.loading():
             self._unread = self._watched(self.read_uncut())
@@ -176,9 +176,9 @@ class _StreamedLoader(Stream):
     def _positions(self, batches: Iterator[Any], this_pass: int) -> Iterator[Any]:
         with self.noise.shared():
             if self._is_rewound and self._at_first_batch is not None:
-                self._at_first_batch.restore()
+                self._at_first_batch.restore(self.call.device)
             if this_pass == self._first_pass:
-                self._at_first_batch, self._is_rewound = RandomState.capture(), False
+                self._at_first_batch, self._is_rewound = RandomState.capture(self.call.device), False
         if self.left_alone:
             self.repeated, batches = self.starts_alike(batches)
         batches, position = self.look_at(batches), 0

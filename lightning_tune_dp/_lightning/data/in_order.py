@@ -14,7 +14,7 @@ from lightning_tune_dp._ranks.process import randomness
 from lightning_tune_dp._ranks.transport.digests import digest
 
 
-def must_be_loaded_in_order(loader: DataLoader[Any]) -> bool:
+def must_be_loaded_in_order(loader: DataLoader[Any], device: torch.device) -> bool:
     """It leaves no trace. A dataset for workers is not tried, since it may open its files at the first sample."""
     if loader.num_workers:
         return False
@@ -23,18 +23,18 @@ def must_be_loaded_in_order(loader: DataLoader[Any]) -> bool:
     with suppress(Exception):  # its keys are no numbers, or a real fault comes again in the evaluation
         size = min(loader.batch_size or 8, len(loader.dataset) // 2)  # type: ignore[arg-type]
         first, second = (0, 1) if loader.batch_sampler is None else ([*range(size)], [*range(size, 2 * size)])
-        alone, has_changed = _last_of(loader, [second])
-        return has_changed and _last_of(loader, [first, second])[0] != alone
+        alone, has_changed = _last_of(loader, device, [second])
+        return has_changed and _last_of(loader, device, [first, second])[0] != alone
     return False
 
 
-def _last_of(loader: DataLoader[Any], batches: list[Any]) -> tuple[bytes, bool]:
+def _last_of(loader: DataLoader[Any], device: torch.device, batches: list[Any]) -> tuple[bytes, bool]:
     """Its digest, and whether loading has changed anything."""
     generators = generators_in(loader)
     with record.of_data({"dataset": loader.dataset, "collate_fn": loader.collate_fn}) as before:
         try:
             for indices in batches:
-                with randomness.seeded("a test", generators=generators):
+                with randomness.seeded("a test", device, generators):
                     (batch,) = loaders.with_indices(loader, [indices], pin_memory=False, generator=torch.Generator())
             return digest(batch), bool(before.results())
         finally:

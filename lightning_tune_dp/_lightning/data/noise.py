@@ -18,7 +18,7 @@ from lightning_tune_dp._ranks.process.randomness import RandomState
 class Noise:
     def __init__(self, call: Call, clock: Callable[[], object], *, by_piece: bool) -> None:
         """If `by_piece`, the ranks never part."""
-        self.has_drawn = False
+        self.device, self.has_drawn = call.device, False
         self.has_streams = by_piece
         """Then all ranks must read every sampler too, or their `shared` numbers would part."""
         self.seed: int | None = None
@@ -27,7 +27,7 @@ class Noise:
 
     def diverge(self, *salt: object) -> None:
         if self._shared is None and not self._by_piece:
-            self._shared = RandomState.capture()
+            self._shared = RandomState.capture(self.device)
             if self._call.rank:
                 randomness.diverge(self._call.rank, *salt)
 
@@ -42,13 +42,13 @@ class Noise:
         if (before := self._shared) is None:
             yield
             return
-        own, self._shared = RandomState.capture(), None
-        before.restore()
+        own, self._shared = RandomState.capture(self.device), None
+        before.restore(self.device)
         try:
             yield
         finally:
-            self._shared = RandomState.capture()
-            own.following(before, self._shared).restore()
+            self._shared = RandomState.capture(self.device)
+            own.following(before, self._shared).restore(self.device)
 
     def key(self, *place: object) -> tuple[Any, ...]:
         """The seed is taken at the first need, which is after the user's `setup`."""

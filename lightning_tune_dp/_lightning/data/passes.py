@@ -85,13 +85,14 @@ class PassLoader(loaders.IndexedLoader):
         """Where all ranks would read the sampler to keep their random numbers alike, rank 0 sends its own."""
         channel, topic = self.call.channel, f"what {self.name} has drawn"
         batch: Any = [0]
+        device = self.call.device
         for step in count():
             if self.call.rank:
                 ((has_ended, state),) = channel.take(topic, (step,))
                 if state is not None:
-                    state.restore()
+                    state.restore(device)
             else:
-                before, batch, after = RandomState.capture(), next(indices, _END), RandomState.capture()
+                before, batch, after = RandomState.capture(device), next(indices, _END), RandomState.capture(device)
                 channel.post(topic, (step,), (has_ended := batch is _END, None if after == before else after))
             if has_ended:
                 return

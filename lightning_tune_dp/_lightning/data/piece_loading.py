@@ -33,7 +33,7 @@ class PieceLoading:
 
     def start_pass(self, loader: DataLoader[Any], key: object = None) -> dict[str, Any]:
         """Returns what a copy of the loader needs to take orders. `key` is that of a pass which others have begun."""
-        self._loader, self._maker = loader, PieceMaker(loader, pins_noise=self._pins_noise)
+        self._loader, self._maker = loader, PieceMaker(loader, self._noise.device, pins_noise=self._pins_noise)
         self._attributes = Attributes(loader)
         self.key_of_the_pass, self._positions = key or self._noise.key(self._name), count()
         self._ordered.clear()

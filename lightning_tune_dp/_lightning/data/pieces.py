@@ -65,7 +65,7 @@ class Order(NamedTuple):
 class PieceMaker(Dataset[Any]):
     """Stands in for a loader's dataset. The loader gives it an `Order` in place of a batch's indices."""
 
-    def __init__(self, loader: DataLoader[Any], *, pins_noise: bool) -> None:
+    def __init__(self, loader: DataLoader[Any], device: torch.device, *, pins_noise: bool) -> None:
         """Unless it `pins_noise`, a whole batch that is loaded without a worker draws what it would on one device."""
         self.is_certain = loader.collate_fn is default_collate
         """Whether each piece is just its samples, stacked."""
@@ -74,12 +74,15 @@ class PieceMaker(Dataset[Any]):
         self.lists_samples = self._is_batched or isinstance(loader.sampler, torch.utils.data.BatchSampler)
         self._generators: dict[int, Any] | None = None
         self._has_drawn = False
+        self.device = device
+        """Whose generator loading may draw from."""
 
     def init_worker(self, worker_id: int) -> None:
         torch_internals.show_to_worker(self._loader.dataset)
         if self._loader.worker_init_fn is not None:
             self._loader.worker_init_fn(worker_id)
         self._generators = None  # the user's function may have made some
+        self.device = randomness.CPU
 
     @property
     def generators(self) -> dict[int, Any]:
@@ -96,7 +99,7 @@ class PieceMaker(Dataset[Any]):
     def _seeded(self, order: Order, span: range) -> Any:
         """A rehearsal compares the ranks' samples, and on each a dataset may have made a generator without a seed."""
         key = order.key, span.start
-        return randomness.seeded(key, generators=self.generators, by_the_key_alone=order.is_for_a_rehearsal)
+        return randomness.seeded(key, self.device, self.generators, by_the_key_alone=order.is_for_a_rehearsal)
 
     def _load(self, order: Order, span: range) -> Collated:
         is_whole = len(span) == len(order.items)
@@ -110,11 +113,11 @@ class PieceMaker(Dataset[Any]):
             return self._loader.collate_fn(samples) if is_whole else self._collate_a_part(samples)
 
         if not self._has_drawn:  # seeding takes longer than loading a small piece
-            before = RandomState.capture(generators=self.generators)
+            before = RandomState.capture(self.device, self.generators)
             batch = load()
-            if RandomState.capture(generators=self.generators) == before:
+            if RandomState.capture(self.device, self.generators) == before:
                 return Collated(batch)
-            before.restore(generators=self.generators)
+            before.restore(self.device, self.generators)
             self._has_drawn = True
         with self._seeded(order, span):
             return Collated(load(), has_drawn=True)
@@ -231,14 +234,14 @@ class Uncut:
 
     def whole(self) -> Any:
         """A second time it draws the same numbers, and leaves no trace of that."""
-        generators = self.maker.generators
-        before, now = self._before_the_whole, RandomState.capture(generators=generators)
+        sources = self.maker.device, self.maker.generators
+        before, now = self._before_the_whole, RandomState.capture(*sources)
         self._before_the_whole = before or now
         if before is not None:
-            before.restore(generators=generators)
+            before.restore(*sources)
         (batch,) = self.pieces([range(len(self.order.items))])
         if before is not None:
-            now.restore(generators=generators)
+            now.restore(*sources)
         return batch
 
     def pieces(self, spans: list[range]) -> list[Any]:

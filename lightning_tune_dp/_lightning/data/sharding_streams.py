@@ -23,7 +23,7 @@ def shards_itself(loader: Any, call: Call) -> bool:
         f"{node.name}.{key}": value for node in nodes for key, value in node.content.items() if _is_a_setting(value)
     }
     is_told = {name for name, value in settings.items() if type(value) is int and value == call.rank}
-    everyone = call.channel.gather((_asks_for_its_rank(loader), is_told, digest(settings)), "comparing streams")
+    everyone = call.channel.gather((_asks_for_its_rank(loader, call), is_told, digest(settings)), "comparing streams")
     if any(asks for asks, *_ in everyone) or set.intersection(*(names for _, names, _ in everyone)):
         return True
     if len({theirs for *_, theirs in everyone}) == 1 and all(asks is not None for asks, *_ in everyone):
@@ -41,7 +41,7 @@ def _is_a_setting(value: Any) -> bool:
     return is_an_array or walk.is_constant(tuple(value) if isinstance(value, list) else value)
 
 
-def _asks_for_its_rank(loader: Any) -> bool | None:
+def _asks_for_its_rank(loader: Any, call: Call) -> bool | None:
     """Starts a copy in this process, and listens. None if that fails."""
     has_asked = False
 
@@ -51,7 +51,7 @@ def _asks_for_its_rank(loader: Any) -> bool | None:
             is_a_variable = frame.f_globals.get("__name__") == "os" and frame.f_locals.get("key") in _VARIABLES
             has_asked |= is_a_variable or frame.f_code.co_name in _QUESTIONS
 
-    drawn, profiler = RandomState.capture(), sys.getprofile()
+    drawn, profiler = RandomState.capture(call.device), sys.getprofile()
     with suppress(Exception):
         try:
             source = copy.copy(getattr(loader, "dataset", loader))
@@ -60,5 +60,5 @@ def _asks_for_its_rank(loader: Any) -> bool | None:
             return has_asked
         finally:
             sys.setprofile(profiler)
-            drawn.restore()
+            drawn.restore(call.device)
     return has_asked or None

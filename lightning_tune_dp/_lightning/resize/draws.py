@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import islice
 from typing import Any
 
@@ -45,20 +45,20 @@ class Draws:
         self._has_seen_some |= before is not None and RandomState.capture(device, self._generators) != before
 
     def are_there_any(self) -> bool:
-        parts = self._parts
+        parts, draws = self._parts, partial(_draws, self._parts.call.device)
         if self._has_seen_some or parts.noise.has_drawn or parts.plans["train"].has_dropout:
             return True
-        if any(_draws(each.original, each.latest_indices) for each in self._loaders if each.original.num_workers):
+        if any(draws(each.original, each.latest_indices) for each in self._loaders if each.original.num_workers):
             return True
         held_out = lightning_data.loaders_of(Position(parts.trainer).loops["val"])
-        return any(map(_draws, filter(loaders.has_indices, map(loaders.original_of, held_out))))
+        return any(map(draws, filter(loaders.has_indices, map(loaders.original_of, held_out))))
 
 
-def _draws(loader: DataLoader[Any], indices: Any = None) -> bool:
+def _draws(device: torch.device, loader: DataLoader[Any], indices: Any = None) -> bool:
     """Loads a batch twice, by default the first. It leaves no trace."""
     options = {"persistent_workers": False, "pin_memory": False, "generator": torch.Generator()}
     held = [loader.dataset, loader.collate_fn, source := loaders.index_source(loader)]
-    with randomness.seeded("a test", generators=generators_among(held)), record.of_data({"loader": held}) as before:
+    with randomness.seeded("a test", device, generators_among(held)), record.of_data({"loader": held}) as before:
         batches = list(islice(source, 1)) if indices is None else [indices]
         twice = loaders.with_indices(loader, batches * 2, num_workers=min(loader.num_workers, 1), **options)
         digests = set(map(digest, twice))

@@ -169,6 +169,11 @@ def _torch_settings() -> dict[str, tuple[Callable[[], Any], Callable[[Any], Any]
         "matmul, the older way": (torch.get_float32_matmul_precision, torch.set_float32_matmul_precision),
         "cudnn, the older way": attribute(backends.cudnn, "allow_tf32"),
     }
+    for kernel in ("flash", "mem_efficient", "math", "cudnn"):
+        get, put = (getattr(backends.cuda, name) for name in (f"{kernel}_sdp_enabled", f"enable_{kernel}_sdp"))
+        settings[f"{kernel} attention"] = get, put
+    for name in ("allow_fp16_reduced_precision_reduction", "allow_bf16_reduced_precision_reduction"):
+        settings[name] = attribute(backends.cuda.matmul, name)
     if torch.__version__ < "2.9":
         return settings
     return settings | {

@@ -283,7 +283,7 @@ class Evaluation:
         parts.boundary.meet()
         for loader in self._loaders():
             loader.wants_shared = math.inf
-        drawn = RandomState.capture()
+        drawn = RandomState.capture(parts.call.device)
         was_read = all([loader.rewind() for loader in reversed(run.loaders)])
         was_read &= self._loop.is_zipped or not isinstance(run.loaders[0], loaders.IndexedLoader)  # that draws no more
         if self._loop.is_zipped:
@@ -300,7 +300,7 @@ class Evaluation:
                 break
         parts.boundary.meet()
         if was_read and numbers is None:
-            drawn.restore()
+            drawn.restore(parts.call.device)
         run.is_redone = True
 
     def _finish(self) -> None:
