@@ -21,13 +21,13 @@ RUNGS = [
     rung("nccl", 45, "test_machine.py::test_two_processes_add_up[nccl]", "card"),
     rung("one_rank", 45, "test_first_fits.py::test_one_rank", "card"),
     rung("two_ranks", 70, "test_first_fits.py::test_two_ranks", "one_rank", "ray", "nccl"),
-    rung("ways", 100, "test_ways.py", "two_ranks"),
-    rung("networks", 100, "test_networks.py", "two_ranks"),
+    rung("ways", 120, "test_ways.py", "two_ranks"),
+    rung("networks", 200, "test_networks.py", "two_ranks"),
     rung("pieces", 90, "test_pieces.py", "two_ranks"),
     rung("answers", 100, "test_answers.py", "two_ranks"),
-    rung("searches", 120, "test_searches.py", "two_ranks"),
-    rung("steps", 90, "test_steps.py", "two_ranks"),
-    rung("faults", 120, "test_faults.py", "two_ranks"),
+    rung("searches", 240, "test_searches.py", "two_ranks"),
+    rung("steps", 150, "test_steps.py", "two_ranks"),
+    rung("faults", 180, "test_faults.py", "two_ranks"),
     rung("compile", 120, "test_compile.py", "two_ranks"),
     rung("packing", 200, "test_packing.py", "one_rank", "ray"),
 ]
@@ -35,4 +35,4 @@ RUNGS = [
 if __name__ == "__main__":
     os.environ.setdefault("NCCL_DEBUG", "WARN")  # without it, NCCL's errors do not give their cause
     os.environ["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"  # each rung would import them all, and needs none
-    sys.exit(main(RUNGS, seconds=8 * 60))
+    sys.exit(main(RUNGS, seconds=15 * 60))

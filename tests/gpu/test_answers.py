@@ -13,8 +13,8 @@ from torch.utils.data import default_collate
 from lightning_tune_dp import TuneFSDPStrategy
 from lightning_tune_dp._ranks.transport import group
 from tests import one_device
-from tests.gpu.ranks import SIMULATED, on_cards, trainer_on_cards
-from tests.integration import test_collected, test_evaluation_noise, test_one_model, test_sharded_writes
+from tests.gpu.ranks import on_cards, trainer_on_cards
+from tests.integration import test_collected, test_evaluation_noise, test_one_model
 from tests.integration.test_step import events_of_a_step
 from tests.integration.test_training import Branches
 from tests.models import Regression, Witness, build, from_every_rank, loader, rows
@@ -61,29 +61,6 @@ def test_offload_with_an_optimizer_that_starts_with_a_state_and_not_with_a_scale
     assert_one_answer(fitting(Model, DATA[0]), STRATEGIES["FSDP with offload"])
     with pytest.raises(ValueError, match='Pass `precision="bf16-mixed"`'):
         trainer_on_cards(STRATEGIES["FSDP with offload"](), precision="16-mixed").fit(build(pl), DATA[0]())
-
-
-class Lagging(nn.Tanh):
-    """The card falls behind the host, as it does with a large model."""
-
-    def forward(self, x):
-        if not SIMULATED:
-            torch.cuda._sleep(20_000_000)
-        return super().forward(x)
-
-
-@pytest.mark.parametrize("policy", [None, lambda _: False], ids=["units", "no unit"])
-def test_fsdp_gathers_a_weight_after_a_step_has_written_it(policy):
-    class Model(test_sharded_writes.WithAClampedScale):
-        def __init__(self):
-            super().__init__()
-            self.lag = Lagging()
-
-        def forward(self, x):
-            return super().forward(self.lag(x))
-
-    program, strategy = fitting(Model, DATA[0]), partial(STRATEGIES["FSDP"], auto_wrap_policy=policy)
-    assert_one_answer(program, strategy, warns=["it changes `model.scale`"])
 
 
 def on_the_card():

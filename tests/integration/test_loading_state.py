@@ -1,5 +1,6 @@
 """Datasets, samplers and `collate_fn`s that change, or are changed, as the batches are read."""
 
+import io
 import itertools
 
 import numpy as np
@@ -8,7 +9,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset, default_collate
 
 from tests.models import Regression, loader, rows
-from tests.one_device import assert_one_answer, fitting, in_pieces
+from tests.one_device import assert_one_answer, evaluating, fitting, in_pieces
 
 pytestmark = [pytest.mark.broad, pytest.mark.usefixtures("cluster")]
 FORMS = pytest.mark.parametrize("size", [None, 3], ids=["slices", "pieces"])
@@ -184,7 +185,7 @@ def test_a_validation_that_is_run_again_gets_the_same_batches_from_a_loader_that
 def test_a_validation_that_writes_labels_into_the_training_set():
     class Model(Regression):
         def validation_step(self, batch, batch_idx):
-            self.trainer.train_dataloader.dataset.tensors[1][batch[2]] = self(batch[0])
+            self.trainer.train_dataloader.dataset.tensors[1][batch[2].cpu()] = self(batch[0]).cpu()
 
     program = fitting(Model, lambda: loader(24, 8), lambda: loader(24, 4), num_sanity_val_steps=0)
     assert_one_answer(program, warns=[UNDIVIDED])
@@ -203,3 +204,40 @@ def test_lists_of_samples_are_weighed_by_the_first_ones_length():
 
     program = fitting(Model, lambda: loader(8, 8), data, num_sanity_val_steps=0, max_epochs=1)
     assert_one_answer(program, 1, strategy=in_pieces(3))
+
+
+def test_predictions_that_sample_from_a_stream_over_an_open_file():
+    class Lines(IterableDataset):
+        def __init__(self):
+            self.file = io.StringIO("\n".join(map(str, range(30))))
+
+        def __iter__(self):
+            return ([torch.full((4,), float(line)).double()] for line in self.file)
+
+    class Model(Regression):
+        def predict_step(self, batch, batch_idx):
+            return self(batch[0]) + torch.rand(())
+
+    assert_one_answer(evaluating("predict", Model, lambda: DataLoader(Lines(), 4)), warns=["cannot be read a second"])
+
+
+def test_predictions_in_pieces_keep_the_order_of_a_collate_fn_that_sorts():
+    """The batches that are rehearsed are in order already."""
+
+    def data():
+        order, by_number = [*range(12), *range(17, 11, -1), *range(18, 24)], lambda sample: int(sample[2])
+        return loader(24, 6, sampler=order, collate_fn=lambda samples: default_collate(sorted(samples, key=by_number)))
+
+    assert_one_answer(evaluating("predict", Regression, data), 1, strategy=in_pieces(3))
+
+
+def test_a_stream_whose_samples_cannot_leave_a_worker_before_they_are_collated():
+    class Views(IterableDataset):
+        def __iter__(self):
+            return (memoryview(x.numpy()) for x, _, _ in rows(24))
+
+    def collate(samples):
+        return (x := torch.tensor([each.tolist() for each in samples], dtype=torch.float64)), x[:, :1]
+
+    program = fitting(Regression, lambda: DataLoader(Views(), 8, collate_fn=collate, num_workers=1), max_epochs=1)
+    assert_one_answer(program)

@@ -6,7 +6,9 @@ some hooks, and an evaluation may have to be read twice.
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from io import IOBase
 from itertools import islice
+from queue import Queue
 from typing import Any
 
 from torch import nn
@@ -29,6 +31,10 @@ class Attributes:
         self._tables = [node for node in found if node.key is walk.VARS][:_MOST_OWNERS]
         self._before_loading: dict[tuple[Node, str], Any] = {}
         """The first values of those that loading has changed."""
+
+    @property
+    def has_a_file_or_a_queue(self) -> bool:
+        return any(isinstance(each, IOBase | Queue) for table in self.now() for each in table.values())
 
     def now(self) -> Moment:
         return [_settings_in(table) for table in self._tables]

@@ -30,6 +30,10 @@ class Batch:
         return all(each.is_certain for each in self._parts)
 
     @property
+    def is_sorted(self) -> bool:
+        return any(isinstance(each, Uncut) and each.is_sorted for each in self._parts)
+
+    @property
     def settings(self) -> list[dict[str, Any]]:
         return [table for each in self._parts if isinstance(each, Uncut) for table in each.settings]
 

@@ -17,6 +17,7 @@ class Collated(NamedTuple):
     left_out: int = 0
     """How many of its samples `collate_fn` has filtered out."""
     has_drawn: bool = False
+    is_sorted: bool = False
 
 
 def generators_in(loader: Any) -> dict[int, Any]:

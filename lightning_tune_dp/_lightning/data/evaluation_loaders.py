@@ -46,7 +46,7 @@ def for_evaluation(
 
 
 class _IndexedLoader(loaders.IndexedLoader):
-    repeated = False
+    repeated = is_used_up_by_reading = False
 
     def __init__(self, loader: DataLoader[Any], call: Call, noise: Noise, piece_loading: PieceLoading | None) -> None:
         super().__init__(loader, call, noise, piece_loading)
@@ -137,6 +137,14 @@ class _StreamedLoader(Stream):
         self._passes, self._is_read, self._had_workers = 0, False, False
         self._first_pass = 1
         """Of this evaluation. Zipped with a longer one, a loader may be read several times."""
+
+    @property
+    def is_used_up_by_reading(self) -> bool:
+        """As far as shows. A loader that keeps an iterator and has a length comes round again."""
+        if isinstance(self.original, Iterator):
+            return True
+        held = Attributes(self.original)
+        return (self.collates or not self.length) and (held.has_an_iterator or held.has_a_file_or_a_queue)
 
     def prepare(self, limit: float, *, shared: float) -> None:
         self.limit, self._first_pass = limit, self._passes + 1

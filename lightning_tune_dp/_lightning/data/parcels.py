@@ -3,6 +3,7 @@
 import io
 import pickle
 from contextlib import suppress
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -15,10 +16,14 @@ class Parcel(list[Any]):
     def __copy__(self) -> "Parcel":
         return type(self)(self)
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
+    @cached_property
+    def packed(self) -> bytes:
         file = io.BytesIO()
         _Packer(file, pickle.HIGHEST_PROTOCOL).dump(list(self))
-        return _unpack, (type(self), file.getvalue())
+        return file.getvalue()
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return _unpack, (type(self), self.packed)
 
 
 class _Packer(pickle.Pickler):

@@ -20,6 +20,7 @@ from lightning_tune_dp._ranks.process import randomness
 from lightning_tune_dp._ranks.process.randomness import RandomState
 from lightning_tune_dp._ranks.transport.digests import digest
 
+_PAIRS_TO_TRY = 6
 _MOST_SENT_APART = 16
 """More pieces than that leave a worker as one parcel, which `pin_memory` still looks into."""
 
@@ -45,6 +46,15 @@ class Finished:
 
 class Samples(Parcel):
     """A stream's batch before it is collated."""
+
+    @classmethod
+    def or_their_batch(cls, collate: Callable[[Any], Any], samples: list[Any]) -> Any:
+        """If a worker could not send them, the loader would wait for ever."""
+        with suppress(Exception):
+            own = cls(samples)
+            if not get_worker_info() or own.packed:
+                return own
+        return collate(samples)
 
     def pin_memory(self) -> "Samples":
         """Collating would copy them anyway."""
@@ -157,10 +167,26 @@ class PieceMaker(Dataset[Any]):
         if self.is_certain:
             return [Collated(self._collate_a_part(each), has_drawn=any(have_drawn)) for each in samples]
         with self._seeded(order, order.spans[0]) as has_drawn:
+            is_sorted = self._sorts(samples[0])
             made, changed = self._collate_and_undo(samples)
             if has_drawn():
                 return "`collate_fn` draws random numbers"
-        return f"`collate_fn` changes `{changed}`" if changed else [Collated(each, 0, any(have_drawn)) for each in made]
+        if changed:
+            return f"`collate_fn` changes `{changed}`"
+        return [Collated(each, 0, any(have_drawn), is_sorted) for each in made]
+
+    def _sorts(self, samples: Any) -> bool:
+        """By chance a few samples are often in order, but two give the same batch both ways round only if it sorts."""
+
+        def collated(*pair: Any) -> bytes:
+            return digest(self._collate_a_part(list(map(_deep_copy, pair))))
+
+        first, *rest = samples[: _PAIRS_TO_TRY + 1] if isinstance(samples, list) and samples else [None]
+        with record.of_data({"collate_fn": self._loader.collate_fn}) as before:
+            alike = (each for each in rest if collated(first, each) == collated(each, first))
+            is_sorted = any(collated(first, each) != collated(first, first) for each in alike)
+            before.undo()
+        return is_sorted
 
     def _collate_and_undo(self, samples: list[Any]) -> tuple[list[Any], str]:
         """What only the first call changes, as a tokenizer's settings, does not count."""
@@ -218,6 +244,8 @@ class Uncut:
     is_read_once: bool = False
     """The dataset takes its samples from an iterator, whatever their indices."""
     has_drawn: bool = False
+    is_sorted: bool = False
+    """As a rehearsal has shown."""
     _before_the_whole: RandomState | None = None
 
     @property
@@ -256,4 +284,5 @@ class Uncut:
         if isinstance(made, str):
             return made
         self.has_drawn |= made[0].has_drawn
+        self.is_sorted |= made[0].is_sorted
         return [each.batch for each in made]

@@ -5,6 +5,7 @@ Every rank reads all of it, with the same random numbers, so that a stream that 
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, nullcontext
+from functools import partial
 from itertools import chain, count, islice
 from typing import Any
 
@@ -65,7 +66,7 @@ class Stream(loaders.RankLoader):
         if self.piece_loading is None or not self.collates:
             return self.read()
         self.piece_loading.start_pass(self.original)
-        return self.read(Samples)
+        return self.read(partial(Samples.or_their_batch, self.original.collate_fn))
 
     def _with_noise(self, batches: Iterator[Any]) -> Iterator[Any]:
         is_apart = self.left_alone and self.call.world_size > 1

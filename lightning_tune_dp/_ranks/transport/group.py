@@ -39,6 +39,8 @@ _SECONDS_TO_LEAVE = 30
 _NCCL_DEFAULTS = {
     # Otherwise NCCL allocates as it first uses each algorithm, by when torch's cache may have filled the card.
     "NCCL_RUNTIME_CONNECT": "0",
+    # NCCL's health service calls on ranks that have ended. If a new communicator has got such a port, it fails.
+    "NCCL_RAS_ENABLE": "0",
     # Each of these turns off a way in which torch's threads end the whole process, which on rank 0 is the caller's.
     "TORCH_NCCL_ASYNC_ERROR_HANDLING": "2",
     "TORCH_NCCL_DUMP_ON_TIMEOUT": "0",

@@ -1,7 +1,6 @@
 """Whether the batches of an evaluation are dealt out, and what the user is told if they are not."""
 
 import math
-from collections.abc import Iterator
 from typing import Any
 
 from torch.nn.parameter import is_lazy
@@ -70,15 +69,17 @@ class Dividing:
             )
         elif names := self._counts_while_it_writes():
             self._stop(f"they change {listed(names)}, and a prediction writer must get each batch only once")
-        elif any(isinstance(each.original, Iterator) for each in loaders) and not parts.hooks.gather_by_hand:
-            self._stop(
-                "the loader is an iterator, which cannot be read a second time if a divided run has to be repeated"
-            )
-        elif not self._has_stopped and self._loads_in_order(loaders):
-            self._stop("loading a batch changes what the later ones are")
+        elif not self._has_stopped and (reason := max(parts.channel.gather(self._obstacle_in(loaders), "loaders"))):
+            self._stop(reason)
 
-    def _loads_in_order(self, loaders: list[Any]) -> bool:
-        return any(self._parts.channel.gather(any(each.must_be_read_in_order for each in loaders), "trying loaders"))
+    def _obstacle_in(self, loaders: list[Any]) -> str:
+        if any(each.is_used_up_by_reading for each in loaders) and not self._parts.hooks.gather_by_hand:
+            return (
+                "the loader is an iterator or reads from one, which cannot be read a second time if a divided run has "
+                "to be repeated"
+            )
+        is_ordered = any(each.must_be_read_in_order for each in loaders)
+        return "loading a batch changes what the later ones are" if is_ordered else ""
 
     def _counts_while_it_writes(self) -> list[str]:
         """What a prediction writer has written cannot be taken back, so such steps get no try."""

@@ -22,6 +22,7 @@ from lightning_tune_dp._lightning.step.rehearsal.leaving_no_trace import (
     spans_to_try,
     tries,
 )
+from lightning_tune_dp._lightning.step.rehearsal.rules import ROWS
 from lightning_tune_dp._lightning.step.team import Team
 
 
@@ -63,6 +64,9 @@ class Rehearsal:
 
     def _few_samples(self, task: Task, piece_size: int | None) -> Passed:
         passed = self._where_it_fits(task, piece_size)
+        for path, fits in passed.findings["rules"].items() if self._batch.is_sorted else ():
+            if path[0] in ("output", "appended", "batch") and any(kind == ROWS for kind, _ in fits):
+                raise Objection("`collate_fn` sorts the samples, and their order shows")
         if passed.has_untried_hooks and not self._parts.needs_every_rank:  # FSDP has such hooks of its own
             self._look_again(task, rows_for_hooks(self._batch.samples, piece_size), with_gradients=True)
         return passed
