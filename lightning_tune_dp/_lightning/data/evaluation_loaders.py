@@ -140,7 +140,7 @@ class _StreamedLoader(Stream):
 
     @property
     def is_used_up_by_reading(self) -> bool:
-        """As far as shows. A loader that keeps an iterator and has a length comes round again."""
+        """As far as shows. A loader that keeps an iterator and has a length, as timm's does, comes round again."""
         if isinstance(self.original, Iterator):
             return True
         held = Attributes(self.original)
@@ -152,7 +152,8 @@ class _StreamedLoader(Stream):
     def rewind(self) -> bool:
         """Make the next pass repeat this one. Returns whether this one has drawn all that one device would."""
         assert self._at_start is not None
-        if self.length and not self.collates:  # one that keeps its iterator, as timm's does, comes round to this start
+        own = {} if self.collates or loaders.is_plain(self.original) else getattr(self.original, "__dict__", {})
+        if self.length and any(isinstance(each, Iterator) for each in own.values()):  # it comes round to this start
             deque(islice(self._unread, self.length), maxlen=0)
         self._attributes.rewind()
         self._at_start.restore(self.call.device, self._generators)
