@@ -157,8 +157,9 @@ class PieceMaker(Dataset[Any]):
             first = fetch(order.spans[0])
             if changes := before.results():
                 with record.of_data(dataset) as later:
-                    is_a_cache = digest(first) == digest(fetch(order.spans[0])) and not later.results()
-                if not is_a_cache:
+                    is_the_same = digest(first) == digest(fetch(order.spans[0]))
+                    is_harmless = is_the_same and all(map(_is_a_note, later.results()))  # as a cache is
+                if not is_harmless:
                     before.undo()
                     return f"loading a sample changes `{changes[0].place.name}`"
         samples, have_drawn = map(list, zip(first, *map(fetch, order.spans[1:]), strict=True))
@@ -201,6 +202,11 @@ class PieceMaker(Dataset[Any]):
                         changes += later.results()
                 at_first.undo()
         return made, changes[0].place.name if changes else ""
+
+
+def _is_a_note(change: record.Change) -> bool:
+    """A list that only grows, such as one of the indices that this rank has read."""
+    return change.key is record.WHOLE and type(change.new) is list and len(change.new) > len(change.old)
 
 
 def _own_copy(samples: Any, *, is_deep: bool) -> Any:

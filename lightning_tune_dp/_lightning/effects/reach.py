@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from torch import nn
+from torch.utils.data import DataLoader
 from torchmetrics import Metric, MetricCollection
 
 from lightning_tune_dp._lightning.effects import copies, walk
@@ -49,7 +50,9 @@ class Reach(Watch):
     """It notes the metrics, layers and parameters as it finds them."""
 
     def __init__(self, trainer: Trainer, stage: str, habits: Habits) -> None:
-        loaders = {f"trainer.{name}": getattr(trainer, name) for name in (_LOADERS[stage], _LOADERS["train"])}
+        loaders = {f"trainer.{_LOADERS[stage]}": getattr(trainer, _LOADERS[stage])}
+        if isinstance(trainer.train_dataloader, DataLoader):  # a validation may write labels or weights into it
+            loaders["trainer.train_dataloader"] = trainer.train_dataloader
         super().__init__(held_by(trainer) | loaders, is_kept_by_lightning(trainer))
         self.stage, self.habits = stage, habits
         self.metrics: dict[Address, Metric] = {}
