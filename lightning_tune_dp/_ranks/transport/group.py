@@ -39,7 +39,7 @@ _SECONDS_TO_LEAVE = 30
 _NCCL_DEFAULTS = {
     # Otherwise NCCL allocates as it first uses each algorithm, by when torch's cache may have filled the card.
     "NCCL_RUNTIME_CONNECT": "0",
-    # NCCL's health service calls on ranks that have ended. If a new communicator has got such a port, it fails.
+    # Where ranks come and go, a connection of NCCL's health service can reach a new communicator, and make it fail.
     "NCCL_RAS_ENABLE": "0",
     # Each of these turns off a way in which torch's threads end the whole process, which on rank 0 is the caller's.
     "TORCH_NCCL_ASYNC_ERROR_HANDLING": "2",
