@@ -664,6 +664,17 @@ def test_a_target_network_that_a_new_branch_updates_through_data(width, size):
     assert_one_answer(fitting(Model, lambda: loader(56, 8), max_epochs=1), strategy=in_pieces(size))
 
 
+def test_a_trained_weight_that_a_new_branch_changes_in_place():
+    class Model(Regression):
+        def training_step(self, batch, batch_idx):
+            if batch_idx == 4:
+                with torch.no_grad():
+                    self.net[0].weight.mul_(0.5)
+            return self.loss(batch)
+
+    assert_one_answer(fitting(Model, lambda: loader(56, 8), max_epochs=1))
+
+
 def test_a_factor_that_is_clamped_in_all_but_rare_batches():
     class Model(Regression):
         def training_step(self, batch, batch_idx):
