@@ -12,10 +12,10 @@ from queue import Queue
 from typing import Any
 
 from torch import nn
-from torch.utils.data import DataLoader
 
-from lightning_tune_dp._lightning.effects import walk
-from lightning_tune_dp._lightning.effects.walk import ABSENT, Node
+from lightning_tune_dp._lightning.data.collating import makers_of_batches
+from lightning_tune_dp._lightning.effects import record, walk
+from lightning_tune_dp._lightning.effects.walk import Node
 
 _MOST_NODES, _MOST_OWNERS = 512, 32
 """The walk is breadth first, so settings come before the samples that a dataset may hold as objects."""
@@ -24,8 +24,8 @@ Moment = list[dict[str, Any]]
 
 class Attributes:
     def __init__(self, loader: Any) -> None:
-        held = [loader.dataset, loader.collate_fn] if isinstance(loader, DataLoader) else [loader]
-        nodes = walk.walk(walk.roots({"": held}), {}, lambda node: walk.is_code(node) or walk.is_long(node))
+        roots = walk.roots({"": makers_of_batches(loader)})
+        nodes = walk.walk(roots, {}, lambda node: walk.is_code(node) or walk.is_long(node))
         found = list(islice(nodes, _MOST_NODES))
         self.has_an_iterator = any(node.kind is walk.Kind.ITERATOR for node in found)
         self._tables = [node for node in found if node.key is walk.VARS][:_MOST_OWNERS]
@@ -39,14 +39,12 @@ class Attributes:
     def now(self) -> Moment:
         return [_settings_in(table) for table in self._tables]
 
-    def _changed(self, then: Moment, now: Moment) -> Iterator[tuple[Node, str, Any, Any]]:
-        for table, old, new in zip(self._tables, then, now, strict=True):
-            for name in old | new:
-                if (was := old.get(name, ABSENT)) is not (value := new.get(name, ABSENT)):
-                    yield table, name, was, value
+    def _changed_since(self, then: Moment) -> Iterator[record.Change]:
+        for table, old, new in zip(self._tables, then, self.now(), strict=True):
+            yield from record.changes_in(table, old, new)
 
     def load_as_at(self, then: Moment, load: Callable[..., Any], *args: Any) -> Any:
-        set_since = [each for each in self._changed(then, self.now()) if each[:2] not in self._before_loading]
+        set_since = [each for each in self._changed_since(then) if (each.node, each.key) not in self._before_loading]
         try:
             for table, name, was, _ in set_since:
                 table.put(name, was)
@@ -60,7 +58,7 @@ class Attributes:
     def loading(self) -> Iterator[None]:
         before = self.now()
         yield
-        for table, name, was, _ in self._changed(before, self.now()):
+        for table, name, was, _ in self._changed_since(before):
             self._before_loading.setdefault((table, name), was)
 
     def rewind(self) -> None:

@@ -20,8 +20,12 @@ class Collated(NamedTuple):
     is_sorted: bool = False
 
 
+def makers_of_batches(loader: Any) -> list[Any]:
+    return [loader.dataset, loader.collate_fn] if isinstance(loader, DataLoader) else [loader]
+
+
 def generators_in(loader: Any) -> dict[int, Any]:
-    return generators_among([loader.dataset, loader.collate_fn] if isinstance(loader, DataLoader) else [loader])
+    return generators_among(makers_of_batches(loader))
 
 
 def generators_among(objects: list[Any]) -> dict[int, Any]:

@@ -171,16 +171,8 @@ class _StreamedLoader(Stream):
                 self._at_start = RandomState.capture(self.call.device, self._generators)
         self._is_read = False
         with self._attributes.loading():
-            self._unread = self._watched(self.read_uncut())
+            self._unread = loaders.read_within(self.read_uncut(), lambda _: self._attributes.loading())
         return self._positions(self._unread, self._passes)
-
-    def _watched(self, batches: Iterator[Any]) -> Iterator[Any]:
-        while True:
-            with self._attributes.loading():
-                taken = list(islice(batches, 1))
-            if not taken:
-                return
-            yield taken[0]
 
     def _positions(self, batches: Iterator[Any], this_pass: int) -> Iterator[Any]:
         with self.noise.shared():

@@ -2,8 +2,8 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
-from itertools import islice
+from contextlib import AbstractContextManager, suppress
+from itertools import count, islice
 from typing import Any
 
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset
@@ -30,6 +30,16 @@ def drain(iterator: Iterator[Any]) -> Iterator[Any]:
         except StopIteration:
             return
         yield item
+
+
+def read_within(batches: Iterator[Any], context_at: Callable[[int], AbstractContextManager[Any]]) -> Iterator[Any]:
+    """Each batch is read in the context for its position, and handed on outside it."""
+    for position in count():
+        with context_at(position):
+            taken = list(islice(batches, 1))
+        if not taken:
+            return
+        yield taken[0]
 
 
 def take(iterator: Iterator[Any], limit: float) -> Iterator[Any]:

@@ -6,7 +6,7 @@ Every rank reads all of it, with the same random numbers, so that a stream that 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, nullcontext
 from functools import partial
-from itertools import chain, count, islice
+from itertools import chain, islice
 from typing import Any
 
 from torch.utils.data import DataLoader
@@ -70,12 +70,8 @@ class Stream(loaders.RankLoader):
 
     def _with_noise(self, batches: Iterator[Any]) -> Iterator[Any]:
         is_apart = self.left_alone and self.call.world_size > 1
-        for position in count():
-            with self.noise.apart("reading", self.call.rank, position) if is_apart else self.noise.shared():
-                taken = list(islice(batches, 1))
-            if not taken:
-                return
-            yield taken[0]
+        apart = partial(self.noise.apart, "reading", self.call.rank)
+        return loaders.read_within(batches, apart if is_apart else lambda _: self.noise.shared())
 
     def look_at(self, batches: Iterator[Any]) -> Iterator[Any]:
         """Settles whether the batches are to be dealt out, and returns them all."""
