@@ -2,13 +2,15 @@
 
 import io
 import itertools
+import sqlite3
 
+import lightning.pytorch as pl
 import numpy as np
 import pytest
 import torch
-from torch.utils.data import DataLoader, Dataset, IterableDataset, default_collate
+from torch.utils.data import DataLoader, Dataset, IterableDataset, default_collate, get_worker_info
 
-from tests.models import Regression, loader, rows
+from tests.models import Regression, Witness, build, loader, rows, trainer_for
 from tests.one_device import assert_one_answer, evaluating, fitting, in_pieces
 
 pytestmark = [pytest.mark.broad, pytest.mark.usefixtures("cluster")]
@@ -78,6 +80,132 @@ def test_a_collate_fn_that_a_hook_switches_to_mixing_in_mid_epoch(size):
 
     program = fitting(Model, lambda: loader(64, 8, collate_fn=Mixing()), max_epochs=1)
     assert_one_answer(program, strategy=in_pieces(size))
+
+
+class Broken(Scaled):
+    """No rehearsal of a first, second or fourth step meets the sample."""
+
+    def __init__(self, index):
+        super().__init__(80)
+        self.index = index
+
+    def __getitem__(self, index):
+        return None if index == self.index else super().__getitem__(index)
+
+
+def refill_from_the_front(samples):
+    sound = list(filter(None, samples))
+    return default_collate(sound + sound[: len(samples) - len(sound)])
+
+
+def refill_from_the_end(samples):
+    return default_collate([each or samples[-1] for each in samples])
+
+
+def shrink_outliers(samples):
+    x, y, numbers = default_collate([each or (torch.full((4,), 50.0).double(), *rows(1)[0][1:]) for each in samples])
+    if x.max() > 20:
+        x = x / x.max()
+    return x, y, numbers
+
+
+@pytest.mark.parametrize(
+    ("collate", "index", "size", "workers"),
+    [
+        (refill_from_the_front, 57, None, 0),
+        (refill_from_the_front, 57, 3, 1),
+        (refill_from_the_end, 50, None, 0),
+        (shrink_outliers, 64, 3, 0),
+    ],
+)
+def test_a_collate_fn_that_mixes_samples_in_a_rare_batch(collate, index, size, workers):
+    program = fitting(Regression, lambda: DataLoader(Broken(index), 10, collate_fn=collate, num_workers=workers))
+    assert_one_answer(program, strategy=in_pieces(size), max_epochs=1)
+
+
+@pytest.mark.parametrize(("count", "size"), [(30, 10), (46, 8)], ids=["in every batch", "in the last"])
+def test_a_collate_fn_that_trims_to_an_even_size(count, size):
+    def data():
+        return loader(count, size, collate_fn=lambda samples: default_collate(samples[: len(samples) // 2 * 2]))
+
+    assert_one_answer(fitting(Regression, data, max_epochs=1))
+
+
+def test_a_collate_fn_that_drops_a_rare_sample_keeps_the_step_divided():
+    def data():
+        return DataLoader(
+            Broken(57), 10, collate_fn=lambda samples: default_collate([each for each in samples if each])
+        )
+
+    model = build(pl, Witness)
+    trainer_for(pl, 2, split=True, max_epochs=1).fit(model, data())
+    assert [list(map(len, step)) for step in model.slices] == [[5, 5]] * 5 + [[5, 4]] + [[5, 5]] * 2
+
+
+class EveryOther:
+    calls = 0
+
+    def __call__(self, samples):
+        self.calls += 1
+        return by_the_worker(samples, self.calls % 2)
+
+
+def by_the_worker(samples, shift=None):
+    x = torch.tensor([each["x"][:1] * 4 for each in samples]).double()
+    return x + (get_worker_info().id if shift is None else shift), torch.stack([each["y"] for each in samples])
+
+
+@pytest.mark.parametrize("collate", [EveryOther, lambda: by_the_worker], ids=["counts", "asks"])
+def test_a_streams_collate_fn_that_needs_its_worker(collate):
+    program = fitting(Regression, lambda: DataLoader(Flowing(), 8, collate_fn=collate(), num_workers=2), max_epochs=1)
+    assert_one_answer(program)
+
+
+class InAFile(Scaled):
+    file = None
+
+    def __init__(self, path, way):
+        super().__init__()
+        self.path, self.way = path, way
+        if way in ("goes on", "skips a header"):
+            self.file = open(path)  # noqa: SIM115
+        if way == "skips a header":
+            next(self.file)
+
+    def __getitem__(self, index):
+        if self.file is None:
+            self.file = open(self.path)  # noqa: SIM115
+            if self.way == "seeks":
+                self.offsets = [3 * line for line in range(40)]
+        if self.way == "seeks":
+            self.file.seek(self.offsets[index])
+        return super().__getitem__(int(self.file.readline()))
+
+
+@pytest.mark.parametrize("way", ["goes on", "skips a header", "opens late", "seeks"])
+def test_a_dataset_that_reads_an_open_file(way, tmp_path):
+    (path := tmp_path / "rows").write_text("".join(f"{7 * line % 40:02}\n" for line in range(50)))
+
+    class Model(Regression):
+        def train_dataloader(self):
+            return DataLoader(InAFile(path, way), 8)
+
+        val_dataloader = train_dataloader
+
+    program = fitting(Model, max_epochs=1, num_sanity_val_steps=0)
+    assert_one_answer(program, warns=[] if way == "seeks" else ["loading a batch changes"])
+
+
+def test_a_step_that_opens_a_handle_along_with_other_attributes():
+    class Model(Regression):
+        table = None
+
+        def training_step(self, batch, batch_idx):
+            if self.table is None:
+                self.table, self.scale = sqlite3.connect(":memory:"), 0.5
+            return self.scale * self.loss(batch)
+
+    assert_one_answer(fitting(Model, lambda: loader(32, 8), max_epochs=1))
 
 
 class Counting(Scaled):

@@ -14,7 +14,8 @@ from typing import Any
 from torch import nn
 
 from lightning_tune_dp._lightning.data.collating import makers_of_batches
-from lightning_tune_dp._lightning.effects import record, walk
+from lightning_tune_dp._lightning.effects import copies, record, walk
+from lightning_tune_dp._lightning.effects.kinds import is_a_file_to_read
 from lightning_tune_dp._lightning.effects.walk import Node
 
 _MOST_NODES, _MOST_OWNERS = 512, 32
@@ -27,8 +28,10 @@ class Attributes:
         roots = walk.roots({"": makers_of_batches(loader)})
         nodes = walk.walk(roots, {}, lambda node: walk.is_code(node) or walk.is_long(node))
         found = list(islice(nodes, _MOST_NODES))
-        self.has_an_iterator = any(node.kind is walk.Kind.ITERATOR for node in found)
         self._tables = [node for node in found if node.key is walk.VARS][:_MOST_OWNERS]
+        files = [Node(each, None, "") for table in self.now() for each in table.values() if is_a_file_to_read(each)]
+        self.has_an_iterator = any(node.kind is walk.Kind.ITERATOR for node in found)
+        self.has_an_iterator |= None in map(copies.state_of, files)  # one that is iterated over tells no position
         self._before_loading: dict[tuple[Node, str], Any] = {}
         """The first values of those that loading has changed."""
 

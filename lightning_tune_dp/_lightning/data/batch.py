@@ -6,7 +6,9 @@ from typing import Any
 from lightning_utilities.core.apply_func import apply_to_collection
 
 from lightning_tune_dp._lightning.data.batches import Slice, size_of
-from lightning_tune_dp._lightning.data.pieces import Finished, Piece, Uncut
+from lightning_tune_dp._lightning.data.collating import Collated
+from lightning_tune_dp._lightning.data.pieces import Finished, Piece
+from lightning_tune_dp._lightning.data.uncut import Uncut
 
 _OURS = (Slice, Uncut, Finished)
 
@@ -62,14 +64,14 @@ class Batch:
         made = [each.to_try(spans) for each in self._parts]
         return next((each for each in made if isinstance(each, str)), None) or self._zipped(made, spans)
 
-    def _zipped(self, made: Sequence[Sequence[Any]], spans: list[range]) -> list[Piece] | None:
-        if any(batch is None for batches in made for batch in batches):
+    def _zipped(self, made: Sequence[Sequence[Collated]], spans: list[range]) -> list[Piece] | None:
+        if any(each.batch is None for of_a_loader in made for each in of_a_loader):
             return None
-        columns = map(iter, zip(*made, strict=True))
-        return [
-            Piece(self.with_each(lambda _, each=column: next(each)), len(span), span.start)  # type: ignore[misc]
-            for column, span in zip(columns, spans, strict=True)
-        ]
+        return list(map(self._piece, zip(*made, strict=True), spans))
+
+    def _piece(self, of_each_loader: Sequence[Collated], span: range) -> Piece:
+        remaining, outline = iter(of_each_loader), frozenset[str]().union(*(each.outline for each in of_each_loader))
+        return Piece(self.with_each(lambda _: next(remaining).batch), len(span), span.start, outline)
 
 
 def _members(value: Any) -> list[Any]:

@@ -18,6 +18,8 @@ class Collated(NamedTuple):
     """How many of its samples `collate_fn` has filtered out."""
     has_drawn: bool = False
     is_sorted: bool = False
+    outline: frozenset[str] = frozenset()
+    """How a `collate_fn` of the user's has gone about a piece, as by which branches of its code."""
 
 
 def makers_of_batches(loader: Any) -> list[Any]:

@@ -9,7 +9,7 @@ from torch.utils.data import DataLoader
 from lightning_tune_dp._lightning.data import loaders
 from lightning_tune_dp._lightning.data.attributes import Attributes
 from lightning_tune_dp._lightning.data.collating import generators_in
-from lightning_tune_dp._lightning.effects import record
+from lightning_tune_dp._lightning.effects.of_data import record_of_data
 from lightning_tune_dp._ranks.process import randomness
 from lightning_tune_dp._ranks.transport.digests import digest
 
@@ -31,11 +31,11 @@ def must_be_loaded_in_order(loader: DataLoader[Any], device: torch.device) -> bo
 def _last_of(loader: DataLoader[Any], device: torch.device, batches: list[Any]) -> tuple[bytes, bool]:
     """Its digest, and whether loading has changed anything."""
     generators = generators_in(loader)
-    with record.of_data({"dataset": loader.dataset, "collate_fn": loader.collate_fn}) as before:
+    with record_of_data({"dataset": loader.dataset, "collate_fn": loader.collate_fn}) as before:
         try:
             for indices in batches:
                 with randomness.seeded("a test", device, generators):
-                    (batch,) = loaders.with_indices(loader, [indices], pin_memory=False, generator=torch.Generator())
+                    (batch,) = loaders.for_a_test(loader, [indices])
             return digest(batch), bool(before.results())
         finally:
             before.undo()

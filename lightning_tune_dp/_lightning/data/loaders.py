@@ -6,12 +6,14 @@ from contextlib import AbstractContextManager, suppress
 from itertools import count, islice
 from typing import Any
 
+import torch
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset
 
 from lightning_tune_dp._lightning.data.collating import Collated, Collator
 from lightning_tune_dp._lightning.data.noise import Noise
 from lightning_tune_dp._lightning.data.piece_loading import PieceLoading
-from lightning_tune_dp._lightning.data.pieces import Order, Uncut
+from lightning_tune_dp._lightning.data.pieces import Order
+from lightning_tune_dp._lightning.data.uncut import Uncut
 from lightning_tune_dp._ranks.call import Call
 from lightning_tune_dp._ranks.internals import torch_internals
 
@@ -68,6 +70,12 @@ def index_source(loader: DataLoader[Any]) -> Any:
 def with_indices(loader: DataLoader[Any], indices: Iterable[Any], **attributes: Any) -> DataLoader[Any]:
     attributes["sampler" if loader.batch_sampler is None else "batch_sampler"] = indices
     return torch_internals.copy_of_loader(loader, **attributes)
+
+
+def for_a_test(loader: DataLoader[Any], indices: Iterable[Any]) -> DataLoader[Any]:
+    """It uses none of the loader's own workers, and draws no seed for its own."""
+    options = {"num_workers": min(loader.num_workers, 1), "persistent_workers": False, "pin_memory": False}
+    return with_indices(loader, indices, generator=torch.Generator(), **options)
 
 
 def with_joined_batches(given: Any, count: int) -> Any:

@@ -9,11 +9,12 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
-from lightning_tune_dp._lightning.data import pieces
 from lightning_tune_dp._lightning.data.attributes import Attributes
 from lightning_tune_dp._lightning.data.collating import Collated
 from lightning_tune_dp._lightning.data.noise import Noise
-from lightning_tune_dp._lightning.data.pieces import Order, PieceMaker, Samples, Uncut
+from lightning_tune_dp._lightning.data.piece_maker import PieceMaker, as_made
+from lightning_tune_dp._lightning.data.pieces import Order, Samples
+from lightning_tune_dp._lightning.data.uncut import Uncut
 from lightning_tune_dp._ranks.internals import torch_internals
 
 
@@ -21,13 +22,19 @@ class PieceLoading:
     """For one loader."""
 
     def __init__(
-        self, noise: Noise, name: object, foresee: Callable[[int, bool], list[range]], *, pins_noise: bool
+        self,
+        noise: Noise,
+        name: object,
+        foresee: Callable[[int, bool], list[range]],
+        tried: Callable[[], frozenset[str]],
+        *,
+        pins_noise: bool,
     ) -> None:
         """`foresee` tells which parts of a batch of so many samples this rank is likely to want.
 
-        Its second argument says whether torch collates them.
+        Its second argument says whether torch collates them. `tried` is for each `Order`.
         """
-        self._noise, self._name, self._foresee, self._pins_noise = noise, name, foresee, pins_noise
+        self._noise, self._name, self._foresee, self._tried, self._pins_noise = noise, name, foresee, tried, pins_noise
         self._ordered: deque[Order] = deque()
         """Those whose pieces have not come out of the loader yet."""
 
@@ -40,7 +47,7 @@ class PieceLoading:
         return self._taking_orders()
 
     def _taking_orders(self) -> dict[str, Any]:
-        return {"dataset": self._maker, "collate_fn": pieces.as_made, "worker_init_fn": self._maker.init_worker}
+        return {"dataset": self._maker, "collate_fn": as_made, "worker_init_fn": self._maker.init_worker}
 
     def order(self, indices: Any, position: int) -> Order:
         """Without workers nothing is gained by loading before the step has chosen its way."""
@@ -50,7 +57,7 @@ class PieceLoading:
         return self._ordered[-1]
 
     def _order(self, items: Sequence[Any], spans: list[range], *place: int) -> Order:
-        return Order(items, spans, (self.key_of_the_pass, *place))
+        return Order(items, spans, (self.key_of_the_pass, *place), self._tried())
 
     def next_ordered(self, loaded: list[Collated]) -> Uncut:
         if self._loader.num_workers:

@@ -4,14 +4,14 @@ Every rank reads all of it, with the same random numbers, so that a stream that 
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack, nullcontext, suppress
 from functools import partial
 from itertools import chain, islice
 from typing import Any
 
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, default_collate, get_worker_info
 
-from lightning_tune_dp._lightning.data import loaders, sharding_streams
+from lightning_tune_dp._lightning.data import loaders, probes, sharding_streams
 from lightning_tune_dp._lightning.data.noise import Noise
 from lightning_tune_dp._lightning.data.piece_loading import PieceLoading
 from lightning_tune_dp._lightning.data.pieces import Samples
@@ -21,6 +21,24 @@ from lightning_tune_dp._ranks.call import Call
 from lightning_tune_dp._ranks.internals import torch_internals
 from lightning_tune_dp._ranks.transport.digests import digest
 from lightning_tune_dp._upstream import replaced
+
+
+class _Uncollated:
+    """Stands in for a stream's `collate_fn`, and leaves that to the rank's own process wherever it can be left."""
+
+    def __init__(self, collate: probes.Collate) -> None:
+        self._collate = collate
+        self._needs_its_worker = False if collate is default_collate else None
+
+    def __call__(self, samples: list[Any]) -> Any:
+        if not get_worker_info():
+            return Samples(samples)
+        if self._needs_its_worker is None:
+            self._needs_its_worker = probes.needs_its_worker(self._collate, samples)
+        with suppress(Exception):  # if a worker could not send them, the loader would wait for ever
+            if not self._needs_its_worker and (own := Samples(samples)).packed:
+                return own
+        return self._collate(samples)
 
 
 class Stream(loaders.RankLoader):
@@ -66,7 +84,7 @@ class Stream(loaders.RankLoader):
         if self.piece_loading is None or not self.collates:
             return self.read()
         self.piece_loading.start_pass(self.original)
-        return self.read(partial(Samples.or_their_batch, self.original.collate_fn))
+        return self.read(_Uncollated(self.original.collate_fn))
 
     def _with_noise(self, batches: Iterator[Any]) -> Iterator[Any]:
         is_apart = self.left_alone and self.call.world_size > 1

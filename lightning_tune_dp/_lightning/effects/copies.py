@@ -61,12 +61,14 @@ def is_a_large_weight(node: Node) -> bool:
 
 
 def state_of(node: Node) -> Any:
-    """An array itself, and otherwise bytes. None for what cannot be pickled."""
+    """An array itself, a file's position, and otherwise bytes. None for what cannot be pickled, or will not tell."""
     if isinstance(obj := node.obj, torch.Tensor):
         return (obj.to_local() if isinstance(obj, DTensor) else obj).detach()
     if node.kind is Kind.ARRAY:
         return obj
     with suppress(Exception):
+        if node.kind is Kind.OUTSIDE:
+            return obj.tell()
         return randomness.state_of(obj) if node.kind is Kind.GENERATOR else pickle.dumps(obj, protocol=5)
     return None
 
@@ -93,6 +95,8 @@ def put_back(node: Node, copy: Any) -> None:
         obj[...] = copy
     elif node.kind is Kind.GENERATOR:
         randomness.set_state(obj, copy)
+    elif node.kind is Kind.OUTSIDE:
+        obj.seek(copy)
     else:
         earlier = pickle.loads(copy)
         with suppress(AttributeError, IndexError, TypeError):

@@ -166,6 +166,9 @@ class Glance:
 
     def changes(self) -> list[record.Change]:
         """Since `take`."""
+        return [each for each in self._changes_with_handles() if not each.is_of_a_handle]
+
+    def _changes_with_handles(self) -> list[record.Change]:
         found, values = list[record.Change](), self._all_values()
         if not (len(values) == len(self._values) and _begin_alike(values, self._values)):
             for node, before in zip(self._tables, self._copies, strict=True):
@@ -185,13 +188,13 @@ class Glance:
             saved = self._rest.get(node) or self._saved.get(node, (None, copies.Saved()))[1]
             found.append(record.Change(node, record.STATE, saved, node.obj))
         found += [record.Change(log.node, record.WHOLE, None, log.node.obj) for log, _ in self._written()]
-        return [each for each in found if not each.is_of_a_handle]
+        return found
 
     def undo(self) -> list[str]:
         """Returns the names of what has changed and cannot be put back."""
         for log, count in self._written():
             log.rewind(count)
-        return [change.place.name for change in self.changes() if not record.put_back(change)]
+        return record.put_all_back(self._changes_with_handles())
 
 
 def _is_a_table(node: Node) -> bool:

@@ -11,7 +11,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from functools import partial, wraps
 from types import BuiltinMethodType, CellType, FunctionType, MethodType, ModuleType, SimpleNamespace
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -120,6 +120,14 @@ def kind_of(cls: type) -> Kind:
     if issubclass(cls, Iterator):
         return Kind.ITERATOR
     return Kind.CONSTANT if home.partition(".")[0] in {*sys.stdlib_module_names, "torch"} else Kind.SEALED
+
+
+def is_a_handle(value: object) -> bool:
+    return kind_of(type(value)) is Kind.OUTSIDE
+
+
+def is_a_file_to_read(value: Any) -> bool:
+    return issubclass(type(value), io.IOBase) and is_a_handle(value) and not value.closed and value.readable()
 
 
 def _is_written_in_python(cls: type) -> bool:

@@ -2,8 +2,7 @@
 
 import operator
 import sys
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import closing, contextmanager
+from collections.abc import Callable, Iterator
 from types import BuiltinMethodType
 from typing import Any, NamedTuple
 
@@ -36,8 +35,8 @@ class Change(NamedTuple):
 
     @property
     def is_of_a_handle(self) -> bool:
-        """Such as a file that was opened. Neither is it a result, nor can it be taken back."""
-        return kind_of(type(real_of(self.old if self.new is None else self.new))) is Kind.OUTSIDE
+        """Such as a file that was opened, which is no result."""
+        return self.key is not STATE and kinds.is_a_handle(real_of(self.old if self.new is None else self.new))
 
     @property
     def is_of_batch_norm(self) -> bool:
@@ -149,17 +148,16 @@ class Record:
     def results(self, among: list[Node] | None = None) -> list[Change]:
         """The changes that a result could depend on, other than those of metric objects."""
         found = [Change(log.node, WHOLE, None, log.node.obj) for log in self.logs if log.is_bypassed]
-        for change in self.changes(among):
-            is_array = kind_of(type(change.old)) is kind_of(type(change.new)) is Kind.ARRAY
-            is_void = change.is_of_a_handle or (is_array and digest(change.old) == digest(change.new))
-            if not (is_void or change.is_of_a_metric):
-                found.append(change)
-        return found
+        return found + [each for each in self.changes(among) if not (self._is_void(each) or each.is_of_a_metric)]
+
+    def _is_void(self, change: Change) -> bool:
+        is_array = kind_of(type(change.old)) is kind_of(type(change.new)) is Kind.ARRAY
+        return change.is_of_a_handle or (is_array and digest(change.old) == digest(change.new))
 
     def undo(self) -> list[str]:
         """Puts everything back, and closes. Returns the names of what has changed and cannot be put back."""
         bypassed = [log for log in self.logs if log.is_bypassed]
-        lost = [change.place.name for change in list(self.changes()) if not put_back(change)]
+        lost = put_all_back(list(self.changes()))
         for log in self._watch.logs:
             log.rewind(self._earlier_writes.get(log, 0))
         for log in bypassed:
@@ -190,23 +188,26 @@ class Record:
                     node.put(key, successors.setdefault(id(value), value.successor()))
 
 
-@contextmanager
-def of_data(objects: Mapping[str, object], is_kept: Callable[[Node], bool] = copies.is_small) -> Iterator[Record]:
-    """A container may be as long as a dataset, so only its entries' identities count. Generators are left out."""
-
-    def save(node: Node) -> Saved | None:
-        return copies.copy_of(node) if node.kind is Kind.ARRAY and is_kept(node) else None
-
-    with closing(Watch(objects, lambda node: False, position=0)) as watch:
-        yield Record(watch, save, is_append_only=lambda node: True)
-
-
 def _can_be_assigned(node: Node) -> bool:
     """As against a member of a tuple, or what a stand-in has handed out."""
     assert node.parent is not None
     if type(content := node.parent.content) is dict:
         return content.get(node.key) is node.obj
     return type(content) is list and content[node.key] is node.obj
+
+
+def put_all_back(changes: list[Change]) -> list[str]:
+    """Returns the names of what cannot be.
+
+    A new handle stays, since opening it again may do harm. But code that finds it would not set again what it had set
+    along with it, so then it goes too.
+    """
+    holders = {each.node for each in changes if not each.is_of_a_handle}
+    for each in changes:
+        is_new = each.is_of_a_handle and not kinds.is_a_handle(each.old)
+        if is_new and (each.node in holders or kinds.is_a_file_to_read(each.new)):
+            assign(each.node, each.key, each.old)
+    return [each.place.name for each in changes if not put_back(each)]
 
 
 def put_back(change: Change) -> bool:

@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader
 from lightning_tune_dp._lightning.data import loaders
 from lightning_tune_dp._lightning.data.collating import generators_among
 from lightning_tune_dp._lightning.data.passes import PassLoader
-from lightning_tune_dp._lightning.effects import record
+from lightning_tune_dp._lightning.effects.of_data import record_of_data
 from lightning_tune_dp._lightning.internals import data as lightning_data
 from lightning_tune_dp._lightning.internals.position import Position
 from lightning_tune_dp._lightning.step.parts import Parts
@@ -56,11 +56,9 @@ class Draws:
 
 def _draws(device: torch.device, loader: DataLoader[Any], indices: Any = None) -> bool:
     """Loads a batch twice, by default the first. It leaves no trace."""
-    options = {"persistent_workers": False, "pin_memory": False, "generator": torch.Generator()}
     held = [loader.dataset, loader.collate_fn, source := loaders.index_source(loader)]
-    with randomness.seeded("a test", device, generators_among(held)), record.of_data({"loader": held}) as before:
+    with randomness.seeded("a test", device, generators_among(held)), record_of_data({"loader": held}) as before:
         batches = list(islice(source, 1)) if indices is None else [indices]
-        twice = loaders.with_indices(loader, batches * 2, num_workers=min(loader.num_workers, 1), **options)
-        digests = set(map(digest, twice))
+        digests = set(map(digest, loaders.for_a_test(loader, batches * 2)))
         before.undo()
     return len(digests) > 1

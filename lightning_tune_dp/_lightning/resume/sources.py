@@ -14,6 +14,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 from lightning_tune_dp._lightning.data import loaders
 from lightning_tune_dp._lightning.effects import copies, kinds, record, walk
 from lightning_tune_dp._lightning.effects.kinds import Kind, kind_of
+from lightning_tune_dp._lightning.effects.of_data import record_of_data
 from lightning_tune_dp._lightning.effects.walk import Node
 from lightning_tune_dp._lightning.effects.watch import held_by
 from lightning_tune_dp._lightning.internals.namespaces import Trainer
@@ -65,10 +66,11 @@ class Sources:
     def read_again(self) -> Iterator[None]:
         """What loading the batches does has been restored already, with what the steps have done since."""
         indexed = [(each.dataset, each.collate_fn) for each in self._loaders if loaders.has_indices(each)]
-        with record.of_data({"datasets": indexed, "sources": self._sources}, can_be_rewound) as before:
+        with record_of_data({"datasets": indexed, "sources": self._sources}, can_be_rewound) as before:
             yield
             for change in list(before.changes()):
-                is_live = kind_of(type(change.new)) is Kind.ITERATOR  # which may also hold on to an equal value
+                # An iterator may also hold on to an equal value.
+                is_live = kind_of(type(change.new)) is Kind.ITERATOR or kinds.is_a_file_to_read(change.new)
                 if not (is_live or (change.key is not record.STATE and digest(change.old) == digest(change.new))):
                     record.put_back(change)
 

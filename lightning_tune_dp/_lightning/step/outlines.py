@@ -7,7 +7,7 @@ never dropped a row. So the first step in which such a size changes is rehearsed
 from collections.abc import Sequence, Set
 from typing import Any
 
-from lightning_tune_dp._lightning.step.branches import Branches
+from lightning_tune_dp._lightning.effects.branches import Branches
 
 Outline = set[tuple[str, Any]]
 """Names with values."""

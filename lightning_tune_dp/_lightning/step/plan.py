@@ -41,6 +41,9 @@ class Plan:
     """In what the step computes with. Only rank 0 has what one device would, so no work can be shared."""
     refused_calls: dict[str, str] = field(default_factory=dict)
     """The calls of layers that a rehearsal has shown cannot be divided, each with the cause."""
+    tried_before_a_cut: list[str] = field(default_factory=list)
+    """Of the outlines of collated pieces: what has done no harm in a piece that another followed."""
+    tried_after_a_cut: list[str] = field(default_factory=list)
     next_try: int = 0
     pause: int = 1
 
@@ -50,6 +53,9 @@ class Plan:
     def is_due(self, number: int) -> bool:
         """For the steps 1, 2, 4, 8 and so on."""
         return number.bit_count() == 1 or not self.findings or number == self.next_try
+
+    def tried_at_any_cut(self) -> frozenset[str]:
+        return frozenset(self.tried_before_a_cut).intersection(self.tried_after_a_cut)
 
     def give_up(self, cause: str) -> None:
         self.cause, self.is_settled = cause, True

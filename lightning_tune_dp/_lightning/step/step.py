@@ -24,7 +24,7 @@ from lightning_tune_dp._lightning.step.calls.calls import Calls, was_raised_in_a
 from lightning_tune_dp._lightning.step.candidate import Candidate, Outcome, Task
 from lightning_tune_dp._lightning.step.joining import SOMETHING_NEW, Joining
 from lightning_tune_dp._lightning.step.parts import Parts
-from lightning_tune_dp._lightning.step.rehearsal import verdicts
+from lightning_tune_dp._lightning.step.rehearsal import cuts_of_a_batch, verdicts
 from lightning_tune_dp._lightning.step.rehearsal.leaving_no_trace import Objection
 from lightning_tune_dp._lightning.step.team import Abandoned, Team
 from lightning_tune_dp._ranks.failures import memory
@@ -60,6 +60,7 @@ class Step:
         self._cuts: dict[tuple[int | None, int], list[list[range]]] = {}
         self._record: Record | None = None
         self._pieces: list[Piece] | None = None
+        self._between_pieces: list[cuts_of_a_batch.Cut] = []
         self._piece_with_news: tuple[int, set[str]] | None = None
         self._news: set[str] = set()
         """What this step has been rehearsed for."""
@@ -69,9 +70,8 @@ class Step:
     def run(self) -> Any:
         first_size = self._size
         while True:
-            if self._is_due and not self._is_rehearsed and self._may_be_divided():
-                self._rehearse()
-                self._is_rehearsed = True
+            if self._may_be_divided():
+                self._rehearse_if_due()
             is_divided = self._may_be_divided()
             with ExitStack() as self._try:
                 result, troubles = self._attempt(self._in_pieces if is_divided else self._whole)
@@ -100,6 +100,16 @@ class Step:
         if (key := (self._size, self._sharers.size)) not in self._cuts:
             self._cuts[key] = self._parts.spans(self._batch.samples, key[1], training=self._candidate.is_training)
         return self._cuts[key]
+
+    def _rehearse_if_due(self) -> None:
+        if not (self._pieces or self._batch.is_collated_by_torch):
+            self._load_on_all_ranks()
+        cuts = [each for each in self._between_pieces if each.is_new(self._plan)]
+        if (self._is_due or cuts) and not self._is_rehearsed:
+            self._rehearse()
+            self._is_rehearsed = True
+        if cuts and self._may_be_divided():
+            self._rehearsal.try_cuts(self._task, cuts)
 
     def _rehearse(self) -> None:
         """The thorough ones are the first, those that a step has called for, and those at steps 4, 16, 64 and so on."""
@@ -145,6 +155,9 @@ class Step:
             return True
         if self._is_due and self._has_parts() and not self._rehearsal.collate():
             return False
+        return self._load_on_all_ranks()
+
+    def _load_on_all_ranks(self) -> bool:
         pieces = self._pieces = self._load()
         if (
             pieces
@@ -152,7 +165,9 @@ class Step:
             and self._parts.hooks.start_a_batch(self._reach.stage)
         ):
             pieces = None  # what they log could not be weighed
-        return all(self._team.gather(pieces is not None, "loading a batch in pieces"))
+        everyone = self._team.gather(pieces and cuts_of_a_batch.outlines_of(pieces), "loading a batch in pieces")
+        self._between_pieces = [] if None in everyone else cuts_of_a_batch.between(everyone)
+        return None not in everyone
 
     def _load(self) -> list[Piece] | None:
         spans = self._spans()

@@ -13,8 +13,9 @@ import numpy as np
 import torch
 from torchmetrics import Metric
 
-from lightning_tune_dp._lightning.effects import copies, record, walk
+from lightning_tune_dp._lightning.effects import copies, walk
 from lightning_tune_dp._lightning.effects.kinds import Kind
+from lightning_tune_dp._lightning.effects.of_data import record_of_data
 from lightning_tune_dp._lightning.step.rehearsal import trees
 from lightning_tune_dp._lightning.step.rehearsal.leaving_no_trace import Objection
 from lightning_tune_dp._ranks.internals import torch_internals
@@ -48,7 +49,7 @@ def _marks_of(weights: Sequence[torch.Tensor]) -> list[tuple[int, int]]:
 
 @contextmanager
 def _put_back(objects: dict[str, object]) -> Iterator[None]:
-    with record.of_data(objects, lambda node: isinstance(node.obj, np.ndarray) and copies.is_small(node)) as before:
+    with record_of_data(objects, lambda node: isinstance(node.obj, np.ndarray) and copies.is_small(node)) as before:
         for node in before.nodes.values():
             is_used_up = node.kind in (Kind.ITERATOR, Kind.GENERATOR, Kind.SEALED) or isinstance(node.obj, Metric)
             if is_used_up and [*node.lineage()][-1].key == _GIVEN:

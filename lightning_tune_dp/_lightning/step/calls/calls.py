@@ -15,11 +15,11 @@ from torch import nn
 from torch.nn.parameter import is_lazy
 from torchmetrics import Metric
 
+from lightning_tune_dp._lightning.effects.branches import Branches
 from lightning_tune_dp._lightning.effects.kinds import Kind, kind_of
 from lightning_tune_dp._lightning.effects.reach import Reach
 from lightning_tune_dp._lightning.effects.walk import elements_in
 from lightning_tune_dp._lightning.step import batch_norm
-from lightning_tune_dp._lightning.step.branches import Branches
 from lightning_tune_dp._lightning.step.calls import crossings, cuts, in_pieces
 from lightning_tune_dp._lightning.step.calls.crossings import Crossing, Rows
 from lightning_tune_dp._lightning.step.calls.cuts import Cut, LayerCall

@@ -19,7 +19,7 @@ import torch
 from lightning_tune_dp._lightning.data import dealing
 from lightning_tune_dp._lightning.data.batch import Batch
 from lightning_tune_dp._lightning.data.batches import Slice
-from lightning_tune_dp._lightning.data.pieces import Uncut
+from lightning_tune_dp._lightning.data.uncut import Uncut
 from lightning_tune_dp._lightning.effects import user_code
 from lightning_tune_dp._lightning.internals.training import ClosureResult
 from lightning_tune_dp._lightning.step import loss_weight
@@ -99,7 +99,7 @@ class OwnStep:
         parts, rank = self._parts, self._parts.call.rank
         if isinstance(shared, Uncut) and shared.can_be_cut:
             spans = parts.dealer(parts.call.world_size).pieces(shared.samples, None)
-            (batch,) = shared.pieces(dealing.own_or_stand_in(spans, rank))
+            batch = shared.pieces(dealing.own_or_stand_in(spans, rank))[0].batch
             if shared.is_certain or all(parts.channel.gather(batch is not None, "loading a training batch")):
                 return Slice(batch, sum(map(len, spans[rank])), shared.samples)
         samples, whole = shared.samples, shared.whole() if isinstance(shared, Uncut) else shared.batch

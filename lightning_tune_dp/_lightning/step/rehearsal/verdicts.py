@@ -11,6 +11,7 @@ from lightning_tune_dp._lightning.step.candidate import Candidate, Task
 from lightning_tune_dp._lightning.step.parts import Parts
 from lightning_tune_dp._lightning.step.rehearsal import of_a_step
 from lightning_tune_dp._lightning.step.rehearsal.across_ranks import Losses, leave_it_to_rank_0
+from lightning_tune_dp._lightning.step.rehearsal.cuts_of_a_batch import Cut
 from lightning_tune_dp._lightning.step.rehearsal.judging import Passed, complaint_about
 from lightning_tune_dp._lightning.step.rehearsal.leaving_no_trace import (
     FEW,
@@ -46,7 +47,7 @@ class Rehearsal:
         """Every rank calls this. The part of the rehearsal that must come before any piece is collated."""
 
         def collate() -> None:
-            self._collated = self._pieces(tries(self._batch.samples, None)[0][0])
+            self._collated = self._pieces(self._spans(tries(self._batch.samples, None)[0][0]))
 
         return self._agree(self._verdict(collate))
 
@@ -54,7 +55,15 @@ class Rehearsal:
         """Every rank calls this. If it `is_thorough`, many samples follow the few."""
         many = many_rows(self._batch.samples, at_a_time, 2 if self._parts.sharded else 4)
         if self._agree(self._verdict(self._few_samples, task, piece_size)) and is_thorough and many:
-            self._agree(self._verdict(self._look_again, task, many))
+            self._agree(self._verdict(self._look_again, task, self._spans(many)))
+
+    def try_cuts(self, task: Task, cuts: list[Cut]) -> None:
+        """Every rank calls this, once `run` has passed."""
+        for cut in cuts:
+            if cut.is_new(self._plan):
+                if not self._agree(self._verdict(self._look_again, task, cut.spans)):
+                    return
+                cut.accept(self._plan)
 
     def _verdict(self, rehearse: Callable[..., Passed | None], *args: Any) -> Passed | Objection | None:
         try:
@@ -68,23 +77,25 @@ class Rehearsal:
             if path[0] in ("output", "appended", "batch") and any(kind == ROWS for kind, _ in fits):
                 raise Objection("`collate_fn` sorts the samples, and their order shows")
         if passed.has_untried_hooks and not self._parts.needs_every_rank:  # FSDP has such hooks of its own
-            self._look_again(task, rows_for_hooks(self._batch.samples, piece_size), with_gradients=True)
+            self._look_again(task, self._spans(rows_for_hooks(self._batch.samples, piece_size)), with_gradients=True)
         return passed
 
-    def _look_again(self, task: Task, rows: int, *, with_gradients: bool = False) -> Passed | None:
+    def _look_again(self, task: Task, spans: list[range], *, with_gradients: bool = False) -> Passed | None:
         try:
-            return shortage.if_it_fits(self._parts, self._once_awake, task, rows, with_gradients)
+            return shortage.if_it_fits(self._parts, self._once_awake, task, spans, with_gradients)
         except FailsTogether:  # as with a buffer that is made for one piece
             return None
 
-    def _pieces(self, rows: int) -> list[Piece]:
-        spans = spans_to_try(rows, min(self._start, self._batch.samples - rows))
+    def _spans(self, rows: int) -> list[range]:
+        return spans_to_try(rows, min(self._start, self._batch.samples - rows))
+
+    def _pieces(self, spans: list[range]) -> list[Piece]:
         made, self._collated = self._collated or self._batch.to_try(spans), None
         if made is None:
             raise Inconclusive("`collate_fn` fails on a part of the batch")
         if isinstance(made, str):
             raise Objection(made)
-        if rows <= FEW:
+        if len(spans[0]) <= FEW:
             self._losses.note_samples(made[0])
         return made
 
@@ -92,22 +103,22 @@ class Rehearsal:
         parts = self._parts
         *earlier, last = tries(self._batch.samples, piece_size)[: 1 if parts.needs_every_rank else None]
         for rows, with_gradients in earlier:
-            if passed := shortage.if_it_fits(parts, self._once_awake, task, rows, with_gradients):
+            if passed := shortage.if_it_fits(parts, self._once_awake, task, self._spans(rows), with_gradients):
                 return passed
         if parts.needs_every_rank:
             parts.no_way_out = shortage.no_rehearsal(last[0], keeps_activations=last[1] and self._candidate.is_training)
         else:
             parts.no_way_out = shortage.not_even(parts, "two samples do")
-        return self._once_awake(task, *last)
+        return self._once_awake(task, self._spans(last[0]), last[1])
 
-    def _once_awake(self, task: Task, rows: int, with_gradients: bool) -> Passed:
+    def _once_awake(self, task: Task, spans: list[range], with_gradients: bool) -> Passed:
         """A long list comes into sight only when a step touches it, and that step is not seen to append to it."""
         candidate = self._candidate
         setting = of_a_step.Setting(self._parts, candidate, task, with_gradients, self._together, self._losses.own)
         while True:
             awake = len(candidate.reach.woken)
             try:
-                return of_a_step.rehearse(setting, self._pieces(rows))
+                return of_a_step.rehearse(setting, self._pieces(spans))
             except Inconclusive:
                 if not any(self._in_step(len(candidate.reach.woken) > awake)):
                     raise

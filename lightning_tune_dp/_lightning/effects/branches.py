@@ -9,7 +9,7 @@ import inspect
 import os
 import sys
 from collections.abc import Callable, Iterator, Set
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import lru_cache
 from types import CodeType, FrameType
 from typing import Any
@@ -24,7 +24,7 @@ _Tracer = Callable[[FrameType, str, Any], Any]
 
 
 class Branches:
-    """Of the steps of one stage, or of one layer's calls, on one rank. Their names are the same on all ranks."""
+    """Of one stage's steps, a layer's calls or a `collate_fn`. Their names are the same in every process."""
 
     def __init__(self) -> None:
         self._untaken: dict[CodeType, dict[int, str]] = {}
@@ -35,14 +35,29 @@ class Branches:
     @contextmanager
     def followed(self, before_one: Callable[[], None], *, is_rehearsed: bool) -> Iterator[set[str]]:
         """It gives those that are new, once it has ended. The first run's are not, since it follows a rehearsal."""
+        if not (is_rehearsed or any(self._untaken.values())):
+            yield set()
+            return
+        with self._traced(before_one if (has_run := self._has_run) else None) as found:
+            yield found
+        if not has_run:
+            self.accept(found)
+            found.clear()
+
+    def entered(self) -> AbstractContextManager[set[str]]:
+        """It gives all that have not been accepted."""
+        return self._traced(None) if not self._has_run or any(self._untaken.values()) else nullcontext(set())
+
+    @contextmanager
+    def _traced(self, before_one: Callable[[], None] | None) -> Iterator[set[str]]:
         found: set[str] = set()
 
         def enter(name: str) -> None:
-            if self._has_run and not found:
+            if before_one is not None and not found:
                 before_one()
             found.add(name)
 
-        if sys.gettrace() is not None or not (is_rehearsed or any(self._untaken.values())):  # a debugger's stays
+        if sys.gettrace() is not None:  # a debugger's stays
             yield found
             return
         inspect.currentframe().f_trace_opcodes = True  # type: ignore[union-attr]  # or Python 3.12 reports none
@@ -52,10 +67,7 @@ class Branches:
         finally:
             if sys.gettrace() is tracer:
                 sys.settrace(None)
-        if not self._has_run:
-            self._has_run = True
-            self.accept(found)
-            found.clear()
+        self._has_run = True
 
     def accept(self, names: Set[str]) -> None:
         """Once a rehearsal has been held for them."""
