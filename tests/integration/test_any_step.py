@@ -159,6 +159,11 @@ def test_low_precision(name, way, precision):
     assert_exact(training(Model, precision=precision), way, 2, in_pieces(4), tolerance=2e-2)
 
 
+def test_a_loss_of_16_bits_is_named_as_the_cause():
+    program = training(Regression, precision="bf16-true")
+    assert_exact(program, CALLS, 1, in_pieces(4), because="16 bits is too coarse", tolerance=2e-2)
+
+
 @pytest.mark.skipif(ACCELERATOR == "gpu", reason="the compiler cannot trace simulated cards")
 @pytest.mark.parametrize(("mixin", "way"), [(Normalized, STEP), (NormalizedDice, CALLS)])
 def test_a_compiled_network(mixin, way):

@@ -18,6 +18,9 @@ from lightning_tune_dp._lightning.step.rehearsal.trace import Trace
 from lightning_tune_dp._lightning.step.rehearsal.trees import Path
 
 NO_MEAN = "the loss is not a mean over samples"
+_TOO_COARSE = (
+    "a loss of 16 bits is too coarse to show that it is a mean over samples (compute it from `.float()` values)"
+)
 
 
 class Passed(NamedTuple):
@@ -110,7 +113,8 @@ def _rules_for(outcomes: list[Outcome], tolerance: float) -> tuple[dict[Path, li
                 found[path] = found[LOSS]
     for path in sorted(found, key=lambda path: path != LOSS):
         if not found[path] and path[0] not in ("shapes", "weight"):
-            raise Objection(complaint_about(path))
+            is_coarse = path == LOSS and whole["loss"].element_size() < 4
+            raise Objection(_TOO_COARSE if is_coarse else complaint_about(path))
     return found, divisors
 
 
