@@ -469,3 +469,58 @@ class OnlyRankZeroLooks(TwoTowers):
 
     def loss(self, batch):
         return super().loss([batch[0] + torch.rand(()).item()])
+
+
+@takes(CALLS)
+class BatchedJacobian(Classifier):
+    def loss(self, batch):
+        slopes = torch.autograd.functional.jacobian(
+            lambda x: self(x).sum(0), batch[0], create_graph=True, vectorize=True
+        )
+        return super().loss(batch) + slopes.norm()
+
+
+class Convolution(nn.Linear):
+    def forward(self, x, neighbours):
+        return torch.sparse.mm(neighbours, super().forward(x))
+
+
+@takes(CALLS)
+class SparseNeighbours(Classifier):
+    def __init__(self):
+        super().__init__()
+        self.convolution = Convolution(4, 4).double()
+
+    def forward(self, x):
+        return self.net(self.convolution(x, (x @ x.T).relu().to_sparse()))
+
+
+class Clamp(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient.clamp(-1, 1)
+
+
+@takes(CALLS, "gradients")
+class ClampedLate(Classifier):
+    """The samples that are rehearsed stay far below the clamp."""
+
+    def loss(self, batch):
+        weights = 0.1 + 100 * (batch[2] // 4 == 10)
+        return (weights * each_loss(Clamp.apply(self(batch[0])), self.labels(batch))).mean()
+
+
+@takes(CALLS, "it changes")
+class StepsItsSchedulers(Classifier):
+    def training_step(self, batch, batch_idx):
+        self.lr_schedulers().step()
+        return self.loss(batch)
+
+    def configure_optimizers(self):
+        optimizer, kinds = super().configure_optimizers(), torch.optim.lr_scheduler
+        inner = [kinds.LinearLR(optimizer, total_iters=5), kinds.CosineAnnealingLR(optimizer, 9)]
+        return [optimizer], [kinds.SequentialLR(optimizer, inner, [6])]

@@ -6,6 +6,7 @@ import pytest
 import torch
 from lightning.pytorch.utilities import CombinedLoader
 from torch import nn
+from torch.autograd import forward_ad
 from torch.utils.data import DataLoader, default_collate
 
 from lightning_tune_dp import TuneDDPStrategy, TuneFSDPStrategy
@@ -86,6 +87,52 @@ def test_sync_batchnorm_works_on_cpu_ranks_as_it_does_on_one_cpu(mixin, way):
     assert_exact(training(mixin, sync_batchnorm=True), way)
 
 
+class ShiftedSync(nn.SyncBatchNorm):
+    def forward(self, x, shift):
+        return super().forward(x).relu() + shift
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_subclass_of_sync_batchnorm_runs_its_own_forward(ranks):
+    class Model(Classifier):
+        def __init__(self):
+            super().__init__()
+            self.norm = ShiftedSync(4).double()
+
+        def forward(self, x):
+            return self.net(self.norm(x, 0.5))
+
+    assert_one_answer(training(Model), ranks)
+
+
+def test_a_buffer_that_a_subclass_of_batchnorm_has_added_is_no_running_statistic():
+    class Observing(nn.BatchNorm1d):
+        def __init__(self):
+            super().__init__(8)
+            self.register_buffer("peak", torch.zeros(()))
+
+        def forward(self, x):
+            self.peak.lerp_(x.detach().max(), 0.1)
+            return super().forward(x)
+
+    class Model(Classifier):
+        def __init__(self):
+            super().__init__()
+            self.net = dense(4, 3, Observing())
+
+    assert_exact(training(Model), CALLS, because="peak")
+
+
+def test_a_gradient_penalty_through_batchnorm():
+    class Model(Normalized):
+        def loss(self, batch):
+            logits = self(x := batch[0].clone().requires_grad_())
+            (slope,) = torch.autograd.grad(logits.square().sum(), x, create_graph=True)
+            return self.criterion(logits, self.labels(batch), batch) + slope.square().mean()
+
+    assert_exact(training(Model, lambda: loader(20, 16)), CALLS, 3, because="through BatchNorm")  # a rank is idle
+
+
 def test_batchnorm_over_rows_of_which_a_rank_has_none():
     class Model(Classifier):
         def __init__(self):
@@ -125,6 +172,15 @@ def test_a_contrastive_batch_that_does_not_fit():
     assert_exact(training(Model), CALLS, 2, in_pieces("auto"), warns=["in pieces of 4"])
 
 
+def test_forward_mode_differentiation_runs_undivided():
+    class Model(Classifier):
+        def loss(self, batch):
+            with forward_ad.dual_level():
+                return forward_ad.unpack_dual(self(forward_ad.make_dual(batch[0], batch[0].cos()))).tangent.std()
+
+    assert_exact(training(Model), NOTHING, because="within a transform")
+
+
 def test_a_model_with_no_layer_to_divide_says_so():
     class Bare(Classifier):
         def loss(self, batch):
@@ -160,7 +216,7 @@ def test_low_precision(name, way, precision):
 
 
 def test_a_loss_of_16_bits_is_named_as_the_cause():
-    program = training(Regression, precision="bf16-true")
+    program = training(Classifier, precision="bf16-true")
     assert_exact(program, CALLS, 1, in_pieces(4), because="16 bits is too coarse", tolerance=2e-2)
 
 

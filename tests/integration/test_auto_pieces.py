@@ -14,6 +14,7 @@ from tests.integration.test_pieces import KEPT, Busy, held_out, shuffled
 from tests.models import QUIET, Regression, build, loader, trainer_for
 from tests.one_device import assert_one_answer, evaluating, fitting, in_pieces, needs_sharding, run
 from tests.searches import assert_no_errors, search
+from tests.steps import StepsItsSchedulers
 
 pytestmark = [pytest.mark.broad, pytest.mark.usefixtures("cluster")]
 
@@ -79,6 +80,73 @@ def test_nothing_is_lost_or_counted_twice(where, ranks, rank, from_step):
     mixin = cramped(Busy, where, 3, rank=rank, from_step=from_step)
     program = fitting(mixin, shuffled, held_out, keep=KEPT, accumulate_grad_batches=2, num_sanity_val_steps=0)
     assert_one_answer(program, ranks, strategy=in_pieces("auto"), warns=["ran out of memory"], tolerance=1e-7)
+
+
+class Narrow(torch.nn.Tanh):
+    """It runs out of memory twice, in the backward pass of one step."""
+
+    is_narrow = False
+
+    def forward(self, x):
+        if self.is_narrow and len(x) > 4 and x.requires_grad:
+            x.register_hook(run_out)
+        return super().forward(x)
+
+
+def narrowed(base, from_step):
+    class Narrowed(base):
+        def __init__(self):
+            super().__init__()
+            self.net[1] = Narrow()
+
+        def on_train_batch_start(self, batch, batch_idx):
+            self.net[1].is_narrow = torch.distributed.is_initialized() and self.global_step >= from_step
+
+    return Narrowed
+
+
+class Teaching(Root):
+    def __init__(self):
+        super().__init__()
+        self.teacher = torch.nn.Linear(4, 8).double().requires_grad_(False)
+
+    def follow(self):
+        self.teacher.weight.data.lerp_(self.net[0].weight.data, 0.1)
+
+
+class TeachingInTheStep(Teaching):
+    def loss(self, batch):
+        self.follow()
+        return super().loss(batch)
+
+
+class TeachingInAHook(Teaching):
+    def on_before_zero_grad(self, optimizer):
+        self.follow()
+
+
+class Decaying(Root):
+    def loss(self, batch):
+        self.net[0].weight.data.mul_(0.9)
+        return super().loss(batch)
+
+
+@pytest.mark.parametrize(
+    ("base", "from_step"), [(StepsItsSchedulers, 2), (TeachingInTheStep, 0), (TeachingInAHook, 2), (Decaying, 2)]
+)
+def test_what_a_failed_try_has_done_to_weights_and_learning_rates_is_done_once(base, from_step):
+    program = fitting(narrowed(base, from_step), lambda: loader(64, 16), max_epochs=2)
+    assert_one_answer(program, 1, strategy=in_pieces("auto"), warns=["ran out of memory"])
+
+
+def test_a_first_write_to_a_trained_weight_in_a_failed_try_is_refused():
+    class Model(Root):
+        def loss(self, batch):
+            self.net[0].weight.data.mul_(0.9 if self.global_step == 2 else 1)
+            return super().loss(batch)
+
+    with pytest.raises(torch.OutOfMemoryError, match=r"`model\.net\.0\.weight` cannot be taken back"):
+        run(fitting(narrowed(Model, 2), lambda: loader(64, 16)), 1, in_pieces("auto"))
 
 
 def test_the_size_that_was_found_pins_noise_and_batchnorm():

@@ -15,7 +15,6 @@ from lightning_tune_dp._lightning.effects import copies, kinds, record, stand_in
 from lightning_tune_dp._lightning.effects.kinds import Kind
 from lightning_tune_dp._lightning.effects.walk import Node
 from lightning_tune_dp._lightning.effects.watch import Watch
-from lightning_tune_dp._ranks.internals import torch_internals
 from lightning_tune_dp._ranks.internals.autograd_internals import version_of
 from lightning_tune_dp._upstream import is_seam
 
@@ -85,9 +84,7 @@ class Glance:
         self._holders = [node for node in nodes if _has_slots(node)]
         self._classes = [_Class(node) for node in nodes if node.kind is Kind.CLASS]
         arrays = [node for node in nodes if node.kind is Kind.ARRAY and copies.has_state(node)]
-        arrays = [
-            node for node in arrays if not any(torch_internals.is_batch_norm(each.obj) for each in node.lineage())
-        ]
+        arrays = [node for node in arrays if not node.is_a_running_statistic]
         self._tensors = [node for node in arrays if type(node.obj) in (torch.Tensor, torch.nn.Parameter)]
         small = (node for node in arrays if walk.elements_in(node.obj) <= _SMALL and not hasattr(node.obj, "to_local"))
         self._small = [node for node in small if not getattr(node.obj, "requires_grad", False)]

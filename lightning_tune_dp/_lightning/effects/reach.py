@@ -1,7 +1,7 @@
 """What a run of steps can reach, and the records by which a single step of it is taken back."""
 
 from collections import Counter
-from collections.abc import Set
+from collections.abc import Callable, Iterable, Set
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,10 +12,11 @@ from torchmetrics import Metric, MetricCollection
 from lightning_tune_dp._lightning.effects import copies, walk
 from lightning_tune_dp._lightning.effects.copies import Saved
 from lightning_tune_dp._lightning.effects.kinds import Kind
-from lightning_tune_dp._lightning.effects.record import Record
+from lightning_tune_dp._lightning.effects.record import STATE, Change, Record
 from lightning_tune_dp._lightning.effects.walk import Address, Node
 from lightning_tune_dp._lightning.effects.watch import Watch, held_by, is_kept_by_lightning
 from lightning_tune_dp._lightning.internals.namespaces import Trainer
+from lightning_tune_dp._ranks.internals.autograd_internals import norms_of
 
 _LOADERS = {
     "train": "train_dataloader",
@@ -38,6 +39,8 @@ class Habits:
     shared_batches: int = 0
     """How many of the first ones every rank runs, as when they set something up that the others use."""
     takes_stand_ins: bool = True
+    rewritten: set[str] = field(default_factory=set)
+    """The names of the arrays that a rehearsal or a failed try has changed, which are copied before each step."""
 
     def grows(self, node: Node) -> bool:
         return bool(self.grown) and node.name in self.grown
@@ -59,7 +62,8 @@ class Reach(Watch):
         self.collections: dict[str, MetricCollection] = {}
         self.layers: dict[str, nn.Module] = {}
         self.parameters: dict[str, nn.Parameter] = {}
-        self._is_sharded = getattr(trainer.strategy, "shards", False) and trainer.world_size > 1
+        self._has_fsdp = getattr(trainer.strategy, "shards", False)
+        self._is_sharded = self._has_fsdp and trainer.world_size > 1
         self._seen: dict[int, Node] = {}
         self._marks: dict[str, tuple[Any, Saved]] = {}
         self._changing: set[str] = set()
@@ -97,6 +101,24 @@ class Reach(Watch):
         """FSDP swaps and frees those as it goes."""
         return self._is_sharded and isinstance(node.obj, nn.Parameter)
 
+    def expect(self, changes: Iterable[Change]) -> None:
+        """Later steps will make them too."""
+        self.habits.rewritten |= {each.node.name for each in changes if each.key is STATE}
+
+    def way_back(self, record: Record) -> Callable[[], list[str]]:
+        """Its `undo`, which also names the trained weights that have changed. Of those it has only the norms."""
+        nodes = () if self._has_fsdp else record.nodes.values()  # it frees weights, even on one rank
+        unsaved = [node for node in nodes if node not in record.saved and _has_a_norm(node.obj)]
+        weights = [node.obj for node in unsaved]
+        before = norms_of(weights)
+
+        def go_back() -> list[str]:
+            self.expect(record.changes())
+            norms = zip(unsaved, before, norms_of(weights), strict=True)
+            return record.undo() + [node.name for node, old, new in norms if not old.allclose(new, 0, 0, True)]
+
+        return go_back
+
     def record_step(self, trained: Set[int] | None, *, can_be_redone: bool = True) -> Record:
         """Without the parameters that are `trained`, which by default are those that can be.
 
@@ -104,6 +126,8 @@ class Reach(Watch):
         """
 
         def save(node: Node) -> Saved | None:
+            if self.habits.rewritten and node.name in self.habits.rewritten and not self.is_a_shard(node):
+                return copies.copy_of(node)
             if not isinstance(node.obj, nn.Parameter):
                 return copies.copy_of(node) if copies.is_small(node) else self._save_if_it_changes(node)
             is_trained = node.obj.requires_grad and (trained is None or id(node.obj) in trained)
@@ -138,3 +162,7 @@ class Reach(Watch):
             else:
                 return copies.copy_of(node, on_the_host=True)
         return copies.copy_of(node) if name in self._changing else self._marks[name][1]
+
+
+def _has_a_norm(obj: Any) -> bool:
+    return type(obj) is nn.Parameter and obj.is_floating_point() and not obj.is_sparse

@@ -40,7 +40,7 @@ class Change(NamedTuple):
 
     @property
     def is_of_batch_norm(self) -> bool:
-        return any(torch_internals.is_batch_norm(node.obj) for node in self.node.lineage())
+        return self.place.is_a_running_statistic
 
     @property
     def is_of_a_metric(self) -> bool:

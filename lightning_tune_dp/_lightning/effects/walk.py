@@ -23,6 +23,7 @@ ABSENT: Any = object()
 VARS, GLOBALS = "<vars>", "<globals>"
 """The keys that lead to a dict of attributes, and to one of a module's variables."""
 _NTH = "<nth>"
+_RUNNING_STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 _OF_A_LOADER = ("dataset", "collate_fn", "sampler", "batch_sampler")
 _OF_A_WRAPPER = ("__self__", "__func__", "fget", "func", "args", "keywords")
 _PLAIN = {type(None), bool, int, float, str, bytes}
@@ -71,6 +72,12 @@ class Node:
         if issubclass(type(owner := self.owner), Metric | MetricCollection) and not self.is_of_every_module:
             return torchmetrics_internals.is_state(owner, self.key)
         return False
+
+    @property
+    def is_a_running_statistic(self) -> bool:
+        """One of BatchNorm's own three buffers. A subclass may have others."""
+        is_named_so = type(self.key) is str and self.key in _RUNNING_STATISTICS
+        return is_named_so and self.parent is not None and torch_internals.is_batch_norm(self.parent.owner)
 
     def lineage(self) -> Iterator["Node"]:
         """Itself first, and its root last."""

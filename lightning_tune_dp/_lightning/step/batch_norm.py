@@ -1,7 +1,7 @@
 """Where BatchNorm gets its statistics from. Each layer runs its own `forward`, with another `F.batch_norm` in it."""
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -12,6 +12,7 @@ from torch.nn import functional
 from lightning_tune_dp._lightning.step.rehearsal import trace
 from lightning_tune_dp._lightning.step.team import Team
 from lightning_tune_dp._ranks.internals import autograd_internals, torch_internals
+from lightning_tune_dp._ranks.transport.hiding import group_hidden_from_torch
 from lightning_tune_dp._upstream import Seam
 
 Statistics = Callable[[torch.Tensor, torch.Tensor, int], tuple[torch.Tensor, torch.Tensor, Any]]
@@ -36,11 +37,10 @@ def taking(layers: Iterable[nn.Module], statistics: Statistics | None) -> Iterat
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 def _forward(layer: Any, statistics: Statistics | None, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    if isinstance(layer, nn.SyncBatchNorm):
-        forward = partial(autograd_internals.plain_batch_norm, layer)
-    if statistics is None:
-        return forward(*args, **kwargs)
-    with _Redirecting(statistics):
+    with (
+        group_hidden_from_torch() if isinstance(layer, nn.SyncBatchNorm) else nullcontext(),
+        nullcontext() if statistics is None else _Redirecting(statistics),
+    ):
         return forward(*args, **kwargs)
 
 
@@ -79,6 +79,7 @@ class _Summed(torch.autograd.Function):
         return team.add_up([own])[0].clone()
 
     @staticmethod
+    @autograd_internals.one_gradient_at_a_time
     def backward(ctx: Any, gradient: torch.Tensor) -> Any:
         return None, _Summed.apply(ctx.team, gradient)
 
@@ -103,9 +104,12 @@ class OfTheFirstRun:
     def __init__(self) -> None:
         self._found: list[tuple[torch.Tensor, torch.Tensor]] = []
         self._counts: list[list[int]] = []
+        self.has_had_a_gradient = False
+        """In this run. On real ranks it would pass through the statistics, and so from each sample to the others."""
 
     def start_run(self) -> None:
         self._counts.append([])
+        self.has_had_a_gradient = False
 
     def counts_add_up(self) -> bool:
         """Rows that every part has, such as prototypes, would count once for each."""
@@ -118,7 +122,9 @@ class OfTheFirstRun:
         ):  # a few rows may be nearly equal, which would magnify all rounding
             self._found.append((mean.detach(), (variance + variance.mean()).detach()))
         self._counts[-1].append(count)
-        return *self._found[call], None
+        if mean.requires_grad:
+            mean.register_hook(lambda _: setattr(self, "has_had_a_gradient", True))
+        return self._found[call][0] + 0 * mean, self._found[call][1], None
 
 
 def bookmark(layers: Iterable[Any]) -> Callable[[], None]:

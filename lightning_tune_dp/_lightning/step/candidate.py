@@ -8,9 +8,9 @@ import torch
 
 from lightning_tune_dp._lightning.data.batches import size_of
 from lightning_tune_dp._lightning.data.pieces import Piece
+from lightning_tune_dp._lightning.effects import optimizer_settings
 from lightning_tune_dp._lightning.effects.glance import Glance
 from lightning_tune_dp._lightning.effects.reach import Reach
-from lightning_tune_dp._lightning.effects.walk import Node
 from lightning_tune_dp._lightning.internals import results, transfer
 from lightning_tune_dp._lightning.step import loss_weight
 from lightning_tune_dp._lightning.step.held import Held
@@ -48,11 +48,7 @@ class Candidate:
         self._parts, self._held = parts, Held(reach)
         self._wants_the_batch = bool(parts.hooks.read_the_batch_afterwards(reach.stage))
         self._wants_outputs = reach.stage == "predict" or parts.hooks.read_the_outputs(reach.stage)
-        trainer = parts.trainer
-        groups = [group for each in trainer.optimizers for group in each.param_groups]
-        settings = [Node(group, None, "optimizer.param_groups") for group in groups]
-        settings += [Node(vars(each.scheduler), None, "scheduler") for each in trainer.lr_scheduler_configs]
-        self.glance = Glance(reach, settings if self.is_training else [])
+        self.glance = Glance(reach, optimizer_settings.tables(parts.trainer) if self.is_training else [])
 
     @property
     def runs_in_sequence(self) -> bool:

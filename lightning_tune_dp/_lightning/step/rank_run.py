@@ -9,7 +9,7 @@ from lightning_tune_dp._lightning.internals import checkpoints, pruning
 from lightning_tune_dp._lightning.internals import data as lightning_data
 from lightning_tune_dp._lightning.internals.evaluation import EvaluationLoop
 from lightning_tune_dp._lightning.internals.namespaces import Trainer
-from lightning_tune_dp._lightning.step import preparing, shortage
+from lightning_tune_dp._lightning.step import batch_norm, preparing, shortage
 from lightning_tune_dp._lightning.step.evaluating.evaluation import Evaluation
 from lightning_tune_dp._lightning.step.loading import Loading
 from lightning_tune_dp._lightning.step.new_metrics import NewMetrics
@@ -107,6 +107,8 @@ class RankRun:
         cudnn_dropout.follow(layers := layers_in(self._trainer.lightning_module))
         if self.call.device.type == "cuda" and (parts.divides or parts.sharded):
             self.changes.enter_context(torch_internals.flattened_only_once(layers, are_sharded=parts.sharded))
+        if self.call.device.type == "cpu" and self.call.world_size == 1:  # a SyncBatchNorm would ask for a card
+            self.changes.enter_context(batch_norm.taking(layers, None))
         if not parts.divides:
             return
         parts.look_over(_STAGES[self._function], quietly=True)

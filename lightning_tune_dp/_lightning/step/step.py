@@ -284,7 +284,7 @@ class Step:
             record.enter(walk.roots({"batch": batch}))
         self._try.enter_context(self._reach.of_batch(self._task.position))
         drawn = RandomState.capture(device)
-        self._ways_back += [record.undo, lambda: drawn.restore(device)]
+        self._ways_back += [self._reach.way_back(record), lambda: drawn.restore(device)]
         self._ways_back += [] if self._reach.stage == "predict" else [parts.logged.bookmark()]
 
     def _trained(self) -> set[int] | None:

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from lightning_tune_dp._lightning.data.pieces import Piece
+from lightning_tune_dp._lightning.effects import optimizer_settings
 from lightning_tune_dp._lightning.internals.evaluation import in_hook
 from lightning_tune_dp._lightning.internals.training import Closure, ClosureResult
 from lightning_tune_dp._lightning.step import batch_norm, telling
@@ -116,9 +117,10 @@ class TrainingStep(Step):
         return [theirs for theirs, *_ in everyone]
 
     def _clear_gradients(self) -> None:
-        """Once, if it is time to, however often the step is tried."""
+        """Once in each try, if it is time to, since what its hooks do is taken back with the rest."""
         if (zero_grad := self._zero_grad) is not None:
             self._zero_grad = None
+            self._ways_back.append(lambda: setattr(self, "_zero_grad", zero_grad))
             zero_grad()
 
     def _agree(self) -> None:
@@ -237,6 +239,10 @@ class TrainingStep(Step):
 
     def _trained(self) -> set[int]:
         return self._gradients.trained_so_far()
+
+    def _keep_a_way_back(self, batch: Any) -> None:
+        super()._keep_a_way_back(batch)
+        self._ways_back.append(optimizer_settings.bookmark(self._trainer))
 
     def _run_whole(self, batch: Any) -> Any:
         self._parts.logged.muted |= self._plan.ranks_differ and self._team.rank > 0

@@ -1,18 +1,22 @@
 """The private names of torch's autograd graph and dispatcher that rehearsals use."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import wraps
 from typing import Any
 
 import torch
 import torch.utils.checkpoint
 from torch import nn
+from torch.autograd import forward_ad
 from torch.utils._python_dispatch import TorchDispatchMode
 
 __all__ = ["TorchDispatchMode"]
 
 Slot = tuple[nn.Module, str]
+_OUTERMOST = 1
+"""The level of the axis that `is_grads_batched` hides."""
 
 
 def input_sizes(node: Any) -> list[int | None]:
@@ -67,11 +71,6 @@ def hooks_of_an_activation(tensor: torch.Tensor) -> dict[int, Any]:
     return {} if tensor.is_leaf else tensor._backward_hooks or {}
 
 
-def runs_a_modules_hook(node: Any) -> bool:
-    """One of `register_full_backward_hook`."""
-    return type(node).__name__ == "BackwardHookFunctionBackward"
-
-
 def children_of(module: nn.Module) -> dict[str, nn.Module]:
     """torch's own methods hash each layer, and a metric's hash reads all that it has collected, or fails on a dict."""
     return {name: child for name, child in module._modules.items() if child is not None}
@@ -119,14 +118,38 @@ def settings_of(layers: Sequence[nn.Module]) -> list[dict[str, Any]]:
     return [table for layer in layers for table in (vars(layer), layer._buffers)]
 
 
-def plain_batch_norm(layer: Any, batch: torch.Tensor) -> torch.Tensor:
-    """For a SyncBatchNorm, without its collectives."""
-    return nn.modules.batchnorm._BatchNorm.forward(layer, batch)
-
-
 def is_in_a_transform() -> bool:
-    """Such as `vmap`, whose tensors cannot be sent."""
-    return bool(torch._C._are_functorch_transforms_active())
+    """Such as `vmap` or forward-mode differentiation, whose tensors cannot be sent."""
+    return bool(torch._C._are_functorch_transforms_active()) or forward_ad._current_level >= 0
+
+
+def one_gradient_at_a_time(backward: Callable[..., Any]) -> Callable[..., Any]:
+    """For an `autograd.Function` under `is_grads_batched`, whose tensors cannot be sent either."""
+
+    @wraps(backward)
+    def unbatched(ctx: Any, *gradients: Any) -> Any:
+        batched = {
+            at: torch._remove_batch_dim(each, _OUTERMOST, 0, 0)
+            for at, each in enumerate(gradients)
+            if each is not None and torch._C._functorch.is_legacy_batchedtensor(each)
+        }
+        if not batched:
+            return backward(ctx, *gradients)
+        rows = (
+            dict(enumerate(gradients)) | dict(zip(batched, row, strict=True))
+            for row in zip(*batched.values(), strict=True)
+        )
+        columns = zip(*(backward(ctx, *row.values()) for row in rows), strict=True)
+        return tuple(
+            None if each[0] is None else torch._add_batch_dim(torch.stack(each), 0, _OUTERMOST) for each in columns
+        )
+
+    return unbatched
+
+
+def norms_of(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """By few kernels, which the host does not wait for."""
+    return list(torch._foreach_norm([each.detach() for each in tensors])) if tensors else []
 
 
 def ends_a_checkpoint(error: Exception) -> bool:

@@ -24,11 +24,21 @@ def show() -> None:
 
 
 @contextmanager
-def group_hidden() -> Iterator[None]:
+def group_hidden_from_torch() -> Iterator[None]:
     was_hidden = bool(_hidden)
     _hide()
     try:
-        with environment.changed(environment.without_outer_job()):  # or a library would start a group of its own
+        yield
+    finally:
+        if not was_hidden:
+            show()
+
+
+@contextmanager
+def group_hidden() -> Iterator[None]:
+    """The job's variables go too, or a library would start a group of its own."""
+    try:
+        with group_hidden_from_torch(), environment.changed(environment.without_outer_job()):
             yield
     except ValueError as error:
         if _NO_GROUP not in str(error):
@@ -38,9 +48,6 @@ def group_hidden() -> Iterator[None]:
             "it runs as on one device, with no process group, or a new torchmetrics object would count each sample "
             "once for each rank. Move one of the two to another hook."
         ) from error
-    finally:
-        if not was_hidden:
-            show()
 
 
 @contextmanager

@@ -104,7 +104,10 @@ class Calls:
         log(*args, **kwargs)
 
     def _call(self, name: str, layer: nn.Module, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if self._is_inside or self._are_apart or autograd_internals.is_in_a_transform():
+        if self._is_inside or self._are_apart:
+            return forward(*args, **kwargs)
+        if autograd_internals.is_in_a_transform():
+            self.cause = self.cause or f"`{name}` runs within a transform such as `vmap` or `jvp`"
             return forward(*args, **kwargs)
         leaves = trees.leaves((args, kwargs))
         tensors = {path: each for path, each in leaves.items() if isinstance(each, torch.Tensor)}
@@ -153,7 +156,8 @@ class Calls:
             )
         except Objection as raised:
             objection = raised.without_frames()
-        sums = [float(each.detach().double().abs().nansum()) for each in call.tensors.values() if not each.is_complex()]
+        real = [each for each in call.tensors.values() if cuts.is_dense(each) and not each.is_complex()]
+        sums = [float(each.detach().double().abs().nansum()) for each in real]
         if (
             everyone := self._meet((place, "a rehearsal"), (objection, cut and (cut.inputs, cut.outputs), sums))
         ) is None:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 
 from lightning_tune_dp._lightning.step.team import Form, Team
+from lightning_tune_dp._ranks.internals.autograd_internals import one_gradient_at_a_time
 
 
 class Rows(NamedTuple):
@@ -45,6 +46,7 @@ class In(torch.autograd.Function):
         return tuple(taken)
 
     @staticmethod
+    @one_gradient_at_a_time
     def backward(ctx: Any, *gradients: Any) -> Any:
         everyone = ctx.crossing.team.insist_on((ctx.crossing.place, "backward"), forms_of(gradients))
         filled = []
@@ -84,6 +86,7 @@ class Out(torch.autograd.Function):
         return tuple(results)
 
     @staticmethod
+    @one_gradient_at_a_time
     def backward(ctx: Any, *gradients: Any) -> Any:
         own = In.apply(ctx.crossing, ctx.rows, *gradients)
         return (

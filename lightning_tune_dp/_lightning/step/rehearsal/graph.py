@@ -100,6 +100,8 @@ def sketch(gradients: Iterable[torch.Tensor | None], device: torch.device) -> to
 
 def adds_up(whole: torch.Tensor, parts: list[torch.Tensor], tolerance: float) -> bool:
     """Of sketches."""
+    if any(each.shape != whole.shape for each in parts):  # FSDP has left other weights gathered
+        return False
     if not whole.numel():
         return True
     scale = max(float(each.abs().max()) for each in (whole, *parts))

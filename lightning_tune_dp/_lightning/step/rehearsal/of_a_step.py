@@ -4,6 +4,8 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any, NamedTuple
 
+import torch
+
 from lightning_tune_dp._lightning.data.pieces import Piece
 from lightning_tune_dp._lightning.effects import tripwires
 from lightning_tune_dp._lightning.effects.metric_objects import Share
@@ -27,6 +29,8 @@ from lightning_tune_dp._ranks.failures import errors, memory
 from lightning_tune_dp._ranks.process.randomness import RandomState
 from lightning_tune_dp._upstream import Seam
 
+_MAGNIFIED = 2**14
+"""The parts' gradients, if the backward pass runs the user's code. A clamp then shows before real ones reach it."""
 _ON_A_PART = (
     "This came in a rehearsal on a few samples of the batch. If the step needs its whole batch, use `TuneDDPStrategy`."
 )
@@ -63,7 +67,7 @@ def _run_all(setting: Setting, pieces: list[Piece]) -> list[Run]:
 
     def run(piece: Piece) -> Run:
         statistics.start_run()
-        made = _run_one(setting, piece, is_whole=piece is pieces[0], is_traced=pieces[0].samples <= FEW)
+        made = _run_one(setting, piece, statistics, is_whole=piece is pieces[0], is_traced=pieces[0].samples <= FEW)
         if RandomState.capture(device) != drawn:
             raise Objection("it draws random numbers")
         if piece is pieces[0] and made.outcome.loss is not None:
@@ -90,6 +94,7 @@ def _run_all(setting: Setting, pieces: list[Piece]) -> list[Run]:
                     share.install(metric)
                 changes = [] if piece is pieces[1] else [*record.results(), *glance.changes()]
                 if changed := [each for each in changes if not (each.is_of_batch_norm or each.is_of_a_metric)]:
+                    reach.expect(changed)
                     raise Inconclusive(f"it changes `{changed[0].place.name}`")
     if not statistics.counts_add_up():
         raise Objection("a BatchNorm's input rows do not match the batch's samples")
@@ -112,7 +117,9 @@ def _run_in_sequence(reach: Reach, run: Callable[[Piece], Run], pieces: list[Pie
     return runs
 
 
-def _run_one(setting: Setting, piece: Piece, *, is_whole: bool, is_traced: bool) -> Run:
+def _run_one(
+    setting: Setting, piece: Piece, statistics: batch_norm.OfTheFirstRun, *, is_whole: bool, is_traced: bool
+) -> Run:
     parts, noise = setting.parts, calm.Calm()
     trace = Trace(is_whole=is_whole, is_trained=setting.candidate.is_training)
     failure = FailsTogether if is_whole else Inconclusive
@@ -123,6 +130,8 @@ def _run_one(setting: Setting, piece: Piece, *, is_whole: bool, is_traced: bool)
             outcome = setting.candidate.run(setting.task, piece, passes_on=is_whole)
             if any(each.grad is not None for each in trained):
                 raise Objection("it makes a backward pass of its own")
+            if statistics.has_had_a_gradient:
+                raise Objection("it takes a gradient through BatchNorm")
         if noise.has_combined_ranks and not parts.sharded:
             raise calm.CombinesRanksError
         if outcome.loss is None:
@@ -132,9 +141,10 @@ def _run_one(setting: Setting, piece: Piece, *, is_whole: bool, is_traced: bool)
         for node in nodes:
             trace.note_node(node)
         if setting.with_gradients:
+            scale = _MAGNIFIED if trace.has_gradient_hooks and not (is_whole or parts.sharded) else 1
             with noise.kept(), calm.precise(parts.call.device), _failing_on_a_part(parts):
-                outcome.loss.backward()
-            sketch = graph.sketch((each.grad for each in trained), parts.call.device)
+                outcome.loss.backward(torch.full_like(outcome.loss, scale))
+            sketch = graph.sketch((each.grad for each in trained), parts.call.device) / scale
     return Run(outcome._replace(loss=outcome.loss.detach()), noise, trace, len(nodes), sketch)
 
 

@@ -104,6 +104,7 @@ class Trace:
         """Of a run on a part of the samples, only the names, the shapes and the numbers are needed."""
         self.operations: list[Operation] = []
         self.has_gradient_hooks = False
+        """Or an `autograd.Function`, by which a layer's hooks also run."""
         self.has_a_function_of_a_number = False
         """An `autograd.Function`, whose backward pass may give that number a gradient of its own."""
         self.has_changed_a_gradient = False
@@ -116,7 +117,7 @@ class Trace:
 
     def note_node(self, node: Any) -> None:
         """Of the autograd graph."""
-        self.has_gradient_hooks |= internals.runs_a_modules_hook(node)
+        self.has_gradient_hooks |= internals.is_custom(node)
         self.has_a_function_of_a_number |= internals.is_custom(node) and 1 in internals.input_sizes(node)
 
     def end_with(self, results: Iterable[torch.Tensor]) -> None:
