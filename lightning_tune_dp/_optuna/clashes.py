@@ -46,6 +46,8 @@ class Attempt:
     unexplained: set[str] = field(default_factory=set)
     """What it is only presumed to have written."""
     is_running: bool = True
+    is_void: bool = False
+    """It has been stopped, and what it has written counts for nothing."""
     clash: str = ""
     """The path for which it must run again."""
 
@@ -57,7 +59,9 @@ class Attempt:
 class Clashes:
     def __init__(self) -> None:
         self._running: list[Attempt] = []
-        self._users: defaultdict[str, set[int]] = defaultdict(set)
+        self._users: defaultdict[str, set[Attempt]] = defaultdict(set)
+        self._folders: set[str] = set()
+        """Those in which attempts have clashed."""
         self._last_alone: Attempt | None = None
         self._calm_needed = 0
         """How many more trials must go by without meeting the one before them."""
@@ -92,7 +96,7 @@ class Clashes:
         elif use is Use.READ_OF_UNKNOWN_ORIGIN and others and not self._trusts_native_code:
             self._suspects_native_code = True
             self._spoil(attempt, path)
-        self._users[path].add(attempt.number)
+        self._users[path].add(attempt)
         if use in (Use.READ, Use.READ_OF_UNKNOWN_ORIGIN):
             attempt.read.add(path)
         if use is Use.READ_OF_UNKNOWN_ORIGIN:
@@ -111,6 +115,7 @@ class Clashes:
         if not self.go_one_at_a_time:
             log.warning(_ONE_AT_A_TIME, attempt.number, path)
         attempt.clash, self._last_alone = attempt.clash or path, None
+        self._folders |= {os.path.join(os.path.dirname(path), "")} if os.path.isabs(path) else set()
         self._rounds += not self.go_one_at_a_time
         self._calm_needed = 2 ** (self._rounds - 1)
 
@@ -126,9 +131,15 @@ class Clashes:
                 self._trusts_native_code = self._suspects_native_code
                 log.info("The last trials have shared no file, so the next run side by side again.")
 
-    def clear_away(self, number: int, created: Iterable[str]) -> None:
-        """What a stopped attempt has made and no other trial has used, since the next may insist on a new name."""
-        for path in sorted(created, reverse=True):
-            if self._users[path] <= {number}:
+    def clear_away(self, created: Iterable[str], by_others: Iterable[str] = ()) -> None:
+        """What a stopped attempt has made and only such have used, since the next may insist on a new name.
+
+        Other stopped attempts' files go too in a folder where they have clashed, or half of a cache would pass for all.
+        """
+        folders = tuple(each for each in self._folders if not os.path.join(os.getcwd(), "").startswith(each))
+        made = {*created, *(path for path in by_others if os.path.join(path, "").startswith(folders))}
+        made |= {path for path in self._users if os.path.dirname(path) in made} if made else set()
+        for path in sorted(made, reverse=True):
+            if all(each.is_void for each in self._users[path]):
                 with suppress(OSError):  # a folder that holds more
                     (os.rmdir if os.path.isdir(path) else os.remove)(path)

@@ -12,7 +12,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from lightning_tune_dp._optuna.clashes import Use
+from lightning_tune_dp._optuna.clashes import Clash, Use
 from lightning_tune_dp._ranks.process import importing
 from lightning_tune_dp._ranks.process.ownership import is_installed
 from lightning_tune_dp._ranks.process.paths import located
@@ -118,7 +118,8 @@ class FileUses:
             elif event == "os.rename":
                 self._rename(located(path, arguments[2]), located(arguments[1], arguments[3]))
             elif event == "torch.save":
-                self._change(os.path.realpath(os.fsdecode(path)), Use.WRITE)
+                with suppress(Clash):  # it has emptied the file already. The next use stops the trial
+                    self._change(os.path.realpath(os.fsdecode(path)), Use.WRITE)
             elif event != "os.mkdir":
                 self._private.add(located(path))
             elif not os.path.lexists(path := located(path, arguments[2])):

@@ -208,7 +208,10 @@ class StudyRun:
         if not self._running:
             self._trials.tidy_up()
         opened = again.pop(0) if again else self._trials.ask()
-        self._clashes.clear_away(number := opened.trial.number, opened.leftovers or ())
+        if opened.leftovers is not None:
+            others = [path for each in self._to_run_again for path in each.leftovers or ()]
+            self._clashes.clear_away(opened.leftovers, others)
+        number = opened.trial.number
         opened.fields = message.fields | dict.fromkeys(("ranks/started_at", "ranks/working_from"), time.time())
         self._running[slot] = _Running(opened, self._clashes.begin(number))
         slot.answer(TrialName(number))
@@ -216,14 +219,13 @@ class StudyRun:
     def _answer(self, question: bytes, running: _Running | None) -> ValueOrError:
         def carry_out() -> Any:
             function, *arguments = self._vocabulary.loads(question)
-            if function == STOP:
-                self._is_stopped = True
-            elif function == FILE and running is not None:
+            if function == FILE and running is not None:
                 self._clashes.note(running.attempt, *arguments)
-            return None if function in (STOP, FILE) else function(*arguments)
+            if function == FILE or (running is not None and running.attempt.clash):
+                return None
+            self._is_stopped |= function == STOP
+            return None if function == STOP else function(*arguments)
 
-        if running is not None and running.attempt.clash:
-            return self._vocabulary.failure(Clash())
         with ExitStack() as stack:
             if running and running.opened.leftovers is not None:
                 stack.enter_context(warnings.catch_warnings())
@@ -263,6 +265,7 @@ class StudyRun:
             result()  # the error that kept it from getting ready
         opened, attempt = self._running.pop(slot)
         self._clashes.end(attempt, is_complete=error is None)
+        attempt.is_void = bool(attempt.clash) or isinstance(error, NeedsRoomError)
         if isinstance(error, NeedsRoomError) and not attempt.clash:
             log.info(error)
             opened.leftovers = created

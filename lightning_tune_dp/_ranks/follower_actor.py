@@ -1,8 +1,5 @@
 """The Ray actor behind each rank other than 0. It imports torch only once its mask is set."""
 
-import ctypes
-import os
-import signal
 import sys
 import threading
 import time
@@ -13,14 +10,13 @@ from typing import TYPE_CHECKING
 import psutil
 
 from lightning_tune_dp._log import log
-from lightning_tune_dp._ranks.process import environment, importing
+from lightning_tune_dp._ranks.process import environment, forks, importing
 from lightning_tune_dp._ranks.process.layout import Rank
 from lightning_tune_dp._ranks.process.process_state import ProcessState
 
 if TYPE_CHECKING:
     from lightning_tune_dp._ranks.follower import Invitation
 
-_PR_SET_PDEATHSIG = 1
 _SECONDS_UNTIL_A_CALL_SAYS = 1800.0
 
 
@@ -29,7 +25,8 @@ class FollowerActor:
         self._rank = rank
         environment.write(masks if own_mask is None else {**masks, environment.MASK: own_mask})
         if sys.platform == "linux":
-            _end_forks_with_this_process()
+            forks.end_them_with_this_process()
+        forks.let_sigterm_end_them()
         self._timeout = _SECONDS_UNTIL_A_CALL_SAYS
         if trials_pid is not None:
             threading.Thread(target=self._watch, args=(trials_pid,), name="watching rank 0", daemon=True).start()
@@ -92,15 +89,3 @@ class FollowerActor:
         follow(invitation)
         importing.collect_garbage()  # a Trainer is full of cycles, so only this frees the model and the data
         torch.cuda.empty_cache()
-
-
-def _end_forks_with_this_process() -> None:
-    """Loader workers inherit gloo's sockets. Until they too are gone, nobody notices that their rank was killed."""
-    prctl = ctypes.CDLL(None).prctl
-    main_thread = threading.get_ident()
-
-    def in_child() -> None:
-        if threading.get_ident() == main_thread:  # the signal comes when the forking thread ends
-            prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-
-    os.register_at_fork(after_in_child=in_child)

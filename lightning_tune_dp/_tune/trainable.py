@@ -12,7 +12,7 @@ from typing import Any
 
 from lightning_tune_dp._log import log
 from lightning_tune_dp._ranks import pool
-from lightning_tune_dp._ranks.process import environment, importing
+from lightning_tune_dp._ranks.process import environment, forks, importing
 from lightning_tune_dp._tune import leases, trial
 from lightning_tune_dp._tune.early_imports import ImportNoter
 from lightning_tune_dp._tune.ledger import Need
@@ -62,6 +62,7 @@ class Trainable:
         if this.reservation.holds_gpus and self.request.leases_cards:
             leases.acquire(Need(this.reservation.devices, self.request.gpu_fraction, self.request.gpu_memory_gb))
             this.started_at = time.time()
+        forks.let_sigterm_end_them()
         variables = environment.without_outer_job()
         if self.request.is_automatic:
             this.tenant = tenant.of_this_process()

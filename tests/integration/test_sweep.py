@@ -178,6 +178,116 @@ def test_no_trial_finds_a_killed_ones_checkpoint_and_the_users_own_stays():
     assert kept == {"given.ckpt", "sweep/trial_0/final.ckpt", "sweep/trial_1/final.ckpt"}
 
 
+CACHED = """
+import glob, time
+
+def meet(place):
+    os.makedirs(f"{place}/{args.kind}", exist_ok=True)
+    while len(os.listdir(place)) < 2:
+        time.sleep(0.05)
+
+class Caching(Model):
+    def setup(self, stage):
+        self.shards = len([torch.load(each) for each in sorted(glob.glob("cache/*"))])
+
+    def validation_step(self, batch):
+        self.log("val_loss", float(self.shards))
+"""
+
+
+@pytest.mark.slow
+def test_a_trial_waits_for_the_data_that_its_neighbour_is_preparing():
+    rest = """
+class Preparing(Caching):
+    def prepare_data(self):
+        if not os.path.isdir("cache"):
+            os.makedirs("cache", exist_ok=True)
+            time.sleep(2)
+            for shard in range(4):
+                torch.save(torch.ones(1), f"cache/{shard}")
+
+meet("met")
+fit(Preparing())
+"""
+    assert sweep(write(CACHED + rest), "--kind", "choice(a, b)", at_once=2) == 0
+    assert [each.value for each in trials()] == [4, 4]
+
+
+@pytest.mark.slow
+def test_trials_that_clash_in_a_cache_leave_no_half_of_it():
+    rest = """
+if not glob.glob("cache/*"):
+    os.makedirs("cache", exist_ok=True)
+    meet("begun")
+    for shard in range(4):
+        torch.save(torch.ones(1), f"cache/{shard}")
+        meet(f"written {shard}" if shard == 0 else "begun")
+        torch.load("cache/0")
+fit(Caching())
+"""
+    assert sweep(write(CACHED + rest), "--kind", "choice(a, b)", at_once=2) == 0
+    assert [each.value for each in trials()] == [4, 4]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("path", "devices"), [("last", 1), ("saved/last.ckpt", 2)])
+def test_every_trial_goes_on_from_an_earlier_run_and_knows_its_best_checkpoint(path, devices):
+    rest = """
+        keep = pl.callbacks.ModelCheckpoint("saved", monitor="val_loss", mode="max", save_last=True)
+        trainer = pl.Trainer(max_epochs={}, callbacks=[keep], logger=False, devices=1, accelerator="cpu")
+        trainer.fit(Model(), loader(), loader(), ckpt_path={!r})
+        print("val_loss", trainer.validate(Model(), loader(), "best")[0]["val_loss"])
+        """
+    expected = by_hand("--lr", 0.02, rest=rest.format(2, None))  # the highest loss is that of the first epoch
+    before = {each: each.read_bytes() for each in Path("saved").iterdir()}
+    assert sweep(write(rest.format(4, path)), "--kind", "choice(a, b)", devices=devices) == 0
+    assert [each.value for each in trials()] == pytest.approx([expected] * 2, rel=1e-5)
+    assert {each: each.read_bytes() for each in Path("saved").iterdir()} == before
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("rest", "cause"),
+    [
+        (
+            "from absl import flags\nflags.DEFINE_float('factor', 1, '')\nflags.FLAGS(['train'])\n"
+            "flags.FLAGS.factor *= args.lr\nargs.lr = flags.FLAGS.factor\nfit()",
+            "absl.flags.FLAGS",
+        ),
+        (
+            "import joblib\nos.environ['LR'] = str(args.lr)\n"
+            "(args.lr,) = map(float, joblib.Parallel(2)([joblib.delayed(os.getenv)('LR')]))\nfit()",
+            "leaves a process running",
+        ),
+    ],
+    ids=["absl", "joblib"],
+)
+def test_flags_and_helper_processes_reach_no_other_trial(rest, cause, caplog):
+    assert sweep(write(rest), "--lr", "choice(0.1, 0.2)") == 0
+    assert_scores_as_by_hand(2)
+    assert cause in caplog.text
+
+
+@pytest.mark.slow
+def test_a_script_finds_pools_an_event_loop_and_pyplot_as_in_a_process_of_its_own():
+    write(
+        """
+        import asyncio, multiprocessing, signal
+        from matplotlib import pyplot
+
+        for _ in range(10):
+            with multiprocessing.Pool(2) as pool:
+                handler = pool.apply(signal.getsignal, [signal.SIGTERM])
+        asyncio.get_event_loop().run_until_complete(asyncio.sleep(0))
+        pyplot.plot([0, 1])
+        note(handler=handler, lines=len(pyplot.gca().lines))
+        pl.Trainer().validate(Model(), DataLoader(loader().dataset, 24, num_workers=1, persistent_workers=True))
+        """
+    )
+    assert sweep("train.py", "--lr", "choice(0.1, 0.2)") == 0
+    assert notes() == [{"handler": signal.SIG_DFL, "lines": 1, "pid": notes()[0]["pid"], "kind": ""}] * 2
+
+
 @pytest.mark.slow
 def test_a_loaders_worker_reads_no_neighbours_file():
     write(

@@ -4,6 +4,7 @@ import json
 import re
 from pathlib import Path
 
+import numpy as np
 import pytest
 import ray
 import torch
@@ -72,7 +73,7 @@ def main(config):
         time.sleep(0.05)
     if config.lr < 0:
         raise ArithmeticError("a negative rate")
-    print("drawn", torch.rand(1).item())
+    print("drawn", torch.rand(1).item(), "and by NumPy", sys.modules["numpy"].random.rand())
     trainer = fit(hydra.utils.get_class("__main__.Named")(), devices=1)
     logging.getLogger(__name__).info("ranks %d in %d", trainer.world_size, os.getpid())
     return trainer.callback_metrics["val_loss"].item()
@@ -109,11 +110,12 @@ def test_jobs_train_side_by_side_with_hydras_folders_logs_and_callbacks():
 
 
 def test_a_failure_is_raised_after_the_other_jobs_which_see_what_the_script_has_patched():
-    write("torch.nn.functional.mse_loss = torch.nn.functional.l1_loss\n")
+    write("torch.nn.functional.mse_loss = torch.nn.functional.l1_loss\nimport numpy as np\nnp.random.seed(3)\n")
     options = ["hydra.launcher.devices=2", "hydra.launcher.cpus_per_device=4", "+lr=-1,0.1", "+at_once=1"]
     printed = run_python(*MULTIRUN, *options, check=False)
     other = "Model.loss = lambda self, b: torch.nn.functional.l1_loss(self.net(b[0]), b[1])\nfit(logger=False)"
     assert scripts.scores_in(printed) == pytest.approx([scripts.by_hand(rest=other)], rel=1e-5)
+    assert f"by NumPy {np.random.RandomState(3).rand()}" in printed
     assert "Error executing job with overrides: ['+lr=-1'" in printed
     assert 'raise ArithmeticError("a negative rate")' in printed
 

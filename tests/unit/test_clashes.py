@@ -64,12 +64,16 @@ def test_native_code_is_trusted_once_its_names_have_differed_and_each_round_alon
     assert not clashes.go_one_at_a_time
 
 
-def test_only_what_no_other_trial_has_used_is_cleared_away(tmp_path):
+def test_what_only_stopped_trials_have_used_is_cleared_away(tmp_path):
     clashes = Clashes()
-    own, shared = tmp_path / "folder" / "own", tmp_path / "shared"
-    own.parent.mkdir()
-    for number, path in ((0, own), (0, shared), (1, shared)):
-        path.touch()
-        clashes.note(clashes.begin(number), Use.WRITE, str(path))
-    clashes.clear_away(0, map(str, (own.parent, own, shared)))
-    assert list(tmp_path.iterdir()) == [shared]
+    first, second, sound = map(clashes.begin, range(3))
+    (cache := tmp_path / "cache").mkdir()
+    of_both, of_the_second, shared, apart = cache / "0", cache / "1", tmp_path / "shared", tmp_path / "apart"
+    for attempt, paths in {first: [of_both, shared], second: [of_both, of_the_second, apart], sound: [shared]}.items():
+        for path in paths:
+            path.touch()
+            clashes.note(attempt, Use.WRITE, str(path))
+    clashes.note(first, Use.READ, str(of_both))
+    first.is_void = second.is_void = True
+    clashes.clear_away(map(str, (of_both, shared)), map(str, (cache, of_the_second, apart)))
+    assert sorted(tmp_path.iterdir()) == [apart, shared]

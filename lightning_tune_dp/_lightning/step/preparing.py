@@ -1,22 +1,54 @@
 """Lightning calls `prepare_data` on one rank of each node. The attributes that it sets are sent to the others."""
 
+import fcntl
+import os
 import re
+import tempfile
 from collections.abc import Callable
-from contextlib import closing, suppress
+from contextlib import ExitStack, closing, suppress
+from functools import partial
+from typing import Any
 
 from lightning_tune_dp._lightning.effects import copies, user_code, walk
 from lightning_tune_dp._lightning.effects.record import Record
 from lightning_tune_dp._lightning.effects.watch import Watch
+from lightning_tune_dp._lightning.internals.namespaces import Trainer
 from lightning_tune_dp._lightning.notices import listed
 from lightning_tune_dp._lightning.step.parts import Parts
+from lightning_tune_dp._ranks.transport.digests import digest
+from lightning_tune_dp._upstream import Seam
+
+
+def _owners(trainer: Trainer) -> dict[str, Any]:
+    owners = {"model": trainer.lightning_module, "datamodule": getattr(trainer, "datamodule", None)}
+    return {name: owner for name, owner in owners.items() if user_code.own_hook(owner, "prepare_data")}
+
+
+def in_turn(trainer: Trainer, prepare: Callable[[], None]) -> None:
+    """The hook is written for one process of a machine. Another trial's would take half of its files for all.
+
+    The lock does not span Lightning's barriers, or the nodes of two trials could wait for each other.
+    """
+    with ExitStack() as stack:
+        for owner in _owners(trainer).values():
+            name = digest(type(owner).__name__).hex()
+            stack.enter_context(Seam(owner, "prepare_data").wrapped(partial(_holding_a_lock, name)))
+        prepare()
+
+
+def _holding_a_lock(name: str, hook: Callable[[], None]) -> None:
+    with open(os.path.join(tempfile.gettempdir(), f"lightning_tune_dp-{os.getuid()}-{name}.lock"), "a") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        try:
+            hook()
+        finally:
+            fcntl.flock(file, fcntl.LOCK_UN)  # a process that the hook has forked keeps the file open
 
 
 def prepare_data(parts: Parts, prepare: Callable[[], None]) -> str:
     """Every rank calls this. Returns a note on what could not be sent, for any error that follows."""
     trainer, channel = parts.trainer, parts.channel
-    owners = {"model": trainer.lightning_module, "datamodule": getattr(trainer, "datamodule", None)}
-    owners = {name: owner for name, owner in owners.items() if user_code.own_hook(owner, "prepare_data")}
-    if not owners:
+    if not (owners := _owners(trainer)):
         prepare()
         return ""
     with closing(Watch(owners, lambda node: walk.is_code(node) or node.obj is trainer, position=0)) as watch:

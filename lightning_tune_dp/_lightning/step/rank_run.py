@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 from lightning_tune_dp._lightning.effects import unguarded_hooks
@@ -60,13 +61,15 @@ class RankRun:
         with self.changes as stack:
             stack.enter_context(parts.logged.attached())
             stack.enter_context(self.loading.attached())
+            preparation = lightning_data.preparation_seam(self._trainer)
+            stack.enter_context(preparation.wrapped(partial(preparing.in_turn, self._trainer)))
             if parts.divides:
                 stack.callback(parts.metrics.release)
                 stack.enter_context(
                     parts.loop.sigterm_only_calling(lambda: setattr(parts.boundary, "got_sigterm", True))
                 )
                 stack.enter_context(checkpoints.choice_seam(self._trainer).wrapped(self._choose_checkpoint))
-                stack.enter_context(lightning_data.preparation_seam(self._trainer).wrapped(self._prepare_data))
+                stack.enter_context(preparation.wrapped(self._prepare_data))
                 for evaluation in self._evaluations.values():
                     stack.enter_context(evaluation.attached())
                 stack.enter_context(self.training.attached())

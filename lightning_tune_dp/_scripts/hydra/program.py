@@ -1,8 +1,9 @@
 """What a Hydra script has done before its `main`, and a job in another process needs as well."""
 
 import ast
+import random
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import reduce
 from pathlib import Path
@@ -10,11 +11,16 @@ from types import ModuleType
 from typing import Any
 
 import cloudpickle
+import numpy as np
 
 from lightning_tune_dp._ranks.process.ownership import is_users
 from lightning_tune_dp._ranks.transport import own_modules
 
 _TRAVEL_ANYWAY = ("sys", "os", "torch.backends")
+_GENERATORS: dict[str, tuple[Callable[[], Any], Callable[[Any], None]]] = {
+    "random": (random.getstate, random.setstate),
+    "numpy.random": (np.random.get_state, np.random.set_state),
+}
 
 
 class Program:
@@ -28,6 +34,7 @@ class Program:
         self._code = [each for each in variables.values() if own_modules.is_the_scripts(each) and _can_be_sent(each)]
         """What is sent can be found by its name, as in `_target_: __main__.Net`."""
         self._seeded = _random_state_if_seeded()
+        self._seeded_by_themselves = {name: _GENERATORS[name][0]() for name in self._seeded_at_the_top(variables)}
 
     def repeat(self) -> None:
         if self._seeded is not None:
@@ -36,19 +43,41 @@ class Program:
             seed, state = self._seeded
             torch.manual_seed(seed)  # for the cards
             state.restore(torch.device("cpu"))
+        for name, own_state in self._seeded_by_themselves.items():
+            _GENERATORS[name][1](own_state)
         for owner, name, value in self._changes:
             if vars(owner).get(name) is not value:
                 setattr(owner, name, value)
 
     def _changes_to_libraries(self, variables: dict[str, Any]) -> Iterator[tuple[Any, str, Any]]:
         """The present value of each attribute that the script may have set, as in `nn.Linear.forward = ...`."""
+        for node in ast.walk(self._source()):
+            if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store):
+                owner = _value_of(node.value, variables)
+                if _is_of_a_library(owner) and node.attr in vars(owner):
+                    yield owner, node.attr, vars(owner)[node.attr]
+
+    def _seeded_at_the_top(self, variables: dict[str, Any]) -> list[str]:
+        """Their states do not show it. Jobs that the script has not seeded must each draw other numbers."""
+        statements = (each for each in self._source().body if not isinstance(each, ast.FunctionDef | ast.ClassDef))
+        called = [
+            _value_of(node.func, variables)
+            for each in statements
+            for node in ast.walk(each)
+            if isinstance(node, ast.Call)
+        ]
+        return [name for name in _GENERATORS if any(each is sys.modules[name].seed for each in called)]
+
+    def _source(self) -> ast.Module:
         with suppress(OSError, SyntaxError, ValueError):
-            for node in ast.walk(ast.parse(Path(self.file).read_bytes())):
-                if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store):
-                    first, *rest = ast.unparse(node.value).split(".")
-                    owner = reduce(lambda each, name: getattr(each, name, None), rest, variables.get(first))
-                    if _is_of_a_library(owner) and node.attr in vars(owner):
-                        yield owner, node.attr, vars(owner)[node.attr]
+            return ast.parse(Path(self.file).read_bytes())
+        return ast.Module([], [])
+
+
+def _value_of(node: ast.expr, variables: dict[str, Any]) -> Any:
+    """Of a dotted name. Otherwise None."""
+    first, *rest = ast.unparse(node).split(".")
+    return reduce(lambda each, name: getattr(each, name, None), rest, variables.get(first))
 
 
 def _can_be_sent(code: Any) -> bool:

@@ -1,5 +1,6 @@
 """Runs a script as `python script.py` would, from its first line to its `atexit` functions."""
 
+import asyncio
 import atexit
 import importlib
 import os
@@ -11,7 +12,7 @@ import time
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from functools import partial
 from typing import Any
 
@@ -31,7 +32,8 @@ def run(script: Script, arguments: Sequence[str], code: OwnCode) -> None:
 
 def _run(script: Script, code: OwnCode) -> None:
     threading.current_thread().name = "MainThread"
-    with signals_ignored(), _exit_functions_run(code):
+    with signals_ignored(), closing(asyncio.new_event_loop()) as loop, _exit_functions_run(code):
+        asyncio.set_event_loop(loop)  # only the real main thread gets one by asking
         try:
             if script.module:
                 runpy.run_module(script.module, run_name="__main__", alter_sys=True)

@@ -5,6 +5,7 @@ again without that guess, and if it then succeeds, so do all later trials.
 """
 
 import logging
+import multiprocessing
 import shutil
 import sys
 import traceback
@@ -38,6 +39,8 @@ from lightning_tune_dp._upstream import set_for_a_while
 
 _NEW_PROCESSES = "Each trial gets a new process, which is slower to start"
 _IN_PLACE = "Logs stay where the script puts them, and checkpoints move to a trial's folder once it has ended"
+_FAILED_EARLY = "It has failed before it trained"
+"""A neighbour may have been half way through preparing the data, so a second try shows nothing about the logs."""
 _runs_in_this_process = 0
 
 
@@ -61,7 +64,10 @@ class Attempt:
         shutil.rmtree(self._folder, ignore_errors=True)  # of an attempt that was interrupted
         self._folder.mkdir(parents=True, exist_ok=True)
         with output.written_to(self._folder / OUTPUT):
+            children = set(multiprocessing.active_children())
             error = self._run()
+            if set(multiprocessing.active_children()) - children:  # as joblib's, which have imported its modules
+                self._learn(_NEW_PROCESSES, "the script leaves a process running")
         if self._this.tenant is not None:
             self._this.tenant.judge(error)
         if self._libraries.is_stale:
@@ -79,7 +85,8 @@ class Attempt:
             if isinstance(cause := _cause_of(error), FileExistsError | FileNotFoundError):
                 raise OSError(cause.errno, cause.strerror, cause.filename)  # a neighbour may have caused it
             return None
-        if remedy := next(filter(self._is_trying, (_IN_PLACE, _NEW_PROCESSES)), None):
+        remedy = next(filter(self._is_trying, (_IN_PLACE, _NEW_PROCESSES)), None)
+        if remedy and not (remedy == _IN_PLACE and self._is_trying(_FAILED_EARLY)):
             self._learn(remedy, "a trial has failed without that and succeeded with it")
         if self._scoring.score is None:
             self._this.progress[fields.ERROR] = self._scoring.why_there_is_none()
@@ -111,11 +118,8 @@ class Attempt:
 
     @contextmanager
     def _around_a_call(self, trainer: Trainer) -> Iterator[None]:
-        try:
-            with self._scoring.following(trainer):
-                yield
-        finally:
-            self._places.after_a_call(trainer)
+        with self._places.around_a_call(trainer), self._scoring.following(trainer):
+            yield
 
     @contextmanager
     def _hydra_in_the_folder(self) -> Iterator[None]:
@@ -147,6 +151,8 @@ class Attempt:
             return
         if is_warm or self._places.has_led_away:
             self._this.ends_its_process = True
+            if fields.EPOCH not in self._this.progress:
+                stand_ins.in_the_caller(remarks.learn, self._for_this_trial(_FAILED_EARLY))
             stand_ins.in_the_caller(remarks.learn, self._for_this_trial(_NEW_PROCESSES if is_warm else _IN_PLACE))
             raise RunAgain
         stand_ins.in_the_caller(remarks.learn, lesson)

@@ -74,6 +74,8 @@ class Libraries:
 
     def change(self) -> str:
         """The name of one thing that the script has changed, if it has."""
+        if (absl := sys.modules.get("absl.flags")) is not None and absl.FLAGS.is_parsed():
+            return "absl.flags.FLAGS"
         words, files = self._code.words(), self._code.files()
 
         def is_its_function(value: Any) -> bool:

@@ -45,6 +45,7 @@ def process_put_back() -> Iterator[None]:
         stack.enter_context(warnings.catch_warnings())
         stack.enter_context(_logging_put_back())
         stack.callback(_finish_the_run_of_wandb)
+        stack.callback(_close_the_figures_of_pyplot)
         yield
 
 
@@ -75,6 +76,12 @@ def _finish_the_run_of_wandb() -> None:
     """Or the next trial would log into it."""
     if getattr(wandb := sys.modules.get("wandb"), "run", None) is not None and wandb is not None:
         wandb.finish()
+
+
+def _close_the_figures_of_pyplot() -> None:
+    """Or the next trial would draw into them."""
+    if (pyplot := sys.modules.get("matplotlib.pyplot")) is not None:
+        pyplot.close("all")
 
 
 def loggers() -> list[logging.Logger]:
