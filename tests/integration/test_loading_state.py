@@ -131,6 +131,23 @@ def test_a_collate_fn_that_trims_to_an_even_size(count, size):
     assert_one_answer(fitting(Regression, data, max_epochs=1))
 
 
+@pytest.mark.parametrize("named", [int, str])
+def test_a_collate_fn_that_takes_the_task_from_the_first_sample(named):
+    """One late batch has samples of both tasks."""
+
+    class Model(Regression):
+        def loss(self, batch):
+            return super().loss([batch[0] * (1 + int(batch[2])), batch[1]])
+
+    def collate(samples):
+        x, y, numbers = default_collate(samples)
+        return x, y, named(int(numbers[0]) // 53)
+
+    assert_one_answer(
+        fitting(Model, lambda: loader(80, 10, collate_fn=collate), max_epochs=1), 1, strategy=in_pieces(5)
+    )
+
+
 def test_a_collate_fn_that_drops_a_rare_sample_keeps_the_step_divided():
     def data():
         return DataLoader(
@@ -256,6 +273,18 @@ class Vocabulary:
 )
 def test_validation_batches_that_depend_on_earlier_ones(data):
     assert_one_answer(fitting(Regression, lambda: loader(16, 8), data, max_epochs=2), warns=["loading a batch changes"])
+
+
+def test_a_validation_dataset_that_a_hook_changes_between_the_batches():
+    class Model(Regression):
+        def val_dataloader(self):
+            self.held_out = Scaled()
+            return DataLoader(self.held_out, 8)
+
+        def on_validation_batch_end(self, outputs, batch, batch_idx):
+            self.held_out.scale = 2.0 + batch_idx
+
+    assert_one_answer(fitting(Model, lambda: loader(16, 8), max_epochs=2), warns=["held_out.scale"])
 
 
 def test_a_cache_in_a_validation_dataset_keeps_it_divided():

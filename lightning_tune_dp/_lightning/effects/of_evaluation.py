@@ -142,9 +142,11 @@ class OfEvaluation(Collected):
                 is_portable = all(map(_has_portable_keys, log.writes)) and not self._holds_known(log.writes)
                 writes[log.node.address], last_reads[log.node.address] = log.writes, log.last_read
                 changes += [] if is_portable else [Change(log.node, STATE, None, log.node.obj)]
+        of_the_loaders = self.reach.within_its_loaders() if self._attributes else set()
         for each in self._attributes:
             address = Address(each.namespace.address.keys, Node(None, each.namespace, each.key).name)
-            writes[address], last_reads[address] = each.writes, each.last_read
+            is_loaded_with = id(each.namespace.obj) in of_the_loaders  # they read it between the batches
+            writes[address], last_reads[address] = each.writes, math.inf if is_loaded_with else each.last_read
         in_containers = [
             each for each in changes if each.node.kind in kinds.CONTAINERS and not each.node.holds_attributes
         ]

@@ -97,6 +97,16 @@ class Reach(Watch):
     def _holds_only_results(self, node: Node) -> bool:
         return walk.is_long(node) and (node.is_metric_state or self.habits.grows(node))
 
+    def within_its_loaders(self) -> set[int]:
+        """The ids of what the stage's loaders hold, apart from layers and from the entries of long containers."""
+
+        def passes_over(node: Node) -> bool:
+            is_of_the_fit = node.obj is self.roots["trainer"] or issubclass(type(node.obj), nn.Module)
+            return is_of_the_fit or walk.is_code(node) or walk.is_long(node)
+
+        start = walk.roots({"": self.roots[f"trainer.{_LOADERS[self.stage]}"]})
+        return {id(node.obj) for node in walk.walk(start, {}, passes_over)}
+
     def is_a_shard(self, node: Node) -> bool:
         """FSDP swaps and frees those as it goes."""
         return self._is_sharded and isinstance(node.obj, nn.Parameter)

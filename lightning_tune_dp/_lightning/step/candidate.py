@@ -59,7 +59,7 @@ class Candidate:
         if self._parts.loss_weight is not None and self.reach.stage != "predict":
             values["weight"] = loss_weight.of(self._parts.loss_weight, piece.batch)
         if task.shows_shapes:
-            values["shapes"] = {str(path): list(each.shape) for path, each in trees.tensors(piece.batch).items()}
+            values["shapes"] = _shapes_in(piece.batch)
         divisors: list[Any] = []
         with self._held.holding(divisors, passes_on=passes_on) as calls, self._without_stopping(), self._shards_kept():
             batch = transfer.run(self._parts.trainer, piece.batch, task.loader)
@@ -102,6 +102,13 @@ class Candidate:
             results.set_batch_size(self._parts.trainer, joined["size"])
         self.glance.append(joined["appended"])
         self._held.make(joined["calls"])
+
+
+def _shapes_in(batch: Any) -> dict[str, list[Any]]:
+    """With the fields that are one word or number, such as a task that `collate_fn` has taken from one sample."""
+    fields = (trees.children(batch) or {}).items()
+    plain = {str((key,)): [each] for key, each in fields if type(each) in (bool, int, str)}
+    return {str(path): list(each.shape) for path, each in trees.tensors(batch).items()} | plain
 
 
 def _detached(value: Any) -> Any:
