@@ -4,6 +4,7 @@ import operator
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from types import FunctionType
 from typing import Any
 
 _MISSING = object()
@@ -68,7 +69,7 @@ class Seam:
     def wrapped(self, wrapper: Callable[..., Any]) -> Iterator[None]:
         """A context in which calls go to `wrapper(original, *arguments)`. Such contexts may end in any order."""
         attributes = vars(self.owner)
-        own = _Wrapped(wrapper, getattr(self.owner, self.name), attributes.get(self.name, _MISSING))
+        own = _Wrapped(wrapper, self, attributes.get(self.name, _MISSING))
         attributes[self.name] = own
         try:
             yield
@@ -92,9 +93,10 @@ def without_seams(method: Any) -> Any:
 class _Wrapped:
     """A copy or a pickle of its owner gets the original method."""
 
-    def __init__(self, wrapper: Callable[..., Any], original: Callable[..., Any], before: object) -> None:
+    def __init__(self, wrapper: Callable[..., Any], seam: Seam, before: object) -> None:
+        original = getattr(seam.owner, seam.name)
         self.wrapper: Callable[..., Any] | None = wrapper
-        self.original, self.before = original, before
+        self.original, self.before, self._seam = original, before, seam
         self.__wrapped__ = getattr(original, "__wrapped__", original)
         """Lightning looks one level deep for a hook's signature, and must find what it would without us."""
 
@@ -104,4 +106,7 @@ class _Wrapped:
         return self.wrapper(self.original, *args, **kwargs)
 
     def __reduce__(self) -> tuple[Any, ...]:
+        owner, name = self._seam.owner, self._seam.name
+        if self.before is _MISSING and isinstance(getattr(type(owner), name, None), FunctionType):
+            return getattr, (owner, name)  # pickle would go by the function's own name, which a decorator may have lost
         return operator.getitem, ((self.original,), 0)

@@ -51,6 +51,9 @@ class Attempt:
     clash: str = ""
     """The path for which it must run again."""
 
+    def has_written(self, path: str) -> bool:
+        return path in self.kept and path not in self.unexplained
+
     def meets(self, other: "Attempt") -> bool:
         """Whether it would have, side by side. Both may write a file that neither reads, such as a log."""
         return bool(self.read & other.changed or other.read & self.changed or other.kept & (self.changed - self.kept))
@@ -138,7 +141,8 @@ class Clashes:
         """
         folders = tuple(each for each in self._folders if not os.path.join(os.getcwd(), "").startswith(each))
         made = {*created, *(path for path in by_others if os.path.join(path, "").startswith(folders))}
-        made |= {path for path in self._users if os.path.dirname(path) in made} if made else set()
+        inside = [path for path in self._users if os.path.dirname(path) in made]
+        made |= {path for path in inside if any(each.has_written(path) for each in self._users[path])}
         for path in sorted(made, reverse=True):
             if all(each.is_void for each in self._users[path]):
                 with suppress(OSError):  # a folder that holds more

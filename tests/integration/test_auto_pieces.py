@@ -131,8 +131,19 @@ class Decaying(Root):
         return super().loss(batch)
 
 
+class CoolingLate(Root):
+    def __init__(self):
+        super().__init__()
+        self.temperature = torch.nn.Parameter(torch.ones(()).double())
+
+    def loss(self, batch):
+        self.temperature.data.mul_(0.9 if self.global_step == 2 else 1)
+        return super().loss(batch) * self.temperature
+
+
 @pytest.mark.parametrize(
-    ("base", "from_step"), [(StepsItsSchedulers, 2), (TeachingInTheStep, 0), (TeachingInAHook, 2), (Decaying, 2)]
+    ("base", "from_step"),
+    [(StepsItsSchedulers, 2), (TeachingInTheStep, 0), (TeachingInAHook, 2), (Decaying, 2), (CoolingLate, 2)],
 )
 def test_what_a_failed_try_has_done_to_weights_and_learning_rates_is_done_once(base, from_step):
     program = fitting(narrowed(base, from_step), lambda: loader(64, 16), max_epochs=2)

@@ -2,6 +2,7 @@
 
 import io
 import itertools
+import pickle
 import sqlite3
 
 import lightning.pytorch as pl
@@ -211,6 +212,49 @@ def test_a_dataset_that_reads_an_open_file(way, tmp_path):
 
     program = fitting(Model, max_epochs=1, num_sanity_val_steps=0)
     assert_one_answer(program, warns=[] if way == "seeks" else ["loading a batch changes"])
+
+
+def test_a_dataset_that_reads_a_file_at_its_first_sample_and_closes_it(tmp_path):
+    (path := tmp_path / "scale").write_text("2")
+
+    class Closing(Scaled):
+        def __getitem__(self, index):
+            if "scale" not in vars(self):
+                with self.file:
+                    self.scale = float(self.file.read())
+            return super().__getitem__(index)
+
+    class Model(Regression):
+        def val_dataloader(self):
+            (dataset := Closing()).file = path.open()
+            return DataLoader(dataset, 8)
+
+    assert_one_answer(fitting(Model, lambda: loader(16, 8), max_epochs=1))
+
+
+def test_a_log_that_a_step_opens_is_opened_once(tmp_path):
+    class Model(Regression):
+        file, steps = None, 0
+
+        def training_step(self, batch, batch_idx):
+            if self.file is None:
+                self.file = (tmp_path / type(self.trainer.strategy).__name__).open("x")
+            self.steps += 1
+            return self.loss(batch)
+
+    assert_one_answer(fitting(Model, lambda: loader(32, 8), keep=["steps"], max_epochs=1), 1, strategy=in_pieces(4))
+
+
+class Preparing(Regression, pl.LightningModule):
+    def prepare_data(self, tries=2):
+        self.rates = [pickle.loads(pickle.dumps(self)).lr] + (self.prepare_data(tries - 1) if tries else [])
+        return self.rates
+
+
+def test_a_prepare_data_that_calls_itself_and_pickles_its_model_as_for_a_pool():
+    trainer = trainer_for(pl, 1, strategy=in_pieces(4)(), max_epochs=1)
+    trainer.fit(model := Preparing(), loader(8, 8))
+    assert model.rates == [0.05] * 3
 
 
 def test_a_step_that_opens_a_handle_along_with_other_attributes():

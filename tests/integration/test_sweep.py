@@ -230,19 +230,33 @@ fit(Caching())
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("path", "devices"), [("last", 1), ("saved/last.ckpt", 2)])
-def test_every_trial_goes_on_from_an_earlier_run_and_knows_its_best_checkpoint(path, devices):
-    rest = """
-        keep = pl.callbacks.ModelCheckpoint("saved", monitor="val_loss", mode="max", save_last=True)
-        trainer = pl.Trainer(max_epochs={}, callbacks=[keep], logger=False, devices=1, accelerator="cpu")
-        trainer.fit(Model(), loader(), loader(), ckpt_path={!r})
+@pytest.mark.parametrize(
+    ("folder", "logger", "path", "devices"),
+    [
+        ("saved", "False", "last", 1),
+        ("saved", "False", "saved/last.ckpt", 2),
+        (None, "False", "last", 1),
+        (None, "pl.loggers.CSVLogger('.', version=0)", "last", 1),
+        (None, "pl.loggers.CSVLogger('.')", "last", 1),
+    ],
+    ids=["last", "by name", "no logger", "a fixed version", "a new version"],
+)
+def test_every_trial_goes_on_from_an_earlier_run_as_the_script_would(folder, logger, path, devices):
+    def script(epochs, path):
+        return f"""
+        keep = pl.callbacks.ModelCheckpoint({folder!r}, monitor="val_loss", mode="max", save_last=True)
+        trainer = pl.Trainer(max_epochs={epochs}, callbacks=[keep], logger={logger}, devices=1, accelerator="cpu")
+        trainer.fit(Model(), loader(), loader(), ckpt_path={path!r})
         print("val_loss", trainer.validate(Model(), loader(), "best")[0]["val_loss"])
         """
-    expected = by_hand("--lr", 0.02, rest=rest.format(2, None))  # the highest loss is that of the first epoch
-    before = {each: each.read_bytes() for each in Path("saved").iterdir()}
-    assert sweep(write(rest.format(4, path)), "--kind", "choice(a, b)", devices=devices) == 0
+
+    earlier = by_hand("--lr", 0.02, rest=script(2, None))  # the highest loss is that of its first epoch
+    before = {each: each.read_bytes() for each in Path().rglob("*.ckpt")}
+    assert sweep(write(script(4, path)), "--kind", "choice(a, b)", devices=devices) == 0
+    assert {each: each.read_bytes() for each in before} == before
+    expected = by_hand(rest=script(4, path))
+    assert (expected == earlier) == (logger != "pl.loggers.CSVLogger('.')")
     assert [each.value for each in trials()] == pytest.approx([expected] * 2, rel=1e-5)
-    assert {each: each.read_bytes() for each in Path("saved").iterdir()} == before
 
 
 @pytest.mark.slow

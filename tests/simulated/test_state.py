@@ -7,6 +7,7 @@ import lightning.pytorch as pl
 import pytest
 import torch
 from ray import tune
+from torch.utils.data import default_collate
 
 from lightning_tune_dp import TuneDDPStrategy, TuneReportCallback, with_devices
 from tests.integration.test_any_step import NormalizedDice
@@ -73,6 +74,18 @@ def resume(make_trainer):
     return model.state_dict() | model.averages
 
 
+class Collating(Regression):
+    def collate(self, samples):
+        return default_collate(samples)
+
+
+def collate_in_a_worker(make_trainer):
+    """Through the method the worker reaches weights on a card, which it must not touch."""
+    model = build(pl, Collating)
+    make_trainer(max_epochs=1).fit(model, loader(16, 8, collate_fn=model.collate, num_workers=1))
+    return model.state_dict()
+
+
 def training(mixin, **arguments):
     def program(make_trainer):
         trainer = make_trainer(strategy=TuneDDPStrategy(**arguments), max_epochs=1)
@@ -82,7 +95,7 @@ def training(mixin, **arguments):
     return program
 
 
-PROGRAMS = {program.__name__: program for program in (undo, merge, resume)} | {
+PROGRAMS = {program.__name__: program for program in (undo, merge, resume, collate_in_a_worker)} | {
     "a mean over targets": training(STEPS["RarelyIgnored"][0], micro_batch_size=3),
     "divided calls": training(NormalizedDice),
 }

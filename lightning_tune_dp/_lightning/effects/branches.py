@@ -97,14 +97,18 @@ class Branches:
         if not untaken:
             return None
 
-        def on_instruction(frame: FrameType, *_: Any) -> _Tracer:
-            if frame.f_lasti in untaken:
+        lines = {_lines_in(code).get(offset) for offset in untaken if offset != _START}
+
+        def on_instruction(frame: FrameType, event: str, _: Any) -> _Tracer:
+            if event == "line":  # single instructions cost ten times as much
+                frame.f_trace_opcodes = frame.f_lineno in lines or None in lines
+            elif frame.f_lasti in untaken:
                 enter(untaken[frame.f_lasti])
             return on_instruction
 
         if _START in untaken:
             enter(untaken[_START])
-        frame.f_trace, frame.f_trace_lines, frame.f_trace_opcodes = on_instruction, False, True
+        frame.f_trace, frame.f_trace_opcodes = on_instruction, True
         return on_instruction
 
 
@@ -124,6 +128,11 @@ def _ways_in(code: CodeType) -> list[tuple[int, str]]:
     offsets = [steps[side].offset for side in sides if not _only_raises(steps[side:])]
     function = f"{os.path.basename(code.co_filename)}:{code.co_firstlineno}:{code.co_name}"
     return [(offset, f"{function}:{offset}") for offset in (_START, *offsets)]
+
+
+@lru_cache(maxsize=1024)
+def _lines_in(code: CodeType) -> dict[int, int | None]:
+    return {offset: line for start, end, line in code.co_lines() for offset in range(start, end, 2)}
 
 
 def _only_raises(steps: list[dis.Instruction]) -> bool:

@@ -50,10 +50,12 @@ class Kind(enum.Enum):
 CONTAINERS = {Kind.MAPPING, Kind.SEQUENCE, Kind.SET}
 
 _LIGHTNING = ("lightning.", "lightning_fabric.", "pytorch_lightning.")
+_OF_DATA = ("mmap.", "sqlite3.", "sqlalchemy.", "h5py.", "lmdb.", "zarr.", "fsspec.")
 _OUTSIDE = (
-    *("_io.", "io.", "_thread.", "threading.", "multiprocessing.", "concurrent.", "asyncio.", "subprocess.", "mmap."),
-    *("logging.", "os.", "socket.", "sqlite3.", "tempfile.", "_csv.", "csv.", "h5py.", "lmdb.", "zarr.", "fsspec."),
-    *("ray.", "optuna.", "optuna_integration.", "lightning_tune_dp.", "sqlalchemy.", "numba.", "IPython.", "_pytest."),
+    *_OF_DATA,
+    *("_io.", "io.", "_thread.", "threading.", "multiprocessing.", "concurrent.", "asyncio.", "subprocess."),
+    *("logging.", "os.", "socket.", "tempfile.", "_csv.", "csv."),
+    *("ray.", "optuna.", "optuna_integration.", "lightning_tune_dp.", "numba.", "IPython.", "_pytest."),
     *("tqdm.", "rich.", "wandb.", "mlflow.", "tensorboard.", "tensorboardX.", "matplotlib.", "loguru."),
     *("torch.distributed.", "torch._dynamo.", "torch.cuda.", "torch.profiler.", "torch.utils.tensorboard."),
 )
@@ -126,8 +128,18 @@ def is_a_handle(value: object) -> bool:
     return kind_of(type(value)) is Kind.OUTSIDE
 
 
+def is_a_handle_to_data(value: object) -> bool:
+    return is_a_handle(value) and (issubclass(type(value), np.memmap) or home_of(type(value)).startswith(_OF_DATA))
+
+
 def is_a_file_to_read(value: Any) -> bool:
-    return issubclass(type(value), io.IOBase) and is_a_handle(value) and not value.closed and value.readable()
+    return (
+        issubclass(type(value), io.IOBase)
+        and is_a_handle(value)
+        and not value.closed
+        and value.readable()
+        and not value.writable()
+    )
 
 
 def _is_written_in_python(cls: type) -> bool:

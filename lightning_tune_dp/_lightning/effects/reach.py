@@ -119,13 +119,14 @@ class Reach(Watch):
         """Its `undo`, which also names the trained weights that have changed. Of those it has only the norms."""
         nodes = () if self._has_fsdp else record.nodes.values()  # it frees weights, even on one rank
         unsaved = [node for node in nodes if node not in record.saved and _has_a_norm(node.obj)]
+        record.saved |= {node: copies.copy_of(node) for node in unsaved if node.obj.numel() == 1}  # as a temperature
         weights = [node.obj for node in unsaved]
         before = norms_of(weights)
 
         def go_back() -> list[str]:
             self.expect(record.changes())
-            norms = zip(unsaved, before, norms_of(weights), strict=True)
-            return record.undo() + [node.name for node, old, new in norms if not old.allclose(new, 0, 0, True)]
+            lost, norms = record.undo(), zip(unsaved, before, norms_of(weights), strict=True)
+            return lost + [node.name for node, old, new in norms if not old.allclose(new, 0, 0, equal_nan=True)]
 
         return go_back
 

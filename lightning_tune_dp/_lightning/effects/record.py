@@ -199,13 +199,15 @@ def _can_be_assigned(node: Node) -> bool:
 def put_all_back(changes: list[Change]) -> list[str]:
     """Returns the names of what cannot be.
 
-    A new handle stays, since opening it again may do harm. But code that finds it would not set again what it had set
-    along with it, so then it goes too.
+    A new handle stays, since opening it again may do harm, as to a log. But one to data goes with its holder's other
+    changes: code that finds it would not set again what it had set along with it.
     """
     holders = {each.node for each in changes if not each.is_of_a_handle}
     for each in changes:
         is_new = each.is_of_a_handle and not kinds.is_a_handle(each.old)
-        if is_new and (each.node in holders or kinds.is_a_file_to_read(each.new)):
+        if is_new and (
+            kinds.is_a_file_to_read(each.new) or (each.node in holders and kinds.is_a_handle_to_data(each.new))
+        ):
             assign(each.node, each.key, each.old)
     return [each.place.name for each in changes if not put_back(each)]
 

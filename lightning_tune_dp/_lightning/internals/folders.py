@@ -1,5 +1,6 @@
 """Where a Trainer writes, and what it has logged."""
 
+import os
 from collections.abc import Callable
 from types import FrameType
 from typing import Any
@@ -20,6 +21,15 @@ def move_logs(trainer: Trainer, to: Callable[[str], str]) -> None:
             assign(logger, "_root_dir", to(logger.save_dir))
             if isinstance(logger, loggers.CSVLogger):
                 assign(logger, "_save_dir", logger._root_dir)
+
+
+def same_for_every_run(trainer: Trainer) -> str | None:
+    """The folder of a ModelCheckpoint without `dirpath`. None if a logger gives each run a new one."""
+    if not trainer.loggers:
+        return os.path.join(trainer.default_root_dir, "checkpoints")
+    logger, loggers = trainer.loggers[0], namespace_of(trainer).loggers
+    is_fixed = isinstance(logger, loggers.TensorBoardLogger | loggers.CSVLogger) and logger._version is not None
+    return os.path.join(str(logger.log_dir), "checkpoints") if is_fixed else None
 
 
 def asks_for_the_log_dir(caller: FrameType) -> bool:

@@ -6,7 +6,7 @@ from typing import Any
 
 from lightning_tune_dp._lightning.internals.namespaces import Trainer
 from lightning_tune_dp._lightning.internals.sending import callbacks_of
-from lightning_tune_dp._upstream import Seam, assign, replaced
+from lightning_tune_dp._upstream import Seam, assign
 
 Fetcher = Any
 ClosureResult = Any
@@ -62,10 +62,10 @@ class TrainingLoop:
         signals = self._trainer._signal_connector
         with ExitStack() as stack:
             if hasattr(self._epoch, "_broadcast_sigterm_tensor"):  # since Lightning 2.5
-                stack.enter_context(replaced(self._epoch, "_broadcast_sigterm_tensor", lambda: None))
-            stack.enter_context(replaced(signals, "_sigterm_notifier_fn", lambda *_: action()))
+                stack.enter_context(Seam(self._epoch, "_broadcast_sigterm_tensor").wrapped(lambda _: None))
+            stack.enter_context(Seam(signals, "_sigterm_notifier_fn").wrapped(lambda *_: action()))
             if self._trainer.global_rank:
-                stack.enter_context(replaced(signals, "register_signal_handlers", lambda: None))
+                stack.enter_context(Seam(signals, "register_signal_handlers").wrapped(lambda _: None))
             yield
 
     def note_sigterm(self) -> None:

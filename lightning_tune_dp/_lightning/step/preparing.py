@@ -15,8 +15,12 @@ from lightning_tune_dp._lightning.effects.watch import Watch
 from lightning_tune_dp._lightning.internals.namespaces import Trainer
 from lightning_tune_dp._lightning.notices import listed
 from lightning_tune_dp._lightning.step.parts import Parts
+from lightning_tune_dp._log import log
 from lightning_tune_dp._ranks.transport.digests import digest
 from lightning_tune_dp._upstream import Seam
+
+_held: set[str] = set()
+"""The names of the locks that this process holds."""
 
 
 def _owners(trainer: Trainer) -> dict[str, Any]:
@@ -31,17 +35,25 @@ def in_turn(trainer: Trainer, prepare: Callable[[], None]) -> None:
     """
     with ExitStack() as stack:
         for owner in _owners(trainer).values():
-            name = digest(type(owner).__name__).hex()
+            name = digest((type(owner).__module__, type(owner).__name__)).hex()
             stack.enter_context(Seam(owner, "prepare_data").wrapped(partial(_holding_a_lock, name)))
         prepare()
 
 
-def _holding_a_lock(name: str, hook: Callable[[], None]) -> None:
+def _holding_a_lock(name: str, hook: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    if name in _held:  # the hook has called itself, as to try again
+        return hook(*args, **kwargs)
     with open(os.path.join(tempfile.gettempdir(), f"lightning_tune_dp-{os.getuid()}-{name}.lock"), "a") as file:
-        fcntl.flock(file, fcntl.LOCK_EX)
         try:
-            hook()
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            log.info("Waiting for another process of this machine to finish the same `prepare_data`.")
+            fcntl.flock(file, fcntl.LOCK_EX)
+        _held.add(name)
+        try:
+            return hook(*args, **kwargs)
         finally:
+            _held.remove(name)
             fcntl.flock(file, fcntl.LOCK_UN)  # a process that the hook has forked keeps the file open
 
 

@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
-from weakref import WeakSet
+from weakref import WeakKeyDictionary
 
 import lightning.pytorch
 import pytorch_lightning
@@ -24,7 +24,6 @@ from lightning_tune_dp._lightning.internals.sending import callbacks_of
 from lightning_tune_dp._ranks.process.ownership import library_of
 from lightning_tune_dp._ranks.process.paths import located
 from lightning_tune_dp._scripts.running import earlier_runs
-from lightning_tune_dp._scripts.running.detour import Detour
 from lightning_tune_dp._scripts.sweep import checkpoint_files
 from lightning_tune_dp._scripts.sweep.folder import OWN_FILES
 from lightning_tune_dp._upstream import set_for_a_while
@@ -45,9 +44,8 @@ class Places:
     def __init__(self, folder: Path, *, stays_in_place: bool) -> None:
         self.missed, self.best_checkpoint = "", ""
         self.has_led_away = False
-        self._folder, self._stays_in_place = folder.resolve(), stays_in_place
-        self._detour = Detour(self._folder, os.getcwd())
-        self._led_away: WeakSet[Trainer] = WeakSet()
+        self._folder, self._home, self._stays_in_place = folder.resolve(), os.getcwd(), stays_in_place
+        self._origins: WeakKeyDictionary[Any, str] = WeakKeyDictionary()
         self._elsewhere: set[str] = set()
         self._shadowed: dict[str, str] = {}
         """Lightning has written `best-v1.ckpt`, since `best.ckpt` was there."""
@@ -69,11 +67,13 @@ class Places:
         callers = (library_of(frame.f_code.co_filename) for frame, _ in traceback.walk_stack(None))
         if self._stays_in_place or "darts" in callers:  # it finds its checkpoints by the model's name
             return
-        self._led_away.add(trainer)
-        folders.move_logs(trainer, self._detour.own)
+        by_default = folders.same_for_every_run(trainer)
+        folders.move_logs(trainer, self._own)
         for callback in _checkpoint_callbacks(trainer):
+            if (origin := callback.dirpath or by_default) and "://" not in str(origin):
+                self._origins.setdefault(callback, os.path.realpath(origin))
             if callback.dirpath is not None:
-                callback.dirpath = self._detour.own(callback.dirpath)
+                callback.dirpath = self._own(callback.dirpath)
 
     def _noting(self, save: Callable[..., None]) -> Callable[..., None]:
         @functools.wraps(save)
@@ -84,21 +84,21 @@ class Places:
         return save_checkpoint
 
     def _note(self, given: Any) -> None:
-        if self._detour.own(given) == str(given) or (path := located(given)) in self._elsewhere:
+        if self._own(given) == str(given) or (path := located(given)) in self._elsewhere:
             return
         self._elsewhere.add(path)
         self._shadowed.pop(path, None)
-        checkpoint_files.note(self._folder, path, self._detour.own(path))
+        checkpoint_files.note(self._folder, path, self._own(path))
         if (older := re.sub(r"-v\d+(\.\w+)$", r"\1", path)) not in self._elsewhere:
             self._shadowed[older] = path
         if os.path.lexists(model := str(Path(path).parent.parent / _DARTS_MODEL)):
-            checkpoint_files.note(self._folder, model, self._detour.own(model), is_needed_there=True)
+            checkpoint_files.note(self._folder, model, self._own(model), is_needed_there=True)
 
     @contextmanager
     def around_a_call(self, trainer: Trainer) -> Iterator[None]:
-        led_away = _checkpoint_callbacks(trainer) if trainer in self._led_away else []
+        origins = {each: self._origins[each] for each in _checkpoint_callbacks(trainer) if each in self._origins}
         try:
-            with earlier_runs.within_reach(trainer, led_away, self._detour):
+            with earlier_runs.within_reach(trainer, origins):
                 yield
         finally:
             self._after_a_call(trainer)
@@ -109,13 +109,19 @@ class Places:
                 self._note(last)
             if trainer.state.fn == "fit" and (best := callback.best_model_path or last):
                 # One that the fit has resumed from is not this trial's to move.
-                self.best_checkpoint = self._detour.own(best) if located(best) in self._elsewhere else best
+                self.best_checkpoint = self._own(best) if located(best) in self._elsewhere else best
         self.has_led_away = not self._stays_in_place and any(name not in OWN_FILES for name in os.listdir(self._folder))
+
+    def _own(self, path: Any) -> str:
+        if "://" in str(path) or Path(full := located(path)).is_relative_to(self._folder):
+            return str(path)
+        start = self._home if Path(full).is_relative_to(self._home) else "/"
+        return os.path.normpath(self._folder / os.path.relpath(full, start))
 
     def hear(self, path: Any, mode: object = None, flags: int = 0, *, only_asks: bool = False) -> None:
         if not isinstance(path, str | os.PathLike) or str(path).startswith(_OF_THE_SYSTEM):
             return
-        if (own := self._detour.own(path)) == str(path):
+        if (own := self._own(path)) == str(path):
             return
         full, is_read = located(path), not flags & (os.O_WRONLY | os.O_TRUNC)
         if is_read and not only_asks and full in self._shadowed:

@@ -141,7 +141,8 @@ def _run_one(
         for node in nodes:
             trace.note_node(node)
         if setting.with_gradients:
-            scale = _MAGNIFIED if trace.has_gradient_hooks and not (is_whole or parts.sharded) else 1
+            may_overflow = parts.sharded or any(each.dtype == torch.float16 for each in trained)
+            scale = _MAGNIFIED if trace.has_gradient_hooks and not (is_whole or may_overflow) else 1
             with noise.kept(), calm.precise(parts.call.device), _failing_on_a_part(parts):
                 outcome.loss.backward(torch.full_like(outcome.loss, scale))
             sketch = graph.sketch((each.grad for each in trained), parts.call.device) / scale

@@ -4,7 +4,7 @@ import torch
 from torch import overrides
 from torch.utils._device import DeviceContext, _device_constructors
 
-from . import journal, memory, transfers
+from . import cards, journal, memory, transfers
 
 QUERIES = {"is_cuda": True, "is_cpu": False}
 # Real torch lets these mix devices: the other operands are sources, indices, lengths or templates for a shape.
@@ -117,4 +117,6 @@ class CardTracker(overrides.TorchFunctionMode):
             existing = [memory.backing(tensor) for tensor in operands]
             for storage in map(memory.backing, results):
                 if all(storage is not other for other in existing):
+                    if cards.inherited_by_fork():
+                        journal.fail(RuntimeError("CUDA error: initialization error (in a forked process)"))
                     memory.settle(storage, card)
