@@ -156,7 +156,7 @@ class Calls:
             )
         except Objection as raised:
             objection = raised.without_frames()
-        real = [each for each in call.tensors.values() if cuts.is_dense(each) and not each.is_complex()]
+        real = [each for each in call.tensors.values() if trees.is_dense(each) and not each.is_complex()]
         sums = [float(each.detach().double().abs().nansum()) for each in real]
         if (
             everyone := self._meet((place, "a rehearsal"), (objection, cut and (cut.inputs, cut.outputs), sums))

@@ -64,10 +64,6 @@ class LayerCall(NamedTuple):
         return counts.pop() if len(counts) == 1 else None
 
 
-def is_dense(tensor: torch.Tensor) -> bool:
-    return tensor.layout == torch.strided and not tensor.is_nested
-
-
 def numbers_in(result: Any) -> list[Any]:
     return [each for each in trees.leaves(result).values() if isinstance(each, Real | str)]
 
@@ -111,7 +107,7 @@ def rehearse(parts: Parts, reach: Reach, call: LayerCall, piece_size: int | None
 
 def _guesses(call: LayerCall) -> Iterator[Axes]:
     """The rows are on the first or the second axis of the first array, and perhaps in others of that length."""
-    arrays = {path: each for path, each in call.tensors.items() if is_dense(each) and each.ndim}
+    arrays = {path: each for path, each in call.tensors.items() if trees.is_dense(each) and each.ndim}
     first, tried = next(iter(arrays.values()), None), []
     for axis in range(min(first.ndim, 2)) if first is not None else ():
         assert first is not None

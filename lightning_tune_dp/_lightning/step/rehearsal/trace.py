@@ -13,7 +13,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from lightning_tune_dp._lightning.step.rehearsal import guards
+from lightning_tune_dp._lightning.step.rehearsal import guards, trees
 from lightning_tune_dp._ranks.internals import autograd_internals as internals
 from lightning_tune_dp._ranks.internals import torchmetrics_internals
 from lightning_tune_dp._ranks.process.ownership import is_installed, library_of
@@ -277,5 +277,4 @@ def _flat(values: Sequence[Any]) -> list[Any]:
 
 
 def _tensors_in(values: Sequence[Any]) -> list[torch.Tensor]:
-    tensors = (each for each in _flat(values) if isinstance(each, torch.Tensor))
-    return [each for each in tensors if each.layout == torch.strided and not each.is_nested]
+    return [each for each in _flat(values) if isinstance(each, torch.Tensor) and trees.is_dense(each)]

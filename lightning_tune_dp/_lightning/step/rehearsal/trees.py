@@ -47,6 +47,10 @@ def tensors(value: Any) -> dict[Path, torch.Tensor]:
     return {path: leaf for path, leaf in leaves(value).items() if isinstance(leaf, torch.Tensor)}
 
 
+def is_dense(tensor: torch.Tensor) -> bool:
+    return tensor.layout == torch.strided and not tensor.is_nested
+
+
 def with_leaves(value: Any, new: Mapping[Path, Any]) -> Any:
     """A copy of only those containers in which something is new."""
     return _rebuilt(value, new, {path[:length] for path in new for length in range(len(path))}, ())
