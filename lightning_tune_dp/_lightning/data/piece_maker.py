@@ -52,6 +52,7 @@ class PieceMaker(Dataset[Any]):
     def __getitems__(self, order: Order) -> list[Collated] | str:
         if order.is_for_a_rehearsal:
             return self._for_a_rehearsal(order)
+        self._branches.accept(order.tried)
         made = [self._load(order, span) for span in order.spans]
         return Parcel(made) if len(made) > _MOST_SENT_APART and get_worker_info() else made
 
@@ -85,7 +86,6 @@ class PieceMaker(Dataset[Any]):
         if self.is_certain:
             return Collated(probes.collated_or_none(self._loader.collate_fn, samples))
         listed = list(samples) if isinstance(samples, list) else []
-        self._branches.accept(order.tried)
         with self._branches.entered() as outline:
             batch = probes.collated_or_none(self._loader.collate_fn, samples)
         outline |= {f"samples of {type(each).__name__}" for each in listed}

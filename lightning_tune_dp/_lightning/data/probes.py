@@ -6,7 +6,6 @@ from contextlib import suppress
 from types import FrameType
 from typing import Any
 
-import torch
 from torch.utils.data import get_worker_info
 
 from lightning_tune_dp._lightning.data import sample_copies
@@ -14,6 +13,7 @@ from lightning_tune_dp._lightning.data.collating import generators_among
 from lightning_tune_dp._lightning.effects import record
 from lightning_tune_dp._lightning.effects.of_data import record_of_data
 from lightning_tune_dp._ranks.process import randomness
+from lightning_tune_dp._ranks.process.ownership import library_of
 from lightning_tune_dp._ranks.transport.digests import digest
 
 Collate = Callable[[Any], Any]
@@ -81,7 +81,7 @@ def needs_its_worker(collate: Collate, samples: list[Any]) -> bool:
     def note(frame: FrameType, *_: Any) -> None:
         nonlocal has_asked
         if frame.f_code is get_worker_info.__code__ and frame.f_back is not None:
-            has_asked |= not frame.f_back.f_code.co_filename.startswith(torch.__path__[0])
+            has_asked |= library_of(frame.f_back.f_code.co_filename) != "torch"
 
     profiler = sys.getprofile()
     with randomness.seeded("a test", generators=generators_among([collate])):

@@ -9,6 +9,7 @@ from torch import nn
 from lightning_tune_dp._lightning.effects.reach import Reach
 from lightning_tune_dp._lightning.internals.namespaces import Trainer
 from lightning_tune_dp._lightning.notices import Notices
+from lightning_tune_dp._lightning.step.rehearsal.trees import is_dense
 from lightning_tune_dp._ranks.internals import torch_internals
 from lightning_tune_dp._ranks.transport.channel import Channel
 from lightning_tune_dp._ranks.transport.digests import digest
@@ -76,5 +77,5 @@ class Drift:
 
 def is_ordinary(tensor: torch.Tensor) -> bool:
     """Not sharded, lazy, sparse or quantized."""
-    is_plain = type(tensor) in (torch.Tensor, nn.Parameter) and tensor.layout == torch.strided
-    return is_plain and not (tensor.is_meta or tensor.is_quantized or tensor.is_nested)
+    is_plain = type(tensor) in (torch.Tensor, nn.Parameter) and is_dense(tensor)
+    return is_plain and not (tensor.is_meta or tensor.is_quantized)

@@ -21,6 +21,7 @@ _GENERATORS: dict[str, tuple[Callable[[], Any], Callable[[Any], None]]] = {
     "random": (random.getstate, random.setstate),
     "numpy.random": (np.random.get_state, np.random.set_state),
 }
+"""`randomness` can save these too, but it imports torch, which a job may do without."""
 
 
 class Program:
@@ -30,11 +31,12 @@ class Program:
         named = own_modules.modules_of(variables.values()) - {own_modules.SCRIPT}
         self.imports = [*sorted(named), *own_modules.of_the_program(())]
         """Also those that it imports only for what that does, such as to register a model."""
-        self._changes = list(self._changes_to_libraries(variables))
+        source = _parsed(self.file)
+        self._changes = list(_changes_to_libraries(source, variables))
         self._code = [each for each in variables.values() if own_modules.is_the_scripts(each) and _can_be_sent(each)]
         """What is sent can be found by its name, as in `_target_: __main__.Net`."""
         self._seeded = _random_state_if_seeded()
-        self._seeded_by_themselves = {name: _GENERATORS[name][0]() for name in self._seeded_at_the_top(variables)}
+        self._seeded_by_themselves = {name: _GENERATORS[name][0]() for name in _seeded_at_the_top(source, variables)}
 
     def repeat(self) -> None:
         if self._seeded is not None:
@@ -49,29 +51,28 @@ class Program:
             if vars(owner).get(name) is not value:
                 setattr(owner, name, value)
 
-    def _changes_to_libraries(self, variables: dict[str, Any]) -> Iterator[tuple[Any, str, Any]]:
-        """The present value of each attribute that the script may have set, as in `nn.Linear.forward = ...`."""
-        for node in ast.walk(self._source()):
-            if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store):
-                owner = _value_of(node.value, variables)
-                if _is_of_a_library(owner) and node.attr in vars(owner):
-                    yield owner, node.attr, vars(owner)[node.attr]
 
-    def _seeded_at_the_top(self, variables: dict[str, Any]) -> list[str]:
-        """Their states do not show it. Jobs that the script has not seeded must each draw other numbers."""
-        statements = (each for each in self._source().body if not isinstance(each, ast.FunctionDef | ast.ClassDef))
-        called = [
-            _value_of(node.func, variables)
-            for each in statements
-            for node in ast.walk(each)
-            if isinstance(node, ast.Call)
-        ]
-        return [name for name in _GENERATORS if any(each is sys.modules[name].seed for each in called)]
+def _parsed(file: str) -> ast.Module:
+    with suppress(OSError, SyntaxError, ValueError):
+        return ast.parse(Path(file).read_bytes())
+    return ast.Module([], [])
 
-    def _source(self) -> ast.Module:
-        with suppress(OSError, SyntaxError, ValueError):
-            return ast.parse(Path(self.file).read_bytes())
-        return ast.Module([], [])
+
+def _changes_to_libraries(source: ast.Module, variables: dict[str, Any]) -> Iterator[tuple[Any, str, Any]]:
+    """The present value of each attribute that the script may have set, as in `nn.Linear.forward = ...`."""
+    for node in ast.walk(source):
+        if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store):
+            owner = _value_of(node.value, variables)
+            if _is_of_a_library(owner) and node.attr in vars(owner):
+                yield owner, node.attr, vars(owner)[node.attr]
+
+
+def _seeded_at_the_top(source: ast.Module, variables: dict[str, Any]) -> list[str]:
+    """Their states do not show it. Jobs that the script has not seeded must each draw other numbers."""
+    statements = (each for each in source.body if not isinstance(each, ast.FunctionDef | ast.ClassDef))
+    calls = (node for each in statements for node in ast.walk(each) if isinstance(node, ast.Call))
+    called = [_value_of(node.func, variables) for node in calls]
+    return [name for name in _GENERATORS if any(each is sys.modules[name].seed for each in called)]
 
 
 def _value_of(node: ast.expr, variables: dict[str, Any]) -> Any:

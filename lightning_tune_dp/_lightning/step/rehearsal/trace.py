@@ -117,8 +117,9 @@ class Trace:
 
     def note_node(self, node: Any) -> None:
         """Of the autograd graph."""
-        self.has_gradient_hooks |= internals.is_custom(node)
-        self.has_a_function_of_a_number |= internals.is_custom(node) and 1 in internals.input_sizes(node)
+        if internals.is_custom(node):
+            self.has_gradient_hooks = True
+            self.has_a_function_of_a_number |= 1 in internals.input_sizes(node)
 
     def end_with(self, results: Iterable[torch.Tensor]) -> None:
         self.ends = self._places_of(results)
