@@ -303,6 +303,45 @@ def test_a_training_dataset_that_reading_changes(kind):
     assert_one_answer(fitting(Model, lambda: DataLoader(kind(), 8), max_epochs=2))
 
 
+class Reshuffling(Scaled):
+    def __init__(self, at):
+        super().__init__()
+        self.at, self.order = at, list(range(40))
+
+    def __getitem__(self, index):
+        sample = super().__getitem__(self.order[index])
+        if index == self.at:
+            self.order[:] = [self.order[7 * place % 40] for place in range(1, 41)]
+        return sample
+
+
+class WithACursor(Scaled):
+    """It needs its worker, and draws a number that does not show."""
+
+    def __getitem__(self, index):
+        self.place = (self.place + 1 + int(torch.rand(()))) % 37
+        return super().__getitem__(self.place)
+
+
+def place_the_cursor(worker):
+    get_worker_info().dataset.place = 5 * worker
+
+
+@pytest.mark.parametrize(
+    ("data", "size"),
+    [
+        (lambda: DataLoader(Reshuffling(39), 8), None),
+        (lambda: DataLoader(Reshuffling(0), 8, sampler=range(39, -1, -1)), 3),
+        (lambda: DataLoader(Reshuffling(39), 8, num_workers=1, persistent_workers=True), None),
+        (lambda: DataLoader(WithACursor(), 8, num_workers=2, worker_init_fn=place_the_cursor), 3),
+    ],
+    ids=["at its last index", "at its first", "in a lasting worker", "a cursor in each worker"],
+)
+def test_a_dataset_that_rearranges_itself_as_it_is_read(data, size):
+    program = fitting(Regression, data, data, max_epochs=2, num_sanity_val_steps=0)
+    assert_one_answer(program, strategy=in_pieces(size), warns=["loading a batch changes"])
+
+
 class Vocabulary:
     def __init__(self):
         self.words = {}

@@ -5,6 +5,7 @@ from typing import Any
 
 from lightning_utilities.core.apply_func import apply_to_collection
 
+from lightning_tune_dp._lightning.data import in_order
 from lightning_tune_dp._lightning.data.batches import Slice, size_of
 from lightning_tune_dp._lightning.data.collating import Collated
 from lightning_tune_dp._lightning.data.pieces import Finished, Piece
@@ -22,8 +23,8 @@ class Batch:
         self.why_it_cannot_be_cut = ""
         if not (self._parts and all(isinstance(each, Uncut) and each.can_be_cut for each in self._parts)):
             self.why_it_cannot_be_cut = "the loader yields finished batches"
-        elif any(each.is_read_once for each in self._parts):
-            self.why_it_cannot_be_cut = "the dataset takes its samples from an iterator"
+        elif any(each.is_in_order for each in self._parts):
+            self.why_it_cannot_be_cut = in_order.REASON
         elif len(set(counts)) > 1:
             self.why_it_cannot_be_cut = "the loaders' batches differ in size"
 

@@ -7,14 +7,13 @@ import copy
 import math
 from collections import deque
 from collections.abc import Iterator
-from functools import cached_property
 from itertools import islice, repeat
 from typing import Any
 
 import torch
 from torch.utils.data import DataLoader
 
-from lightning_tune_dp._lightning.data import collating, in_order, loaders
+from lightning_tune_dp._lightning.data import collating, loaders
 from lightning_tune_dp._lightning.data.attributes import Attributes
 from lightning_tune_dp._lightning.data.noise import Noise
 from lightning_tune_dp._lightning.data.piece_loading import PieceLoading
@@ -59,10 +58,6 @@ class _IndexedLoader(loaders.IndexedLoader):
 
     def __len__(self) -> int:
         return len(self.original)
-
-    @cached_property
-    def must_be_read_in_order(self) -> bool:
-        return in_order.must_be_loaded_in_order(self.original, self.call.device)
 
     def prepare(self, limit: float, *, shared: float) -> None:
         self.limit, self.wants_shared = limit, shared

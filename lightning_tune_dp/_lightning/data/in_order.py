@@ -1,31 +1,46 @@
 """Whether a batch depends on those that were loaded before it, as with a cursor or a vocabulary that grows."""
 
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import torch
 from torch.utils.data import DataLoader
 
-from lightning_tune_dp._lightning.data import loaders
 from lightning_tune_dp._lightning.data.attributes import Attributes
 from lightning_tune_dp._lightning.data.collating import generators_in
+from lightning_tune_dp._lightning.data.loader_copies import for_one_use
 from lightning_tune_dp._lightning.effects.of_data import record_of_data
 from lightning_tune_dp._ranks.process import randomness
 from lightning_tune_dp._ranks.transport.digests import digest
 
+REASON = "loading a batch changes what the later ones are"
+
 
 def must_be_loaded_in_order(loader: DataLoader[Any], device: torch.device) -> bool:
-    """It leaves no trace. A dataset for workers is not tried, since it may open its files at the first sample."""
-    if loader.num_workers:
-        return False
+    """It leaves no trace. Both ends of the dataset are tried, since one that reshuffles itself does so there."""
     if Attributes(loader).has_an_iterator:
         return True
-    with suppress(Exception):  # its keys are no numbers, or a real fault comes again in the evaluation
-        size = min(loader.batch_size or 8, len(loader.dataset) // 2)  # type: ignore[arg-type]
-        first, second = (0, 1) if loader.batch_sampler is None else ([*range(size)], [*range(size, 2 * size)])
-        alone, has_changed = _last_of(loader, device, [second])
-        return has_changed and _last_of(loader, device, [first, second])[0] != alone
+    with suppress(Exception):  # its keys are no numbers, or a real fault comes again when it is read
+        last = (length := len(loader.dataset)) - 1  # type: ignore[arg-type]
+        size = max(min(loader.batch_size or 8, length // 3), 1)
+        ends, second = [*range(max(size - 1, 1)), last], [*range(size, 2 * size)]
+        earlier, later = (ends, second[0]) if loader.batch_sampler is None else ([ends], second)
+        if not loader.num_workers:
+            return _depends(loader, device, earlier, later)
+        here = for_one_use(loader, [], num_workers=0, timeout=0, sampler=None, generator=None)
+        (depends,) = for_one_use(loader, [later], collate_fn=partial(_in_a_worker, here, earlier, later))
+        return bool(depends)
     return False
+
+
+def _in_a_worker(loader: DataLoader[Any], earlier: list[Any], later: Any, _: object) -> bool:
+    return _depends(loader, randomness.CPU, earlier, later)
+
+
+def _depends(loader: DataLoader[Any], device: torch.device, earlier: list[Any], later: Any) -> bool:
+    _, has_changed = _last_of(loader, device, earlier)
+    return has_changed and _last_of(loader, device, [*earlier, later])[0] != _last_of(loader, device, [later])[0]
 
 
 def _last_of(loader: DataLoader[Any], device: torch.device, batches: list[Any]) -> tuple[bytes, bool]:
@@ -35,7 +50,7 @@ def _last_of(loader: DataLoader[Any], device: torch.device, batches: list[Any]) 
         try:
             for indices in batches:
                 with randomness.seeded("a test", device, generators):
-                    (batch,) = loaders.for_a_test(loader, [indices])
+                    (batch,) = for_one_use(loader, [indices])
             return digest(batch), bool(before.results())
         finally:
             before.undo()

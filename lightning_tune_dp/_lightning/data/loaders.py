@@ -1,15 +1,17 @@
 """What stands between Lightning's loops and the user's loaders: the part common to training and evaluation."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, suppress
+from functools import cached_property
 from itertools import count, islice
 from typing import Any
 
-import torch
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset
 
 from lightning_tune_dp._lightning.data.collating import Collated, Collator
+from lightning_tune_dp._lightning.data.in_order import must_be_loaded_in_order
+from lightning_tune_dp._lightning.data.loader_copies import with_indices
 from lightning_tune_dp._lightning.data.noise import Noise
 from lightning_tune_dp._lightning.data.piece_loading import PieceLoading
 from lightning_tune_dp._lightning.data.pieces import Order
@@ -65,17 +67,6 @@ def has_indices(loader: Any) -> bool:
 def index_source(loader: DataLoader[Any]) -> Any:
     """With `batch_size=None` each index stands for a whole batch."""
     return loader.sampler if loader.batch_sampler is None else loader.batch_sampler
-
-
-def with_indices(loader: DataLoader[Any], indices: Iterable[Any], **attributes: Any) -> DataLoader[Any]:
-    attributes["sampler" if loader.batch_sampler is None else "batch_sampler"] = indices
-    return torch_internals.copy_of_loader(loader, **attributes)
-
-
-def for_a_test(loader: DataLoader[Any], indices: Iterable[Any]) -> DataLoader[Any]:
-    """It uses none of the loader's own workers, and draws no seed for its own."""
-    options = {"num_workers": min(loader.num_workers, 1), "persistent_workers": False, "pin_memory": False}
-    return with_indices(loader, indices, generator=torch.Generator(), **options)
 
 
 def with_joined_batches(given: Any, count: int) -> Any:
@@ -156,6 +147,12 @@ class IndexedLoader(RankLoader):
         self.deepest = max(call.channel.gather(self.depth, "comparing loaders"))
         self._source: DataLoader[Any] | None = None
 
+    @cached_property
+    def must_be_read_in_order(self) -> bool:
+        """Every rank asks this."""
+        own = must_be_loaded_in_order(self.original, self.call.device)
+        return any(self.call.channel.gather(own, "trying a dataset"))
+
     def load(self, indices: Callable[[], Iterator[Any]], collator: Collator, **attributes: Any) -> Iterator[Collated]:
         if self._source is None or not torch_internals.has_live_workers(self._source):
             attributes |= {"collate_fn": collator, "worker_init_fn": collator.init_worker, "in_order": True}
@@ -167,7 +164,7 @@ class IndexedLoader(RankLoader):
         self, orders: Callable[[], Iterator[Order]], key: object = None, **attributes: Any
     ) -> Iterator[Uncut]:
         assert self.piece_loading is not None
-        attributes |= self.piece_loading.start_pass(self.as_lightning_left_it(), key)
+        attributes |= self.piece_loading.start_pass(self.as_lightning_left_it(), key, whole=self.must_be_read_in_order)
         if self._source is None or not torch_internals.has_live_workers(self._source):
             attributes |= {"batch_sampler": Indices(orders), "in_order": True}
             self._source = torch_internals.copy_of_loader(self.original, **attributes)

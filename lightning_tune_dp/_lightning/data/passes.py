@@ -11,6 +11,7 @@ import torch
 from torch.utils.data import BatchSampler, DataLoader
 
 from lightning_tune_dp._lightning.data import loaders
+from lightning_tune_dp._lightning.data.loader_copies import with_indices
 from lightning_tune_dp._lightning.data.noise import Noise
 from lightning_tune_dp._lightning.data.piece_loading import PieceLoading
 from lightning_tune_dp._lightning.data.worker_copies import WorkerCopies
@@ -118,5 +119,5 @@ class UndividedLoader(PassLoader):
         attributes = self.begin_pass() | {"in_order": True}
         if self._source is None or not torch_internals.has_live_workers(self._source):
             indices = loaders.Indices(self.read_sampler)
-            self._source = loaders.with_indices(self.as_lightning_left_it(), indices, **attributes)
+            self._source = with_indices(self.as_lightning_left_it(), indices, **attributes)
         return self.counted(loaders.drain(iter(self._source)))

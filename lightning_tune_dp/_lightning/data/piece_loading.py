@@ -6,11 +6,11 @@ from functools import partial
 from itertools import count
 from typing import Any
 
-import torch
 from torch.utils.data import DataLoader
 
 from lightning_tune_dp._lightning.data.attributes import Attributes
 from lightning_tune_dp._lightning.data.collating import Collated
+from lightning_tune_dp._lightning.data.loader_copies import for_one_use
 from lightning_tune_dp._lightning.data.noise import Noise
 from lightning_tune_dp._lightning.data.piece_maker import PieceMaker, as_made
 from lightning_tune_dp._lightning.data.pieces import Order, Samples
@@ -38,21 +38,25 @@ class PieceLoading:
         self._ordered: deque[Order] = deque()
         """Those whose pieces have not come out of the loader yet."""
 
-    def start_pass(self, loader: DataLoader[Any], key: object = None) -> dict[str, Any]:
-        """Returns what a copy of the loader needs to take orders. `key` is that of a pass which others have begun."""
-        self._loader, self._maker = loader, PieceMaker(loader, self._noise.device, pins_noise=self._pins_noise)
+    def start_pass(self, loader: DataLoader[Any], key: object = None, *, whole: bool = False) -> dict[str, Any]:
+        """Returns what a copy of the loader needs to take orders.
+
+        `key` is that of a pass which others have begun. If `whole`, each batch must be loaded once, and uncut.
+        """
         self._attributes = Attributes(loader)
+        self._is_in_order = whole or self._attributes.has_an_iterator
+        self._maker = PieceMaker(loader, self._noise.device, pins_noise=self._pins_noise, loads_once=whole)
         self.key_of_the_pass, self._positions = key or self._noise.key(self._name), count()
         self._ordered.clear()
-        return self._taking_orders()
-
-    def _taking_orders(self) -> dict[str, Any]:
-        return {"dataset": self._maker, "collate_fn": as_made, "worker_init_fn": self._maker.init_worker}
+        taking_orders = {"dataset": self._maker, "collate_fn": as_made, "worker_init_fn": self._maker.init_worker}
+        self._loader = torch_internals.copy_of_loader(loader, **taking_orders, batch_sampler=[])
+        return taking_orders
 
     def order(self, indices: Any, position: int) -> Order:
         """Without workers nothing is gained by loading before the step has chosen its way."""
-        items = list(indices) if self._maker.lists_samples else [indices]
-        spans = self._foresee(len(items), self._maker.is_certain) if self._loader.num_workers else []
+        items, spans = list(indices) if self._maker.lists_samples else [indices], []
+        if self._loader.num_workers:
+            spans = [range(len(items))] if self._is_in_order else self._foresee(len(items), self._maker.is_certain)
         self._ordered.append(self._order(items, spans, position))
         return self._ordered[-1]
 
@@ -60,22 +64,19 @@ class PieceLoading:
         return Order(items, spans, (self.key_of_the_pass, *place), self._tried())
 
     def next_ordered(self, loaded: list[Collated]) -> Uncut:
+        order = self._ordered.popleft()
         if self._loader.num_workers:
-            return Uncut(self._ordered.popleft(), self._load_in_a_worker, self._maker, loaded or None)
-        return self._to_load_here(self._ordered.popleft(), is_read_once=self._attributes.has_an_iterator)
+            return Uncut(order, self._load_in_a_worker, self._maker, loaded or None, is_in_order=self._is_in_order)
+        return self._to_load_here(order, is_in_order=self._is_in_order)
 
     def of_samples(self, samples: Samples, rank: int = 0) -> Uncut:
         """`rank` is for samples that only this rank has."""
         return self._to_load_here(self._order(samples, [], next(self._positions), rank))
 
-    def _to_load_here(self, order: Order, *, is_read_once: bool = False) -> Uncut:
+    def _to_load_here(self, order: Order, *, is_in_order: bool = False) -> Uncut:
         load = partial(self._attributes.load_as_at, now := self._attributes.now(), self._maker.__getitems__)
-        return Uncut(order, load, self._maker, settings=now, is_read_once=is_read_once)
+        return Uncut(order, load, self._maker, settings=now, is_in_order=is_in_order)
 
     def _load_in_a_worker(self, order: Order) -> Any:
-        """The dataset may count on `worker_init_fn`."""
-        options = {"num_workers": 1, "persistent_workers": False, "generator": torch.Generator()}
-        (loaded,) = torch_internals.copy_of_loader(
-            self._loader, **self._taking_orders(), **options, batch_sampler=[order]
-        )
+        (loaded,) = for_one_use(self._loader, [order])
         return loaded

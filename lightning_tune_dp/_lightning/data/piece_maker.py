@@ -24,7 +24,7 @@ _MOST_SENT_APART = 16
 class PieceMaker(Dataset[Any]):
     """Stands in for a loader's dataset. The loader gives it an `Order` in place of a batch's indices."""
 
-    def __init__(self, loader: DataLoader[Any], device: torch.device, *, pins_noise: bool) -> None:
+    def __init__(self, loader: DataLoader[Any], device: torch.device, *, pins_noise: bool, loads_once: bool) -> None:
         """Unless it `pins_noise`, a whole batch that is loaded without a worker draws what it would on one device."""
         self.is_certain = loader.collate_fn is default_collate
         """Whether each piece is just its samples, stacked."""
@@ -32,7 +32,7 @@ class PieceMaker(Dataset[Any]):
         self._is_batched, self._pins_noise = loader.batch_sampler is not None, pins_noise
         self.lists_samples = self._is_batched or isinstance(loader.sampler, torch.utils.data.BatchSampler)
         self._generators: dict[int, Any] | None = None
-        self._has_drawn, self._branches = False, Branches()
+        self._loads_once, self._has_drawn, self._branches = loads_once, False, Branches()
         self.device = device
         """Whose generator loading may draw from."""
 
@@ -72,15 +72,15 @@ class PieceMaker(Dataset[Any]):
             samples = self._samples(order.items, span)
             return Collated(self._loader.collate_fn(samples)) if is_whole else self._collate_a_part(order, samples)
 
-        if not self._has_drawn:  # seeding takes longer than loading a small piece
+        if not (self._has_drawn or self._loads_once):  # seeding takes longer than loading a small piece
             before = RandomState.capture(self.device, self.generators)
             made = load()
             if RandomState.capture(self.device, self.generators) == before:
                 return made
             before.restore(self.device, self.generators)
             self._has_drawn = True
-        with self._seeded(order, span):
-            return load()._replace(has_drawn=True)
+        with self._seeded(order, span) as has_drawn:
+            return load()._replace(has_drawn=self._has_drawn or has_drawn())
 
     def _collate_a_part(self, order: Order, samples: Any) -> Collated:
         if self.is_certain:

@@ -22,8 +22,8 @@ class Uncut:
     """The pieces of `order`, from a worker."""
     settings: Sequence[dict[str, Any]] = ()
     """The attributes with which it is loaded."""
-    is_read_once: bool = False
-    """The dataset takes its samples from an iterator, whatever their indices."""
+    is_in_order: bool = False
+    """Its samples depend on those that were loaded before, so it cannot be loaded in parts or twice."""
     has_drawn: bool = False
     is_sorted: bool = False
     """As a rehearsal has shown."""

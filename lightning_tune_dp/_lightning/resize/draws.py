@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader
 
 from lightning_tune_dp._lightning.data import loaders
 from lightning_tune_dp._lightning.data.collating import generators_among
+from lightning_tune_dp._lightning.data.loader_copies import for_one_use
 from lightning_tune_dp._lightning.data.passes import PassLoader
 from lightning_tune_dp._lightning.effects.of_data import record_of_data
 from lightning_tune_dp._lightning.internals import data as lightning_data
@@ -59,6 +60,6 @@ def _draws(device: torch.device, loader: DataLoader[Any], indices: Any = None) -
     held = [loader.dataset, loader.collate_fn, source := loaders.index_source(loader)]
     with randomness.seeded("a test", device, generators_among(held)), record_of_data({"loader": held}) as before:
         batches = list(islice(source, 1)) if indices is None else [indices]
-        digests = set(map(digest, loaders.for_a_test(loader, batches * 2)))
+        digests = set(map(digest, for_one_use(loader, batches * 2)))
         before.undo()
     return len(digests) > 1

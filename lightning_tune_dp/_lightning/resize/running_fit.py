@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager, nullcontext
 
 import torch
 
-from lightning_tune_dp._lightning.data import dealing, loaders
+from lightning_tune_dp._lightning.data import dealing, in_order, loaders
 from lightning_tune_dp._lightning.data.passes import PassLoader
 from lightning_tune_dp._lightning.effects import unguarded_hooks
 from lightning_tune_dp._lightning.effects.user_code import Reading
@@ -103,6 +103,8 @@ class RunningFit:
                     "new ranks could not take up its training loader in mid-epoch. That needs a plain DataLoader "
                     "with a length, over a dataset with indices that is not sharded by hand."
                 )
+            if loader.original.num_workers and in_order.must_be_loaded_in_order(loader.original, parts.call.device):
+                return f"{in_order.REASON}, and new ranks' workers would start over."
         if outdated := self._run.loading.workers.outdated():
             return (
                 f"`{outdated[0]}` has changed since the loader's workers started. Those workers still use the old "

@@ -5,6 +5,7 @@ from typing import Any
 
 from torch.nn.parameter import is_lazy
 
+from lightning_tune_dp._lightning.data import in_order
 from lightning_tune_dp._lightning.effects.of_evaluation import OfEvaluation
 from lightning_tune_dp._lightning.effects.reach import Reach
 from lightning_tune_dp._lightning.effects.watch import held_by
@@ -78,8 +79,7 @@ class Dividing:
                 "the loader is an iterator or reads from one, which cannot be read a second time if a divided run has "
                 "to be repeated"
             )
-        is_ordered = any(each.must_be_read_in_order for each in loaders)
-        return "loading a batch changes what the later ones are" if is_ordered else ""
+        return in_order.REASON if any(each.must_be_read_in_order for each in loaders) else ""
 
     def _counts_while_it_writes(self) -> list[str]:
         """What a prediction writer has written cannot be taken back, so such steps get no try."""
