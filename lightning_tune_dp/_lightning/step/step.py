@@ -11,9 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.nn.parameter import is_lazy
 
-from lightning_tune_dp._lightning.data import dealing
 from lightning_tune_dp._lightning.data.batch import Batch
-from lightning_tune_dp._lightning.data.batches import size_of
 from lightning_tune_dp._lightning.data.piece_size import WHOLE
 from lightning_tune_dp._lightning.data.pieces import Piece
 from lightning_tune_dp._lightning.effects import copies, walk
@@ -22,11 +20,12 @@ from lightning_tune_dp._lightning.internals import results, transfer
 from lightning_tune_dp._lightning.step import batch_norm, outlines, shortage
 from lightning_tune_dp._lightning.step.calls.calls import Calls, was_raised_in_a_call
 from lightning_tune_dp._lightning.step.candidate import Candidate, Outcome, Task
+from lightning_tune_dp._lightning.step.cutting import Cutting
 from lightning_tune_dp._lightning.step.joining import SOMETHING_NEW, Joining
 from lightning_tune_dp._lightning.step.parts import Parts
-from lightning_tune_dp._lightning.step.rehearsal import cuts_of_a_batch, verdicts
+from lightning_tune_dp._lightning.step.rehearsal import verdicts
 from lightning_tune_dp._lightning.step.rehearsal.leaving_no_trace import Objection
-from lightning_tune_dp._lightning.step.team import Abandoned, Team
+from lightning_tune_dp._lightning.step.team import Abandoned
 from lightning_tune_dp._ranks.failures import memory
 from lightning_tune_dp._ranks.process.randomness import RandomState
 from lightning_tune_dp._upstream import Seam, replaced
@@ -57,10 +56,8 @@ class Step:
         self._placeholder: Any = torch.empty(batch.samples, 0)
         """What Lightning takes for a batch that the step loads by itself. It weighs logged values by its length."""
         self._for_the_hooks: Any = None
-        self._cuts: dict[tuple[int | None, int], list[list[range]]] = {}
+        self._cutting = Cutting(parts, self._reach.stage, self._team, batch)
         self._record: Record | None = None
-        self._pieces: list[Piece] | None = None
-        self._between_pieces: list[cuts_of_a_batch.Cut] = []
         self._piece_with_news: tuple[int, set[str]] | None = None
         self._news: set[str] = set()
         """What this step has been rehearsed for."""
@@ -68,7 +65,7 @@ class Step:
         self._rehearsal = verdicts.Rehearsal(parts, candidate, self._team, batch, number)
 
     def run(self) -> Any:
-        first_size = self._size
+        first_size = self._cutting.size
         while True:
             if self._may_be_divided():
                 self._rehearse_if_due()
@@ -79,44 +76,34 @@ class Step:
                     break
                 lost = [name for go_back in reversed(self._ways_back) for name in go_back() or ()]
             self._learn_from(troubles, lost, was_divided=is_divided)
-        if self._size != first_size:
-            shortage.tell(self._parts, self._reach.stage.replace("train", "training"), self._size or 1)
+        if self._cutting.size != first_size:
+            shortage.tell(self._parts, self._reach.stage.replace("train", "training"), self._cutting.size or 1)
         self._candidate.is_new, self._is_due, self._ways_back = False, False, []
         return result
 
     # Before the step
 
-    @property
-    def _size(self) -> int | None:
-        return size.size(training=self._candidate.is_training) if (size := self._parts.piece_size) else None
-
-    @property
-    def _sharers(self) -> Team:
-        """Those among whom the pieces are dealt out."""
-        return Team(self._parts.call, alone=True) if self._plan.runs_in_sequence else self._team
-
-    def _spans(self) -> list[list[range]]:
-        """For each rank."""
-        if (key := (self._size, self._sharers.size)) not in self._cuts:
-            self._cuts[key] = self._parts.spans(self._batch.samples, key[1], training=self._candidate.is_training)
-        return self._cuts[key]
-
     def _rehearse_if_due(self) -> None:
-        if not (self._pieces or self._batch.is_collated_by_torch):
-            self._load_on_all_ranks()
-        cuts = [each for each in self._between_pieces if each.is_new(self._plan)]
-        if (self._is_due or cuts) and not self._is_rehearsed:
+        if not (self._cutting.loaded or self._batch.is_collated_by_torch):
+            self._cutting.load_on_all_ranks()
+        borders = [each for each in self._cutting.borders if each.is_new(self._plan)]
+        if (self._is_due or borders) and not self._is_rehearsed:
             self._rehearse()
             self._is_rehearsed = True
-        if cuts and self._may_be_divided():
-            self._rehearsal.try_cuts(self._task, cuts)
+        if borders and self._may_be_divided():
+            self._rehearsal.try_borders(self._task, borders)
 
     def _rehearse(self) -> None:
         """The thorough ones are the first, those that a step has called for, and those at steps 4, 16, 64 and so on."""
         number = self._number
         is_thorough = not self._plan.signatures or self._has_met_something_new or number == self._plan.next_try
         is_thorough |= number.bit_count() == 1 and number.bit_length() % 2 == 1
-        self._rehearsal.run(self._task, self._size, self._size or len(self._spans()[0][0]), is_thorough=is_thorough)
+        self._rehearsal.run(
+            self._task,
+            self._cutting.size,
+            self._cutting.size or len(self._cutting.spans[0][0]),
+            is_thorough=is_thorough,
+        )
 
     def _may_be_divided(self) -> bool:
         return not self._lightning_has_it and self._plan.tries_the_step(self._number) and self._has_parts()
@@ -124,7 +111,7 @@ class Step:
     def _has_parts(self) -> bool:
         """Under "auto" even one piece is worth a rehearsal, since a step that changes nothing is cheap to take back."""
         is_cheaper = self._is_auto and self._candidate.is_training and self._team.size == 1 and self._batch.samples > 1
-        return is_cheaper or sum(map(len, self._spans())) > 1
+        return is_cheaper or self._cutting.count > 1
 
     def open(self, stack: ExitStack) -> Any:
         """What Lightning is to take for the batch. It gets the whole one if the step is sure not to be divided."""
@@ -155,27 +142,7 @@ class Step:
             return True
         if self._is_due and self._has_parts() and not self._rehearsal.collate():
             return False
-        return self._load_on_all_ranks()
-
-    def _load_on_all_ranks(self) -> bool:
-        pieces = self._pieces = self._load()
-        if (
-            pieces
-            and size_of(pieces[0].batch) != pieces[0].samples > 0
-            and self._parts.hooks.start_a_batch(self._reach.stage)
-        ):
-            pieces = None  # what they log could not be weighed
-        everyone = self._team.gather(pieces and cuts_of_a_batch.outlines_of(pieces), "loading a batch in pieces")
-        self._between_pieces = [] if None in everyone else cuts_of_a_batch.between(everyone)
-        return None not in everyone
-
-    def _load(self) -> list[Piece] | None:
-        spans = self._spans()
-        if sum(map(len, spans)) == 1:
-            whole = self._batch.whole()
-            return None if whole is None else [Piece(whole, self._batch.samples, 0)]
-        pieces = self._batch.pieces(dealing.own_or_stand_in(spans, self._sharers.rank))
-        return pieces if pieces is None or spans[self._sharers.rank] else [pieces[0]._replace(samples=0)]
+        return self._cutting.load_on_all_ranks()
 
     def take(self, run: Callable[[Any], Any], batch: Any, loader: int, position: int) -> None:
         """`run` is the user's step, and `batch` is what Lightning has made of the answer of `open`."""
@@ -185,15 +152,14 @@ class Step:
     # The first way: the step is divided
 
     def _in_pieces(self) -> Any:
-        pieces, self._pieces = self._pieces or self._load(), None
-        if pieces is None:
+        if (pieces := self._cutting.take()) is None:
             raise Objection("`collate_fn` fails on a part of the batch")
-        joining = Joining(self._plan.findings, self._sharers)
+        joining = Joining(self._plan.findings, self._cutting.sharers)
         for piece in self._guard(pieces)[:-1]:
             self._after_piece(joining, self._run_piece(joining, piece))
         outcome = self._run_piece(joining, pieces[-1])
         del pieces
-        everyone = self._meet(joining.message())[: self._sharers.size]
+        everyone = self._meet(joining.message())[: self._cutting.sharers.size]
         try:
             signature = joining.check(everyone)
             if signature not in self._plan.signatures and not self._is_rehearsed:
@@ -262,18 +228,17 @@ class Step:
 
     def _whole(self) -> Any:
         parts, reach = self._parts, self._reach
-        self._running = max(len(span) for spans in self._spans() for span in spans)
-        loaded, self._pieces = self._pieces, None
+        self._running = self._cutting.largest
         if (batch := self._on_the_device) is self._placeholder:
-            is_loaded = loaded is not None and loaded[0].samples == self._batch.samples
-            batch = loaded[0].batch if loaded and is_loaded else self._batch.whole()
+            batch = self._cutting.whole()
+        self._cutting.loaded = None
         if self._is_auto and not parts.needs_every_rank:
             self._keep_a_way_back(batch)
         if self._on_the_device is self._placeholder:
             batch = transfer.run(parts.trainer, batch, self._task.loader)
         if reach.stage != "predict":
             results.set_batch(parts.trainer, batch)
-        self._try.enter_context(self._calls.divided(self._batch.samples, self._size, self._number))
+        self._try.enter_context(self._calls.divided(self._batch.samples, self._cutting.size, self._number))
         self._for_the_hooks = batch
         return self._run_whole(batch)
 
@@ -327,7 +292,7 @@ class Step:
             if not is_divided and self._is_beyond_its_calls(error):
                 can_be_cut = not (obstacle or self._obstacle() or self._batch.why_it_cannot_be_cut)
                 if self._is_auto and can_be_cut and not (self._plan.runs_in_sequence or parts.has_imposed_pieces):
-                    return Trouble(smaller_size=self._size, is_too_large_as_a_whole=True)
+                    return Trouble(smaller_size=self._cutting.size, is_too_large_as_a_whole=True)
                 parts.no_way_out = shortage.needs_the_whole(self._batch.why_it_cannot_be_cut or self._plan.cause)
                 raise error
             training = self._candidate.is_training
@@ -340,7 +305,7 @@ class Step:
 
     def _is_beyond_its_calls(self, error: Exception) -> bool:
         """Calls in several pieces keep no activations, so smaller ones free nothing for the rest of the step."""
-        return len(self._spans()[0]) > 1 and not was_raised_in_a_call(error)
+        return len(self._cutting.spans[0]) > 1 and not was_raised_in_a_call(error)
 
     def _has_begun_backward(self) -> bool:
         return False
@@ -359,7 +324,7 @@ class Step:
         return [own]
 
     def _learn_from(self, troubles: list[Trouble], lost: list[str], *, was_divided: bool) -> None:
-        parts, self._pieces = self._parts, None
+        parts, self._cutting.loaded = self._parts, None
         if sizes := [trouble.smaller_size for trouble in troubles if trouble.smaller_size]:
             shortage.shrink(parts, self._reach, min(sizes), lost, training=self._candidate.is_training)
             if any(trouble.is_too_large_as_a_whole for trouble in troubles):

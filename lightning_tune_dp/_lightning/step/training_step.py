@@ -147,24 +147,24 @@ class TrainingStep(Step):
             self._joined = None
 
     def _guard(self, pieces: list[Piece]) -> list[Piece]:
-        most = max(map(len, self._spans()))
+        most = max(map(len, self._cutting.spans))
         if self._parts.needs_every_rank:  # the others need this rank's shards for each of their pieces
-            pieces[:0] = [self._load()[0]._replace(samples=0) for _ in range(most - len(pieces))]  # type: ignore[index]
+            pieces[:0] = [self._cutting.load()[0]._replace(samples=0) for _ in range(most - len(pieces))]  # type: ignore[index]
         super()._guard(pieces)
         self._has_collectives = self._parts.needs_every_rank or self._pools_batch_norm
         self._running_statistics = None
-        if self._layers and self._sharers.size > 1 and not self._pools_batch_norm:
+        if self._layers and self._cutting.sharers.size > 1 and not self._pools_batch_norm:
             self._running_statistics = RunningStatistics(self._layers)
         if self._is_auto and self._zero_grad is None:
             self._ways_back.append(self._gradients.bookmark())
         elif self._is_auto:
             self._ways_back.append(self._gradients.clear)
         if (size := self._parts.piece_size) is not None:
-            size.largest = max(size.largest, *(len(span) for spans in self._spans() for span in spans))
+            size.largest = max(size.largest, self._cutting.largest)
         return pieces
 
     def _statistics(self, pieces: list[Piece]) -> batch_norm.Statistics | None:
-        self._pools_batch_norm = bool(self._layers) and self._size is None and self._team.size > 1
+        self._pools_batch_norm = bool(self._layers) and self._cutting.size is None and self._team.size > 1
         return batch_norm.of_all_ranks(self._team, counts=pieces[0].samples > 0) if self._pools_batch_norm else None
 
     def _run_piece(self, joining: Joining, piece: Piece) -> Outcome:
@@ -176,7 +176,9 @@ class TrainingStep(Step):
 
     def _weighted(self, joining: Joining, outcome: Outcome, divisor: Any) -> torch.Tensor:
         assert outcome.loss is not None
-        factor: Any = self._sharers.size / self._trainer.accumulate_grad_batches * (outcome.values["samples"] > 0)
+        factor: Any = (
+            self._cutting.sharers.size / self._trainer.accumulate_grad_batches * (outcome.values["samples"] > 0)
+        )
         if joining.rule_of_the_loss != SUM:
             own = joining.divisor()
             factor = (own.double() if isinstance(own, torch.Tensor) else own) / divisor * factor
@@ -200,7 +202,7 @@ class TrainingStep(Step):
         plugin.backward(scaled, self._trainer.lightning_module, self._optimizer)
 
     def _finish(self, joining: Joining, last: Outcome, joined: dict[str, Any], divisor: Any) -> ClosureResult:
-        telling.of_the_step(self._parts, self._plan, self._batch, self._spans())
+        telling.of_the_step(self._parts, self._plan, self._batch, self._cutting.spans)
         if self._running_statistics is not None:
             self._running_statistics.merge(self._team)
         self._clear_gradients()
@@ -268,5 +270,5 @@ class TrainingStep(Step):
         self._on_the_device, self._lightning_has_it = batch, True  # for a closure that runs again
         cause = self._batch.why_it_cannot_be_cut or self._plan.cause
         if not self._can_go_back:  # a step that trains nothing says nothing
-            telling.of_the_calls(self._parts, self._calls, cause, self._spans())
+            telling.of_the_calls(self._parts, self._calls, cause, self._cutting.spans)
         return result

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from lightning_tune_dp._lightning.effects import walk
 from lightning_tune_dp._lightning.step import batch_norm
 from lightning_tune_dp._ranks.internals import autograd_internals
 
@@ -59,5 +60,4 @@ def circumstances(layer: nn.Module, device: torch.device) -> Callable[[], Any]:
 
 def _fill(tables: list[dict[str, Any]], contents: list[dict[str, Any]]) -> None:
     for table, content in zip(tables, contents, strict=True):
-        table.clear()
-        table.update(content)
+        walk.fill(table, content)

@@ -11,7 +11,7 @@ from lightning_tune_dp._lightning.step.candidate import Candidate, Task
 from lightning_tune_dp._lightning.step.parts import Parts
 from lightning_tune_dp._lightning.step.rehearsal import of_a_step
 from lightning_tune_dp._lightning.step.rehearsal.across_ranks import Losses, leave_it_to_rank_0
-from lightning_tune_dp._lightning.step.rehearsal.cuts_of_a_batch import Cut
+from lightning_tune_dp._lightning.step.rehearsal.borders import Border
 from lightning_tune_dp._lightning.step.rehearsal.judging import Passed, complaint_about
 from lightning_tune_dp._lightning.step.rehearsal.leaving_no_trace import (
     FEW,
@@ -57,13 +57,13 @@ class Rehearsal:
         if self._agree(self._verdict(self._few_samples, task, piece_size)) and is_thorough and many:
             self._agree(self._verdict(self._look_again, task, self._spans(many)))
 
-    def try_cuts(self, task: Task, cuts: list[Cut]) -> None:
+    def try_borders(self, task: Task, borders: list[Border]) -> None:
         """Every rank calls this, once `run` has passed."""
-        for cut in cuts:
-            if cut.is_new(self._plan):
-                if not self._agree(self._verdict(self._look_again, task, cut.spans)):
+        for border in borders:
+            if border.is_new(self._plan):
+                if not self._agree(self._verdict(self._look_again, task, border.spans)):
                     return
-                cut.accept(self._plan)
+                border.accept(self._plan)
 
     def _verdict(self, rehearse: Callable[..., Passed | None], *args: Any) -> Passed | Objection | None:
         try:

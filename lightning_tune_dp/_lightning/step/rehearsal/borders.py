@@ -1,4 +1,4 @@
-"""The cuts between a batch's real pieces, at which a `collate_fn` of the user's may give other rows than without them.
+"""The borders between a batch's real pieces, at which a `collate_fn` of the user's may give other rows than it should.
 
 One that fills the place of a broken sample with a copy of the first passes any rehearsal on sound samples. So a piece
 with something new in its outline is rehearsed together with each of its neighbours, and cut just where it really is.
@@ -14,7 +14,7 @@ from lightning_tune_dp._lightning.step.plan import Plan
 Outlines = dict[range, frozenset[str]]
 
 
-class Cut(NamedTuple):
+class Border(NamedTuple):
     spans: list[range]
     """Both pieces together, and each by itself."""
     before: frozenset[str]
@@ -32,7 +32,7 @@ def outlines_of(pieces: list[Piece]) -> Outlines:
     return {range(each.start, each.start + each.samples): each.outline for each in pieces if each.samples}
 
 
-def between(of_each_rank: Iterable[Outlines]) -> list[Cut]:
+def between(of_each_rank: Iterable[Outlines]) -> list[Border]:
     outlines = {span: outline for theirs in of_each_rank for span, outline in theirs.items()}
     pairs = pairwise(sorted(outlines, key=lambda span: span.start))
-    return [Cut([range(one.start, other.stop), one, other], outlines[one], outlines[other]) for one, other in pairs]
+    return [Border([range(one.start, other.stop), one, other], outlines[one], outlines[other]) for one, other in pairs]
