@@ -53,7 +53,7 @@ def _observe_ranks() -> list[RankObservation]:
     this = call.current()
     assert this is not None
     sums = {}
-    for kind in {"cpu", this.device.type}:
+    for kind in sorted({"cpu", this.device.type}):
         ones = torch.ones(1, device=kind)  # a bare "cuda", as users write it
         dist.all_reduce(ones)
         sums[kind] = ones.item()

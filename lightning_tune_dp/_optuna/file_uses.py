@@ -34,8 +34,11 @@ _SECONDS_OF_A_TICK = 0.02
 
 
 class FileUses:
-    def __init__(self, tell: Callable[[Use, str], None], since: float) -> None:
-        """`tell` may raise, and so prevent the use. Reading a file that is as it was at `since` is not told."""
+    def __init__(self, tell: Callable[[Use, str], None], since: float, *, others_may_read: bool) -> None:
+        """`tell` may raise, and so prevent the use. Reading a file that is as it was at `since` is not told.
+
+        `others_may_read` what a trial has written, as the study's callbacks do in the caller's process.
+        """
         self.created: set[str] = set()
         """The files and folders that the last objective has made."""
         self._tell, self._since, self._pid = tell, since, os.getpid()
@@ -44,7 +47,7 @@ class FileUses:
         self._changed: dict[str, Use] = {}
         self._private: set[str] = set()
         self._appended: set[str] = set()
-        self._has_started_a_process = False
+        self._others_always_may_read = self._others_may_read = others_may_read
         self._shared_safely: tuple[str, ...] = ()
         self._thread = threading.local()
         events, hear = _EVENTS | _NEW_PROCESS, self._hear
@@ -64,7 +67,7 @@ class FileUses:
     @contextmanager
     def heard(self) -> Iterator[None]:
         self.created, self._read, self._changed, self._private = set(), set(), {}, set()
-        self._appended, self._has_started_a_process = set(), False
+        self._appended, self._others_may_read = set(), self._others_always_may_read
         folders = [*map(os.path.expanduser, _CACHES), *filter(None, map(os.environ.get, _CACHE_VARIABLES))]
         self._shared_safely = (
             *(os.path.join(os.path.realpath(each), "") for each in folders),
@@ -108,7 +111,7 @@ class FileUses:
             return  # that thread carries the caller's answers
         with self.unheard():
             if event in _NEW_PROCESS:
-                self._has_started_a_process = True
+                self._others_may_read = True
                 for written in list(self._changed):
                     self._presume_a_read(written)
             elif event == "open":
@@ -164,8 +167,7 @@ class FileUses:
 
     def _presume_a_read(self, path: str) -> None:
         """Nothing is heard of another process, such as a loader's worker. It may read what the trial has written."""
-        is_open_to_it = self._has_started_a_process and self._changed[path] is Use.WRITE
-        if is_open_to_it:
+        if self._others_may_read and self._changed[path] is Use.WRITE:
             self._note_read(path)
 
     def _note_read(self, path: str) -> None:

@@ -12,6 +12,7 @@ from lightning_tune_dp._optuna import internals
 from lightning_tune_dp._optuna.messages import STORAGE, STUDY, TrialName
 from lightning_tune_dp._optuna.records import Records
 from lightning_tune_dp._ranks.failures import exceptions
+from lightning_tune_dp._ranks.process.ownership import is_users
 
 Result = Callable[[], Any]
 """It returns what the objective has returned, or raises what that has raised."""
@@ -42,6 +43,7 @@ class OpenTrials:
         self.asked: dict[int, optuna.Trial] = {}
         self.open: list[OpenTrial] = []
         self._study, self._callbacks, self._records = study, callbacks, records
+        self.has_callbacks_of_the_user = any(is_users(getattr(each, "func", each)) for each in callbacks)
         self._catch = (*catch, exceptions.ProcessDiedError, _LeftError)
         self._half_asked: list[int] = []
         self._untold: dict[OpenTrial, Result] = {}

@@ -8,6 +8,8 @@ from typing import Any, Literal
 
 import optuna
 
+from lightning_tune_dp._log import log
+from lightning_tune_dp._optuna import carrying_over
 from lightning_tune_dp._optuna.open_trials import OpenTrials
 from lightning_tune_dp._optuna.records import Records
 from lightning_tune_dp._optuna.study_run import Limits, StudyRun
@@ -15,6 +17,12 @@ from lightning_tune_dp._ranks import local_ray
 from lightning_tune_dp._ranks.process import importing
 from lightning_tune_dp._tune import trial
 from lightning_tune_dp._tune.request import Request, check_count
+
+_CARRIES_OVER = (
+    "The objective keeps `%s` from one trial to the next, and each process would have its own. So `n_jobs` is taken to "
+    "be 1. To run trials side by side, use `trial.number` in place of a count, and save each trial's model under its "
+    "number in place of keeping the best."
+)
 
 
 def optimize(
@@ -27,6 +35,7 @@ def optimize(
     n_jobs: int = -1,
     catch: Iterable[type[Exception]] | type[Exception] = (),
     callbacks: Iterable[Callable[[optuna.Study, optuna.trial.FrozenTrial], None]] | None = None,
+    gc_after_trial: bool = False,
     show_progress_bar: bool = False,
     storage_path: str | os.PathLike[str] | None = None,
     **options: Any,
@@ -45,6 +54,7 @@ def optimize(
         n_jobs: The most trials to run at a time, or -1 for as many as fit.
         catch: As in `study.optimize`. After another error the running trials finish, and then it is raised.
         callbacks: As in `study.optimize`.
+        gc_after_trial: As in `study.optimize`, in the trial's process.
         show_progress_bar: As in `study.optimize`.
         storage_path: A folder in which to note what ran where, for `lightning-tune-dp timeline`.
         options: Keyword arguments of `with_devices`, such as `max_devices`.
@@ -84,7 +94,16 @@ def optimize(
         raise TypeError(f"`optimize` has no argument `{unknown[0]}`. Its options are {', '.join(known)}.")
     request = Request(devices, **options)
     records = None if storage_path is None else Records.under(storage_path, study)
+    if n_jobs != 1 and (variable := carrying_over.variable_of(objective)):
+        log.warning(_CARRIES_OVER, variable)
+        n_jobs = 1
     limits = Limits(n_trials, timeout, None if n_jobs == -1 else n_jobs)
-    run = StudyRun(study, objective, request, OpenTrials(study, caught, list(callbacks or ()), records))
+    run = StudyRun(
+        study,
+        objective,
+        request,
+        OpenTrials(study, caught, list(callbacks or ()), records),
+        collects_garbage=gc_after_trial,
+    )
     local_ray.start()
     run.to_its_end(limits, shows_progress=show_progress_bar)

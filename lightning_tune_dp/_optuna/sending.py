@@ -1,6 +1,7 @@
 """Pickling the objective."""
 
 import random
+import sys
 from collections.abc import Callable, Sequence
 from types import FunctionType
 from typing import Any
@@ -44,7 +45,7 @@ def pack(
             return reduction
 
     try:
-        job = Job(objective, Variables(), code, generators)
+        job = Job(objective, _safe_globals(), Variables(), code, generators)
         return cloudpickle.dumps(Trainable(job, request, Pickler)), code
     except Exception as error:
         raise TypeError(
@@ -52,3 +53,9 @@ def pack(
             "Make open files, connections and locks inside the objective. "
             "`ray.util.inspect_serializability(objective)` finds them."
         ) from error
+
+
+def _safe_globals() -> list[Any]:
+    """What the program has allowed `torch.load` to build. torch adds its own as it is imported."""
+    allowed = sys.modules["torch"].serialization.get_safe_globals() if "torch" in sys.modules else []
+    return [each for each in allowed if not getattr(each, "__module__", "").startswith("torch.")]

@@ -1,11 +1,12 @@
 """The Ray actor that runs one trial after another, as rank 0 of each."""
 
+import gc
 import os
 import pickle
 import queue
 import sys
 import threading
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack, nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -16,7 +17,8 @@ import ray
 from lightning_tune_dp._log import log
 from lightning_tune_dp._optuna import stand_ins
 from lightning_tune_dp._optuna.file_uses import FileUses
-from lightning_tune_dp._optuna.messages import FILE, Kind, Message, TrialName, Vocabulary
+from lightning_tune_dp._optuna.messages import FILE, Kind, Message, TrialName, ValueOrError, Vocabulary
+from lightning_tune_dp._ranks.process import importing
 from lightning_tune_dp._ranks.process.process_state import ProcessState
 from lightning_tune_dp._ranks.transport import module_globals
 from lightning_tune_dp._tune import reporting, trial
@@ -27,6 +29,7 @@ from lightning_tune_dp._tune.trainable import Trainable
 @dataclass(frozen=True)
 class Job:
     objective: Any
+    safe_globals: list[Any]
     variables: module_globals.Variables
     code: list[Any]
     """The classes and functions that were pickled by value on the way to the objective."""
@@ -38,6 +41,10 @@ class Job:
     def settle_in(self, slot: int) -> None:
         """Each slot has a copy of the script's generators, and they would all draw the same."""
         self.variables.settle()
+        if self.safe_globals:
+            importing.once_imported(
+                "torch", lambda: sys.modules["torch"].serialization.add_safe_globals(self.safe_globals)
+            )
         while slot and self.generators:
             generator = self.generators.pop()
             seed = (int(generator.random() * 2**32) + slot) % 2**32
@@ -56,6 +63,9 @@ class Setting:
     has_neighbours: bool
     began_at: float
     """The Unix time at which `optimize` was called."""
+    callbacks_may_read: bool
+    """The files that a trial has written."""
+    collects_garbage: bool
 
 
 class SlotActor:
@@ -75,7 +85,9 @@ class SlotActor:
 
     def start(self, trainable: bytes, setting: Setting) -> Message:
         if setting.has_neighbours or setting.plan.request.is_automatic:  # then a trial may have to start again
-            self._files = FileUses(partial(self._in_the_caller, FILE), setting.began_at)
+            self._files = FileUses(
+                partial(self._in_the_caller, FILE), setting.began_at, others_may_read=setting.callbacks_may_read
+            )
         work = partial(self._work, pickle.loads(trainable), setting)
         threading.Thread(target=work, name="lightning_tune_dp objective", daemon=True).start()
         return self._said.get()
@@ -101,8 +113,12 @@ class SlotActor:
         return self._vocabulary.unwrap(self._say(Kind.QUESTION, self._vocabulary.dumps(question)))
 
     def _run(self, job: Job, this: trial.Trial, name: TrialName) -> Any:
-        with this.on_its_seat(), self._files.heard() if self._files else nullcontext():
-            value = job(stand_ins.named(name))
+        with (
+            this.on_its_seat(),
+            stand_ins.attributes_by_reference(stand_in := stand_ins.named(name)),
+            self._files.heard() if self._files else nullcontext(),
+        ):
+            value = job(stand_in)
         try:
             self._vocabulary.dumps(value)
         except Exception:  # then it is no number either, which Optuna will say
@@ -110,31 +126,43 @@ class SlotActor:
         return value
 
     def _work(self, trainable: Trainable, setting: Setting) -> None:
-        plan, state = setting.plan, setting.state
+        """What a trial sets for its process stays, as under `study.optimize`: a module sets it only at its import."""
         same_machine = setting.callers_node == ray.get_runtime_context().get_node_id()
-        while True:
-            this = None
-            try:
-                with ExitStack() as stack:
-                    stack.enter_context(state.surroundings(same_machine=same_machine))
-                    this = stack.enter_context(trial.in_a_study(plan.request, plan.bundle, leased=plan.leases_cards))
-                    job: Any = stack.enter_context(trainable.ready_for(this))
-                    this.shares_files_in = trainable.search if setting.has_neighbours else ""
-                    this.say = partial(self._in_the_caller, log.info)
-                    job.settle_in(setting.number)
-                    state.adopt_settings(import_torch="torch" in sys.modules)
-                    state.adopt_resolvers()
-                    self._vocabulary = Vocabulary(job.code, stand_ins.name_of, stand_ins.named)
-                    name = self._say(Kind.READY)
-                    this.start(str(name.number))
-                    result = self._vocabulary.result_of(partial(self._run, job, this, name))
-                    if result.error is None:
-                        trainable.comment_on(this)
-                    fields = reporting.location_fields(this) | this.meters | this.progress
-            except BaseException as error:
-                result, fields = self._vocabulary.failure(error), {}
-            created = frozenset(self._files.created if self._files and same_machine else ())
-            is_last = this is not None and this.ends_its_process
-            with self._talking:
-                self._said.put(Message(Kind.RESULT, pickle.dumps(result), fields, created, is_last))
-                self._answers.get()
+        with setting.state.surroundings(same_machine=same_machine):
+            while True:
+                result, fields, is_last = self._one_trial(trainable, setting)
+                created = frozenset(self._files.created if self._files and same_machine else ())
+                with self._talking:
+                    self._said.put(Message(Kind.RESULT, pickle.dumps(result), fields, created, is_last))
+                    self._answers.get()
+                if setting.collects_garbage:
+                    gc.collect()
+                with suppress(OSError):  # a trial that was stopped has not gone back
+                    os.chdir(setting.state.directory)
+
+    def _one_trial(self, trainable: Trainable, setting: Setting) -> tuple[ValueOrError, dict[str, Any], bool]:
+        """Its result, its fields, and whether the process must run no other."""
+        plan, state, this = setting.plan, setting.state, None
+
+        def settle_in(job: Any) -> None:
+            job.settle_in(setting.number)
+            importing.once_imported("torch", state.adopt_torch_settings)
+            state.adopt_resolvers()
+
+        try:
+            with ExitStack() as stack:
+                this = stack.enter_context(trial.in_a_study(plan.request, plan.bundle, leased=plan.leases_cards))
+                job: Any = stack.enter_context(trainable.ready_for(this, settle_in))
+                this.shares_files_in = trainable.search if setting.has_neighbours else ""
+                this.say = partial(self._in_the_caller, log.info)
+                state.adopt_logging()
+                self._vocabulary = Vocabulary(job.code, stand_ins.name_of, stand_ins.named)
+                name = self._say(Kind.READY)
+                this.start(str(name.number))
+                result = self._vocabulary.result_of(partial(self._run, job, this, name))
+                if result.error is None:
+                    trainable.comment_on(this)
+                fields = reporting.location_fields(this) | this.meters | this.progress
+        except BaseException as error:
+            result, fields = self._vocabulary.failure(error), {}
+        return result, fields, this is not None and this.ends_its_process

@@ -1,5 +1,6 @@
 """The caller's handles on the processes that run its trials, and on their devices."""
 
+import os
 import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -63,7 +64,9 @@ class Slot:
         """`trainable` refers to its pickle in Ray's object store."""
         self.devices, self.has_been_ready = devices, False
         actor_class: Any = ray.remote(SlotActor)
-        self._actor = actor_class.options(**devices.options).remote()
+        # A set of strings then has one order in all trials and on all their ranks, as in a single process.
+        alike = {"env_vars": {"PYTHONHASHSEED": os.environ.get("PYTHONHASHSEED", "0")}}
+        self._actor = actor_class.options(**devices.options, runtime_env=alike).remote()
         self.next_message = self._actor.start.remote(trainable, setting)
 
     @property

@@ -4,7 +4,9 @@ import copy
 import inspect
 import operator
 import pickle
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from numbers import Number
 from typing import Any, TypeVar
 
 import optuna
@@ -14,6 +16,8 @@ from lightning_tune_dp._optuna.messages import STOP, STORAGE, STUDY, TrialName
 T = TypeVar("T", bound=type)
 in_the_caller: Any = None
 """Calls a function there. The trial's process sets it."""
+_attributes: dict[str, Any] = {}
+"""Those that the running trial has set."""
 
 
 class StandIn:
@@ -63,6 +67,14 @@ class Trial(StandIn, optuna.Trial):
         """Known here, so that a loader's worker can read it too."""
         return self._name.number  # type: ignore[no-any-return]
 
+    @property
+    def user_attrs(self) -> dict[str, Any]:
+        return dict(in_the_caller(getattr, self, "user_attrs")) | copy.deepcopy(_attributes)
+
+    def set_user_attr(self, key: str, value: Any) -> None:
+        _attributes[key] = value
+        in_the_caller(operator.methodcaller("set_user_attr", key, value), self)
+
     def suggest_categorical(self, name: str, choices: Any) -> Any:
         return list(choices)[in_the_caller(_choose, self, name, list(choices))]
 
@@ -71,9 +83,27 @@ class Trial(StandIn, optuna.Trial):
         return optuna.trial.FixedTrial, (self.params, self.number)
 
 
+@contextmanager
+def attributes_by_reference(trial: "StandIn") -> Iterator[None]:
+    """A study in memory holds the objects themselves, so a model that is stored before its fit ends up trained."""
+    try:
+        yield
+    finally:
+        changeable = [item for item in _attributes.items() if not isinstance(item[1], str | Number | None)]
+        _attributes.clear()
+        if changeable and in_the_caller(_is_in_memory, trial):
+            for key, value in changeable:
+                with suppress(Exception):  # it has come to hold what cannot be sent
+                    in_the_caller(operator.methodcaller("set_user_attr", key, value), trial)
+
+
+def _is_in_memory(trial: optuna.Trial) -> bool:
+    return isinstance(trial.storage, optuna.storages.InMemoryStorage)
+
+
 def _choose(trial: optuna.Trial, name: str, choices: list[Any]) -> int:
     """Run in the caller. Objects that compare by identity arrive as new copies each time, so the first are kept."""
-    copied = [each != copy.copy(each) for each in choices]
+    copied = [each != copy.deepcopy(each) for each in choices]
     for earlier in trial.study.get_trials(deepcopy=False) if any(copied) else ():
         known = getattr(earlier.distributions.get(name), "choices", ())
         if list(map(type, known)) == list(map(type, choices)):

@@ -60,8 +60,10 @@ class StudyRun:
         request: Request,
         trials: OpenTrials,
         imports: Sequence[str] = (),
+        *,
+        collects_garbage: bool = False,
     ) -> None:
-        self._study, self._request, self._trials = study, request, trials
+        self._study, self._request, self._trials, self._collects_garbage = study, request, trials, collects_garbage
         self._seconds_between_fittings = SECONDS_BETWEEN_REVIEWS if request.is_automatic else 1.0
         self._trainable, code = sending.pack(objective, study, request, imports)
         self._vocabulary = Vocabulary(code, trials.name_of, trials.named)
@@ -146,7 +148,16 @@ class StudyRun:
 
     def _new_slot(self, plan: Plan, devices: OwnDevices | SharedDevices) -> Slot:
         node, has_neighbours = ray.get_runtime_context().get_node_id(), self._limits.at_once != 1
-        setting = Setting(plan, self._state, node, next(self._slot_numbers), has_neighbours, self._called_at)
+        setting = Setting(
+            plan,
+            self._state,
+            node,
+            next(self._slot_numbers),
+            has_neighbours,
+            self._called_at,
+            callbacks_may_read=self._trials.has_callbacks_of_the_user,
+            collects_garbage=self._collects_garbage,
+        )
         return Slot(self._stored, setting, devices)
 
     def _say_if_kept_waiting(self) -> None:

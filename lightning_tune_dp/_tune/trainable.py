@@ -19,6 +19,8 @@ from lightning_tune_dp._tune.ledger import Need
 from lightning_tune_dp._tune.packing import tenant
 from lightning_tune_dp._tune.request import Request
 
+SettleIn = Callable[[Any], None]
+
 
 class Trainable:
     """The user's function, which stays pickled until the other ranks have been started.
@@ -35,6 +37,8 @@ class Trainable:
         self._function: Callable[..., Any] | None = function
         self._pickled = b""
         self._modules: list[str] = []
+        self._loaded: list[str] = []
+        """Those of them that the caller has imported."""
         self._log_level = log.level
 
     def __getstate__(self) -> dict[str, Any]:
@@ -44,6 +48,7 @@ class Trainable:
         pickler.dump(self._function)
         level = 100 if log.disabled else log.getEffectiveLevel()
         packed = {"_pickled": file.getvalue(), "_modules": list(pickler.imports), "_log_level": level, "_pickler": None}
+        packed["_loaded"] = [each for each in pickler.imports if each.partition(":")[0] in sys.modules]
         return vars(self) | packed | {"_function": None, "search": uuid.uuid4().hex}
 
     @property
@@ -54,7 +59,7 @@ class Trainable:
         log.setLevel(self._log_level)
 
     @contextmanager
-    def ready_for(self, this: trial.Trial) -> Iterator[Callable[..., Any]]:
+    def ready_for(self, this: trial.Trial, settle_in: SettleIn | None = None) -> Iterator[Callable[..., Any]]:
         """Wait for the trial's cards, and start its other ranks."""
         self.adopt_log_level()
         if this.reservation.holds_gpus and not self.is_cold:
@@ -73,7 +78,7 @@ class Trainable:
         with environment.changed(variables):
             layout = this.reservation.layout(gpu=this.reservation.holds_gpus)
             pool.followers_for(layout, preload=self._modules)
-            function = self.unpickled()
+            function = self.unpickled(settle_in)
             if layout.gpu_fraction < 1 and this.can_use_its_gpus():
                 from lightning_tune_dp._ranks.process.devices import take_card
 
@@ -84,10 +89,14 @@ class Trainable:
             finally:
                 _reset_torch()
 
-    def unpickled(self) -> Callable[..., Any]:
+    def unpickled(self, settle_in: SettleIn | None = None) -> Callable[..., Any]:
+        """`settle_in` makes the process like the caller's, before the imports that the caller has not made."""
         if self._function is None:
             with importing.quickly(), importing.of_what_was_sent():
                 self._function = pickle.loads(self._pickled)
+                if settle_in is not None:
+                    importing.ahead_of_need(self._loaded)
+                    settle_in(self._function)
                 importing.ahead_of_need(self._modules)
         return self._function
 

@@ -435,6 +435,20 @@ def test_rank_0_alone_counts_where_the_ranks_differ(mixin, size):
     assert_one_answer(program, strategy=in_pieces(size), warns=["different losses for the same samples"])
 
 
+def test_samples_that_differ_between_the_ranks_are_noticed_while_the_weights_are_zero():
+    class Model(Regression):
+        def setup(self, stage):
+            for weight in self.parameters():
+                weight.data.zero_().add_(weight.dim() == 1)
+            self.data = loader(24, 8)
+            self.data.dataset.tensors[0].add_(self.global_rank)  # as ids from a set of strings would
+
+        def train_dataloader(self):
+            return self.data
+
+    assert_one_answer(fitting(Model), warns=["load different values"])
+
+
 def test_a_later_evaluation_of_such_a_model_is_rank_0s_too():
     class Model(Numbering):
         pass

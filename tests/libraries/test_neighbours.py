@@ -108,6 +108,13 @@ def test_each_score_is_from_the_trials_own_file(kind, caplog):
     assert not ours(caplog, "side by side again")
 
 
+def test_a_callback_of_the_study_finds_the_file_of_the_trial_that_has_ended():
+    (keep, fetch), found = text_in("last"), {}
+    callbacks = [lambda study, trial: found.update({trial.number: int(fetch(None))})]
+    optimize(optuna.create_study(), scored_from_a_file(keep, int), n_trials=2, n_jobs=2, callbacks=callbacks)
+    assert found == {0: 0, 1: 1}
+
+
 def test_files_of_their_own_and_a_shared_log_cost_no_speed(caplog):
     keep, fetch = saved_by_torch("best {}")
     Path("data").write_text("0")

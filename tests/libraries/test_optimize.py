@@ -1,5 +1,6 @@
 """`optimize`: an Optuna objective, unchanged, in trials side by side."""
 
+import argparse
 import logging
 import os
 import signal
@@ -12,6 +13,7 @@ import numpy as np
 import optuna
 import pytest
 import ray
+import torch
 from optuna.trial import TrialState
 
 from lightning_tune_dp import optimize
@@ -200,6 +202,52 @@ def test_a_scripts_code_and_modules_see_what_its_objective_sets():
     output = run_python(write_script(SCRIPT), ray.get_runtime_context().gcs_address)
     assert "[[0, 0, 0], [11, 1, 1], [22, 2, 2]]" in output
     assert "sent what nothing uses" not in output
+
+
+LATE = """
+import os, torch, early_settings
+os.environ["SET_LATE"] = str(early_settings.SIZE)
+torch.set_default_dtype(torch.float64)
+"""
+
+
+@pytest.mark.broad
+def test_trials_find_what_one_process_would_have(tmp_path, monkeypatch):
+    write_script(LATE, "late_settings.py")
+    monkeypatch.syspath_prepend(Path(write_script("SIZE = 1", "early_settings.py")).resolve().parent)
+    import early_settings
+
+    early_settings.SIZE, choices = 7, [{"layer": torch.nn.ReLU()}, {"layer": torch.nn.Tanh()}]
+    torch.save(argparse.Namespace(size=3), "arguments.pt")
+
+    def objective(trial):
+        import late_settings  # noqa: F401
+
+        meet(tmp_path / "together", 2)
+        trial.set_user_attr("seen", seen := [])
+        seen += os.environ["SET_LATE"], torch.get_default_dtype(), torch.load("arguments.pt").size, early_settings.SIZE
+        trial.set_user_attr("order", "".join(set("abcdefghijklmnop")))
+        return len(trial.user_attrs["seen"]) * len(trial.suggest_categorical("layer", choices))
+
+    with torch.serialization.safe_globals([argparse.Namespace]), pytest.warns(UserWarning, match="Choices"):
+        optimize(study := optuna.create_study(), objective, n_trials=4, n_jobs=2, gc_after_trial=True)
+    assert [(each.value, each.user_attrs["seen"]) for each in study.trials] == [(4, ["7", torch.float64, 3, 7])] * 4
+    assert len({each.user_attrs["order"] for each in study.trials}) == 1
+
+
+def test_the_best_model_is_kept_by_an_objective_that_remembers_the_best_score(caplog):
+    best = 9
+
+    def objective(trial):
+        nonlocal best
+        if (score := [2, 1, 3][trial.number]) < best:
+            best = score
+            Path("best").write_text(str(trial.number))
+        return score
+
+    optimize(optuna.create_study(), objective, n_trials=3)
+    assert Path("best").read_text() == "1"
+    assert "keeps `best` from one trial to the next" in caplog.text
 
 
 def test_the_timeout_counts_from_the_first_trial():

@@ -57,12 +57,19 @@ class ProcessState:
             self.adopt_settings()
             yield
 
-    def adopt_settings(self, *, import_torch: bool = True) -> None:
-        """Those inside libraries. Some set their log level as they are imported."""
-        for name, value in pickle.loads(self.torch_settings).items() if import_torch else ():
+    def adopt_settings(self) -> None:
+        """Those inside libraries."""
+        self.adopt_torch_settings()
+        self.adopt_logging()
+
+    def adopt_torch_settings(self) -> None:
+        for name, value in pickle.loads(self.torch_settings).items():
             get, put = _torch_settings()[name]
             if value is not None and _read(get) != value:
                 put(value)
+
+    def adopt_logging(self) -> None:
+        """Some libraries set their log level as they are imported."""
         for name, level in self.log_levels.items():
             if (logger := logging.getLogger(name)).level != level:
                 logger.setLevel(level)

@@ -32,7 +32,7 @@ def afterwards(code: own_code.OwnCode) -> Iterator[None]:
 @contextmanager
 def process_put_back() -> Iterator[None]:
     with ExitStack() as stack:
-        stack.callback(ProcessState.capture().adopt_settings, import_torch="torch" in sys.modules)
+        stack.callback(ProcessState.capture().adopt_settings)
         stack.enter_context(environment.put_back())
         stack.callback(os.chdir, os.getcwd())
         stack.callback(sys.path.__setitem__, slice(None), sys.path[:])

@@ -1,4 +1,4 @@
-"""All ranks rehearse the same samples. If their losses differ, they hold different values, and only rank 0's count."""
+"""All ranks rehearse the same samples. If those or their losses differ, only what rank 0 holds counts."""
 
 import math
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ from lightning_tune_dp._lightning.step.rehearsal import rules, trees
 from lightning_tune_dp._ranks.internals import torch_internals
 from lightning_tune_dp._ranks.transport.digests import digest
 
-_RANKS_DIFFER = "the ranks get different losses for the same samples"
+_RANKS_DIFFER = "the ranks load different values, or get different losses for the same samples"
 _CAUSES = (
     "The usual causes are the order of a set of strings in `setup`, which `sorted` mends, and an attribute that a hook "
     "changes under `is_global_zero`."
@@ -35,7 +35,10 @@ class Losses:
         return {rows: (each, self.own[rows]) for rows, each in self._samples.items() if rows in self.own}
 
     def differ(self, everyone: Sequence[Message], *, is_repeatable: bool) -> bool:
-        """If loading `is_repeatable` under a seed, the ranks should have had the same samples too."""
+        """If loading `is_repeatable` under a seed, the ranks should have had the same samples too.
+
+        Their losses need not show that, as where a layer starts at zero.
+        """
         if _may_differ(self._parts):
             return False
         if (rows := max(set(everyone[0]).intersection(*everyone), default=None)) is None:
@@ -44,7 +47,7 @@ class Losses:
         tolerance = 10 * rules.tolerance_for(self._reach.parameters.values())
         finite = list(filter(math.isfinite, losses))
         are_close = all(math.isclose(each, finite[0], rel_tol=tolerance, abs_tol=tolerance / 1000) for each in finite)
-        return not are_close and (is_repeatable or len(set(samples)) == 1)
+        return is_repeatable if len(set(samples)) > 1 else not are_close
 
 
 def compare_tables(parts: Parts, reach: Reach) -> None:
