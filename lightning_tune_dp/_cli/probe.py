@@ -8,6 +8,7 @@ import lightning.pytorch as pl
 import ray
 import torch
 import torch.distributed as dist
+from lightning.pytorch.plugins.environments import LightningEnvironment
 from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_tune_dp._cli.findings import Observation, RankObservation
@@ -77,6 +78,9 @@ def _fit(strategy: Any, accelerator: str, ranks: int) -> torch.Tensor:
     torch.manual_seed(0)
     model, batch_size = _Model(), 2 * ranks + 1
     x = torch.randn(3 * batch_size + 1, 3, dtype=torch.float64)
-    trainer = pl.Trainer(strategy=strategy, accelerator=accelerator, devices=1, max_epochs=2, barebones=True)
+    plugins: Any = [LightningEnvironment()] * (strategy == "auto")  # or it may start MPI to look for a cluster
+    trainer = pl.Trainer(
+        strategy=strategy, accelerator=accelerator, devices=1, plugins=plugins, max_epochs=2, barebones=True
+    )
     trainer.fit(model, DataLoader(TensorDataset(x, x.sum(1, keepdim=True)), batch_size, shuffle=True))
     return model.layer.weight.detach()

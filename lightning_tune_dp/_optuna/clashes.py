@@ -5,6 +5,7 @@ alone, and so do the next ones, until two in a row would not have met. Plain val
 """
 
 import os
+import time
 from collections import defaultdict
 from collections.abc import Iterable
 from contextlib import suppress
@@ -26,6 +27,8 @@ class Use(Enum):
     """The file has changed while the trial ran, and the trial was not heard to write it. Native code may have."""
     WRITE = auto()
     REMOVAL = auto()
+    BACKUP = auto()
+    """What is older than the study has been moved there."""
 
 
 class Clash(BaseException):
@@ -45,6 +48,7 @@ class Attempt:
     """What it has written and not removed."""
     unexplained: set[str] = field(default_factory=set)
     """What it is only presumed to have written."""
+    backups: set[str] = field(default_factory=set)
     is_running: bool = True
     is_void: bool = False
     """It has been stopped, and what it has written counts for nothing."""
@@ -85,11 +89,16 @@ class Clashes:
     def note(self, attempt: Attempt, use: Use, path: str) -> None:
         """Sets the `clash` of each attempt that must not go on."""
         others = attempt.neighbours
+        if use is Use.BACKUP:
+            attempt.backups.add(path)
+            return
         if use in (Use.WRITE, Use.REMOVAL):
             readers = [each for each in others if each.is_running and path in each.read]
             for each in readers:  # `torch.save` is heard only once it has begun
                 self._spoil(each, path)
-            if readers or (use is Use.REMOVAL and any(each.is_running and path in each.kept for each in others)):
+            # Two ModelCheckpoints that look for a free name at the same time find the same one.
+            is_needed = use is Use.REMOVAL or path.endswith(".ckpt")
+            if readers or (is_needed and any(each.is_running and path in each.kept for each in others)):
                 self._spoil(attempt, path)
         elif writers := [each for each in others if path in each.changed]:
             self._spoil(attempt, path)
@@ -124,6 +133,10 @@ class Clashes:
 
     def end(self, attempt: Attempt, *, is_complete: bool) -> None:
         self._running.remove(attempt)
+        for path in attempt.backups if attempt.is_void else ():  # it would be cleared away, or written over
+            with suppress(OSError):
+                os.rename(path, kept := f"{path}.{time.strftime('%Y%m%d-%H%M%S')}")
+                log.warning("Trial %d starts over. What it had moved to %s is kept as %s.", attempt.number, path, kept)
         was_alone, attempt.is_running, attempt.neighbours = not attempt.neighbours, False, []
         if self.go_one_at_a_time and was_alone and is_complete:
             if self._last_alone is not None:

@@ -156,6 +156,8 @@ class FileUses:
         for rest in inner if os.path.isdir(old) else [""]:
             self._change(old + rest, Use.REMOVAL)
             self._change(new + rest, Use.WRITE)
+        if os.path.lexists(old) and os.lstat(old).st_mtime < self._since:
+            self._tell(Use.BACKUP, new)
 
     def _change(self, path: str, use: Use) -> None:
         if self._changed.get(path) is not use and self._matters(path):

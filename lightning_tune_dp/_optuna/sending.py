@@ -18,6 +18,8 @@ from lightning_tune_dp._tune.early_imports import ImportNoter
 from lightning_tune_dp._tune.request import Request
 from lightning_tune_dp._tune.trainable import Trainable
 
+_GENERATORS = (random.Random, np.random.RandomState, np.random.Generator)
+
 
 def pack(
     objective: Callable[..., Any], study: optuna.Study, request: Request, imports: Sequence[str]
@@ -40,7 +42,7 @@ def pack(
             reduction = super().reducer_override(obj)
             if isinstance(obj, type | FunctionType) and reduction is not NotImplemented:
                 code.append(obj)
-            elif isinstance(obj, random.Random | np.random.RandomState | np.random.Generator):
+            elif isinstance(obj, _GENERATORS) and reduction is NotImplemented:
                 generators.append(obj)
             return reduction
 

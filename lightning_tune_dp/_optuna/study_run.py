@@ -275,8 +275,8 @@ class StudyRun:
             self._to_run_again, self._to_run_alone = [], []  # no process can be had for them
             result()  # the error that kept it from getting ready
         opened, attempt = self._running.pop(slot)
-        self._clashes.end(attempt, is_complete=error is None)
         attempt.is_void = bool(attempt.clash) or isinstance(error, NeedsRoomError)
+        self._clashes.end(attempt, is_complete=error is None)
         if isinstance(error, NeedsRoomError) and not attempt.clash:
             log.info(error)
             opened.leftovers = created

@@ -5,8 +5,11 @@ import threading
 import time
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
+from functools import cache
+from typing import Any
 
 import ray
+import torch
 
 from lightning_tune_dp._ranks import call
 from lightning_tune_dp._ranks.failures import errors, memory, monitor
@@ -21,6 +24,8 @@ from lightning_tune_dp._ranks.transport.connections import Address, Connection, 
 CHANNEL, STATUS = range(2)
 _SECONDS_TO_LEAVE = 5
 _SECONDS_TO_CLEAN_UP = 30
+_BEFORE_TORCHS_OWN = 19
+"""Its way of loading onto a card has priority 20."""
 
 
 @dataclass(frozen=True)
@@ -61,6 +66,7 @@ def _take_part(invitation: Invitation, connection: Connection, reporter: "_Repor
     rank = layout.ranks[invitation.rank]
     stack.enter_context(invitation.state.adopted(same_machine=rank.node.remote_id is None))
     device = stack.enter_context(devices.taken_by(rank))
+    _load_files_onto_the_own_card()
     process = devices.this_process(rank.index, device)
     reporter.send(process)
     stack.callback(module_globals.let_go)
@@ -84,6 +90,18 @@ def _take_part(invitation: Invitation, connection: Connection, reporter: "_Repor
         except BaseException as error:
             reporter.leave(error)  # before the group goes, so that this error is ahead of its echoes
             raise
+
+
+@cache
+def _load_files_onto_the_own_card() -> None:
+    """`torch.load` puts a tensor on the card that it was saved from, which is rank 0's."""
+
+    def restore(storage: Any, location: str) -> Any:
+        if location.startswith("cuda:") and (this_call := call.current()) and this_call.device.type == "cuda":
+            return storage.cuda(this_call.device.index)
+        return None
+
+    torch.serialization.register_package(_BEFORE_TORCHS_OWN, lambda storage: None, restore)
 
 
 def _end_this_process() -> None:
@@ -129,6 +147,8 @@ class _Reporter:
         if (this_call := call.current()) is not None:
             this_call.channel.detach()
             memory.explain(error, this_call)
+            if this_call.device.index and all(each in str(error) for each in ("cuda:0", str(this_call.device))):
+                errors.append(error, '"cuda:0" is the card of rank 0. Write `self.device` or "cuda" in its place.')
         self.send(errors.Failure.of(error, self.classes))
 
     def _answer(self) -> None:

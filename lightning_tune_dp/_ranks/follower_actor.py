@@ -24,6 +24,7 @@ class FollowerActor:
     def __init__(self, rank: int, masks: environment.Variables, own_mask: str | None, trials_pid: int | None) -> None:
         self._rank = rank
         environment.write(masks if own_mask is None else {**masks, environment.MASK: own_mask})
+        self._masks = environment.read(environment.MASKS)
         if sys.platform == "linux":
             forks.end_them_with_this_process()
         forks.let_sigterm_end_them()
@@ -49,7 +50,7 @@ class FollowerActor:
         return f"rank {self._rank}"
 
     def masks(self) -> environment.Variables:
-        return environment.read(environment.MASKS)
+        return self._masks
 
     def warm_up(self, rank: Rank, state: ProcessState, modules: list[str]) -> None:
         """Import what the first call will need, while rank 0 does the same. That call reports whatever fails here."""

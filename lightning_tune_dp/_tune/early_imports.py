@@ -8,13 +8,13 @@ from typing import Any
 
 from ray import cloudpickle
 
-from lightning_tune_dp._ranks.transport.closures import SharingCells
+from lightning_tune_dp._ranks.transport.faithful import Faithful
 
 _CAN_CHANGE_AN_IMPORT = {"environ", "putenv", "sys", "chdir", "load_dotenv"}
 _BRANCHES = {*dis.hasjrel, *dis.hasjabs}
 
 
-class ImportNoter(SharingCells, cloudpickle.CloudPickler):
+class ImportNoter(Faithful, cloudpickle.CloudPickler):
     """Its `imports` are names of modules, or "module:name" for `from module import name`."""
 
     def __init__(self, file: io.BytesIO) -> None:

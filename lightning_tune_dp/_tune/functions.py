@@ -70,7 +70,7 @@ def run_on_ranks(
         layout, hides_cards = _layout_outside_a_trial(devices), False
     else:
         this_trial.used_its_ranks, hides_cards = True, not this_trial.reservation.holds_gpus
-        layout = this_trial.reservation.layout(gpu=this_trial.can_use_its_gpus(), devices=devices or 1)
+        layout = this_trial.layout(gpu=this_trial.can_use_its_gpus(), devices=devices or 1)
     try:
         with environment.changed({environment.MASK: ""} if hides_cards else {}), own_modules.imported_by_each_rank():
             return run(contents, layout)  # type: ignore[no-any-return]

@@ -8,6 +8,7 @@ import time
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 from lightning_tune_dp._log import log
@@ -68,7 +69,7 @@ class Trainable:
             leases.acquire(Need(this.reservation.devices, self.request.gpu_fraction, self.request.gpu_memory_gb))
             this.started_at = time.time()
         forks.let_sigterm_end_them()
-        variables = environment.without_outer_job()
+        variables = environment.without_outer_job() | environment.read(environment.MASKS)
         if self.request.is_automatic:
             this.tenant = tenant.of_this_process()
             if (threads := int(this.reservation.holdings[0].cpus)) > 1:  # Ray counts only what the actor itself holds
@@ -76,8 +77,11 @@ class Trainable:
         if not this.reservation.holds_gpus:
             variables[environment.MASK] = ""
         with environment.changed(variables):
-            layout = this.reservation.layout(gpu=this.reservation.holds_gpus)
+            this.masks = environment.read(environment.MASKS)
+            layout = this.layout(gpu=this.reservation.holds_gpus)
             pool.followers_for(layout, preload=self._modules)
+            if this.reservation.holds_gpus and self.is_cold:
+                importing.once_imported("torch", partial(_bind_to_cards, this.masks))
             function = self.unpickled(settle_in)
             if layout.gpu_fraction < 1 and this.can_use_its_gpus():
                 from lightning_tune_dp._ranks.process.devices import take_card
@@ -108,6 +112,12 @@ class Trainable:
                 this.id,
                 this.reservation.devices,
             )
+
+
+def _bind_to_cards(masks: environment.Variables) -> None:
+    """CUDA reads its mask only once. So a module that sets one as it is imported can reach no other cards."""
+    with environment.changed({**masks, "PYTORCH_NVML_BASED_CUDA_CHECK": None}):
+        sys.modules["torch"].cuda.is_available()
 
 
 def _free_the_last_trials_memory() -> None:

@@ -14,6 +14,8 @@ import ray
 
 from lightning_tune_dp._log import count, log
 from lightning_tune_dp._ranks.internals import ray_internals
+from lightning_tune_dp._ranks.process import environment
+from lightning_tune_dp._ranks.process.layout import Layout
 from lightning_tune_dp._tune.packing.tenant import Tenant
 from lightning_tune_dp._tune.request import Request
 from lightning_tune_dp._tune.reservation import Bundle, Reservation
@@ -66,6 +68,8 @@ class Trial:
     say: Callable[[str], None] = log.info
     tenant: Tenant | None = None
     """Under `devices="auto"`."""
+    masks: environment.Variables = field(default_factory=dict)
+    """Which cards it sees, as the variables were before any of the user's code ran."""
     obstacle_to_growth: str = ""
     meters: dict[str, float] = field(default_factory=dict)
     """The result fields of memory and speed, over all of its calls."""
@@ -108,6 +112,18 @@ class Trial:
         if last_model() is not model:
             self.models_behind_the_score = self.models_behind_the_score + 1 if names & last_names else 1
         self.last_fit = weakref.ref(model), names
+
+    def take_back_its_cards(self) -> bool:
+        """Returns whether the program had set a mask, with which all trials would meet on the same cards."""
+        has_strayed = environment.read(self.masks) != self.masks
+        environment.write(self.masks)
+        return has_strayed
+
+    def layout(self, *, gpu: bool, devices: int = 1) -> Layout:
+        """For a call."""
+        if self.take_back_its_cards():
+            self.warn_once(f"The program's {environment.MASK} is overridden: each trial runs on its own devices.")
+        return self.reservation.layout(gpu=gpu, devices=devices)
 
     def can_use_its_gpus(self) -> bool:
         """Whether it holds GPUs that torch can use. Warns if it holds some that torch cannot."""

@@ -115,6 +115,22 @@ def test_a_callback_of_the_study_finds_the_file_of_the_trial_that_has_ended():
     assert found == {0: 0, 1: 1}
 
 
+def test_an_older_file_that_a_stopped_trial_has_moved_aside_is_kept():
+    Path("model").write_text("older")
+    os.utime("model", (0, 0))
+    write, fetch = text_in("model")
+
+    def keep(number):
+        if number == 0 and os.path.exists("model"):
+            os.replace("model", "backup")
+            mark("moved")
+        wait_until(lambda: os.path.exists("moved"))
+        write(number)
+
+    optimize(optuna.create_study(), scored_from_a_file(keep, fetch), n_trials=2, n_jobs=2)
+    assert "older" in [each.read_text() for each in Path().glob("backup*")]
+
+
 def test_files_of_their_own_and_a_shared_log_cost_no_speed(caplog):
     keep, fetch = saved_by_torch("best {}")
     Path("data").write_text("0")

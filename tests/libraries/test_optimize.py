@@ -3,6 +3,7 @@
 import argparse
 import logging
 import os
+import random
 import signal
 import sys
 import threading
@@ -204,6 +205,7 @@ def test_a_scripts_code_and_modules_see_what_its_objective_sets():
     assert "sent what nothing uses" not in output
 
 
+EARLY = "from random import random\nSIZE = 1"
 LATE = """
 import os, torch, early_settings
 os.environ["SET_LATE"] = str(early_settings.SIZE)
@@ -214,7 +216,7 @@ torch.set_default_dtype(torch.float64)
 @pytest.mark.broad
 def test_trials_find_what_one_process_would_have(tmp_path, monkeypatch):
     write_script(LATE, "late_settings.py")
-    monkeypatch.syspath_prepend(Path(write_script("SIZE = 1", "early_settings.py")).resolve().parent)
+    monkeypatch.syspath_prepend(Path(write_script(EARLY, "early_settings.py")).resolve().parent)
     import early_settings
 
     early_settings.SIZE, choices = 7, [{"layer": torch.nn.ReLU()}, {"layer": torch.nn.Tanh()}]
@@ -227,6 +229,8 @@ def test_trials_find_what_one_process_would_have(tmp_path, monkeypatch):
         trial.set_user_attr("seen", seen := [])
         seen += os.environ["SET_LATE"], torch.get_default_dtype(), torch.load("arguments.pt").size, early_settings.SIZE
         trial.set_user_attr("order", "".join(set("abcdefghijklmnop")))
+        random.seed(0)
+        assert early_settings.random() == random.Random(0).random()
         return len(trial.user_attrs["seen"]) * len(trial.suggest_categorical("layer", choices))
 
     with torch.serialization.safe_globals([argparse.Namespace]), pytest.warns(UserWarning, match="Choices"):

@@ -124,6 +124,27 @@ def a_batch_16_times_too_large():
     assert_same_weights(model, roomy)
 
 
+def habits_of_one_card(path):
+    class Loading(Regression):
+        def setup(self, stage):
+            self.scale = torch.load(path)
+
+        def loss(self, batch):
+            return super().loss([batch[0] * self.scale + torch.zeros(4), batch[1]])
+
+    class Naming(Regression):
+        def loss(self, batch):
+            return super().loss([batch[0].to("cuda:0"), batch[1]])
+
+    torch.save(torch.full((4,), 2.0).cuda(), path)
+    models, data = [build(pl, Loading), build(pl, Loading)], loader(16, 8)
+    with torch.device("cuda"):
+        trainer_for(pl, None, accelerator="gpu", max_epochs=3).fit(models[0], data)
+        on_cards(pl).fit(models[1], data)
+    assert_same_weights(*models)
+    return lambda: on_cards(pl).fit(build(pl, Naming), data)
+
+
 def running_out_of_memory():
     class Greedy(Regression):
         def training_step(self, batch, batch_idx):

@@ -13,6 +13,7 @@ from ray import tune
 from ray.cluster_utils import Cluster
 
 from lightning_tune_dp import report, run_on_ranks, with_devices
+from lightning_tune_dp._cli.main import main
 from lightning_tune_dp._ranks import leader
 from lightning_tune_dp._ranks.process.cards import survey
 from lightning_tune_dp._ranks.process.layout import Device, Layout, Node
@@ -77,6 +78,38 @@ def test_a_large_variable_on_a_card_arrives_on_each_ranks_own_if_it_differs(clus
 
 
 @pytest.mark.slow
+def test_a_module_that_sets_a_mask_as_it_is_imported_moves_no_rank(cluster, tmp_path):
+    source = "import os, torch\nos.environ['CUDA_VISIBLE_DEVICES'] = '6,7'\ntorch.cuda.current_device()"
+    write_script(source, "masking.py")
+
+    def train(config):
+        sys.path.insert(0, str(tmp_path))
+        importlib.import_module("masking")
+        note(tmp_path / "pids", run_on_ranks(use_card, tmp_path / "met", 4))
+
+    assert_no_errors(search(with_devices(train, 2), {"number": tune.grid_search([0, 1])}))
+    assert len(set(cards.one_card_each(pid for trial in notes(tmp_path / "pids") for pid in trial))) == 4
+
+
+@pytest.mark.slow
+def test_files_and_a_default_device_mean_each_ranks_own_card(cluster, tmp_path):
+    from tests.simulated import scenarios
+
+    def train(config):
+        fit_that_names_a_card = scenarios.habits_of_one_card(tmp_path / "scale.pt")
+        assert len(set(cards.one_card_each(run_on_ranks(use_card, tmp_path / "met", 2)))) == 2
+        with pytest.raises(RuntimeError, match="is the card of rank 0"):
+            fit_that_names_a_card()
+
+    assert_no_errors(search(with_devices(train, 2)))
+
+
+@pytest.mark.slow
+def test_the_check_passes(cluster, capfd):
+    assert main(["check"]) == 0
+    assert "All checks passed" in capfd.readouterr().out
+
+
 def test_eight_trials_of_one_start_no_other_process(cluster, tmp_path):
     def train(config):
         note(tmp_path / "pids", run_on_ranks(use_card, tmp_path / "met", 8)[0])

@@ -31,6 +31,14 @@ def test_two_trials_and_one_file(uses, stopped):
     assert clashes.go_one_at_a_time == bool(stopped)
 
 
+def test_a_checkpoint_is_not_written_over_while_its_trial_runs():
+    clashes = Clashes()
+    attempts = [clashes.begin(0), clashes.begin(1)]
+    for attempt in attempts:
+        clashes.note(attempt, Use.WRITE, "best-v1.ckpt")
+    assert [each.clash for each in attempts] == ["", "best-v1.ckpt"]
+
+
 def run_alone(clashes, uses, path):
     attempt = clashes.begin(0)
     for use in uses:

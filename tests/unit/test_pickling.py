@@ -1,6 +1,9 @@
+import os
+import random
 import threading
 import traceback
 
+import numpy as np
 import optuna
 import pytest
 import torch
@@ -55,6 +58,34 @@ def test_an_exception_crosses_with_its_type_and_says_where_it_came_from(error):
 
 def travelled(value):
     return pickling.loads(pickling.dumps(value), CPU)
+
+
+def test_what_is_bound_to_the_global_generators_stays_so():
+    held = travelled(
+        [random.random, np.random.permutation, torch.default_generator, os.environ, random.Random().random]
+    )
+    assert held[:2] == [random.random, np.random.permutation]
+    assert held[2] is torch.default_generator
+    assert held[3] is os.environ
+    assert held[4] != random.random
+
+
+SCRIPT = """
+import functools, math, threading
+SIZE, lock = 3, threading.Lock()
+class Small: pass
+def locked(): return lock
+
+@functools.lru_cache(maxsize=5)
+def factorial(n): return n * factorial(n - 1) if n else 1
+
+def look_up(name): return globals()[name].__name__, eval("math.sqrt(SIZE**2)"), factorial(4), factorial.cache_info()[2]
+"""
+
+
+def test_a_scripts_cached_functions_and_the_names_that_it_computes():
+    exec(SCRIPT, script := {"__name__": "__main__"})
+    assert travelled(script["look_up"])("Small") == ("Small", 3, 24, 5)
 
 
 def test_a_trial_in_a_message_keeps_its_values_and_leaves_its_study_behind():

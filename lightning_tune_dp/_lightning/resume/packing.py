@@ -19,11 +19,12 @@ from lightning_tune_dp._lightning.effects.walk import ABSENT, Node
 from lightning_tune_dp._lightning.effects.watch import Watch, kept_by_lightning
 from lightning_tune_dp._lightning.internals.namespaces import Trainer
 from lightning_tune_dp._ranks.transport.channel import Channel
-from lightning_tune_dp._ranks.transport.closures import SharingCells
 from lightning_tune_dp._ranks.transport.digests import digest
+from lightning_tune_dp._ranks.transport.faithful import Faithful
 
 FILENAME = "lightning_tune_dp_changes.pt"
 NOT_FOUND: Any = object()
+_OWN_CARD = "own card"
 
 
 class Packed(NamedTuple):
@@ -70,12 +71,14 @@ class Packing:
             place = numbers.setdefault(memory_of(tensor), len(numbers)), tensor.storage_offset(), tensor.stride()
             return "tensor", name, *traits, place
 
-        class Pickler(SharingCells, cloudpickle.Pickler):  # type: ignore[misc]
+        class Pickler(Faithful, cloudpickle.Pickler):  # type: ignore[misc]
             known = nodes
 
             def persistent_id(self, obj: Any) -> Any:
                 if id(obj) in named or id(obj) in nodes:
                     return ("named", named[id(obj)]) if id(obj) in named else ("held", nodes[id(obj)].address.keys)
+                if type(obj) is torch.device and obj.type == "cuda" and obj.index is not None:
+                    return "named", _OWN_CARD
                 if type(obj) is np.ndarray and id(obj.base) in nodes:
                     raise pickle.PicklingError("it would no longer be a view")
                 if issubclass(type(obj), torch.Tensor):
@@ -94,8 +97,8 @@ class Packing:
 
     def loads(self, packed: Packed) -> Any:
         named, find, device = self._named(), self.find, self._trainer.strategy.root_device
+        named[_OWN_CARD] = device
         made: dict[str, torch.Tensor] = {}
-
         sharers: defaultdict[int, list[_View]] = defaultdict(list)
 
         def tensor(name: str, was_on_a_card: bool, requires_grad: bool, is_parameter: bool, place: Any) -> torch.Tensor:

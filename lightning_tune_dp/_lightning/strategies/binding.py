@@ -94,7 +94,7 @@ def _layout_in(this_trial: trial.Trial, construction: Construction) -> Layout:
     if usable and not chose_gpu:
         this_trial.warn_once('This trial holds GPUs, but its Trainer has `accelerator="cpu"`, so they stay idle.')
     devices = 1 if typed["devices"] in _LEFT_TO_US else len(construction.devices)
-    return this_trial.reservation.layout(gpu=usable and chose_gpu, devices=devices)
+    return this_trial.layout(gpu=usable and chose_gpu, devices=devices)
 
 
 def _check_count(construction: Construction, layout: Layout) -> None:

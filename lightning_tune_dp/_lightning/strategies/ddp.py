@@ -23,6 +23,7 @@ from lightning_tune_dp._lightning.strategies import binding
 from lightning_tune_dp._lightning.strategies.launcher import Launcher
 from lightning_tune_dp._lightning.strategies.reusable import Reusable
 from lightning_tune_dp._ranks import call
+from lightning_tune_dp._ranks.process import environment
 from lightning_tune_dp._ranks.transport.group import DEFAULT_TIMEOUT, connect
 from lightning_tune_dp._ranks.transport.hiding import group_in_sight
 from lightning_tune_dp._tune import reporting
@@ -179,10 +180,11 @@ class TuneDDPStrategy(Reusable):
     def setup(self, trainer: Trainer) -> None:
         if self._shared and (trainer.state.fn == "fit" or self.shards):
             connect(self.root_device, self.timeout or DEFAULT_TIMEOUT)
-        if self._shared and trainer.state.fn == "fit" and not self.shards:
-            super().setup(trainer)
-        else:  # DDP's own would send all weights, which the ranks have already
-            namespace_of(self).strategies.Strategy.setup(self, trainer)
+        with environment.changed(environment.read([environment.ORDER])):
+            if self._shared and trainer.state.fn == "fit" and not self.shards:
+                super().setup(trainer)
+            else:  # DDP's own would send all weights, which the ranks have already
+                namespace_of(self).strategies.Strategy.setup(self, trainer)
         if self._run:
             self._run.look_at_model()
 

@@ -67,7 +67,7 @@ def _launch(contents: dict[str, Any]) -> tuple[bool, Any]:
     alone = _has_one_batch_to_predict(contents)
     is_held_back = not alone and this_trial is not None and this_trial.needs_one_rank()
     if this_trial is not None:
-        layout = this_trial.reservation.layout(gpu=devices[0].index is not None, devices=len(devices))
+        layout = this_trial.layout(gpu=devices[0].index is not None, devices=len(devices))
         contents["announce"] = not this_trial.used_its_ranks
         this_trial.used_its_ranks = True
         if this_trial.tenant and this_trial.tenant.needs_pieces:

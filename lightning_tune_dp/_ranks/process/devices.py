@@ -60,10 +60,8 @@ def taken_by(rank: Rank) -> Iterator[torch.device]:
     take_card(rank)
     threads = torch.get_num_threads()
     torch.set_num_threads(rank.node.threads)
-    variables = environment.read(["CUDA_DEVICE_ORDER"])  # Lightning sets it, too late for this process but not the next
-    variables["OMP_NUM_THREADS"] = str(rank.node.threads)
     try:
-        with environment.changed(variables):
+        with environment.changed(environment.read([environment.ORDER]) | {"OMP_NUM_THREADS": str(rank.node.threads)}):
             yield to_torch(rank.device)
     finally:
         torch.set_num_threads(threads)

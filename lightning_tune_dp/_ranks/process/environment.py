@@ -9,8 +9,10 @@ from lightning_tune_dp._ranks.process.layout import Rank
 MASK = "CUDA_VISIBLE_DEVICES"
 MASKS = (MASK, "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
 """For AMD cards Ray sets one of the other two."""
+ORDER = "CUDA_DEVICE_ORDER"
+"""Lightning sets it, too late for its own process. One that is started afterwards would number the cards otherwise."""
 NCCL_HOST = "NCCL_HOSTID"
-SET_BY_LIGHTNING = ("PL_GLOBAL_SEED", "PL_SEED_WORKERS", "CUBLAS_WORKSPACE_CONFIG", "CUDA_DEVICE_ORDER")
+SET_BY_LIGHTNING = ("PL_GLOBAL_SEED", "PL_SEED_WORKERS", "CUBLAS_WORKSPACE_CONFIG", ORDER)
 _OF_AN_OUTER_JOB = (
     *("RANK", "LOCAL_RANK", "NODE_RANK", "GROUP_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"),
     *("TORCHELASTIC_RUN_ID", "TORCHELASTIC_USE_AGENT_STORE", "SLURM_NTASKS", "SLURM_PROCID", "SLURM_LOCALID"),

@@ -167,6 +167,10 @@ def _torch_settings() -> dict[str, tuple[Callable[[], Any], Callable[[Any], Any]
 
     settings: dict[str, tuple[Callable[[], Any], Callable[[Any], Any]]] = {
         "dtype": (torch.get_default_dtype, torch.set_default_dtype),
+        "device": (
+            lambda: torch.get_default_device().type,
+            lambda kind: torch.set_default_device(None if kind == "cpu" else kind),
+        ),
         "deterministic": (torch.get_deterministic_debug_mode, torch.set_deterministic_debug_mode),
         "anomaly": (torch.is_anomaly_enabled, torch.set_anomaly_enabled),
         "sharing": (torch.multiprocessing.get_sharing_strategy, torch.multiprocessing.set_sharing_strategy),

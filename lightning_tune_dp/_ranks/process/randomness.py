@@ -68,7 +68,7 @@ def seed_from_torch() -> int:
 def seed_torch(key: object, device: torch.device) -> None:
     torch.default_generator.manual_seed(seed := _digest(key))  # `torch.manual_seed` takes as long as a small step
     if device.type == "cuda":
-        torch.cuda.manual_seed(seed)
+        torch.cuda.default_generators[device.index].manual_seed(seed)
 
 
 @contextmanager

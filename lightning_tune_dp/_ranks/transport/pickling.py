@@ -20,8 +20,8 @@ import torch
 from torch.nn.utils import parametrize
 
 from lightning_tune_dp._ranks.internals import torch_internals, transformers_internals
-from lightning_tune_dp._ranks.transport.closures import SharingCells
 from lightning_tune_dp._ranks.transport.digests import memory_behind
+from lightning_tune_dp._ranks.transport.faithful import Faithful, is_importable
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class Receiver:
 _receiver: ContextVar[Receiver] = ContextVar("receiver")
 
 
-class Pickler(SharingCells, cloudpickle.Pickler):  # type: ignore[misc]
+class Pickler(Faithful, cloudpickle.Pickler):  # type: ignore[misc]
     def __init__(
         self,
         file: Any,
@@ -59,7 +59,7 @@ class Pickler(SharingCells, cloudpickle.Pickler):  # type: ignore[misc]
             return _own_device, ()
         if kind in (torch.nn.UninitializedParameter, torch.nn.UninitializedBuffer):  # torch would drop the last two
             return kind, (obj.requires_grad, obj.device, obj.dtype)
-        if kind is FunctionType and not _is_importable(obj) and (made := torch_internals.compiled_from(obj)):
+        if kind is FunctionType and not is_importable(obj) and (made := torch_internals.compiled_from(obj)):
             return _apply, made
         elif kind.__name__ == "OptimizeContext" and kind.__module__.startswith("torch."):
             return torch_internals.reduce_compiler(obj)
@@ -85,13 +85,6 @@ class Pickler(SharingCells, cloudpickle.Pickler):  # type: ignore[misc]
 
 def is_a_trial(obj: Any) -> bool:
     return issubclass(type(obj), getattr(sys.modules.get("optuna"), "Trial", ()))
-
-
-def _is_importable(function: FunctionType) -> bool:
-    found: Any = sys.modules.get(function.__module__) if function.__module__ != "__main__" else None
-    for name in function.__qualname__.split("."):
-        found = getattr(found, name, None)
-    return found is function
 
 
 def _apply(decorator: Callable[[Any], Any], function: Any) -> Any:

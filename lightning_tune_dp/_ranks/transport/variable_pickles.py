@@ -13,14 +13,14 @@ import cloudpickle
 import numpy as np
 
 from lightning_tune_dp._ranks.process.ownership import is_users
-from lightning_tune_dp._ranks.transport.closures import SharingCells
+from lightning_tune_dp._ranks.transport.faithful import Faithful
 from lightning_tune_dp._ranks.transport.own_modules import VariablePath, is_the_scripts
 
 _TIE, _PART = "tie", "part"
 _ATOMS = frozenset({int, float, str, bool, type(None)})
 
 
-class Pickler(SharingCells, cloudpickle.Pickler):  # type: ignore[misc]
+class Pickler(Faithful, cloudpickle.Pickler):  # type: ignore[misc]
     def __init__(self, value: Any, sent: Container[int], sentinels: Mapping[int, VariablePath]) -> None:
         """Raises for what cannot be pickled."""
         self.ties: list[Any] = []

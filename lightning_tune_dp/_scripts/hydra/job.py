@@ -13,7 +13,7 @@ from hydra.core.singleton import Singleton
 from hydra.core.utils import JobStatus, run_job, setup_globals
 from hydra.types import HydraContext, TaskFunction
 
-from lightning_tune_dp._ranks.process import environment, importing
+from lightning_tune_dp._ranks.process import importing
 from lightning_tune_dp._scripts.hydra import desk, terminal
 from lightning_tune_dp._scripts.hydra.program import Program
 from lightning_tune_dp._scripts.running import as_main, tidying
@@ -72,14 +72,14 @@ class Job:
         """A job that never imports Lightning does not pay for it."""
         this, code = trial.current(), OwnCode(self.program.file)
         assert this is not None
-        libraries, masks = Libraries(code), environment.read(environment.MASKS)
+        libraries = Libraries(code)
         with ExitStack() as stack:
 
             @cache
             def take_over() -> None:
                 from lightning_tune_dp._scripts.running.trainers import Trainers
 
-                stack.enter_context(Trainers(this, code, libraries, masks).on_the_trials_devices())
+                stack.enter_context(Trainers(this, code, libraries).on_the_trials_devices())
 
             if this.reservation.devices > 1 or this.reservation.may_grow:
                 stack.enter_context(libraries.watched())

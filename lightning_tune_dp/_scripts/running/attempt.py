@@ -22,7 +22,7 @@ from lightning_tune_dp._optuna.clashes import Clash
 from lightning_tune_dp._optuna.messages import RunAgain
 from lightning_tune_dp._ranks.failures import exceptions
 from lightning_tune_dp._ranks.internals import hydra_internals
-from lightning_tune_dp._ranks.process import environment, importing
+from lightning_tune_dp._ranks.process import importing
 from lightning_tune_dp._scripts import remarks
 from lightning_tune_dp._scripts.running import as_main, output, tidying
 from lightning_tune_dp._scripts.running.libraries import Libraries
@@ -94,7 +94,7 @@ class Attempt:
 
     def _run(self) -> BaseException | None:
         this = self._this
-        trainers = Trainers(this, self._code, self._libraries, environment.read(environment.MASKS))
+        trainers = Trainers(this, self._code, self._libraries)
         this.say, this.around_a_call = log.info, self._around_a_call
         this.ends_its_process = _NEW_PROCESSES in self._lessons
         with ExitStack() as stack:

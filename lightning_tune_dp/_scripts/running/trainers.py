@@ -32,16 +32,15 @@ _COUNTS_OF_RANKS = {"world_size", "get_world_size", "num_devices", "WORLD_SIZE"}
 
 
 class Trainers:
-    def __init__(self, this: Trial, code: OwnCode, libraries: Libraries, masks: environment.Variables) -> None:
+    def __init__(self, this: Trial, code: OwnCode, libraries: Libraries) -> None:
         self._this, self._code, self._libraries = this, code, libraries
-        self._masks = masks
         self._has_a_batch_for_each_rank = False
 
     @contextmanager
     def on_the_trials_devices(self, after_each: Callable[[Trainer], None] = lambda trainer: None) -> Iterator[None]:
         if self._this.can_use_its_gpus():
-            environment.write(self._masks)
-            torch.cuda.init()  # from here on, a script that sets CUDA_VISIBLE_DEVICES cannot reach other cards
+            self._this.take_back_its_cards()
+            torch.cuda.init()  # until then `torch.cuda.device_count` goes by the mask that the script sets
         if self._this.reservation.devices > 1 or self._this.reservation.may_grow:
             self._this.needs_one_rank = self._needs_one_rank
         with ExitStack() as stack:
@@ -81,8 +80,7 @@ class Trainers:
             for name in overrides
             if given.get(name, "auto") not in ("auto", overrides[name])
         ]
-        if environment.read(environment.MASKS) != self._masks:
-            environment.write(self._masks)
+        if self._this.take_back_its_cards():
             typed.append(environment.MASK)
         if typed:
             devices = count(reservation.devices, "GPU" if reservation.holds_gpus else "CPU rank")
