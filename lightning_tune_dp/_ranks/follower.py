@@ -24,8 +24,6 @@ from lightning_tune_dp._ranks.transport.connections import Address, Connection, 
 CHANNEL, STATUS = range(2)
 _SECONDS_TO_LEAVE = 5
 _SECONDS_TO_CLEAN_UP = 30
-_BEFORE_TORCHS_OWN = 19
-"""Its way of loading onto a card has priority 20."""
 
 
 @dataclass(frozen=True)
@@ -97,11 +95,11 @@ def _load_files_onto_the_own_card() -> None:
     """`torch.load` puts a tensor on the card that it was saved from, which is rank 0's."""
 
     def restore(storage: Any, location: str) -> Any:
-        if location.startswith("cuda:") and (this_call := call.current()) and this_call.device.type == "cuda":
-            return storage.cuda(this_call.device.index)
-        return None
+        own = str(this_call.device) if (this_call := call.current()) else ""
+        is_anothers = location != own and all(each.startswith("cuda:") for each in (location, own))
+        return torch.serialization.default_restore_location(storage, own) if is_anothers else None
 
-    torch.serialization.register_package(_BEFORE_TORCHS_OWN, lambda storage: None, restore)
+    torch.serialization.register_package(-1, lambda storage: None, restore)  # ahead of all others
 
 
 def _end_this_process() -> None:

@@ -6,6 +6,7 @@ import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
+from functools import partial
 from importlib.machinery import ModuleSpec, SourceFileLoader
 from types import ModuleType
 
@@ -103,22 +104,21 @@ class _Finder:
             return None
         specs = (finder.find_spec(name, path, target) for finder in sys.meta_path if finder is not _Finder)
         spec = next(filter(None, specs), None)
-        if spec and spec.origin and type(spec.loader) is SourceFileLoader:
-            spec.loader = _Loader(name, spec.origin)
+        if spec and isinstance(loader := spec.loader, SourceFileLoader):  # a tool may have put its own there
+            loader.exec_module = partial(_execute_and_act, loader.exec_module, name)  # type: ignore[method-assign]
         return spec
 
 
-class _Loader(SourceFileLoader):
-    def exec_module(self, module: ModuleType) -> None:
-        """The actions wait for the outermost import, since they may need what that has yet to define."""
-        is_outermost = not _importing
-        _importing.append(self.name)
-        try:
-            super().exec_module(module)
-        finally:
-            imported = _importing[::-1]
-            if is_outermost:
-                _importing.clear()
-        for name in imported if is_outermost else ():
-            for action in _waiting.pop(name, ()) if name in sys.modules else ():
-                action()
+def _execute_and_act(execute: Callable[[ModuleType], None], name: str, module: ModuleType) -> None:
+    """The actions wait for the outermost import, since they may need what that has yet to define."""
+    is_outermost = not _importing
+    _importing.append(name)
+    try:
+        execute(module)
+    finally:
+        imported = _importing[::-1]
+        if is_outermost:
+            _importing.clear()
+    for each in imported if is_outermost else ():
+        for action in _waiting.pop(each, ()) if each in sys.modules else ():
+            action()
