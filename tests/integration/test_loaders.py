@@ -220,6 +220,30 @@ def test_what_prepare_data_sets_reaches_every_rank():
         trainer_for(pl, 2).fit(build(pl, Locked), loader(4, 2))
 
 
+SCALES = {"x": 1.0}
+SHIFT = 0.0
+
+
+class Scaling(Regression):
+    offset = 0.0
+
+    def prepare_data(self):
+        global SHIFT
+        SCALES["x"], SHIFT, Scaling.offset = 2.0, 1.0, 0.5
+        self.net[0].weight.data.fill_(0.1)
+
+    def loss(self, batch):
+        return super().loss([batch[0] * SCALES["x"] + SHIFT + self.offset, batch[1]])
+
+    def teardown(self, stage):
+        global SHIFT
+        SCALES["x"], SHIFT, Scaling.offset = 1.0, 0.0, 0.0
+
+
+def test_so_does_what_it_sets_in_modules_classes_and_weights():
+    assert_one_answer(evaluating("validate", Scaling, lambda: loader(16, 4)))
+
+
 class Augmented(Dataset):
     def __init__(self, source):
         self.source, self.generator = source, np.random.default_rng(0)

@@ -33,6 +33,12 @@ CASES = {
     "a class under another name": ("import enum; E = enum.Enum('Other', 'A B'); e = E.A", "e = E.B", "e is E.B"),
     "a nested class": ("class A:\n class B: c = 1", "A.B.c = 2; A.f = abs", "A.B.c == 2 and A.f is abs"),
     "a singleton": ("class A: _only = None", "A._only = A(); A._only.b = 2", "A._only.b == 2"),
+    "a cached singleton": (
+        "import functools\n@functools.lru_cache\ndef get(): return {'a': 1}",
+        "get()['a'] = 2",
+        "get() == {'a': 2}",
+    ),
+    "an attribute of a function": ("def f(): return f.a\nf.a = 1", "f.a = 2", "f() == 2"),
     "a config that forwards names": (FORWARDING, "C.values['a'] = 2", "C.a == 2"),
     "a dict that does": ("class D(dict): __getattr__ = dict.__getitem__\nC = D(a=1)", "C['a'] = 2", "C.a == 2"),
     "a parser": (

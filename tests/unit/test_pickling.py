@@ -79,13 +79,27 @@ def locked(): return lock
 @functools.lru_cache(maxsize=5)
 def factorial(n): return n * factorial(n - 1) if n else 1
 
-def look_up(name): return globals()[name].__name__, eval("math.sqrt(SIZE**2)"), factorial(4), factorial.cache_info()[2]
+@functools.cache
+def config(): return {}
+config()["rate"] = 2
+
+@functools.singledispatch
+def kind(value): return "any"
+kind.register(int, lambda value: "int")
+
+class Lazy:
+    @functools.cached_property
+    def value(self): return config()["rate"], kind(1), kind(1.0), factorial(4), factorial.cache_info().maxsize
+
+def look_up(name): return globals()[name].__name__, eval("math.sqrt(SIZE**2)"), Lazy().value
 """
 
 
-def test_a_scripts_cached_functions_and_the_names_that_it_computes():
+def test_a_scripts_decorated_functions_and_the_names_that_it_computes():
     exec(SCRIPT, script := {"__name__": "__main__"})
-    assert travelled(script["look_up"])("Small") == ("Small", 3, 24, 5)
+    look_up = travelled(script["look_up"])
+    script.clear()
+    assert look_up("Small") == ("Small", 3, (2, "int", "any", 24, 5))
 
 
 def test_a_trial_in_a_message_keeps_its_values_and_leaves_its_study_behind():

@@ -1,21 +1,23 @@
-"""Lightning calls `prepare_data` on one rank of each node. The attributes that it sets are sent to the others."""
+"""Lightning calls `prepare_data` on one rank of each node. What it changes is sent to the others."""
 
 import fcntl
 import os
-import re
+import sys
 import tempfile
 from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
 from functools import partial
 from typing import Any
 
-from lightning_tune_dp._lightning.effects import copies, user_code, walk
-from lightning_tune_dp._lightning.effects.record import Record
+from lightning_tune_dp._lightning.effects import copies, user_code
+from lightning_tune_dp._lightning.effects.record import STATE, Change, Record, assign
+from lightning_tune_dp._lightning.effects.walk import ABSENT
 from lightning_tune_dp._lightning.effects.watch import Watch
 from lightning_tune_dp._lightning.internals.namespaces import Trainer
 from lightning_tune_dp._lightning.notices import listed
 from lightning_tune_dp._lightning.step.parts import Parts
 from lightning_tune_dp._log import log
+from lightning_tune_dp._ranks.transport.channel import Channel
 from lightning_tune_dp._ranks.transport.digests import digest
 from lightning_tune_dp._upstream import Seam
 
@@ -63,20 +65,20 @@ def prepare_data(parts: Parts, prepare: Callable[[], None]) -> str:
     if not (owners := _owners(trainer)):
         prepare()
         return ""
-    with closing(Watch(owners, lambda node: walk.is_code(node) or node.obj is trainer, position=0)) as watch:
+    with closing(Watch(owners, lambda node: node.obj is trainer, position=0)) as watch:
         record = Record(watch, lambda node: None if (mark := copies.mark_of(node)).is_blind else mark)
         prepare()
-        names = [re.findall(r"\w+", each.place.name) for each in record.changes()]
-    changed = sorted({(name[0], name[1]) for name in names if len(name) > 1})
-    packed: dict[tuple[str, str], bytes | None] = dict.fromkeys(changed)
-    for owner, name in changed if channel.rank == 0 else ():
-        with suppress(Exception):
-            packed[owner, name] = channel.pack(getattr(owners[owner], name))
-    packed = channel.broadcast(packed, "sending what `prepare_data` has set")
-    for (owner, name), value in packed.items():
-        if value is not None and (owner, name) not in changed:
-            setattr(owners[owner], name, channel.unpack(value))
-    if not (unsent := [".".join(key) for key, value in packed.items() if value is None]):
+        own = {(each.node.address.keys, each.key): each for each in record.changes()}
+        packed = {place: (each.place.name, _packed(each, channel)) for place, each in own.items() if not channel.rank}
+        packed = channel.broadcast(packed, "sending what `prepare_data` has set")
+        for (keys, key), (_, value) in packed.items():
+            if value is not None and (keys, key) not in own:
+                with suppress(LookupError):  # a variable of the script that no code on this rank names
+                    node = record.find(keys)
+                    assign(
+                        node, sys.intern(key) if type(key) is str else key, channel.unpack(value) if value else ABSENT
+                    )
+    if not (unsent := [name for name, value in packed.values() if value is None]):
         return ""
     note = (
         f"`prepare_data` has set {listed(unsent)}, which cannot be pickled and so is missing on the ranks that do not "
@@ -84,3 +86,11 @@ def prepare_data(parts: Parts, prepare: Callable[[], None]) -> str:
     )
     parts.notices.warn("prepare_data", note)
     return note
+
+
+def _packed(change: Change, channel: Channel) -> bytes | None:
+    """Empty for what has been deleted, and None for what cannot be sent."""
+    with suppress(Exception):
+        value = copies.copy_of(change.node).copy if change.key is STATE else change.new
+        return b"" if value is ABSENT else channel.pack(value)
+    return None

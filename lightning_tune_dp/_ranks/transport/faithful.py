@@ -1,23 +1,24 @@
 """What cloudpickle leaves out, or copies where it should not, so that code would act otherwise in another process.
 
-STORED FORMAT: the pickle of a fit's changes may name `_singleton` and `_cached`.
+STORED FORMAT: the pickle of a fit's changes may name the functions here.
 """
 
 import dis
-import functools
 import os
 import random
 import sys
 from collections.abc import Container
 from contextlib import suppress
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, singledispatch
 from types import CellType, CodeType, FunctionType, ModuleType
 from typing import Any
 
 import cloudpickle
 import numpy as np
 
-_CACHED_FUNCTION = type(functools.cache(print))
+from lightning_tune_dp._ranks.transport import cached_results
+
+_DISPATCHES = singledispatch(print).__code__  # type: ignore[attr-defined]
 _LOOKED_UP = (ModuleType, type, FunctionType, int, float, str)
 
 
@@ -38,8 +39,8 @@ class Faithful:
     def reducer_override(self, obj: Any) -> Any:
         if name := self._names_of_singletons.get(id(obj)):
             return _singleton, (name,)
-        if type(obj) is _CACHED_FUNCTION and not is_importable(obj):  # its cache starts empty
-            return _cached, (obj.__wrapped__, obj.cache_parameters())
+        if (reduction := _reduce_a_decorated_function(obj)) is not None:
+            return reduction
         reduction = super().reducer_override(obj)  # type: ignore[misc]
         if type(obj) is not FunctionType or reduction is NotImplemented:
             return reduction
@@ -72,6 +73,28 @@ def is_importable(function: Any) -> bool:
     return found is function
 
 
+def _reduce_a_decorated_function(obj: Any) -> Any:
+    """Those of `functools` hold locks and weak references, or go by a name that the script's code does not have."""
+    if type(obj) is cached_property:
+        return cached_property, (obj.func,), {"attrname": obj.attrname}
+    if cached_results.is_cached(obj) and not is_importable(obj):
+        made = _cached, (obj.__wrapped__, obj.cache_parameters())
+        has_a_result = cached_results.has_its_one_result(obj) and can_be_added(obj())
+        return (*made, (obj(),), None, None, _prime) if has_a_result else made
+    if type(obj) is FunctionType and obj.__code__ is _DISPATCHES and not is_importable(obj):
+        return singledispatch, (obj.registry[object],), dict(obj.registry), None, None, _register  # type: ignore[attr-defined]
+    return None
+
+
+def _register(function: Any, registry: dict[type, Any]) -> None:
+    for kind, each in registry.items():
+        function.register(kind, each)
+
+
+def _prime(function: Any, state: tuple[Any]) -> None:
+    cached_results.prime(function, *state)
+
+
 def _cached(function: FunctionType, options: dict[str, Any]) -> Any:
     return lru_cache(**options)(function)
 
@@ -85,10 +108,13 @@ def _looks_up_globals(code: CodeType) -> bool:
 
 
 def _code_and_constants_in(variables: dict[str, Any]) -> dict[str, Any]:
-    found = {}
-    for name, value in list(variables.items()):
-        if issubclass(type(value), _LOOKED_UP) and not name.startswith("__"):
-            with suppress(Exception):  # it must not fail the whole pickle
-                cloudpickle.dumps(value, buffer_callback=lambda buffer: False)
-                found[name] = value
-    return found
+    found = {name: value for name, value in variables.items() if issubclass(type(value), _LOOKED_UP)}
+    return {name: value for name, value in found.items() if not name.startswith("__") and can_be_added(value)}
+
+
+def can_be_added(value: Any) -> bool:
+    """What a pickle can do without must not make it fail."""
+    with suppress(Exception):
+        cloudpickle.dumps(value, buffer_callback=lambda buffer: False)
+        return True
+    return False

@@ -12,9 +12,9 @@ import numpy as np
 
 from lightning_tune_dp._log import log
 from lightning_tune_dp._ranks.process import importing
-from lightning_tune_dp._ranks.transport import own_modules, variable_pickles
+from lightning_tune_dp._ranks.transport import cached_results, own_modules, variable_pickles
 from lightning_tune_dp._ranks.transport.merging import ABSENT, Edit, Merge
-from lightning_tune_dp._ranks.transport.own_modules import SCRIPT, VariablePath
+from lightning_tune_dp._ranks.transport.own_modules import RESULT, SCRIPT, VariablePath
 
 _changes = ExitStack()
 _taken: dict[int, Any] = {}
@@ -116,7 +116,7 @@ def let_go() -> None:
 
 def _settle(variables: dict[VariablePath, _Variable], *, whole_or_not: bool) -> None:
     """A flag must not say that a table is loaded which has stayed behind. Hence `whole_or_not`."""
-    left = (path for path, each in variables.items() if not each.parts)
+    left = (path for path, each in variables.items() if not each.parts and path.name != RESULT)
     lacking = next((path for path in left if _outline_of(_value_in(path)) != variables[path].outline), None)
     for path, variable in variables.items():
         try:
@@ -151,13 +151,17 @@ def _outline_of(value: Any) -> tuple[str, int | None]:
 
 def _value_in(path: VariablePath) -> Any:
     with suppress(AttributeError, KeyError):
+        if path.name == RESULT:
+            return path.owner()() if cached_results.has_its_one_result(path.owner()) else ABSENT
         return vars(path.owner()).get(path.name, ABSENT)
     return ABSENT
 
 
 def _assign(path: VariablePath, value: Any) -> Callable[[], Any]:
     old = _value_in(path)
-    if value is not ABSENT:
+    if path.name == RESULT:
+        path.owner().cache_clear() if value is ABSENT else cached_results.prime(path.owner(), value)
+    elif value is not ABSENT:
         setattr(path.owner(), path.name, value)
     elif old is not ABSENT:
         delattr(path.owner(), path.name)

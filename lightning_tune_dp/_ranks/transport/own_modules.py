@@ -11,8 +11,11 @@ from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 from lightning_tune_dp._ranks.process.ownership import is_installed, is_users
+from lightning_tune_dp._ranks.transport import cached_results
 
 SCRIPT = "__main__"
+RESULT = "()"
+"""In the place of a name, for what a cached function gives."""
 _installed: set[str] = set()
 """Looking at thousands of modules again would take as long as a short call."""
 _of_each_rank: WeakKeyDictionary[ModuleType, dict[str, Any]] = WeakKeyDictionary()
@@ -31,7 +34,7 @@ class VariablePath(NamedTuple):
 
 
 def variables(used: Iterable[str]) -> Iterator[tuple[VariablePath, Any]]:
-    """With those of their classes, as in `class Config: rate = 0.1`. `used` are modules that the program needs."""
+    """With those of their classes and functions, as in `class Config: rate = 0.1`. The program needs those `used`."""
     for module in of_the_program(used):
         stays = _of_each_rank.get(sys.modules[module], {})
         for path, value in _variables_of(sys.modules[module], module, ""):
@@ -54,13 +57,16 @@ def imported_by_each_rank() -> Iterator[None]:
 
 
 def _variables_of(owner: Any, module: str, in_class: str) -> Iterator[tuple[VariablePath, Any]]:
-    has_foreign_base = in_class and any(base.__module__ not in (module, "builtins") for base in owner.__mro__)
+    bases = getattr(owner, "__mro__", [FunctionType]) if in_class else []
+    hides_private_ones = any(base is FunctionType or base.__module__ not in (module, "builtins") for base in bases)
     for name, value in list(vars(owner).items()):
         kind, qualname = type(value), f"{in_class}.{name}".lstrip(".")
-        if name.startswith("_" if has_foreign_base else "__") or issubclass(kind, ModuleType):
+        if name.startswith("_" if hides_private_ones else "__") or issubclass(kind, ModuleType):
             continue
+        if cached_results.has_its_one_result(value) and value.__module__ == module:
+            yield VariablePath(module, RESULT, qualname), value()
         if is_code(value) and (value.__module__, value.__qualname__) == (module, qualname):
-            if issubclass(kind, type) and not issubclass(value, Enum):
+            if not issubclass(kind, type) or not issubclass(value, Enum):
                 yield from _variables_of(value, module, qualname)
         elif not in_class or kind is FunctionType or not hasattr(kind, "__get__"):
             yield VariablePath(module, name, in_class), value
