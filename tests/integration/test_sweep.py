@@ -337,6 +337,38 @@ def test_a_script_for_several_devices_keeps_its_whole_batch(devices):
 
 
 @pytest.mark.slow
+def test_a_rate_that_is_scaled_by_the_number_of_ranks_is_that_of_one_device(caplog):
+    rest = """
+    class Scaling(Model):
+        def configure_optimizers(self):
+            ranks = self.trainer.world_size
+            return torch.optim.SGD(self.parameters(), args.lr * ranks)
+
+    fit(Scaling(), devices="auto")
+    """
+    assert sweep(write(rest), "--lr", "choice(0.05)", devices=2) == 0
+    assert_scores_as_by_hand(1)
+    assert "computes with `world_size`" in caplog.text
+
+
+@pytest.mark.slow
+def test_a_failure_before_the_training_does_not_leave_later_logs_in_place(caplog):
+    rest = """
+    class Waiting(Model):
+        def setup(self, stage):
+            if not os.path.exists("has failed"):
+                os.mkdir("has failed")
+                raise ValueError("the data is not ready")
+
+    fit(Waiting(), logger=pl.loggers.CSVLogger("logs"))
+    """
+    assert sweep(write(rest), "--lr", "choice(0.05, 0.1)") == 0
+    assert_scores_as_by_hand(2)
+    assert "Logs stay where the script puts them" not in caplog.text
+    assert all(Path(f"sweep/trial_{number}/logs").exists() for number in range(2))
+
+
+@pytest.mark.slow
 def test_failures_are_shown_and_the_search_goes_on(capfd):
     write(
         """

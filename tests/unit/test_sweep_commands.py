@@ -13,6 +13,7 @@ from optuna.distributions import CategoricalDistribution, FloatDistribution, Int
 
 from lightning_tune_dp._cli.main import main
 from lightning_tune_dp._ranks.internals import hydra_internals
+from lightning_tune_dp._scripts.running.own_code import OwnCode
 from lightning_tune_dp._scripts.sweep import folder, ranges
 from lightning_tune_dp._scripts.sweep.command import Command, Script
 
@@ -144,3 +145,18 @@ def test_hydra_finds_the_launcher_at_no_cost():
     code += "assert 'TuneDPLauncher' in [each.__name__ for each in Plugins.instance().discover(Launcher)]\n"
     code += "assert not {'torch', 'ray', 'optuna', 'lightning_tune_dp'} & sys.modules.keys()"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+@pytest.mark.parametrize(
+    ("source", "is_a_factor"),
+    [
+        ("size = 64 // torch.cuda.device_count()", True),
+        ("args.gpus = max(1, torch.cuda.device_count())\nrate *= args.gpus", True),
+        ("DataLoader(data, 2 * size, num_workers=4 * torch.cuda.device_count())", False),
+        ("NUM_WORKERS = 4 * torch.cuda.device_count()", False),
+        ("gpus = torch.cuda.device_count()\nprint(gpus, 2 * size)", False),
+    ],
+)
+def test_what_a_script_computes_with(source, is_a_factor, tmp_path):
+    (script := tmp_path / "train.py").write_text(source)
+    assert ("device_count" in OwnCode(str(script)).words().factors) == is_a_factor

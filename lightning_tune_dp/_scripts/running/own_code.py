@@ -2,6 +2,7 @@
 
 import ast
 import os
+import re
 import sys
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -23,6 +24,8 @@ class Words:
     assigned: set[str] = field(default_factory=set)
     """The attributes that are set on anything but `self`."""
     texts: set[str] = field(default_factory=set)
+    factors: set[str] = field(default_factory=set)
+    """The names by which something is multiplied or divided, also through a variable."""
 
 
 def namespace_of(module: Any) -> dict[str, Any]:
@@ -46,6 +49,7 @@ class OwnCode:
             words.used |= each.used
             words.assigned |= each.assigned
             words.texts |= each.texts
+            words.factors |= each.factors
         return words
 
     def files(self) -> set[str]:
@@ -89,7 +93,31 @@ def _words_in(file: str) -> Words:
             words.texts.add(node.value)
     if any(_sets_by_name(node, imported) for node in ast.walk(tree)):
         words.assigned |= {text.rpartition(".")[2] for text in words.texts}
+    words.factors = _factors_in(tree)
     return words
+
+
+def _factors_in(tree: ast.AST) -> set[str]:
+    """A number of workers or threads changes no score."""
+    found = set[str]()
+    waiting = [tree]
+    for node in waiting:
+        name = getattr(node, "arg", None) or " ".join(map(ast.unparse, getattr(node, "targets", ())))
+        if isinstance(getattr(node, "op", None), ast.Mult | ast.Div | ast.FloorDiv):
+            found |= _names_in(node)
+        elif not re.search("worker|thread", name, re.IGNORECASE):
+            waiting += ast.iter_child_nodes(node)
+    assignments = (node for node in waiting if isinstance(node, ast.Assign))
+    return found.union(*(_names_in(each.value) for each in assignments if _is_among(each.targets[0], found)))
+
+
+def _is_among(target: ast.expr, names: set[str]) -> bool:
+    return getattr(target, "attr", getattr(target, "id", None)) in names
+
+
+def _names_in(tree: ast.AST) -> set[str]:
+    names = (getattr(node, field, None) for node in ast.walk(tree) for field in ("attr", "id", "value"))
+    return {each for each in names if isinstance(each, str)}
 
 
 def _sets_by_name(node: ast.AST, imported: set[str]) -> bool:

@@ -34,7 +34,7 @@ _COUNTS_OF_RANKS = {"world_size", "get_world_size", "num_devices", "WORLD_SIZE"}
 class Trainers:
     def __init__(self, this: Trial, code: OwnCode, libraries: Libraries) -> None:
         self._this, self._code, self._libraries = this, code, libraries
-        self._has_a_batch_for_each_rank = False
+        self._has_a_batch_for_each_rank = self._is_for_one_device = False
 
     @contextmanager
     def on_the_trials_devices(self, after_each: Callable[[Trainer], None] = lambda trainer: None) -> Iterator[None]:
@@ -65,6 +65,7 @@ class Trainers:
         reservation, strategy = self._this.reservation, given.get("strategy", "auto")
         written_for = _count(given.get("devices")) * int(given.get("num_nodes", 1))
         overrides: dict[str, Any] = {"devices": "auto", "num_nodes": 1}
+        self._is_for_one_device = written_for == 1 and not _is_ours(strategy)
         if not _is_ours(strategy):
             overrides["strategy"] = self._in_place_of(strategy, written_for)
         elif written_for > 1 and not getattr(strategy, "split_batches", True):
@@ -106,9 +107,13 @@ class Trainers:
         if written_for > 1 and written_for == reservation.devices and not reservation.may_grow:
             self._has_a_batch_for_each_rank = True
             return TuneDDPStrategy(split_batches=False)
-        ours = TuneDDPStrategy()
+        ours, words = TuneDDPStrategy(), self._code.words()
+        if "device_count" in words.factors and reservation.devices > 1 and self._this.can_use_its_gpus():
+            raise ValueError(
+                f"The script computes with `device_count`, which is {reservation.devices} in a trial, so its score "
+                "may not be that of one device. Give each trial one device, or let the search choose."
+            )
         if written_for > 1:
-            words = self._code.words()
             if asked := _COUNTS_OF_RANKS & (words.used | words.texts):
                 raise ValueError(
                     f"The script's Trainer was written for {written_for} devices, and its code reads `{min(asked)}`. "
@@ -119,11 +124,14 @@ class Trainers:
         return ours
 
     def _needs_one_rank(self) -> bool:
-        if not (change := self._libraries.change()):
+        if change := self._libraries.change():
+            problem = f"The script changes `{change}` in a library, and the other ranks of a trial would not see that."
+        elif self._is_for_one_device and (counts := _COUNTS_OF_RANKS & self._code.words().factors):
+            problem = f"The script computes with `{min(counts)}`, so its score would depend on the number of ranks."
+        else:
             return False
         if self._this.reservation.is_automatic:
             return True
-        problem = f"The script changes `{change}` in a library, and the other ranks of a trial would not see that."
         if self._has_a_batch_for_each_rank:
             raise ValueError(f"{problem} Give each trial one device.")
         say_once(f"{problem} So each trial trains on one device. Ask for one, and more trials run.", logging.WARNING)
