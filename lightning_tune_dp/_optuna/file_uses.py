@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from lightning_tune_dp._optuna.clashes import Clash, Use
-from lightning_tune_dp._ranks.process import importing
+from lightning_tune_dp._ranks.process import auditing, importing
 from lightning_tune_dp._ranks.process.ownership import is_installed
 from lightning_tune_dp._ranks.process.paths import located
 from lightning_tune_dp._upstream import set_for_a_while
@@ -50,19 +50,12 @@ class FileUses:
         self._others_always_may_read = self._others_may_read = others_may_read
         self._shared_safely: tuple[str, ...] = ()
         self._thread = threading.local()
-        events, hear = _EVENTS | _NEW_PROCESS, self._hear
-
-        def hook(event: str, arguments: tuple[Any, ...]) -> None:
-            if event in events:  # it is called even for each `id(...)`
-                hear(event, arguments)
-
-        sys.addaudithook(hook)
         importing.once_imported("torch", self._hear_torch)
 
     def _hear_torch(self) -> None:
         from lightning_tune_dp._ranks.internals import saving_internals
 
-        saving_internals.on_saving_to_a_path(lambda path: self._hear("torch.save", (path,)))
+        saving_internals.on_saving_to_a_path(lambda path: self._hear("torch.save", path))
 
     @contextmanager
     def heard(self) -> Iterator[None]:
@@ -76,6 +69,8 @@ class FileUses:
         self._began = time.time() - _SECONDS_OF_A_TICK
         try:
             with ExitStack() as stack:
+                listeners = {event: functools.partial(self._hear, event) for event in _EVENTS | _NEW_PROCESS}
+                stack.enter_context(auditing.heard(listeners))
                 for owner, name in _MEASURES:
                     stack.enter_context(set_for_a_while(owner, name, self._as_a_read(getattr(owner, name))))
                 yield
@@ -86,7 +81,7 @@ class FileUses:
         @functools.wraps(measure)
         def heard(*args: Any, **kwargs: Any) -> Any:
             if args and not is_installed(sys._getframe(1).f_code.co_filename):
-                self._hear("open", (args[0], "r", os.O_RDONLY))
+                self._hear("open", args[0], "r", os.O_RDONLY)
             return measure(*args, **kwargs)
 
         return heard
@@ -100,7 +95,7 @@ class FileUses:
         finally:
             self._thread.is_deaf = before
 
-    def _hear(self, event: str, arguments: tuple[Any, ...]) -> None:
+    def _hear(self, event: str, *arguments: Any) -> None:
         began = self._began
         if began is None or getattr(self._thread, "is_deaf", False) or os.getpid() != self._pid:
             return

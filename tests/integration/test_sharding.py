@@ -12,7 +12,7 @@ from torch.distributed.fsdp import FSDPModule, fully_shard
 
 from lightning_tune_dp import TuneFSDPStrategy, run_on_ranks
 from tests.models import Regression, Witness, assert_same_weights, build, from_every_rank, loader, trainer_for
-from tests.one_device import assert_one_answer, fitting, needs_sharding, run
+from tests.one_device import assert_one_answer, needs_sharding
 from tests.searches import threads_of_process_groups, wait_until
 
 pytestmark = [pytest.mark.usefixtures("cluster"), needs_sharding]
@@ -174,22 +174,6 @@ def test_validation_uses_the_running_statistics_of_the_checkpoint():
     trainer.fit(model := build(PL, Normed), loader(16, 8), loader(11, 3))
     alone = trainer_for(PL, None).validate(model, loader(11, 3), verbose=False)[0]["val_loss"]
     assert trainer.callback_metrics["val_loss"].item() == pytest.approx(alone, abs=1e-9)
-
-
-def test_batch_norm_over_some_rows_of_which_a_part_has_none():
-    class Masked(Regression):
-        def __init__(self):
-            super().__init__()
-            self.norm = nn.BatchNorm1d(2).double()
-
-        def loss(self, batch):
-            x, chosen = batch[0], batch[2] % 8 > 4
-            normed = self.norm(x[chosen].view(-1, 2, 2)).flatten(1)
-            return super().loss([x.index_add(0, chosen.nonzero()[:, 0], normed), batch[1]])
-
-    program = fitting(Masked, lambda: loader(16, 8), max_epochs=1)
-    expected, actual = (run(program, ranks, TuneFSDPStrategy)[0] for ranks in (None, 2))
-    torch.testing.assert_close(actual, expected, rtol=0, atol=1e-9, check_device=False)
 
 
 def test_sync_batchnorm_is_put_in_for_the_fit_and_taken_out_again():

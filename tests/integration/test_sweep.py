@@ -352,6 +352,24 @@ def test_a_rate_that_is_scaled_by_the_number_of_ranks_is_that_of_one_device(capl
 
 
 @pytest.mark.slow
+def test_no_other_rank_clears_a_folder_again_by_importing_a_module(caplog):
+    Path("output.py").write_text("import os, shutil\nshutil.rmtree('out', True)\nos.mkdir('out')\nSCALE = 1")
+    rest = """
+    import output
+
+    class Using(Model):
+        def training_step(self, batch):
+            return output.SCALE * self.loss(batch)
+
+    open("out/split", "w").close()
+    fit(Using())
+    """
+    assert sweep(write(rest), "--lr", "choice(0.1)", devices=2) == 0
+    assert os.listdir("out") == ["split"]
+    assert "`output` empties or removes a file" in caplog.text
+
+
+@pytest.mark.slow
 def test_a_failure_before_the_training_does_not_leave_later_logs_in_place(caplog):
     rest = """
     class Waiting(Model):

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 
 from lightning_tune_dp._ranks.internals import hydra_internals
 from lightning_tune_dp._ranks.process.ownership import PYTHON, is_installed, library_of
+from lightning_tune_dp._scripts.running.import_writes import ImportWrites
 from lightning_tune_dp._scripts.running.own_code import OwnCode, namespace_of
 from lightning_tune_dp._upstream import set_for_a_while
 
@@ -42,6 +43,7 @@ class Libraries:
     def __init__(self, code: OwnCode) -> None:
         self._code, self._variables = code, dict(os.environ)
         self._asked_for: set[str] = set()
+        self.import_writes = ImportWrites()
         self.is_stale = False
         """Whether the script wants a library that an earlier trial has imported under other environment variables."""
 
@@ -59,7 +61,7 @@ class Libraries:
             _copy_new_modules()
             return module
 
-        with set_for_a_while(builtins, "__import__", importing):
+        with set_for_a_while(builtins, "__import__", importing), self.import_writes.watched():
             yield
 
     def _compare_variables(self, library: str) -> None:

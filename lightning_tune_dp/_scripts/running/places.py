@@ -21,6 +21,7 @@ import pytorch_lightning
 from lightning_tune_dp._lightning.internals import folders
 from lightning_tune_dp._lightning.internals.namespaces import Trainer, namespace_of
 from lightning_tune_dp._lightning.internals.sending import callbacks_of
+from lightning_tune_dp._ranks.process import auditing
 from lightning_tune_dp._ranks.process.ownership import library_of
 from lightning_tune_dp._ranks.process.paths import located
 from lightning_tune_dp._scripts.running import earlier_runs
@@ -56,11 +57,10 @@ class Places:
             stack.callback(checkpoint_files.collect, self._folder)
             for owner, names in _QUESTIONS.items():
                 for name in names:
-                    stack.enter_context(set_for_a_while(owner, name, _heard(getattr(owner, name))))
+                    stack.enter_context(set_for_a_while(owner, name, _heard(getattr(owner, name), self.hear)))
             for owner in (lightning.pytorch.Trainer, pytorch_lightning.Trainer):
                 stack.enter_context(set_for_a_while(owner, "save_checkpoint", self._noting(owner.save_checkpoint)))
-            _listeners().append(self)
-            stack.callback(_listeners().remove, self)
+            stack.enter_context(auditing.heard(dict.fromkeys(_EVENTS, self.hear)))
             yield
 
     def lead_away(self, trainer: Trainer) -> None:
@@ -145,26 +145,13 @@ def _is_importing() -> bool:
     return sys._getframe(3).f_code.co_filename.startswith("<frozen importlib")
 
 
-def _heard(ask: Callable[..., bool]) -> Callable[..., bool]:
+def _heard(ask: Callable[..., bool], hear: Callable[..., None]) -> Callable[..., bool]:
+    pid = os.getpid()
+
     @functools.wraps(ask)
     def heard(*args: Any, **kwargs: Any) -> bool:
-        if not (answer := ask(*args, **kwargs)) and args and _listeners():
-            _listeners()[-1].hear(args[0], only_asks=True)
+        if not (answer := ask(*args, **kwargs)) and args and os.getpid() == pid:
+            hear(args[0], only_asks=True)
         return answer
 
     return heard
-
-
-@functools.cache
-def _listeners() -> list[Places]:
-    """An audit hook cannot be taken away."""
-    listeners: list[Places] = []
-    events = _EVENTS
-
-    def hook(event: str, arguments: tuple[Any, ...]) -> None:
-        if event in events and listeners:
-            listeners[-1].hear(*arguments)
-
-    sys.addaudithook(hook)
-    os.register_at_fork(after_in_child=listeners.clear)
-    return listeners

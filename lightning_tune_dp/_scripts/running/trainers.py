@@ -126,6 +126,8 @@ class Trainers:
     def _needs_one_rank(self) -> bool:
         if change := self._libraries.change():
             problem = f"The script changes `{change}` in a library, and the other ranks of a trial would not see that."
+        elif (module := self._libraries.import_writes.module) and not self._has_a_batch_for_each_rank:
+            problem = f"`{module}` empties or removes a file as it is imported, and other ranks would do so again."
         elif self._is_for_one_device and (counts := _COUNTS_OF_RANKS & self._code.words().factors):
             problem = f"The script computes with `{min(counts)}`, so its score would depend on the number of ranks."
         else:
