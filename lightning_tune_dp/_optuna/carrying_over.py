@@ -6,11 +6,11 @@ last. That would show only once it has happened, so it is read from the source.
 
 import ast
 import inspect
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
 from types import CodeType, FunctionType, MethodType, ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 from lightning_tune_dp._ranks.process.ownership import is_users
 
@@ -18,9 +18,18 @@ _ORDERS = (ast.Lt, ast.LtE, ast.Gt, ast.GtE)
 
 
 def variable_of(objective: Any) -> str | None:
-    """The first one, as it is written in the source."""
-    found = (name for function, is_bound in _functions_behind(objective) for name in _carried_by(function, is_bound))
-    return next(found, None)
+    """The first one, as it is written in the source. The objective itself may reset what its hooks then keep."""
+    readings = [_read(function, is_bound) for function, is_bound in _functions_behind(objective)]
+    reset = readings[0].assigned - {*readings[0].carried} if readings else set()
+    return next((name for each in readings for name in each.carried if name not in reset), None)
+
+
+class _Reading(NamedTuple):
+    """Of the variables that lie outside a call."""
+
+    assigned: set[str]
+    carried: list[str]
+    """Those that it compares or adds to before it first assigns to them."""
 
 
 def _functions_behind(objective: Any) -> Iterator[tuple[FunctionType, bool]]:
@@ -29,18 +38,31 @@ def _functions_behind(objective: Any) -> Iterator[tuple[FunctionType, bool]]:
     for each in waiting:
         if type(each) is partial:
             waiting += [each.func, *each.args, *each.keywords.values()]
-        function: Any = each.__func__ if (is_bound := type(each) is MethodType) else each
-        if id(each) in seen or not (issubclass(type(function), FunctionType | type) and is_users(function)):
+        is_bound = type(each) is MethodType
+        function: Any = each.__func__ if is_bound or type(each) is staticmethod else each
+        if type(function) is FunctionType:
+            function = inspect.unwrap(function)
+        if (
+            not (issubclass(type(function), FunctionType | type) and is_users(function))
+            or (id(function), is_bound) in seen
+        ):
             continue
-        seen.add(id(each))
+        seen.add((id(function), is_bound))
         if isinstance(function, type):
             waiting += [*vars(function).values(), *function.__bases__]
             continue
         yield function, is_bound
-        names = {name for code in _codes_in(function.__code__) for name in code.co_names}
-        outer = [*_closure_of(function), *(function.__globals__.get(name) for name in sorted(names))]
-        modules = [each for each in outer if type(each) is ModuleType and is_users(each)]
-        waiting += [*outer, *(vars(module).get(name) for module in modules for name in sorted(names))]
+        names = sorted({name for code in _codes_in(function.__code__) for name in code.co_names})
+        outer = [*_closure_of(function), *map(function.__globals__.get, names), *([each.__self__] if is_bound else [])]
+        waiting += [*outer, *(member for holder in outer for member in _members_of(holder, names))]
+
+
+def _members_of(holder: Any, names: list[str]) -> list[Any]:
+    """Of a module or an object of the user's. No property is evaluated."""
+    if type(holder) is ModuleType:
+        return list(map(vars(holder).get, names)) if is_users(holder) else []
+    members = (inspect.getattr_static(holder, name, None) for name in (*names, "__call__") if is_users(type(holder)))
+    return [MethodType(each, holder) for each in members if type(each) is FunctionType]
 
 
 def _closure_of(function: FunctionType) -> Iterator[Any]:
@@ -53,16 +75,16 @@ def _codes_in(code: CodeType) -> list[CodeType]:
     return [code, *(inner for each in code.co_consts if isinstance(each, CodeType) for inner in _codes_in(each))]
 
 
-def _carried_by(function: FunctionType, is_bound: bool) -> Iterable[str]:
-    """What lies outside the call, and is compared or added to before it is first assigned."""
+def _read(function: FunctionType, is_bound: bool) -> _Reading:
     code = function.__code__
     try:
         source = inspect.getsource(code)
         nodes = list(ast.walk(ast.parse("if True:\n" * source[0].isspace() + source)))
     except (OSError, SyntaxError):  # it was typed at a prompt, or is a lambda in a longer line
-        return []
+        return _Reading(set(), [])
     own = {name for each in _codes_in(code) for name in (*each.co_varnames, *each.co_cellvars)}
-    outer = {*function.__globals__, *code.co_freevars} - own | {*code.co_varnames[:is_bound]}
+    declared = (name for node in nodes if isinstance(node, ast.Global) for name in node.names)
+    outer = {*function.__globals__, *declared, *code.co_freevars} - own | {*code.co_varnames[:is_bound]}
     assigned: dict[str, int] = {}
     for statement in nodes:
         for target in filter(lambda each: _root_of(each) in outer, _targets_of(statement)):
@@ -70,7 +92,8 @@ def _carried_by(function: FunctionType, is_bound: bool) -> Iterable[str]:
             assigned[text] = min(line, assigned.get(text, line))
     parts = (part for node in nodes for each in _weighed_in(node) for part in ast.walk(each))
     weighed = (part for part in parts if isinstance(part, ast.expr))
-    return [text for each in weighed if each.lineno <= assigned.get(text := ast.unparse(each), 0)]
+    carried = [text for each in weighed if each.lineno <= assigned.get(text := ast.unparse(each), 0)]
+    return _Reading(set(assigned), carried)
 
 
 def _targets_of(node: ast.AST) -> list[ast.expr]:

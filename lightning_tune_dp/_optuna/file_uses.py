@@ -47,6 +47,8 @@ class FileUses:
         self._changed: dict[str, Use] = {}
         self._private: set[str] = set()
         self._appended: set[str] = set()
+        self._origins: dict[str, str] = {}
+        """Of what is older than the study and has been moved."""
         self._others_always_may_read = self._others_may_read = others_may_read
         self._shared_safely: tuple[str, ...] = ()
         self._thread = threading.local()
@@ -60,7 +62,7 @@ class FileUses:
     @contextmanager
     def heard(self) -> Iterator[None]:
         self.created, self._read, self._changed, self._private = set(), set(), {}, set()
-        self._appended, self._others_may_read = set(), self._others_always_may_read
+        self._appended, self._origins, self._others_may_read = set(), {}, self._others_always_may_read
         folders = [*map(os.path.expanduser, _CACHES), *filter(None, map(os.environ.get, _CACHE_VARIABLES))]
         self._shared_safely = (
             *(os.path.join(os.path.realpath(each), "") for each in folders),
@@ -148,10 +150,15 @@ class FileUses:
 
     def _rename(self, old: str, new: str) -> None:
         inner = [os.path.join(folder, name)[len(old) :] for folder, _, names in os.walk(old) for name in names]
+        is_older = self._matters(old) and old not in self.created and os.path.lexists(old)
+        origin = self._origins.pop(old, old if is_older and os.lstat(old).st_mtime < self._since else None)
         for rest in inner if os.path.isdir(old) else [""]:
             self._change(old + rest, Use.REMOVAL)
             self._change(new + rest, Use.WRITE)
-        if os.path.lexists(old) and os.lstat(old).st_mtime < self._since:
+        if origin == new:  # it is back in its place
+            self.created.discard(new)
+        elif origin is not None:
+            self._origins[new] = origin
             self._tell(Use.BACKUP, new)
 
     def _change(self, path: str, use: Use) -> None:

@@ -18,6 +18,7 @@ from lightning_tune_dp._tune.early_imports import ImportNoter
 from lightning_tune_dp._tune.request import Request
 from lightning_tune_dp._tune.trainable import Trainable
 
+_ALLOWED_BY_TORCH = ("torch.distributed", "torch.nested", "torch._dynamo")
 _GENERATORS = (random.Random, np.random.RandomState, np.random.Generator)
 
 
@@ -60,4 +61,4 @@ def pack(
 def _safe_globals() -> list[Any]:
     """What the program has allowed `torch.load` to build. torch adds its own as it is imported."""
     allowed = sys.modules["torch"].serialization.get_safe_globals() if "torch" in sys.modules else []
-    return [each for each in allowed if not getattr(each, "__module__", "").startswith("torch.")]
+    return [each for each in allowed if not getattr(each, "__module__", "").startswith(_ALLOWED_BY_TORCH)]

@@ -231,8 +231,11 @@ class Scaling(Regression):
         global SHIFT
         SCALES["x"], SHIFT, Scaling.offset = 2.0, 1.0, 0.5
         self.net[0].weight.data.fill_(0.1)
+        self.class_weights = None
+        del self.lr
 
     def loss(self, batch):
+        assert (self.class_weights, hasattr(self, "lr")) == (None, False)
         return super().loss([batch[0] * SCALES["x"] + SHIFT + self.offset, batch[1]])
 
     def teardown(self, stage):

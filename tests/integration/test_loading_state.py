@@ -323,6 +323,12 @@ class WithACursor(Scaled):
         return super().__getitem__(self.place)
 
 
+class Naming(Scaled):
+    def __getitem__(self, index):
+        names = vars(self).setdefault("names", {})
+        return super().__getitem__(names.setdefault(index // 2, len(names)))
+
+
 def place_the_cursor(worker):
     get_worker_info().dataset.place = 5 * worker
 
@@ -334,8 +340,9 @@ def place_the_cursor(worker):
         (lambda: DataLoader(Reshuffling(0), 8, sampler=range(39, -1, -1)), 3),
         (lambda: DataLoader(Reshuffling(39), 8, num_workers=1, persistent_workers=True), None),
         (lambda: DataLoader(WithACursor(), 8, num_workers=2, worker_init_fn=place_the_cursor), 3),
+        (lambda: DataLoader(Naming(), 8, num_workers=1), None),
     ],
-    ids=["at its last index", "at its first", "in a lasting worker", "a cursor in each worker"],
+    ids=["at its last index", "at its first", "in a lasting worker", "a cursor in each worker", "a vocabulary in one"],
 )
 def test_a_dataset_that_rearranges_itself_as_it_is_read(data, size):
     program = fitting(Regression, data, data, max_epochs=2, num_sanity_val_steps=0)

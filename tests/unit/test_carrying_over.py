@@ -70,6 +70,15 @@ def has_a_best_of_its_own(trial):
     return after_an_epoch
 
 
+stopper = Stopper()
+
+
+def resets_the_best(trial):
+    global best
+    best = 1e9
+    return Hooks()
+
+
 @pytest.mark.parametrize(
     ("objective", "variable"),
     [
@@ -79,6 +88,8 @@ def has_a_best_of_its_own(trial):
         (keeps_it_in_a_dict, "state['best']"),
         (keeps_it_in_a_hook, "best"),
         (Objective(), "self.best"),
+        (lambda trial: stopper.check(trial), "self.best"),
+        (resets_the_best, None),
         (sets_its_arguments, None),
         (loads_once, None),
         (has_a_best_of_its_own, None),

@@ -38,6 +38,12 @@ CASES = {
         "get()['a'] = 2",
         "get() == {'a': 2}",
     ),
+    "a function that is cached to run once": (
+        "import functools\nRUNS = 0\n@functools.cache\ndef once(): globals()['RUNS'] += 1",
+        "once(); RUNS = 0",
+        "once() or RUNS == 1",
+    ),
+    "beside a function's handle": ("import threading\nA = 1\ndef f(): pass", "A, f.a = 2, threading.Lock()", "A == 2"),
     "an attribute of a function": ("def f(): return f.a\nf.a = 1", "f.a = 2", "f() == 2"),
     "a config that forwards names": (FORWARDING, "C.values['a'] = 2", "C.a == 2"),
     "a dict that does": ("class D(dict): __getattr__ = dict.__getitem__\nC = D(a=1)", "C['a'] = 2", "C.a == 2"),

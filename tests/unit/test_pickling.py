@@ -74,6 +74,8 @@ SCRIPT = """
 import functools, math, threading
 SIZE, lock = 3, threading.Lock()
 class Small: pass
+DATA = bytes(2**23)
+def unrelated(): return DATA
 def locked(): return lock
 
 @functools.lru_cache(maxsize=5)
@@ -97,6 +99,7 @@ def look_up(name): return globals()[name].__name__, eval("math.sqrt(SIZE**2)"), 
 
 def test_a_scripts_decorated_functions_and_the_names_that_it_computes():
     exec(SCRIPT, script := {"__name__": "__main__"})
+    assert len(pickling.dumps(script["look_up"])) < 2**16
     look_up = travelled(script["look_up"])
     script.clear()
     assert look_up("Small") == ("Small", 3, (2, "int", "any", 24, 5))

@@ -11,6 +11,7 @@ from lightning_tune_dp._lightning.data.attributes import Attributes
 from lightning_tune_dp._lightning.data.collating import generators_in
 from lightning_tune_dp._lightning.data.loader_copies import for_one_use
 from lightning_tune_dp._lightning.effects.of_data import record_of_data
+from lightning_tune_dp._ranks.internals import torch_internals
 from lightning_tune_dp._ranks.process import randomness
 from lightning_tune_dp._ranks.transport.digests import digest
 
@@ -18,7 +19,7 @@ REASON = "loading a batch changes what the later ones are"
 
 
 def must_be_loaded_in_order(loader: DataLoader[Any], device: torch.device) -> bool:
-    """It leaves no trace. Both ends of the dataset are tried, since one that reshuffles itself does so there."""
+    """Both ends of the dataset are tried, since one that reshuffles itself does so there. That is then undone."""
     if Attributes(loader).has_an_iterator:
         return True
     with suppress(Exception):  # its keys are no numbers, or a real fault comes again when it is read
@@ -29,7 +30,8 @@ def must_be_loaded_in_order(loader: DataLoader[Any], device: torch.device) -> bo
         if not loader.num_workers:
             return _depends(loader, device, earlier, later)
         here = for_one_use(loader, [], num_workers=0, timeout=0, sampler=None, generator=None)
-        (depends,) = for_one_use(loader, [later], collate_fn=partial(_in_a_worker, here, earlier, later))
+        batched = torch_internals.copy_of_loader(loader, batch_sampler=[])
+        (depends,) = for_one_use(batched, [[]], collate_fn=partial(_in_a_worker, here, earlier, later))
         return bool(depends)
     return False
 

@@ -164,7 +164,9 @@ class IndexedLoader(RankLoader):
         self, orders: Callable[[], Iterator[Order]], key: object = None, **attributes: Any
     ) -> Iterator[Uncut]:
         assert self.piece_loading is not None
-        attributes |= self.piece_loading.start_pass(self.as_lightning_left_it(), key, whole=self.must_be_read_in_order)
+        may_be_cut = (self.original.batch_size or math.inf) > self.piece_loading.never_cut
+        whole = may_be_cut and self.must_be_read_in_order
+        attributes |= self.piece_loading.start_pass(self.as_lightning_left_it(), key, whole=whole)
         if self._source is None or not torch_internals.has_live_workers(self._source):
             attributes |= {"batch_sampler": Indices(orders), "in_order": True}
             self._source = torch_internals.copy_of_loader(self.original, **attributes)

@@ -29,12 +29,15 @@ class PieceLoading:
         tried: Callable[[], frozenset[str]],
         *,
         pins_noise: bool,
+        never_cut: int,
     ) -> None:
         """`foresee` tells which parts of a batch of so many samples this rank is likely to want.
 
-        Its second argument says whether torch collates them. `tried` is for each `Order`.
+        Its second argument says whether torch collates them. `tried` is for each `Order`. A batch of up to
+        `never_cut` samples stays whole in any case.
         """
         self._noise, self._name, self._foresee, self._tried, self._pins_noise = noise, name, foresee, tried, pins_noise
+        self.never_cut = never_cut
         self._ordered: deque[Order] = deque()
         """Those whose pieces have not come out of the loader yet."""
 

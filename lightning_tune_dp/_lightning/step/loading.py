@@ -126,7 +126,10 @@ class Loading:
 
         name = "training data" if training else "evaluation data", self._number
         pins_noise = parts.piece_size is not None and not (parts.piece_size.is_automatic and training)
-        return PieceLoading(parts.noise, name, foresee, plan.tried_at_any_cut, pins_noise=pins_noise)
+        fixed = parts.piece_size and not parts.piece_size.is_automatic and parts.piece_size.size(training=training)
+        return PieceLoading(
+            parts.noise, name, foresee, plan.tried_at_any_cut, pins_noise=pins_noise, never_cut=fixed or 0
+        )
 
     def _note_batch_size(self, loader: Any) -> None:
         parts, ranks = self._parts, self._parts.call.world_size

@@ -17,6 +17,7 @@ from lightning_tune_dp._lightning.internals.namespaces import Trainer
 from lightning_tune_dp._lightning.notices import listed
 from lightning_tune_dp._lightning.step.parts import Parts
 from lightning_tune_dp._log import log
+from lightning_tune_dp._ranks.transport import unpicklable
 from lightning_tune_dp._ranks.transport.channel import Channel
 from lightning_tune_dp._ranks.transport.digests import digest
 from lightning_tune_dp._upstream import Seam
@@ -69,16 +70,13 @@ def prepare_data(parts: Parts, prepare: Callable[[], None]) -> str:
         record = Record(watch, lambda node: None if (mark := copies.mark_of(node)).is_blind else mark)
         prepare()
         own = {(each.node.address.keys, each.key): each for each in record.changes()}
-        packed = {place: (each.place.name, _packed(each, channel)) for place, each in own.items() if not channel.rank}
-        packed = channel.broadcast(packed, "sending what `prepare_data` has set")
-        for (keys, key), (_, value) in packed.items():
-            if value is not None and (keys, key) not in own:
-                with suppress(LookupError):  # a variable of the script that no code on this rank names
-                    node = record.find(keys)
-                    assign(
-                        node, sys.intern(key) if type(key) is str else key, channel.unpack(value) if value else ABSENT
-                    )
-    if not (unsent := [name for name, value in packed.values() if value is None]):
+        sent = _pack(own if channel.rank == 0 else {}, channel)
+        packed, unsent = channel.broadcast(sent, "sending what `prepare_data` has set")
+        for (keys, key), value in channel.unpack(packed).items() if channel.rank else ():
+            with suppress(LookupError):  # a variable of the script that no code on this rank names
+                if (keys, key) not in own:
+                    assign(record.find(keys), sys.intern(key) if type(key) is str else key, *value or [ABSENT])
+    if not unsent:
         return ""
     note = (
         f"`prepare_data` has set {listed(unsent)}, which cannot be pickled and so is missing on the ranks that do not "
@@ -88,9 +86,12 @@ def prepare_data(parts: Parts, prepare: Callable[[], None]) -> str:
     return note
 
 
-def _packed(change: Change, channel: Channel) -> bytes | None:
-    """Empty for what has been deleted, and None for what cannot be sent."""
+def _pack(changes: dict[Any, Change], channel: Channel) -> tuple[bytes, list[str]]:
+    """A list of one value for each, or of none if it was deleted. Also the names of what cannot be sent."""
+    new = {place: copies.copy_of(each.node).copy if each.key is STATE else each.new for place, each in changes.items()}
+    values = {place: [] if value is ABSENT else [value] for place, value in new.items()}
     with suppress(Exception):
-        value = copies.copy_of(change.node).copy if change.key is STATE else change.new
-        return b"" if value is ABSENT else channel.pack(value)
-    return None
+        return channel.pack(values), []
+    unsent = [place for place, value in values.items() if not unpicklable.pickles(value)]
+    rest = {place: value for place, value in values.items() if place not in unsent}
+    return channel.pack(rest), [changes[place].place.name for place in unsent]

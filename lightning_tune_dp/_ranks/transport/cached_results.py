@@ -2,9 +2,12 @@
 
 import functools
 import inspect
-from types import FunctionType
+from argparse import Namespace
+from collections.abc import Mapping
+from types import FunctionType, SimpleNamespace
 from typing import Any
 
+from lightning_tune_dp._ranks.process.ownership import is_users
 from lightning_tune_dp._upstream import set_for_a_while
 
 _CACHED = type(functools.cache(print))
@@ -15,10 +18,12 @@ def is_cached(function: Any) -> bool:
 
 
 def has_its_one_result(function: Any) -> bool:
-    """Then calling it runs none of its code."""
+    """Of a kind that holds settings. Any other function is left to run in each process, for what else it may do."""
     if not (is_cached(function) and type(inner := function.__wrapped__) is FunctionType) or inner.__closure__:
         return False
-    return not inspect.signature(inner, follow_wrapped=False).parameters and function.cache_info().currsize == 1
+    if inspect.signature(inner, follow_wrapped=False).parameters or function.cache_info().currsize != 1:
+        return False
+    return issubclass(kind := type(function()), Mapping | Namespace | SimpleNamespace) or is_users(kind)
 
 
 def prime(function: Any, result: Any) -> None:

@@ -4,6 +4,7 @@ STORED FORMAT: the pickle of a fit's changes may name the functions here.
 """
 
 import dis
+import io
 import os
 import random
 import sys
@@ -19,6 +20,7 @@ import numpy as np
 from lightning_tune_dp._ranks.transport import cached_results
 
 _DISPATCHES = singledispatch(print).__code__  # type: ignore[attr-defined]
+_MOST_BYTES_TO_ADD = 2**22
 _LOOKED_UP = (ModuleType, type, FunctionType, int, float, str)
 
 
@@ -27,6 +29,11 @@ class Faithful:
 
     known: Container[int] = ()
     """The ids of cells that the receiver has already, and that `persistent_id` names."""
+    adds_more = True
+
+    @cached_property
+    def _added(self) -> set[int]:
+        return set()
 
     @cached_property
     def _empty_cells(self) -> dict[int, tuple[CellType, CellType]]:
@@ -39,13 +46,14 @@ class Faithful:
     def reducer_override(self, obj: Any) -> Any:
         if name := self._names_of_singletons.get(id(obj)):
             return _singleton, (name,)
-        if (reduction := _reduce_a_decorated_function(obj)) is not None:
+        if (reduction := _reduce_a_decorated_function(obj, adds_more=self.adds_more)) is not None:
             return reduction
         reduction = super().reducer_override(obj)  # type: ignore[misc]
         if type(obj) is not FunctionType or reduction is NotImplemented:
             return reduction
         make, (*arguments, cells), state, *rest = reduction  # it is made with empty cells, which its state then fills
-        if _looks_up_globals(obj.__code__):
+        if self.adds_more and _looks_up_globals(obj.__code__) and id(obj.__globals__) not in self._added:
+            self._added.add(id(obj.__globals__))  # the functions of a module share its variables again on arrival
             state[1]["__globals__"] |= _code_and_constants_in(obj.__globals__)
         return make, (*arguments, cells and tuple(map(self._cell_for, obj.__closure__ or ()))), state, *rest
 
@@ -73,13 +81,13 @@ def is_importable(function: Any) -> bool:
     return found is function
 
 
-def _reduce_a_decorated_function(obj: Any) -> Any:
+def _reduce_a_decorated_function(obj: Any, *, adds_more: bool) -> Any:
     """Those of `functools` hold locks and weak references, or go by a name that the script's code does not have."""
     if type(obj) is cached_property:
         return cached_property, (obj.func,), {"attrname": obj.attrname}
     if cached_results.is_cached(obj) and not is_importable(obj):
         made = _cached, (obj.__wrapped__, obj.cache_parameters())
-        has_a_result = cached_results.has_its_one_result(obj) and can_be_added(obj())
+        has_a_result = adds_more and cached_results.has_its_one_result(obj) and _can_be_added(obj())
         return (*made, (obj(),), None, None, _prime) if has_a_result else made
     if type(obj) is FunctionType and obj.__code__ is _DISPATCHES and not is_importable(obj):
         return singledispatch, (obj.registry[object],), dict(obj.registry), None, None, _register  # type: ignore[attr-defined]
@@ -110,12 +118,23 @@ def _looks_up_globals(code: CodeType) -> bool:
 
 def _code_and_constants_in(variables: dict[str, Any]) -> dict[str, Any]:
     found = {name: value for name, value in variables.items() if issubclass(type(value), _LOOKED_UP)}
-    return {name: value for name, value in found.items() if not name.startswith("__") and can_be_added(value)}
+    return {name: value for name, value in found.items() if not name.startswith("__") and _can_be_added(value)}
 
 
-def can_be_added(value: Any) -> bool:
-    """What a pickle can do without must not make it fail."""
+class _LimitedFile(io.BytesIO):
+    def write(self, data: Any) -> int:
+        if self.tell() + memoryview(data).nbytes > _MOST_BYTES_TO_ADD:
+            raise OverflowError
+        return super().write(data)
+
+
+def _can_be_added(value: Any) -> bool:
+    """What a pickle may well do without must not make it fail, or bring a dataset along."""
     with suppress(Exception):
-        cloudpickle.dumps(value, buffer_callback=lambda buffer: False)
+        _TestPickler(_LimitedFile(), protocol=5).dump(value)
         return True
     return False
+
+
+class _TestPickler(Faithful, cloudpickle.Pickler):  # type: ignore[misc]
+    adds_more = False

@@ -15,6 +15,7 @@ from lightning_tune_dp._ranks.process.ownership import is_installed
 
 _SET_BY_NAME = {"setattr", "delattr", "patch", "object"}
 """The last two are of `unittest.mock`."""
+_CHANGES_NO_SCORE = re.compile(r"worker|thread|cpu_count|^(n?_?cpus|print|info|debug)$", re.IGNORECASE)
 
 
 @dataclass
@@ -98,25 +99,38 @@ def _words_in(file: str) -> Words:
 
 
 def _factors_in(tree: ast.AST) -> set[str]:
-    """A number of workers or threads changes no score."""
-    found = set[str]()
-    waiting = [tree]
+    found, waiting = set[str](), [tree]
     for node in waiting:
-        name = getattr(node, "arg", None) or " ".join(map(ast.unparse, getattr(node, "targets", ())))
         if isinstance(getattr(node, "op", None), ast.Mult | ast.Div | ast.FloorDiv):
-            found |= _names_in(node)
-        elif not re.search("worker|thread", name, re.IGNORECASE):
-            waiting += ast.iter_child_nodes(node)
-    assignments = (node for node in waiting if isinstance(node, ast.Assign))
-    return found.union(*(_names_in(each.value) for each in assignments if _is_among(each.targets[0], found)))
+            found |= set() if any(map(_CHANGES_NO_SCORE.search, names := _names_in(node))) else names
+        else:
+            waiting += [part for label, part in _labelled_parts(node) if not any(map(_CHANGES_NO_SCORE.search, label))]
+    sources = [pair for node in waiting if not isinstance(node, ast.Call) for pair in _labelled_parts(node)]
+    while more := {name for label, part in sources if label & found for name in _names_in(part)} - found:
+        found |= more
+    return found
 
 
-def _is_among(target: ast.expr, names: set[str]) -> bool:
-    return getattr(target, "attr", getattr(target, "id", None)) in names
+def _labelled_parts(node: ast.AST) -> list[tuple[set[str], ast.AST]]:
+    """Each with the names that say what it is for: what it is assigned to, its keyword or key, or its function."""
+    if isinstance(node, ast.Assign | ast.AnnAssign) and node.value is not None:
+        targets = node.targets if isinstance(node, ast.Assign) else [node.target]
+        return [(set[str]().union(*map(_names_in, targets)), node.value)]
+    if isinstance(node, ast.keyword):
+        return [({node.arg or ""}, node.value)]
+    if isinstance(node, ast.Dict):
+        return [(_names_in(key or value), value) for key, value in zip(node.keys, node.values, strict=True)]
+    label = _names_in(node.func) if isinstance(node, ast.Call) else set()
+    if isinstance(node, ast.Call) and "add_argument" in label:
+        label = label.union(*map(_names_in, node.args))
+    return [(label, each) for each in ast.iter_child_nodes(node)]
 
 
 def _names_in(tree: ast.AST) -> set[str]:
-    names = (getattr(node, field, None) for node in ast.walk(tree) for field in ("attr", "id", "value"))
+    """Of `args.gpus`, only the last."""
+    owners = {node.value for node in ast.walk(tree) if isinstance(node, ast.Attribute)}
+    nodes = (node for node in ast.walk(tree) if node not in owners)
+    names = (getattr(node, field, None) for node in nodes for field in ("attr", "id", "value"))
     return {each for each in names if isinstance(each, str)}
 
 

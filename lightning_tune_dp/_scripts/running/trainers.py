@@ -108,7 +108,8 @@ class Trainers:
             self._has_a_batch_for_each_rank = True
             return TuneDDPStrategy(split_batches=False)
         ours, words = TuneDDPStrategy(), self._code.words()
-        if "device_count" in words.factors and reservation.devices > 1 and self._this.can_use_its_gpus():
+        sees_more = written_for == 1 and reservation.devices > 1 and self._this.can_use_its_gpus()
+        if sees_more and "device_count" in words.factors:
             raise ValueError(
                 f"The script computes with `device_count`, which is {reservation.devices} in a trial, so its score "
                 "may not be that of one device. Give each trial one device, or let the search choose."
