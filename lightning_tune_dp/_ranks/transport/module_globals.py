@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from functools import cache, partial
-from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -117,7 +116,7 @@ def let_go() -> None:
 
 def _settle(variables: dict[VariablePath, _Variable], *, whole_or_not: bool) -> None:
     """A flag must not say that a table is loaded which has stayed behind. Hence `whole_or_not`."""
-    left = (path for path, each in variables.items() if not (each.parts or _is_of_a_function(path)))
+    left = (path for path, each in variables.items() if not each.parts and path.name != RESULT)
     lacking = next((path for path in left if _outline_of(_value_in(path)) != variables[path].outline), None)
     for path, variable in variables.items():
         try:
@@ -148,13 +147,6 @@ def _outline_of(value: Any) -> tuple[str, int | None]:
     """Enough to see that something has been loaded, opened or filled."""
     kind = type(value)
     return kind.__qualname__, len(value) if issubclass(kind, dict | list | set) else None
-
-
-def _is_of_a_function(path: VariablePath) -> bool:
-    """What that keeps, such as a connection, it makes anew in each process."""
-    with suppress(AttributeError):
-        return not isinstance(path.owner(), type | ModuleType)
-    return False
 
 
 def _value_in(path: VariablePath) -> Any:

@@ -16,6 +16,7 @@ from lightning_tune_dp._ranks.transport import cached_results
 SCRIPT = "__main__"
 RESULT = "()"
 """In the place of a name, for what a cached function gives."""
+_PLAIN = frozenset({bool, int, float, str, type(None)})
 _installed: set[str] = set()
 """Looking at thousands of modules again would take as long as a short call."""
 _of_each_rank: WeakKeyDictionary[ModuleType, dict[str, Any]] = WeakKeyDictionary()
@@ -57,17 +58,19 @@ def imported_by_each_rank() -> Iterator[None]:
 
 
 def _variables_of(owner: Any, module: str, in_class: str) -> Iterator[tuple[VariablePath, Any]]:
-    bases = getattr(owner, "__mro__", [FunctionType]) if in_class else []
-    hides_private_ones = any(base is FunctionType or base.__module__ not in (module, "builtins") for base in bases)
+    has_foreign_base = in_class and any(base.__module__ not in (module, "builtins") for base in owner.__mro__)
     for name, value in list(vars(owner).items()):
         kind, qualname = type(value), f"{in_class}.{name}".lstrip(".")
-        if name.startswith("_" if hides_private_ones else "__") or issubclass(kind, ModuleType):
+        if name.startswith("_" if has_foreign_base else "__") or issubclass(kind, ModuleType):
             continue
         if cached_results.has_its_one_result(value) and value.__module__ == module:
             yield VariablePath(module, RESULT, qualname), value()
         if is_code(value) and (value.__module__, value.__qualname__) == (module, qualname):
-            if not issubclass(kind, type) or not issubclass(value, Enum):
+            if issubclass(kind, type) and not issubclass(value, Enum):
                 yield from _variables_of(value, module, qualname)
+            # All of a function's or none, or a flag could say that a table is loaded which has stayed behind.
+            elif kind is FunctionType and _PLAIN.issuperset(map(type, vars(value).values())):
+                yield from ((VariablePath(module, key, qualname), each) for key, each in vars(value).items())
         elif not in_class or kind is FunctionType or not hasattr(kind, "__get__"):
             yield VariablePath(module, name, in_class), value
 
