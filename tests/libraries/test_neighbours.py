@@ -108,6 +108,7 @@ def test_each_score_is_from_the_trials_own_file(kind, caplog):
     assert not ours(caplog, "side by side again")
 
 
+@pytest.mark.slow
 def test_a_callback_of_the_study_finds_the_file_of_the_trial_that_has_ended():
     (keep, fetch), found = text_in("last"), {}
     callbacks = [lambda study, trial: found.update({trial.number: int(fetch(None))})]
@@ -115,6 +116,7 @@ def test_a_callback_of_the_study_finds_the_file_of_the_trial_that_has_ended():
     assert found == {0: 0, 1: 1}
 
 
+@pytest.mark.slow
 def test_an_older_file_that_a_stopped_trial_has_moved_aside_is_kept():
     Path("model").write_text("older")
     os.utime("model", (0, 0))

@@ -31,7 +31,8 @@ from lightning_tune_dp._upstream import set_for_a_while
 
 _EVENTS = frozenset({"open", "os.listdir", "os.scandir"})
 _QUESTIONS = {os.path: ("exists", "isfile", "isdir"), Path: ("exists", "is_file", "is_dir")}
-"""These have no audit event."""
+"""These have no audit event, and are given the next."""
+_NOT_FOUND = "lightning_tune_dp.not_found"
 _OF_THE_SYSTEM = ("/proc/", "/sys/", "/dev/null", f"{sys.prefix}/lib/")
 _DARTS_MODEL = "_model.pth.tar"
 """It lies beside the folder of a model's checkpoints, and darts needs it to load them."""
@@ -57,10 +58,11 @@ class Places:
             stack.callback(checkpoint_files.collect, self._folder)
             for owner, names in _QUESTIONS.items():
                 for name in names:
-                    stack.enter_context(set_for_a_while(owner, name, _heard(getattr(owner, name), self.hear)))
+                    stack.enter_context(set_for_a_while(owner, name, _heard(getattr(owner, name))))
             for owner in (lightning.pytorch.Trainer, pytorch_lightning.Trainer):
                 stack.enter_context(set_for_a_while(owner, "save_checkpoint", self._noting(owner.save_checkpoint)))
-            stack.enter_context(auditing.heard(dict.fromkeys(_EVENTS, self.hear)))
+            asking = {_NOT_FOUND: functools.partial(self.hear, only_asks=True)}
+            stack.enter_context(auditing.heard({**dict.fromkeys(_EVENTS, self.hear), **asking}))
             yield
 
     def lead_away(self, trainer: Trainer) -> None:
@@ -145,13 +147,13 @@ def _is_importing() -> bool:
     return sys._getframe(3).f_code.co_filename.startswith("<frozen importlib")
 
 
-def _heard(ask: Callable[..., bool], hear: Callable[..., None]) -> Callable[..., bool]:
-    pid = os.getpid()
+def _heard(ask: Callable[..., bool]) -> Callable[..., bool]:
+    """It is tied to no trial, since a library that is imported meanwhile may keep it."""
 
     @functools.wraps(ask)
     def heard(*args: Any, **kwargs: Any) -> bool:
-        if not (answer := ask(*args, **kwargs)) and args and os.getpid() == pid:
-            hear(args[0], only_asks=True)
+        if not (answer := ask(*args, **kwargs)) and args:
+            sys.audit(_NOT_FOUND, args[0])
         return answer
 
     return heard
