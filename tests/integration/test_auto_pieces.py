@@ -11,6 +11,7 @@ from ray import tune
 from lightning_tune_dp import TuneDDPStrategy, TuneFSDPStrategy, TuneReportCallback, with_devices
 from tests.integration.test_piece_noise import Noisy
 from tests.integration.test_pieces import KEPT, Busy, held_out, shuffled
+from tests.marks import slow_after
 from tests.models import QUIET, Regression, build, loader, trainer_for
 from tests.one_device import assert_one_answer, evaluating, fitting, in_pieces, needs_sharding, run
 from tests.searches import assert_no_errors, search
@@ -64,17 +65,20 @@ def cramped(base, where, fits, *, rank=None, from_step=0):
 
 @pytest.mark.parametrize(
     ("where", "ranks", "rank", "from_step"),
-    [
-        ("forward", 1, None, 1),
-        ("backward", 1, None, 0),
-        ("transfer", 2, None, 0),
-        ("forward", 2, 1, 4),
-        ("backward", 2, 1, 0),
-        ("backward", 2, 0, 1),
-        ("backward", 3, 1, 4),
-        ("the end of backward", 2, 1, 1),
-        ("evaluation", 2, 1, 3),
-    ],
+    slow_after(
+        4,
+        [
+            ("forward", 1, None, 1),
+            ("backward", 1, None, 0),
+            ("transfer", 2, None, 0),
+            ("forward", 2, 1, 4),
+            ("backward", 2, 1, 0),
+            ("backward", 2, 0, 1),
+            ("backward", 3, 1, 4),
+            ("the end of backward", 2, 1, 1),
+            ("evaluation", 2, 1, 3),
+        ],
+    ),
 )
 def test_nothing_is_lost_or_counted_twice(where, ranks, rank, from_step):
     mixin = cramped(Busy, where, 3, rank=rank, from_step=from_step)
@@ -143,7 +147,9 @@ class CoolingLate(Root):
 
 @pytest.mark.parametrize(
     ("base", "from_step"),
-    [(StepsItsSchedulers, 2), (TeachingInTheStep, 0), (TeachingInAHook, 2), (Decaying, 2), (CoolingLate, 2)],
+    slow_after(
+        2, [(StepsItsSchedulers, 2), (TeachingInTheStep, 0), (TeachingInAHook, 2), (Decaying, 2), (CoolingLate, 2)]
+    ),
 )
 def test_what_a_failed_try_has_done_to_weights_and_learning_rates_is_done_once(base, from_step):
     program = fitting(narrowed(base, from_step), lambda: loader(64, 16), max_epochs=2)

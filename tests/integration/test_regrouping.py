@@ -25,6 +25,7 @@ from lightning_tune_dp._ranks import local_ray
 from lightning_tune_dp._ranks.process.layout import Device, first_devices
 from lightning_tune_dp._tune.growth.borrower import CannotGrowError
 from tests.integration import test_snapshots as snapshots
+from tests.marks import slow_after
 from tests.models import (
     SHARE_A_CARD,
     Regression,
@@ -144,7 +145,7 @@ class Noisy(snapshots.Model):
         self.net[-1].bias.data += 0.01 * random.random() * torch.rand(())
 
 
-@pytest.mark.parametrize(("data", "every"), [("augmented", 1), ("workers", 3)])
+@pytest.mark.parametrize(("data", "every"), slow_after(1, [("augmented", 1), ("workers", 3)]))
 def test_noise_and_batch_norm_in_pieces_inside_an_accumulation(pl, data, every):
     check(lambda: build(pl, Noisy, data), pl=pl, pieces=2, every=every, accumulate_grad_batches=2)
 

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from lightning_tune_dp import TuneFSDPStrategy
+from tests.marks import slow_after
 from tests.models import Regression, loader
 from tests.one_device import assert_one_answer, fitting, needs_sharding, run
 
@@ -137,7 +138,10 @@ class InABatchOfValidation(Regression):
 
 
 @pytest.mark.parametrize(
-    "model", [OnRank0, OnRank0InAStep, LoggedInAStep, BesideACollective, InAHookOnAGradient, InABatchOfValidation]
+    "model",
+    slow_after(
+        2, [OnRank0, OnRank0InAStep, LoggedInAStep, BesideACollective, InAHookOnAGradient, InABatchOfValidation]
+    ),
 )
 def test_a_sum_that_the_other_ranks_cannot_join_is_refused(model):
     with pytest.raises(RuntimeError, match="Compute the value on every rank"):

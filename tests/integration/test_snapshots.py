@@ -28,6 +28,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 
 from lightning_tune_dp import TuneDDPStrategy, TuneFSDPStrategy, TuneReportCallback
 from lightning_tune_dp._tune import reservation, trial
+from tests.marks import slow_after
 from tests.models import Regression, Witness, assert_same_weights, build, loader, rows, trainer_for
 from tests.one_device import needs_sharding, warnings_said
 from tests.stored import search as stored_search
@@ -190,7 +191,7 @@ def check(
     torch.testing.assert_close(actual, expected, rtol=0, atol=1e-6)
 
 
-@pytest.mark.parametrize("data", [name for name in DATA if name not in ("augmented", "two")])
+@pytest.mark.parametrize("data", slow_after(2, [name for name in DATA if name not in ("augmented", "two")]))
 def test_the_order_of_the_data_on_changing_counts(data):
     reloads = {"reload_dataloaders_every_n_epochs": 2} if data == "subset" else {}
     check(data, [2, 1], val_check_interval=3, max_epochs=3 if reloads else 2, **reloads)
@@ -286,6 +287,7 @@ def averaging():
         pytest.param(staged(Staged, averaging, max_epochs=4), id="averaged"),
     ],
 )
+@pytest.mark.slow
 def test_what_hooks_have_switched_stays_so(program):
     _, unbroken, _ = attempt(lambda: program(2), None, pauses=False)
     with warnings_said() as said:

@@ -37,6 +37,7 @@ def trainer_in_trial(pl=PL, callbacks=None, **options):
     )
 
 
+@pytest.mark.slow
 def test_ten_reused_trials_under_asha_and_optuna(tmp_path):
     def state():
         process = psutil.Process()

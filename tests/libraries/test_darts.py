@@ -18,6 +18,7 @@ from torchmetrics import MeanAbsoluteError
 
 from lightning_tune_dp import OptunaPruningCallback, TuneDDPStrategy, TuneReportCallback, report, with_devices
 from tests.loopback import ROOT
+from tests.marks import slow_after
 from tests.searches import DEADLINE, assert_no_errors, run_example, run_python, search
 from tests.ways import CALLS, STEP
 
@@ -55,7 +56,7 @@ def assert_same(actual, expected):
         np.testing.assert_allclose(one.all_values(), other.all_values(), rtol=0, atol=1e-9)
 
 
-@pytest.mark.parametrize("kind", MODELS)
+@pytest.mark.parametrize("kind", slow_after(2, MODELS))
 def test_fit_and_predict_equal_one_devices(kind, caplog):
     name, outcomes = MODELS[kind][1], []
     for strategy in (None, TuneDDPStrategy(split_batches=True)):

@@ -43,6 +43,7 @@ def sgd(parameters, lr, weight_decay):
     ("kind", "size"),
     [(TemporalFusionTransformer, {"hidden_size": 8, "attention_head_size": 1}), (NBeats, {"widths": [8, 8]})],
 )
+@pytest.mark.slow
 def test_fit_and_every_mode_of_predict(kind, size):
     def program(ranks):
         torch.manual_seed(0)

@@ -17,6 +17,7 @@ import torch
 from optuna.trial import TrialState
 
 from lightning_tune_dp import OptunaPruningCallback, optimize
+from tests.marks import slow_after
 from tests.models import build, loader, trainer_for
 from tests.searches import first_time, note, notes, wait_until
 
@@ -96,7 +97,7 @@ def as_its_size(name):
 
 @pytest.mark.filterwarnings("error:.*already reported")
 @pytest.mark.parametrize(
-    "kind", [text_in, saved_by_torch, written_by_another_program, moved_into_place, mapped, as_its_size]
+    "kind", slow_after(2, [text_in, saved_by_torch, written_by_another_program, moved_into_place, mapped, as_its_size])
 )
 def test_each_score_is_from_the_trials_own_file(kind, caplog):
     keep, fetch = kind("best")

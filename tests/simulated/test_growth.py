@@ -51,6 +51,7 @@ def test_each_new_rank_touches_its_own_card_alone_and_leaves_it_before_the_next_
     assert_no_errors(search(with_devices(lambda _: growth.assert_as_on_one_rank(outcome), 1)))  # the driver holds none
 
 
+@pytest.mark.slow
 def test_a_spare_process_touches_no_card_until_it_gets_its_own(cluster, tmp_path):
     class Spare(pl.Callback):
         def on_train_epoch_end(self, trainer, module):
@@ -73,6 +74,7 @@ def test_a_spare_process_touches_no_card_until_it_gets_its_own(cluster, tmp_path
     assert len(set(cards.one_card_each(pids))) == 2
 
 
+@pytest.mark.slow
 def test_a_try_that_ran_out_of_memory_does_not_make_idle_cards_look_too_small(cluster, tmp_path):
     class Hungry(growth.Sleepy):
         def training_step(self, batch, batch_idx):
