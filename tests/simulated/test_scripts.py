@@ -33,7 +33,7 @@ def test_a_script_that_asks_for_the_first_card_gets_its_trials_own():
     assert len(set(cards.one_card_each([each["pid"] for each in scripts.notes()]))) == 2
 
 
-@pytest.mark.slow
 def test_a_batch_that_is_computed_from_the_number_of_cards_is_refused_on_several(capfd):
-    assert sweep(write("fit(batch=6 * torch.cuda.device_count())"), "--lr", "choice(0.1)", devices=2) == 1
+    script = scripts.write("fit(batch=6 * torch.cuda.device_count())")
+    assert scripts.main(["sweep", "--devices", "2", "--cpus-per-device", "0.1", script, "--lr", "choice(0.1)"]) == 1
     assert "computes with `device_count`, which is 2" in "".join(capfd.readouterr())
