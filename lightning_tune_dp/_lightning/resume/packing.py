@@ -20,7 +20,7 @@ from lightning_tune_dp._lightning.effects.watch import Watch, kept_by_lightning
 from lightning_tune_dp._lightning.internals.namespaces import Trainer
 from lightning_tune_dp._ranks.transport.channel import Channel
 from lightning_tune_dp._ranks.transport.digests import digest
-from lightning_tune_dp._ranks.transport.faithful import Faithful
+from lightning_tune_dp._ranks.transport.faithful import Faithful, names_a_card
 
 FILENAME = "lightning_tune_dp_changes.pt"
 NOT_FOUND: Any = object()
@@ -77,7 +77,7 @@ class Packing:
             def persistent_id(self, obj: Any) -> Any:
                 if id(obj) in named or id(obj) in nodes:
                     return ("named", named[id(obj)]) if id(obj) in named else ("held", nodes[id(obj)].address.keys)
-                if type(obj) is torch.device and obj.type == "cuda" and obj.index is not None:
+                if names_a_card(obj):
                     return "named", _OWN_CARD
                 if type(obj) is np.ndarray and id(obj.base) in nodes:
                     raise pickle.PicklingError("it would no longer be a view")

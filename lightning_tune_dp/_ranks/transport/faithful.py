@@ -1,6 +1,6 @@
 """What cloudpickle leaves out, or copies where it should not, so that code would act otherwise in another process.
 
-STORED FORMAT: the pickle of a fit's changes may name the functions here.
+STORED FORMAT: the pickle of a fit's changes may name the functions here, and `cached_results.prime`.
 """
 
 import dis
@@ -74,6 +74,12 @@ def _singleton(name: str) -> Any:
     return _singletons()[name]
 
 
+def names_a_card(obj: Any) -> bool:
+    """Such a device stands for the sender's own card, and so must become the receiver's."""
+    torch = sys.modules.get("torch")
+    return torch is not None and type(obj) is torch.device and obj.type == "cuda" and obj.index is not None
+
+
 def is_importable(function: Any) -> bool:
     found: Any = sys.modules.get(function.__module__) if function.__module__ != "__main__" else None
     for name in function.__qualname__.split("."):
@@ -88,7 +94,7 @@ def _reduce_a_decorated_function(obj: Any, *, adds_more: bool) -> Any:
     if cached_results.is_cached(obj) and not is_importable(obj):
         made = _cached, (obj.__wrapped__, obj.cache_parameters())
         has_a_result = adds_more and cached_results.has_its_one_result(obj) and _can_be_added(obj())
-        return (*made, (obj(),), None, None, _prime) if has_a_result else made
+        return (*made, obj(), None, None, cached_results.prime) if has_a_result else made
     if type(obj) is FunctionType and obj.__code__ is _DISPATCHES and not is_importable(obj):
         return singledispatch, (obj.registry[object],), dict(obj.registry), None, None, _register  # type: ignore[attr-defined]
     return None
@@ -97,10 +103,6 @@ def _reduce_a_decorated_function(obj: Any, *, adds_more: bool) -> Any:
 def _register(function: Any, registry: dict[type, Any]) -> None:
     for kind, each in registry.items():
         function.register(kind, each)
-
-
-def _prime(function: Any, state: tuple[Any]) -> None:
-    cached_results.prime(function, *state)
 
 
 def _cached(function: FunctionType, options: dict[str, Any]) -> Any:

@@ -21,7 +21,7 @@ from torch.nn.utils import parametrize
 
 from lightning_tune_dp._ranks.internals import torch_internals, transformers_internals
 from lightning_tune_dp._ranks.transport.digests import memory_behind
-from lightning_tune_dp._ranks.transport.faithful import Faithful, is_importable
+from lightning_tune_dp._ranks.transport.faithful import Faithful, is_importable, names_a_card
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ class Pickler(Faithful, cloudpickle.Pickler):  # type: ignore[misc]
         if kind is torch.UntypedStorage and obj.device.type in ("cpu", "cuda"):
             content = memory_behind(torch.empty(0, dtype=torch.uint8, device=obj.device).set_(obj).cpu())
             return storage_of, (pickle.PickleBuffer(content), torch.serialization.location_tag(obj).startswith("cuda"))
-        if kind is torch.device and obj.type == "cuda" and obj.index is not None:
+        if names_a_card(obj):
             return _own_device, ()
         if kind in (torch.nn.UninitializedParameter, torch.nn.UninitializedBuffer):  # torch would drop the last two
             return kind, (obj.requires_grad, obj.device, obj.dtype)

@@ -13,7 +13,7 @@ import cloudpickle
 import numpy as np
 
 from lightning_tune_dp._ranks.process.ownership import is_users
-from lightning_tune_dp._ranks.transport.faithful import Faithful
+from lightning_tune_dp._ranks.transport.faithful import Faithful, names_a_card
 from lightning_tune_dp._ranks.transport.own_modules import VariablePath, is_the_scripts
 
 _TIE, _PART = "tie", "part"
@@ -53,8 +53,8 @@ class Pickler(Faithful, cloudpickle.Pickler):  # type: ignore[misc]
             return True
         if torch and issubclass(kind, torch.Tensor):  # the main pickle takes it to the receiver's own card
             return obj.is_cuda and not _is_plain_data(obj, kind)
-        if torch and kind is torch.device:
-            return obj.type == "cuda" and obj.index is not None
+        if names_a_card(obj):
+            return True
         if is_the_scripts(obj):  # code in two pickles would have two copies of the script's variables
             cloudpickle.dumps(obj, buffer_callback=lambda buffer: False)  # it must not fail the main pickle
             return True

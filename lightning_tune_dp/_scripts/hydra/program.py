@@ -15,6 +15,7 @@ import numpy as np
 
 from lightning_tune_dp._ranks.process.ownership import is_users
 from lightning_tune_dp._ranks.transport import own_modules
+from lightning_tune_dp._scripts.running.own_code import parsed
 
 _TRAVEL_ANYWAY = ("sys", "os", "torch.backends")
 _GENERATORS: dict[str, tuple[Callable[[], Any], Callable[[Any], None]]] = {
@@ -31,7 +32,7 @@ class Program:
         named = own_modules.modules_of(variables.values()) - {own_modules.SCRIPT}
         self.imports = [*sorted(named), *own_modules.of_the_program(())]
         """Also those that it imports only for what that does, such as to register a model."""
-        source = _parsed(self.file)
+        source = parsed(self.file)
         self._changes = list(_changes_to_libraries(source, variables))
         self._code = [each for each in variables.values() if own_modules.is_the_scripts(each) and _can_be_sent(each)]
         """What is sent can be found by its name, as in `_target_: __main__.Net`."""
@@ -50,12 +51,6 @@ class Program:
         for owner, name, value in self._changes:
             if vars(owner).get(name) is not value:
                 setattr(owner, name, value)
-
-
-def _parsed(file: str) -> ast.Module:
-    with suppress(OSError, SyntaxError, ValueError):
-        return ast.parse(Path(file).read_bytes())
-    return ast.Module([], [])
 
 
 def _changes_to_libraries(source: ast.Module, variables: dict[str, Any]) -> Iterator[tuple[Any, str, Any]]:

@@ -5,6 +5,7 @@ import os
 import re
 import sys
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
@@ -75,13 +76,16 @@ def forget(names: Iterable[str]) -> None:
             delattr(sys.modules[parent], own)
 
 
+def parsed(file: str) -> ast.Module:
+    """Empty for a compiled module."""
+    with suppress(OSError, SyntaxError, ValueError):
+        return ast.parse(Path(file).read_bytes())
+    return ast.Module([], [])
+
+
 @cache
 def _words_in(file: str) -> Words:
-    words = Words()
-    try:
-        tree = ast.parse(Path(file).read_bytes())
-    except (OSError, SyntaxError, ValueError):  # a compiled module
-        return words
+    words, tree = Words(), parsed(file)
     imported = {node.asname or node.name.partition(".")[0] for node in ast.walk(tree) if isinstance(node, ast.alias)}
     for node in ast.walk(tree):
         if isinstance(node, ast.Attribute):
