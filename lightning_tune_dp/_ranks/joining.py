@@ -11,6 +11,7 @@ import ray
 
 from lightning_tune_dp._ranks import call, follower, pool
 from lightning_tune_dp._ranks.failures import monitor
+from lightning_tune_dp._ranks.internals import trial_facts
 from lightning_tune_dp._ranks.process.process_state import ProcessState
 from lightning_tune_dp._ranks.process.randomness import RandomState
 from lightning_tune_dp._ranks.transport import group
@@ -27,12 +28,20 @@ def invite(
     """Ranks that died while idle are replaced."""
     layout = this_call.layout
     state, random_state = ProcessState.capture(), RandomState.capture(this_call.device)
+    of_the_trial = trial_facts.capture()
     for is_last_try in (False, True):
         with closing(Listener(rendezvous.host)) as listener:
             tasks = {
                 rank: actor.take_part.remote(
                     follower.Invitation(
-                        rank, layout, listener.address, rendezvous, state, random_state, this_call.in_trial
+                        rank,
+                        layout,
+                        listener.address,
+                        rendezvous,
+                        state,
+                        random_state,
+                        this_call.in_trial,
+                        of_the_trial,
                     )
                 )
                 for rank, actor in pool.followers_for(layout).items()

@@ -2,6 +2,7 @@
 
 import copy
 import threading
+import weakref
 
 import lightning.pytorch as pl
 import numpy as np
@@ -188,6 +189,30 @@ class Masked(Regression):
 
 def test_gradient_hooks_and_views_of_arrays_reach_all_ranks():
     assert_one_answer(fitting(Masked, lambda: loader(12, 4), max_epochs=2))
+
+
+class Schedule:
+    def __init__(self, model):
+        self.model = weakref.proxy(model)
+
+    def weight(self):
+        return self.model.scale
+
+
+class ScriptedAndWeaklyHeld(Regression):
+    def __init__(self):
+        super().__init__()
+        self.net, self.schedule, self.scale = torch.jit.script(self.net), Schedule(self), 1.0
+
+    def training_step(self, batch, batch_idx):
+        return self.loss(batch) * self.schedule.weight()
+
+    def on_train_batch_end(self, *_):
+        self.scale *= 0.9
+
+
+def test_a_scripted_layer_and_a_proxy_of_the_model_reach_all_ranks():
+    assert_one_answer(fitting(ScriptedAndWeaklyHeld, lambda: loader(12, 4), max_epochs=2))
 
 
 def test_a_gradient_hook_that_cannot_be_pickled_is_named():

@@ -7,6 +7,7 @@ import random
 import re
 import sys
 import threading
+import warnings
 
 import lightning.pytorch
 import optuna
@@ -160,6 +161,19 @@ def stopped_in_a_bare_report():
     trainer_in_trial(callbacks=[]).fit(build(PL, Model), loader(8, 4))
 
 
+def stopped_in_a_hook_that_asks_tune_on_every_rank():
+    class Model(Regression):
+        def on_train_epoch_end(self):
+            context = tune.get_context()
+            first, second = from_every_rank((context.get_trial_id(), context.get_trial_dir(), tune.get_checkpoint()))
+            assert first == second
+            with warnings.catch_warnings():
+                warnings.simplefilter("error", UserWarning)
+                tune.report({"epoch": self.current_epoch})
+
+    trainer_in_trial(callbacks=[]).fit(build(PL, Model), loader(8, 4))
+
+
 def stopped_in_a_function():
     def function():
         for step in range(5):
@@ -247,6 +261,7 @@ def under_an_outer_job():
 def test_ways_to_report_and_to_be_stopped_keep_the_ranks_warm(tmp_path):
     cases = [
         *(stopped_by_rays_own_callback, stopped_in_a_bare_report, stopped_in_a_function),
+        stopped_in_a_hook_that_asks_tune_on_every_rank,
         *(chosen_metrics_and_fewer_checkpoints, on_test_end, without_the_strategy, mistakes, under_an_outer_job),
     ]
 
@@ -263,7 +278,7 @@ def test_ways_to_report_and_to_be_stopped_keep_the_ranks_warm(tmp_path):
     by_case = {cases[result.config["case"]]: result for result in results}
     said = {case: (tmp_path / case.__name__).read_text() for case in cases}
     assert len({tuple(pids) for pids in notes(tmp_path / "pids")}) == 1
-    assert [len(history(by_case[case])) for case in cases if case is not mistakes] == [2, 2, 2, 2, 1, 2, 1]
+    assert [len(history(by_case[case])) for case in cases if case is not mistakes] == [2, 2, 2, 2, 2, 1, 2, 1]
     assert class_of(PL).load_from_checkpoint(f"{by_case[stopped_by_rays_own_callback].checkpoint.path}/checkpoint")
     assert by_case[stopped_in_a_function].metrics["total"] == 2
     assert torch.load(f"{by_case[stopped_in_a_function].checkpoint.path}/step") == 1

@@ -1,12 +1,16 @@
+import contextlib
+import gc
 import os
 import random
 import threading
 import traceback
+import weakref
 
 import numpy as np
 import optuna
 import pytest
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from lightning_tune_dp._ranks.failures import errors
 from lightning_tune_dp._ranks.transport import pickling
@@ -103,6 +107,47 @@ def test_a_scripts_decorated_functions_and_the_names_that_it_computes():
     look_up = travelled(script["look_up"])
     script.clear()
     assert look_up("Small") == ("Small", 3, (2, "int", "any", 24, 5))
+
+
+def test_a_context_as_a_decorator_and_a_native_class_with_two_names():
+    @contextlib.contextmanager
+    def noting(seen, *, word):
+        seen.append(word)
+        yield
+
+    @noting(seen := [], word="entered")
+    @sdpa_kernel(SDPBackend.MATH)
+    def look():
+        return seen, torch.backends.cuda.flash_sdp_enabled(), SDPBackend
+
+    assert travelled(look)() == (["entered"], False, SDPBackend)
+    assert seen == []
+
+
+def test_weak_references_point_at_the_copy_and_keep_what_nothing_else_brings():
+    layer, apart = torch.nn.Linear(1, 1), torch.nn.Dropout(0.25)
+    held = [weakref.proxy(layer), weakref.ref(layer), layer, weakref.proxy(apart), weakref.ref(torch.nn.ReLU())]
+    proxy, reference, copy, alone, dead = travelled(travelled(held))
+    copy.scale = 3
+    gc.collect(0)
+    assert (proxy.scale, reference(), alone.p, dead()) == (3, copy, 0.25, None)
+
+
+def swish(x: torch.Tensor, slope: float = 2.0):
+    return x * torch.sigmoid(slope * x)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_torchscript_keeps_its_results_and_shares_its_weights():
+    net, x = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.BatchNorm1d(2)).eval(), torch.rand(3, 2)
+    sent = [net, torch.jit.script(net), torch.jit.trace(net, x), torch.jit.script(swish), torch.jit.trace(swish, x)]
+    copy, *modules, function, traced = travelled(travelled(sent))
+    for each in (copy[0].weight.data, copy[1].running_mean):
+        each += 1
+    for module in modules:
+        assert list(map(id, module.parameters())) == list(map(id, copy.parameters()))
+        torch.testing.assert_close(module(x), copy(x))
+    torch.testing.assert_close([function(x), function(x, slope=3.0), traced(x)], [swish(x), swish(x, 3), swish(x)])
 
 
 def test_a_trial_in_a_message_keeps_its_values_and_leaves_its_study_behind():

@@ -111,7 +111,7 @@ OF_THE_OTHERS = {
     "ray._private.worker": "_global_node",
     "ray.experimental.internal_kv": "_internal_kv_del _internal_kv_get _internal_kv_list _internal_kv_put",
     "ray.train._internal.storage.StorageContext": "_update_checkpoint_index",
-    "ray.train._internal.session": "_TrainingResult",
+    "ray.train._internal.session": "_TrainingResult _session",
     "controller": "_actor_cache _actor_to_trial _callbacks _on_saving_result _resetting_trials _schedule_trial_stop "
     "_schedule_trial_train _set_trial_status _started_actors",
     "controller._actor_manager": "_actor_task_failed _actor_task_resolved _live_actors_to_ray_actors_resources "

@@ -43,6 +43,7 @@ class Kind(enum.Enum):
     CELL = enum.auto()
     WRAPPER = enum.auto()
     """Of a function, as a bound method or a property is."""
+    WEAK_REFERENCE = enum.auto()
 
     __hash__ = object.__hash__  # that of an Enum is a Python function, which would be most of a walk's time
 
@@ -76,6 +77,7 @@ _BY_BASE_CLASS: list[tuple[type | tuple[type, ...], Kind]] = [
     (FunctionType, Kind.FUNCTION),
     (CellType, Kind.CELL),
     ((MethodType, BuiltinMethodType, partial, property, staticmethod, classmethod), Kind.WRAPPER),
+    ((weakref.ref, *weakref.ProxyTypes), Kind.WEAK_REFERENCE),
 ]
 _HOLD_THE_USERS_OBJECTS = {"LightningDataModule", "Trainer", "LambdaCallback"}
 _OF_THE_TRAINER = {"callbacks", "datamodule", "num_sanity_val_steps", "should_stop"}

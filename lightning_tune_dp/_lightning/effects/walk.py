@@ -18,11 +18,12 @@ from lightning_tune_dp._lightning.effects import kinds, tripwires
 from lightning_tune_dp._lightning.effects.kinds import Kind, kind_of
 from lightning_tune_dp._ranks.internals import torch_internals, torchmetrics_internals
 from lightning_tune_dp._ranks.process.ownership import is_users
+from lightning_tune_dp._ranks.transport import weak_references
 
 ABSENT: Any = object()
 VARS, GLOBALS = "<vars>", "<globals>"
 """The keys that lead to a dict of attributes, and to one of a module's variables."""
-_NTH = "<nth>"
+_NTH, _TARGET = "<nth>", "<target>"
 _RUNNING_STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 _OF_A_LOADER = ("dataset", "collate_fn", "sampler", "batch_sampler")
 _OF_A_WRAPPER = ("__self__", "__func__", "fget", "func", "args", "keywords")
@@ -103,7 +104,8 @@ class Node:
             return str(key)
         if self.kind is Kind.CLASS and (parent.kind is Kind.CLASS or key == "__class__"):
             return str(self.obj.__name__)
-        if self.is_namespace or parent.kind is Kind.CELL or (self.is_of_every_module and key in torch_internals.TABLES):
+        is_unnamed = self.is_namespace or parent.kind in (Kind.CELL, Kind.WEAK_REFERENCE)
+        if is_unnamed or (self.is_of_every_module and key in torch_internals.TABLES):
             return parent.name
         is_item = parent.kind in (Kind.MAPPING, Kind.SEQUENCE, Kind.TUPLE) and not parent.is_namespace
         return f"{parent.name}[{key!r}]" if is_item and not parent.is_of_every_module else f"{parent.name}.{key}"
@@ -164,6 +166,8 @@ class Node:
             return found | {GLOBALS: obj.__globals__} if home is None or is_users(home) else found
         if kind is Kind.WRAPPER:
             return {name: getattr(obj, name) for name in _OF_A_WRAPPER if hasattr(type(obj), name)}
+        if kind is Kind.WEAK_REFERENCE:
+            return {_TARGET: weak_references.target_of(obj)}
         return {GLOBALS: vars(obj)} if kind is Kind.MODULE else {}
 
     def child(self, key: Any) -> "Node":

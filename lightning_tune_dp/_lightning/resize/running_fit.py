@@ -125,7 +125,7 @@ class RunningFit:
             )
         if self._is_automatic and (hook := unguarded_hooks.first_among(self._trainer, parts.hooks, _needs_rank_0)):
             return (
-                f"`{hook}` seems to use `trial.study` or Tune's context, which only rank 0 has. Put that under "
+                f"`{hook}` seems to use `trial.study`, which only rank 0 has. Put that under "
                 "`if trainer.is_global_zero`."
             )
         own = next((card for card in cards.survey() if card.uuid == parts.call.process.uuid), None)
@@ -137,4 +137,4 @@ class RunningFit:
 
 
 def _needs_rank_0(code: Reading) -> bool:
-    return not code.names.isdisjoint({"study", "get_context"})
+    return "study" in code.names

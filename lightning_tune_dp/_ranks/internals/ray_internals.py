@@ -22,7 +22,7 @@ _NAMESPACE = "lightning_tune_dp"
 _LOAN = "memory", 4096
 """Marks the request for a loan, which Ray counts as waiting for as long as its process starts."""
 _RUNNER_MODULE = "ray.tune.trainable.function_trainable"
-_SESSION_MODULE = "ray.train._internal.session"
+SESSION_MODULE = "ray.train._internal.session"
 
 
 def session_folder() -> str | None:
@@ -35,11 +35,11 @@ def tune_session() -> Any:
     """The session of the Tune trial that this process runs, or None. Ray has no public way to ask."""
     if (runner := sys.modules.get(_RUNNER_MODULE)) is None and "ray.tune" not in sys.modules:
         return None
-    get_session = getattr(sys.modules.get(_SESSION_MODULE), "get_session", None)
+    get_session = getattr(sys.modules.get(SESSION_MODULE), "get_session", None)
     if get_session is None or getattr(runner, "get_session", None) != get_session:
-        raise _upstream.moved(f"`{_RUNNER_MODULE}` keeping its session in `{_SESSION_MODULE}`")
+        raise _upstream.moved(f"`{_RUNNER_MODULE}` keeping its session in `{SESSION_MODULE}`")
     session = get_session()
-    return session if session and session.world_rank is None else None
+    return session if session and session.world_rank is None and not hasattr(session, "is_a_stand_in") else None
 
 
 def trial_slot(key: str, make: Callable[[], Any]) -> Any:
@@ -80,7 +80,7 @@ def is_a_stop(exit: SystemExit) -> bool:
 
 def is_in_a_report(frames: Iterator[tuple[FrameType, int]]) -> bool:
     return any(
-        frame.f_globals.get("__name__") == _SESSION_MODULE and frame.f_code.co_name == "report" for frame, _ in frames
+        frame.f_globals.get("__name__") == SESSION_MODULE and frame.f_code.co_name == "report" for frame, _ in frames
     )
 
 

@@ -6,10 +6,11 @@ STORED FORMAT: the pickle of a fit's changes may name the functions here, and `c
 import dis
 import io
 import os
+import pkgutil
 import random
 import sys
 from collections.abc import Container
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from functools import cached_property, lru_cache, singledispatch
 from types import CellType, CodeType, FunctionType, ModuleType
 from typing import Any
@@ -17,9 +18,10 @@ from typing import Any
 import cloudpickle
 import numpy as np
 
-from lightning_tune_dp._ranks.transport import cached_results
+from lightning_tune_dp._ranks.transport import cached_results, scripted, weak_references
 
 _DISPATCHES = singledispatch(print).__code__  # type: ignore[attr-defined]
+_CONTEXT = type(contextmanager(iter)(()))
 _MOST_BYTES_TO_ADD = 2**22
 _LOOKED_UP = (ModuleType, type, FunctionType, int, float, str)
 
@@ -46,7 +48,8 @@ class Faithful:
     def reducer_override(self, obj: Any) -> Any:
         if name := self._names_of_singletons.get(id(obj)):
             return _singleton, (name,)
-        if (reduction := _reduce_a_decorated_function(obj, adds_more=self.adds_more)) is not None:
+        reduction = _reduce_a_decorated_function(obj, adds_more=self.adds_more) or _reduce_a_decorator(obj)
+        if reduction := reduction or _reduce_a_native_class(obj) or weak_references.reduce(obj) or scripted.reduce(obj):
             return reduction
         reduction = super().reducer_override(obj)  # type: ignore[misc]
         if type(obj) is not FunctionType or reduction is NotImplemented:
@@ -81,10 +84,38 @@ def names_a_card(obj: Any) -> bool:
 
 
 def is_importable(function: Any) -> bool:
+    return _under_the_name_of(function) is function
+
+
+def _under_the_name_of(function: Any) -> Any:
     found: Any = sys.modules.get(function.__module__) if function.__module__ != "__main__" else None
     for name in function.__qualname__.split("."):
         found = getattr(found, name, None)
-    return found is function
+    return found
+
+
+def _reduce_a_decorator(obj: Any) -> Any:
+    """As in `@sdpa_kernel(...)`: a context that has not been entered, and is made anew for each call."""
+    if type(obj) is not _CONTEXT or not hasattr(obj, "func"):
+        return None
+    named = _under_the_name_of(obj.func)  # a copy of a library's function would have copies of its variables
+    return _called, (
+        named if getattr(named, "__wrapped__", None) is obj.func else contextmanager(obj.func),
+        obj.args,
+        obj.kwds,
+    )
+
+
+def _reduce_a_native_class(obj: Any) -> Any:
+    """Its module may have it under another name than its own, as with `SDPBackend`. It cannot go by value."""
+    if type(obj).__name__ != "pybind11_type" or is_importable(obj) or obj.__module__ not in sys.modules:
+        return None
+    names = [name for name, each in vars(sys.modules[obj.__module__]).items() if each is obj]
+    return (pkgutil.resolve_name, (f"{obj.__module__}:{names[0]}",)) if names else None
+
+
+def _called(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return function(*args, **kwargs)
 
 
 def _reduce_a_decorated_function(obj: Any, *, adds_more: bool) -> Any:

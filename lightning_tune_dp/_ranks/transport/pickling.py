@@ -67,9 +67,9 @@ class Pickler(Faithful, cloudpickle.Pickler):  # type: ignore[misc]
             return sys.modules["optuna"].trial.FixedTrial, (obj.params, obj.number)
         elif isinstance(obj, ModuleType) and kind is not ModuleType and sys.modules.get(obj.__name__) is obj:
             return importlib.import_module, (obj.__name__,)  # such as torch.backends.cudnn, which cloudpickle refuses
-        elif isinstance(obj, torch.nn.Module):
-            return _reduce_module(obj)
-        elif isinstance(obj, type):
+        elif issubclass(kind, torch.nn.Module) and (reduction := _reduce_module(obj)):
+            return reduction
+        elif issubclass(kind, type):
             return self._reduce_class(obj)
         return super().reducer_override(obj)
 
@@ -100,7 +100,7 @@ def _reduce_module(module: torch.nn.Module) -> Any:
     elif made or transformers_internals.is_a_model(module):
         state = module.__getstate__()
     else:
-        return NotImplemented
+        return None
     return object.__new__, (type(module),), (state, made and made[0]), None, None, _set_module_state
 
 

@@ -13,6 +13,7 @@ import cloudpickle
 import numpy as np
 
 from lightning_tune_dp._ranks.process.ownership import is_users
+from lightning_tune_dp._ranks.transport import scripted
 from lightning_tune_dp._ranks.transport.faithful import Faithful, names_a_card
 from lightning_tune_dp._ranks.transport.own_modules import VariablePath, is_the_scripts
 
@@ -64,6 +65,8 @@ class Pickler(Faithful, cloudpickle.Pickler):  # type: ignore[misc]
         kind = type(obj)
         if isinstance(end := getattr(kind, "__del__", None), FunctionType) and is_users(end):
             raise pickle.PicklingError("the end of a copy would clean up what the original still needs")
+        if scripted.is_a_module(obj):
+            raise pickle.PicklingError("each call would have to save all of it, only to compare it")
         forwards = hasattr(kind, "__getattr__") and not (
             hasattr(kind, "__setstate__") or issubclass(kind, type | ModuleType)
         )
