@@ -1,5 +1,6 @@
 """The one-device answer on cards."""
 
+import threading
 from functools import partial
 
 import lightning.pytorch as pl
@@ -163,6 +164,21 @@ def test_sync_batchnorm(strategy):
             return torch.optim.SGD(self.parameters(), lr=0.05)
 
     assert_one_answer(fitting(Model, *DATA, sync_batchnorm=True), strategy, tolerance=1e-7)
+
+
+def test_a_backward_pass_runs_in_the_thread_of_its_step():
+    class Model(Regression):
+        def training_step(self, batch, batch_idx):
+            (loss := self.loss(batch)).register_hook(lambda _: self.note_thread())
+            return loss
+
+        def note_thread(self):
+            assert threading.get_ident() == self.thread
+
+        def setup(self, stage):
+            self.thread = threading.get_ident()
+
+    trainer_on_cards(devices=1, max_epochs=1).fit(build(pl, Model), loader(8, 4))
 
 
 def test_a_step_reads_nothing_from_the_card():

@@ -11,6 +11,7 @@ import torch
 from torch import nn
 from torch.nn.utils import prune
 
+from lightning_tune_dp import run_on_ranks
 from tests.integration.test_collected import OWN_BATCHES
 from tests.models import Regression, build, from_every_rank, loader, rows
 from tests.one_device import assert_one_answer, assert_warns, fitting, run
@@ -213,6 +214,11 @@ class ScriptedAndWeaklyHeld(Regression):
 
 def test_a_scripted_layer_and_a_proxy_of_the_model_reach_all_ranks():
     assert_one_answer(fitting(ScriptedAndWeaklyHeld, lambda: loader(12, 4), max_epochs=2))
+
+
+def test_autograd_has_no_threads_of_its_own_during_a_call():
+    assert run_on_ranks(lambda: from_every_rank(torch.autograd.is_multithreading_enabled()), devices=2) == [False] * 2
+    assert torch.autograd.is_multithreading_enabled()
 
 
 def test_a_gradient_hook_that_cannot_be_pickled_is_named():

@@ -1,5 +1,6 @@
 """State that lives on the card is undone, merged and resumed. One search serves all the tests."""
 
+import dataclasses
 import os
 from functools import cache
 
@@ -10,10 +11,11 @@ from ray import tune
 from torch.utils.data import default_collate
 
 from lightning_tune_dp import TuneDDPStrategy, TuneReportCallback, with_devices
+from lightning_tune_dp._ranks import call
 from tests.integration.test_any_step import NormalizedDice
 from tests.models import Regression, build, loader, trainer_for
 from tests.searches import search
-from tests.steps import STEPS
+from tests.steps import STEPS, Classifier, rarely_none_to_count
 
 pytestmark = [pytest.mark.broad, pytest.mark.usefixtures("cluster")]
 
@@ -95,8 +97,28 @@ def training(mixin, **arguments):
     return program
 
 
+class ClampedCount(Classifier):
+    def training_step(self, batch, batch_idx):
+        return rarely_none_to_count(self(batch[0]), self.labels(batch), batch)
+
+
+class OnUnlikeCards(Regression):
+    """Simulated cards are all alike, and draw on the CPU. So this stands in for both differences."""
+
+    def on_fit_start(self):
+        if this_call := call.current():
+            this_call.processes[1] = dataclasses.replace(this_call.processes[1], build=(8, 6, 82))
+
+    def training_step(self, batch, batch_idx):
+        if self.device.type == "cuda":
+            torch.rand((), generator=torch.cuda.default_generators[self.device.index])
+        return (self(batch[0]) + 1e-3 * int(os.environ.get("RANK", 0)) - batch[1]).square().mean()
+
+
 PROGRAMS = {program.__name__: program for program in (undo, merge, resume, collate_in_a_worker)} | {
     "a mean over targets": training(STEPS["RarelyIgnored"][0], micro_batch_size=3),
+    "a clamped count of targets": training(ClampedCount),
+    "noise on unlike cards": training(OnUnlikeCards),
     "divided calls": training(NormalizedDice),
 }
 

@@ -19,6 +19,7 @@ from lightning_tune_dp._lightning.step import batch_norm, telling
 from lightning_tune_dp._lightning.step.candidate import Outcome
 from lightning_tune_dp._lightning.step.gradients import Aside, Gradients
 from lightning_tune_dp._lightning.step.joining import Joining
+from lightning_tune_dp._lightning.step.rehearsal import across_ranks
 from lightning_tune_dp._lightning.step.rehearsal.rules import SUM
 from lightning_tune_dp._lightning.step.running_statistics import RunningStatistics
 from lightning_tune_dp._lightning.step.step import Step, Trouble, as_one_device
@@ -250,14 +251,19 @@ class TrainingStep(Step):
         self._parts.logged.muted |= self._plan.ranks_differ and self._team.rank > 0
         with replaced(self._gradients, "accumulating", False):
             self._gradients.finish_accumulating()
-        batch = self._parts.sameness.ensure(batch, self._meet, looks_at_the_batch=self._calls.is_due)
+        sameness = self._parts.sameness
+        batch = sameness.ensure(batch, self._meet, looks_at_the_batch=self._calls.is_due)
         if self._is_auto:
             is_cleared = self._is_automatic and self._zero_grad is not None
             self._ways_back.append(self._gradients.clear if is_cleared else self._gradients.bookmark())
         if (size := self._parts.piece_size) is not None:
             size.largest = max(size.largest, self._running)
         result = output = self._task.run(batch)
-        if len(set(self._meet(output is None))) > 1 and self._is_automatic:
+        are_none, have_drawn = zip(*self._meet((output is None, sameness.has_drawn_its_own())), strict=True)
+        was_in_doubt, sameness.has_run_whole = sameness.is_in_doubt("train"), True
+        if any(have_drawn) and not self._plan.ranks_differ:
+            across_ranks.leave_the_drawing_to_rank_0(self._parts, self._plan)
+        if len(set(are_none)) > 1 and self._is_automatic:
             self._parts.notices.warn(
                 "no loss", "`training_step` has returned None on some ranks only, so all skip that step."
             )
@@ -269,6 +275,6 @@ class TrainingStep(Step):
                 self._closure.backward(result.closure_loss)
         self._on_the_device, self._lightning_has_it = batch, True  # for a closure that runs again
         cause = self._batch.why_it_cannot_be_cut or self._plan.cause
-        if not self._can_go_back:  # a step that trains nothing says nothing
+        if not (self._can_go_back or was_in_doubt):  # a step that trains nothing says nothing
             telling.of_the_calls(self._parts, self._calls, cause, self._cutting.spans)
         return result

@@ -24,6 +24,8 @@ class RankProcess:
     uuid: str | None
     nccl_host: str | None = None
     """NCCL takes ranks whose `NCCL_HOSTID` differs for separate machines, and so lets them share a card."""
+    build: tuple[int, ...] = ()
+    """Of its card. From one seed, cards of another build fill a large tensor with other random numbers."""
 
     def __str__(self) -> str:
         return f"rank {self.rank} (node {self.node}, {self.card}, pid {self.pid})"
@@ -33,8 +35,9 @@ def this_process(rank: int, device: torch.device) -> RankProcess:
     node = ray.util.get_node_ip_address() if ray.is_initialized() else socket.gethostname()
     if device.type != "cuda":
         return RankProcess(rank, node, os.getpid(), "cpu", None)
-    uuid = f"GPU-{torch.cuda.get_device_properties(device).uuid}"
-    return RankProcess(rank, node, os.getpid(), cards.label(uuid), uuid, os.environ.get(environment.NCCL_HOST))
+    card = torch.cuda.get_device_properties(device)
+    uuid, build = f"GPU-{card.uuid}", (card.major, card.minor, card.multi_processor_count)
+    return RankProcess(rank, node, os.getpid(), cards.label(uuid), uuid, os.environ.get(environment.NCCL_HOST), build)
 
 
 def to_torch(device: Device) -> torch.device:
@@ -56,12 +59,17 @@ def take_card(rank: Rank) -> None:
 
 @contextmanager
 def taken_by(rank: Rank) -> Iterator[torch.device]:
-    """Take the rank's device and its share of the CPUs."""
+    """Take the rank's device and its share of the CPUs.
+
+    Backward passes run in the calling thread. With a thread for the card, timing and each thread's own count of
+    operations would decide the order of the collectives in them, and a rehearsal's trace would not see them.
+    """
     take_card(rank)
     threads = torch.get_num_threads()
     torch.set_num_threads(rank.node.threads)
     try:
-        with environment.changed(environment.read([environment.ORDER]) | {"OMP_NUM_THREADS": str(rank.node.threads)}):
+        variables = environment.read([environment.ORDER]) | {"OMP_NUM_THREADS": str(rank.node.threads)}
+        with environment.changed(variables), torch.autograd.set_multithreading_enabled(False):
             yield to_torch(rank.device)
     finally:
         torch.set_num_threads(threads)

@@ -68,7 +68,8 @@ class Calls:
         """For a step with its backward pass, in which a checkpoint may call layers again."""
         self._samples, self._piece_size, self._number = samples, piece_size, number
         self._first = self._first or number
-        self._sharers = Team(self._parts.call, alone=True) if self._parts.ranks_differ else self.team
+        is_alone = self._parts.ranks_differ or self._parts.sameness.is_in_doubt(self._reach.stage)
+        self._sharers = Team(self._parts.call, alone=True) if is_alone else self.team
         self.is_due = number == self._first or number.bit_count() == 1
         self.divided_now, self._are_apart, self.has_had_too_few_rows = {}, False, False
         with ExitStack() as stack:
@@ -224,7 +225,8 @@ class _OwnPart:
 
     def __init__(self, parts: Parts, call: LayerCall, cut: Cut, crossing: Crossing, spans: list[range]) -> None:
         self._parts, self._call, self._cut, self._crossing, self.has_drawn = parts, call, cut, crossing, False
-        self._seed = int(torch.randint(2**62, ())) if cut.has_dropout else None  # a checkpoint draws the same again
+        # A checkpoint draws the same again, in a backward pass, where a default device does not hold.
+        self._seed = int(torch.randint(2**62, (), device="cpu")) if cut.has_dropout else None
         self._axes = {id(call.tensors[path]): axis for path, axis in cut.inputs.items()}
         given = {id(each): each for each in (*call.tensors.values(), *call.parameters.values())}
         trained = {key: each for key, each in given.items() if each.requires_grad and torch.is_grad_enabled()}

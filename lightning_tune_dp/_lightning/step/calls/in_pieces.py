@@ -1,7 +1,7 @@
 """A piece of a call keeps no activations: it runs without gradients, and again in the backward pass."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -42,6 +42,7 @@ def circumstances(layer: nn.Module, device: torch.device) -> Callable[[], Any]:
     tables = autograd_internals.settings_of(layers := autograd_internals.layers_in(layer))
     then = list(map(dict.copy, tables))
     autocast = torch.is_autocast_enabled(device.type), torch.get_autocast_dtype(device.type)
+    default = torch.get_default_device()  # it does not hold in a backward pass
 
     @contextmanager
     def as_it_was() -> Iterator[None]:
@@ -49,7 +50,10 @@ def circumstances(layer: nn.Module, device: torch.device) -> Callable[[], Any]:
         _fill(tables, then)
         go_back = batch_norm.bookmark(batch_norm.layers_among(layers))
         try:
-            with torch.autocast(device.type, autocast[1], autocast[0]):
+            with (
+                torch.autocast(device.type, autocast[1], autocast[0]),
+                nullcontext() if default.type == "cpu" else default,
+            ):
                 yield
         finally:
             go_back()

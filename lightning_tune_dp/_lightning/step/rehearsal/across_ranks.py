@@ -63,14 +63,19 @@ def _may_differ(parts: Parts) -> bool:
     return bool(trainer.strategy.lets_weights_differ or torch_internals.ignored_by_ddp(trainer.lightning_module))
 
 
-def leave_it_to_rank_0(parts: Parts, plan: Plan, cause: str = _RANKS_DIFFER) -> None:
+def leave_the_drawing_to_rank_0(parts: Parts, plan: Plan) -> None:
+    cause = "it draws random numbers on cards of different kinds, which get different ones from the same seed"
+    leave_it_to_rank_0(parts, plan, cause, "Give the trial cards of one kind, or draw the numbers on the CPU.")
+
+
+def leave_it_to_rank_0(parts: Parts, plan: Plan, cause: str = _RANKS_DIFFER, advice: str = _CAUSES) -> None:
     if parts.needs_every_rank:
-        raise RuntimeError(f"A sharded model cannot be trained, since {cause}. {_CAUSES}")
+        raise RuntimeError(f"A sharded model cannot be trained, since {cause}. {advice}")
     so_far = "The steps since the last rehearsal may have mixed their values. " * bool(plan.signatures)
     plan.give_up(cause)
     parts.note_that_ranks_differ(plan)
     parts.notices.warn(
         "nothing",
         f"Every rank runs the whole training step, and only rank 0 counts, since {cause}. That is no faster than on "
-        f"one device. {so_far}{_CAUSES}",
+        f"one device. {so_far}{advice}",
     )

@@ -47,8 +47,7 @@ class Calm(internals.TorchDispatchMode):
     def kept(self, into: trace.Trace | None = None) -> Iterator[None]:
         self.entered.append(self)
         try:
-            # On a card, a backward pass within the step would run in a thread that does not see the trace.
-            with self, trace.into(into), torch.autograd.set_multithreading_enabled(False):
+            with self, trace.into(into):
                 yield
         finally:
             self.entered.remove(self)

@@ -27,6 +27,8 @@ class Head(NamedTuple):
     """Whether it is one cross-entropy, whose divisor is known to be all that depends on the batch."""
     is_opaque: bool = False
     """Whether a function with a backward pass of its own may have divided by something."""
+    can_do_without_targets: bool = False
+    """Whether it is a cross-entropy's own mean and little else, whose gradients are zero if all targets are ignored."""
 
 
 def _operation(node: Any) -> str:
@@ -61,7 +63,10 @@ def head_of(loss: torch.Tensor) -> Head:
                 reductions.append(name)
                 fixed += [elements] if is_bent or _operation(inner) in _CHOICES else []
     counts_targets = len(reductions) == 1 and reductions[0].startswith("NllLoss")
-    return Head(" ".join(names), divisors, fixed, counts_targets, any(internals.is_custom(node) for node, _ in seen))
+    others = [node for node, _ in seen if _operation(node) not in _LINEAR]
+    is_bare = counts_targets and len(others) == 1 and internals.is_a_mean(others[0])
+    is_opaque = any(internals.is_custom(node) for node, _ in seen)
+    return Head(" ".join(names), divisors, fixed, counts_targets, is_opaque, is_bare)
 
 
 def nodes_of(outputs: Iterable[torch.Tensor]) -> Iterator[Any]:

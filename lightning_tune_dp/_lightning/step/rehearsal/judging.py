@@ -195,7 +195,7 @@ def _must_be_read(run: Run, found: dict[Path, list[Rule]]) -> bool:
         return True
     for path, leaf in leaves.items():
         if isinstance(leaf, torch.Tensor) and leaf.is_cuda:
-            if path[0] == "divisors" and not (outcome.head.counts_targets and len(found[LOSS]) == 1):
+            if path[0] == "divisors" and not (outcome.head.can_do_without_targets and len(found[LOSS]) == 1):
                 return True
             if SAME in found[path]:
                 return True
