@@ -64,11 +64,6 @@ def rarely_ignored(logits, labels, batch):
     return functional.cross_entropy(logits, labels.masked_fill(batch[2] % 64 // 3 == 15, -100))
 
 
-def rarely_none_to_count(logits, labels, batch):
-    labels = labels.masked_fill((batch[2] % 4 == 1) | (batch[2] % 64 // 8 == 5), -100)
-    return functional.cross_entropy(logits, labels, reduction="sum") / (labels != -100).sum().clamp(min=1)
-
-
 def rarely_masked(logits, labels, batch):
     return each_loss(logits, labels)[batch[2] % 64 // 3 != 15].mean()
 

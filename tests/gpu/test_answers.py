@@ -178,7 +178,7 @@ def test_a_backward_pass_runs_in_the_thread_of_its_step():
         def setup(self, stage):
             self.thread = threading.get_ident()
 
-    trainer_on_cards(devices=1, max_epochs=1).fit(build(pl, Model), loader(8, 4))
+    trainer_on_cards(max_epochs=1).fit(build(pl, Model), loader(8, 4))
 
 
 def test_a_step_reads_nothing_from_the_card():

@@ -216,6 +216,23 @@ def test_a_scripted_layer_and_a_proxy_of_the_model_reach_all_ranks():
     assert_one_answer(fitting(ScriptedAndWeaklyHeld, lambda: loader(12, 4), max_epochs=2))
 
 
+def test_sparse_gradients_and_parameters_outside_an_embedding():
+    class Model(Regression):
+        def __init__(self):
+            super().__init__()
+            self.table = nn.Parameter(torch.randn(12, 4).double())
+            self.links = nn.Parameter(torch.eye(4).double().to_sparse(), requires_grad=False)
+
+        def training_step(self, batch, batch_idx):
+            x = batch[0] @ self.links.to_dense() + nn.functional.embedding(batch[2], self.table, sparse=True)
+            return self.loss([x, batch[1]])
+
+        def configure_optimizers(self):
+            return torch.optim.SGD([*self.net.parameters(), self.table], lr=0.05)
+
+    assert_one_answer(fitting(Model, lambda: loader(12, 4), max_epochs=2))
+
+
 def test_autograd_has_no_threads_of_its_own_during_a_call():
     assert run_on_ranks(lambda: from_every_rank(torch.autograd.is_multithreading_enabled()), devices=2) == [False] * 2
     assert torch.autograd.is_multithreading_enabled()

@@ -15,7 +15,7 @@ from lightning_tune_dp._ranks import call
 from tests.integration.test_any_step import NormalizedDice
 from tests.models import Regression, build, loader, trainer_for
 from tests.searches import search
-from tests.steps import STEPS, Classifier, rarely_none_to_count
+from tests.steps import STEPS, Classifier
 
 pytestmark = [pytest.mark.broad, pytest.mark.usefixtures("cluster")]
 
@@ -98,8 +98,9 @@ def training(mixin, **arguments):
 
 
 class ClampedCount(Classifier):
-    def training_step(self, batch, batch_idx):
-        return rarely_none_to_count(self(batch[0]), self.labels(batch), batch)
+    def criterion(self, logits, labels, batch):
+        labels = labels.masked_fill((batch[2] % 4 == 1) | (batch[2] // 8 == 5), -100)
+        return torch.nn.functional.cross_entropy(logits, labels, reduction="sum") / (labels >= 0).sum().clamp(min=1)
 
 
 class OnUnlikeCards(Regression):

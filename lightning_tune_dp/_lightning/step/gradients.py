@@ -77,6 +77,8 @@ class Gradients:
         self._trained: set[int] = set()
         self._others: list[torch.Tensor] = []
         self._reached: set[torch.Tensor] = set()
+        self._sparse: set[torch.Tensor] = set()
+        """Those that have turned out to get sparse gradients, as in a rehearsal of `functional.embedding`."""
         self._hooks, self._hooks_for_plain_passes = ExitStack(), ExitStack()
         self._last_look: object = None
         self._is_stale = self._is_pending = self._is_queued = False
@@ -87,7 +89,7 @@ class Gradients:
     # DDP
 
     def wrap(self, module: nn.Module, make: Callable[[nn.Module], Any]) -> nn.Module:
-        coverable = _coverable(module)
+        coverable = _coverable(module, self._sparse)
         wanted = [each for each in coverable if each.requires_grad or each in self._once_trained]
         self._last_look = None
         if not wanted:
@@ -99,8 +101,13 @@ class Gradients:
             wrapper = self._wrapper = make(module)
             self._covered = {each: _anchor_of(each) for each in wanted}
             for each in wanted:
-                self._hooks.callback(each.register_post_accumulate_grad_hook(self._reached.add).remove)
+                self._hooks.callback(each.register_post_accumulate_grad_hook(self._note_reached).remove)
         return wrapper  # type: ignore[no-any-return]
+
+    def _note_reached(self, parameter: torch.Tensor) -> None:
+        self._reached.add(parameter)
+        if parameter.grad is not None and parameter.grad.is_sparse:
+            self._sparse.add(parameter)
 
     def unwrap(self) -> None:
         self._hooks.close()
@@ -123,11 +130,11 @@ class Gradients:
     def _glance(self) -> object:
         sizes = [len(group["params"]) for optimizer in self._trainer.optimizers for group in optimizer.param_groups]
         others = [each.requires_grad and not is_lazy(each) for each in self._others]
-        return [each.data_ptr() for each in self._covered], others, sizes
+        return [each.data_ptr() for each in self._covered], others, sizes, len(self._sparse)
 
     def _look(self) -> None:
         module = self._trainer.lightning_module
-        coverable = {} if self._sharded else _coverable(module)
+        coverable = {} if self._sharded else _coverable(module, self._sparse)
         self._is_stale = any(each not in coverable for each in self._covered) or any(
             each.requires_grad and self._covered.get(each) != _anchor_of(each) for each in coverable
         )
@@ -242,7 +249,7 @@ class Gradients:
             for table in torch_internals.gradient_hooks_of(each).values()
         )
         owners = (getattr(hook, "__self__", None) for table in tables for hook in table.values())
-        return any(owner is not self and owner is not self._reached for owner in owners)
+        return any(owner is not self for owner in owners)
 
     def _optimized(self) -> list[torch.Tensor]:
         groups = (group for optimizer in self._trainer.optimizers for group in optimizer.param_groups)
@@ -299,12 +306,14 @@ def _anchor_of(parameter: torch.Tensor) -> object:
     return parameter.shape, get_gradient_edge(parameter).node
 
 
-def _coverable(module: nn.Module) -> dict[torch.Tensor, None]:
+def _coverable(module: nn.Module, known_as_sparse: set[torch.Tensor]) -> dict[torch.Tensor, None]:
     ignored = torch_internals.ignored_by_ddp(module)
     embeddings = (layer for layer in module.modules() if isinstance(layer, nn.Embedding | nn.EmbeddingBag))
-    sparse = {layer.weight for layer in embeddings if layer.sparse}
+    sparse = known_as_sparse | {layer.weight for layer in embeddings if layer.sparse}
     parameters = (each for name, each in module.named_parameters() if name not in ignored)
-    return dict.fromkeys(each for each in parameters if not (is_lazy(each) or each in sparse))
+    return dict.fromkeys(
+        each for each in parameters if not (is_lazy(each) or each.layout != torch.strided or each in sparse)
+    )
 
 
 @contextmanager

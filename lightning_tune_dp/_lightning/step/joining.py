@@ -109,15 +109,20 @@ class Joining:
             fits = self.findings["rules"][path]
             if not rules.can_join(fits[0], column) or not self._agree(fits, column):
                 raise Objection(complaint_about(path))
-        if LOSS in self._columns and self.rule_of_the_loss[0] == MEAN:
-            divisors, losses = self._columns[self.rule_of_the_loss[1]], self._columns[LOSS]
-            if any(
-                divisor == 0 or (divisor == 1 and loss == 0) for divisor, loss in zip(divisors, losses, strict=True)
-            ):
-                raise Objection("a part of its batch has nothing to learn from")  # its divisor may have been clamped
+        if any(map(self._may_have_been_clamped, self._columns)):
+            raise Objection("a part of its batch has nothing to learn from")
         # A term whose factor was zero has not been rehearsed.
         zeros = [path for path, column in self._columns.items() if path[0] == "fixed" and column[0] == 0]
         return _number_for((signatures.pop()[0], *zeros))
+
+    def _may_have_been_clamped(self, path: Path) -> bool:
+        """The divisor of a mean, in a part that has nothing to count. `collate_fn` may have done that out of sight."""
+        kind, divisor = self.findings["rules"][path][0]
+        if kind != MEAN or isinstance((counts := self._columns[divisor])[0], Form):
+            return False
+        if path == LOSS and (0 in counts or (1, 0) in zip(counts, self._columns[LOSS], strict=True)):
+            return True
+        return divisor[0] == "divisors" and bool(min(counts) <= self.findings["floor"] * (1 + 1e-6))
 
     def _agree(self, fits: list[Rule], column: Sequence[Any]) -> bool:
         """As far as the host can tell."""

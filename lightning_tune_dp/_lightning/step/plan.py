@@ -13,6 +13,8 @@ class Findings(TypedDict):
     """All that have fitted so far. The first is used, and a step in which the others disagree shows nothing."""
     divisor_for_a_sample: float
     """About how much of the loss's divisor a sample brings."""
+    floor: float
+    """A part's divisor that is no higher may have been clamped, and then does not add up to the batch's."""
     must_read: bool
     """Whether values on a card have to be checked on the host."""
     graph_has_one_size: bool

@@ -110,7 +110,8 @@ def hidden_from_ddp(module: torch.nn.Module, names: set[str]) -> Iterator[None]:
     layers = [each for each in module.modules() if not isinstance(each, torch.nn.SyncBatchNorm)]
     is_on_the_cpu = all(each.is_cpu for each in module.parameters())
     before = vars(module).get(_IGNORED)
-    vars(module)[_IGNORED] = sorted(ignored_by_ddp(module) | names)
+    at_the_top = {f".{name}" for name in names - ignored_by_ddp(module) if "." not in name}  # as its reducer names them
+    vars(module)[_IGNORED] = sorted(ignored_by_ddp(module) | names | at_the_top)
     try:
         with replaced(module, "modules", lambda: iter(layers)) if is_on_the_cpu else nullcontext():
             yield

@@ -20,6 +20,7 @@ from lightning_tune_dp._lightning.step.rehearsal.trace import (
     FROM_PYTHON,
     QUOTIENTS,
     READ,
+    READ_BY_A_LIBRARY,
     SELECTIONS,
     Operation,
     Place,
@@ -31,6 +32,7 @@ _SLACK = 0.002
 _LOOK_UP_IN = {"aten::isin": -1, "aten::bucketize": -1, COUNTS_OF_ANY_LENGTH: 0}
 _LOOK_UP_IN |= dict.fromkeys(("aten::_unique2", "aten::unique_dim", "aten::unique_consecutive"), 0)
 """Each has the place of the operand in which it looks up values."""
+_EXTREMES = {f"aten::{name}" for name in ("max", "min", "amax", "amin", "any", "all")}
 _PICKS = ("aten::select", "aten::slice")
 _LINEAR = {
     f"aten::{name}{in_place}"
@@ -160,21 +162,42 @@ class Flow:
         found = ((at, each) for at, each in enumerate(self._whole.operations) if each.has_a_zero is not False)
         return any(is_over_samples(at, each) and each.has_a_zero for at, each in found)
 
-    def detour(self) -> str:
+    def detour(self, *, loss_is_a_mean: bool = False) -> str:
         """How values of several samples get into Python, where no trace can follow, and may come back. Or "".
 
-        What it does after the loss's last operation on rows shows in the graph of each step.
+        What it does after the loss's last operation on rows shows in the graph of each step, unless the whole batch
+        would take a branch that none of its parts takes.
         """
         on_rows = [number for number in self._behind_the_end if _Holds.ROWS in self._inputs.get(number, ())]
         end = max(on_rows, default=len(self._whole.operations))
         deciding = {number: operations for number, operations in self._deciding() if number < end}
-        if any(self._tells_python(number, operations) for number, operations in deciding.items()):
+        late = (at for at, each in self._deciding() if at > end and each[0].decides)
+        if any(self._tells_python(number, operations) for number, operations in deciding.items()) or any(
+            self._may_lie_beyond_the_parts(number, loss_is_a_mean) for number in late
+        ):
             return "takes a value of the whole batch into Python, as in `if x.max() > 1`, and may choose by it"
         reads = (at for at, each in deciding.items() if each[0].name == READ and self._inputs[at][-1] is _Holds.ROWS)
         later = self._behind_the_end.intersection(range(min(reads, default=end), end))
         if any(self._whole.operations[number].name == FROM_PYTHON for number in later):
             return "takes its samples into NumPy or a list and back, where they may affect each other"
         return ""
+
+    def _may_lie_beyond_the_parts(self, number: int, loss_is_a_mean: bool) -> bool:
+        """As a sum or a spread does. Means lie between those of the parts, and an extreme is that of one of them."""
+        operations = self._whole.operations
+        ends = [place for at, _ in self._whole.ends for place in operations[at].origins] if loss_is_a_mean else []
+        waiting, totals = [number], set()
+        for at in waiting:
+            if at != number and _Holds.ROWS in self._inputs.get(at, ()):
+                totals |= {at} if self._held.get((at, 0)) is _Holds.A_TOTAL else set()
+            else:
+                waiting += {place[0] for place in operations[at].origins if place and place not in ends} - {*waiting}
+        names = [operations[at].name for at in totals]
+        return not (set(names) <= {"aten::mean"} or (len(names) == 1 and names[0] in _EXTREMES))
+
+    def takes_rows_into_python(self) -> bool:
+        reads = (at for at, each in self._paired.items() if each[0].name in (READ, READ_BY_A_LIBRARY))
+        return any(_Holds.ROWS in self._inputs[number] for number in reads)
 
     def _tells_python(self, number: int, operations: tuple[Operation, ...]) -> bool:
         first, held = operations[0], self._inputs[number][-1]
@@ -183,6 +206,15 @@ class Flow:
         if held is _Holds.A_SAMPLE:  # it stands for all, unless this is a loop over them
             return not self._has_a_loop
         return held is _Holds.A_TOTAL or isinstance(first.number, bool)
+
+    def floor(self) -> float:
+        """The highest number that a count is kept from falling below before it divides, as by `clamp(min=1)`."""
+        operations = self._whole.operations
+        divisors = (each.origins[-1] for each in operations if each.name in QUOTIENTS and each.origins)
+        behind = self._whole.behind(place[0] for place in divisors if place)
+        on_totals = (operations[at] for at in behind if _Holds.A_TOTAL in self._inputs.get(at, ()))
+        bends = (each for each in on_totals if each.name not in _LINEAR and not each.is_smooth)
+        return max((min(map(float, each.bounded), default=1) for each in bends), default=-math.inf)
 
     def untried_masks(self) -> set[Mask]:
         """Counts that have gone with the samples, and so pass for their number."""

@@ -19,6 +19,7 @@ _RUNS_THE_STEP = "_run_one"
 class _Lines(NamedTuple):
     of_guards: set[int]
     in_a_try: set[int]
+    of_decisions: set[int]
 
 
 def can_change_the_result(caller: FrameType | None) -> bool:
@@ -33,6 +34,11 @@ def can_change_the_result(caller: FrameType | None) -> bool:
     )
     own = ((frame.f_code, line) for frame, line in frames if not is_installed(frame.f_code.co_filename))
     return any(line in _lines_in(code).in_a_try for code, line in own)
+
+
+def may_decide(caller: FrameType | None) -> bool:
+    """Whether that frame's function goes on to branch on the number that it is reading."""
+    return caller is not None and caller.f_lineno in _lines_in(caller.f_code).of_decisions
 
 
 @lru_cache(maxsize=256)
@@ -52,7 +58,23 @@ def _parsed(source: str) -> _Lines:
     return _Lines(
         _lines_of(test for test in tests if not _contains(test, ast.NamedExpr)),
         _lines_of(each for node in tries for each in node.body),
+        _lines_of(each for node in nodes if isinstance(node, ast.FunctionDef) for each in _deciding(node)),
     )
+
+
+def _deciding(function: ast.FunctionDef) -> list[ast.expr]:
+    """Its tests, and the values that are assigned to the names in those."""
+    nodes = list(ast.walk(function))
+    found = [node.test for node in nodes if isinstance(node, ast.If | ast.IfExp) and not _only_complains(node)]
+    assigned = [node for node in nodes if isinstance(node, ast.Assign | ast.AugAssign | ast.NamedExpr)]
+    for value in found:
+        names = _names_in(value, ast.Load)
+        found += [each.value for each in assigned if each.value not in found and names & _names_in(each, ast.Store)]
+    return found
+
+
+def _names_in(node: ast.AST, use: type) -> set[str]:
+    return {each.id for each in ast.walk(node) if isinstance(each, ast.Name) and isinstance(each.ctx, use)}
 
 
 def _lines_of(nodes: Iterable[ast.expr | ast.stmt]) -> set[int]:

@@ -61,11 +61,13 @@ def judge(runs: list[Run], candidate: Candidate, known_sums: list[Path]) -> Pass
         weighted: list[Any] = [run.gradients * factor for run, factor in zip(rest, factors, strict=True)]  # type: ignore[operator]
         if not graph.adds_up(whole.gradients, weighted, tolerance):
             raise Objection("the gradients are not a mean over samples")
-    masks = _check_flow(runs, samples, found.get(LOSS, []))
+    flow = Flow([run.trace for run in runs], samples)
+    masks = _check_flow(flow, runs, found)
     divisor = sum(divisors.get(found[LOSS][0][1], [1])) if candidate.is_training else 1
     findings: Findings = {
         "rules": found,
         "divisor_for_a_sample": divisor / samples[0],
+        "floor": flow.floor(),
         "must_read": bool(masks) or _must_be_read(whole, found),
         "graph_has_one_size": len({run.nodes for run in runs}) == 1,
     }
@@ -73,22 +75,25 @@ def judge(runs: list[Run], candidate: Candidate, known_sums: list[Path]) -> Pass
     return Passed(whole.outcome.head.shape, findings, whole.noise.dropped > 0, has_untried_hooks, sums)
 
 
-def _check_flow(runs: list[Run], rows: list[int], of_the_loss: list[Rule]) -> set[Mask]:
+def _check_flow(flow: Flow, runs: list[Run], found: dict[Path, list[Rule]]) -> set[Mask]:
     """Returns the untried masks. With the user's `loss_weight`, a loss may divide each sample's term by that total."""
-    traces = [run.trace for run in runs]
-    if traces[0].has_changed_a_gradient:
+    trace, of_the_loss = runs[0].trace, found.get(LOSS, [])
+    if trace.has_changed_a_gradient:
         raise Objection("a hook changes a gradient, and would see that of a part")
-    flow = Flow(traces, rows)
     if flow.mixing and of_the_loss != [(MEAN, WEIGHT)]:
         raise Objection(f"it {flow.mixing}")
     results = trees.leaves({kind: runs[0].outcome.values[kind] for kind in ("calls", "appended", "output")})
     if flow.has_a_bend_behind(list(results.values())):
         raise Objection(complaint_about(next(path for path, each in results.items() if flow.has_a_bend_behind([each]))))
+    if flow.takes_rows_into_python():  # where a mask or a divisor cannot be seen
+        for path, each in results.items():
+            if found.get(path) and found[path][0][0] == MEAN and trace.comes_from_python(each):
+                raise Objection(complaint_about(path))
     quotients = runs[0].outcome.head.shape.count("Div") - 1  # one is Lightning's, for accumulation
     takes_constants = SUM not in of_the_loss and quotients <= 0
     if flow.has_a_silent_term(trusts_means=(MEAN, SAMPLES) in of_the_loss, trusts_penalties=takes_constants):
         raise Inconclusive("one of its sums is zero for the samples that were tried, which shows nothing")
-    if detour := flow.detour():
+    if detour := flow.detour(loss_is_a_mean=SUM not in of_the_loss):
         raise Inconclusive(f"it {detour}")
     if Mask.OUT_OF_SIGHT in (masks := flow.untried_masks()):
         raise Inconclusive("one of its masks counts alike for all samples that were tried, which shows nothing")

@@ -9,6 +9,7 @@ from functools import partial
 from types import FrameType
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
@@ -28,7 +29,8 @@ COUNTS_OF_ANY_LENGTH = "a `bincount` without `minlength`"
 A_GUESS_AT_LOGITS = "a metric that looks at all scores to tell whether they are logits"
 A_GUESS_IN_A_FUNCTION = "the same in one of torchmetrics' functions"
 _MOST_DIVISORS = 1024
-_READS = ("aten::_local_scalar_dense", "aten::equal", "aten::allclose", "aten::_linalg_check_errors")
+READ_BY_A_LIBRARY = "aten::_local_scalar_dense"
+_READS = (READ_BY_A_LIBRARY, "aten::equal", "aten::allclose", "aten::_linalg_check_errors")
 _UNDISPATCHED_READS = (torch.Tensor.tolist, torch.Tensor.numpy, torch.Tensor.__array__)
 _IN_PYTHON = (
     *(torch.unique, torch.Tensor.unique, torch.unique_consecutive, torch.Tensor.unique_consecutive),
@@ -50,6 +52,7 @@ _ALONG_AN_AXIS = {
 }
 _ALONG_AN_AXIS["aten::roll"] = 2
 """They keep the shape and mix the entries. Each has the place of the argument that names its axes."""
+_CLAMPS = ("aten::clamp", "aten::maximum", "aten::fmax")
 _RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
 _BY_SEQUENCE = (*_RECURRENT, "_pack_padded_sequence", "_pad_packed_sequence")
 _ADD_UP = ("aten::sum", "aten::mean", "aten::mv", "aten::index_add", "aten::scatter_add", "aten::scatter_reduce")
@@ -95,6 +98,10 @@ class Operation(NamedTuple):
     """For each operand."""
     is_smooth: bool = False
     """Whether its result would have a gradient, if nothing were detached."""
+    decides: bool = False
+    """Whether the user's code branches on what it has read."""
+    bounded: Sequence[Any] = ()
+    """The single number that it clamps, and the bounds."""
 
 
 class Trace:
@@ -141,6 +148,14 @@ class Trace:
         if any(isinstance(each, float) for each in values):
             numbers += [number for number, each in enumerate(self.operations) if each.name in (READ, *_READS)]
         return self.behind(numbers)
+
+    def comes_from_python(self, value: Any) -> bool:
+        """Whether it is a number that the step has computed out of the trace's sight, and not just read."""
+        if isinstance(value, torch.Tensor):
+            names = {self.operations[number].name for number in self.behind_values([value])}
+            return FROM_PYTHON in names and names <= {FROM_PYTHON, *_KEEP_A_SUM}
+        read: set[Any] = {each.number for each in self.operations if each.name == READ and type(each.number) is float}
+        return isinstance(value, float | np.floating) and value not in read
 
     def has_a_cross_entropy_behind(self, values: Sequence[Any]) -> bool:
         """One that is a mean."""
@@ -190,9 +205,18 @@ class Trace:
         is_smooth = bool(made) and made[0].is_floating_point() and (has_a_weight or any(map(self.is_smooth, origins)))
         for number, each in enumerate(made):
             self._origins[each] = len(self.operations), number
-        have_gradients = [each.requires_grad for each in given]
-        is_the_users = self.caller is not None
-        return Operation(*operation[:4], origins, axes, has_a_zero, is_learned, is_the_users, have_gradients, is_smooth)
+        return Operation(
+            *operation[:4],
+            origins=origins,
+            moved_axes=axes,
+            has_a_zero=has_a_zero,
+            is_learned=is_learned,
+            is_by_the_user=self.caller is not None,
+            have_gradients=[each.requires_grad for each in given],
+            is_smooth=is_smooth,
+            decides=name == READ and (isinstance(operation.number, bool) or guards.may_decide(self.caller)),
+            bounded=_bounded_in(args) if name.startswith(_CLAMPS) and made and made[0].numel() == 1 else (),
+        )
 
     def is_smooth(self, origin: Place | None) -> bool:
         return origin is not None and self.operations[origin[0]].is_smooth
@@ -234,10 +258,10 @@ class _Callers(TorchFunctionMode):
                 return _as_one_operation(name, function, args, kwargs or {})
             result = function(*args, **kwargs or {})
             if function in _UNDISPATCHED_READS:
-                note(_READS[0], args, result if isinstance(result, int | float) else ())
+                note(READ_BY_A_LIBRARY, args, result if isinstance(result, int | float) else ())
             elif function in (torch.tensor, torch.as_tensor) and args and isinstance(args[0], list | tuple):
                 for each in _tensors_in(args[0]):
-                    note(_READS[0], [each], ())
+                    note(READ_BY_A_LIBRARY, [each], ())
         finally:
             self._trace.caller = None
         return result
@@ -267,6 +291,10 @@ def _number_of(name: str, args: Sequence[Any], given: list[torch.Tensor], result
         is_a_count = 0 < divisor.numel() <= _MOST_DIVISORS and not (divisor.requires_grad or divisor.is_complex())
         return divisor if is_a_count else None
     return None
+
+
+def _bounded_in(args: Sequence[Any]) -> list[Any]:
+    return [each.detach() if isinstance(each, torch.Tensor) else each for each in args if each is not None]
 
 
 def _shapes_of(tensors: list[torch.Tensor]) -> list[torch.Size]:

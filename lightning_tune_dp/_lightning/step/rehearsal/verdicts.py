@@ -168,6 +168,7 @@ class Rehearsal:
                 if fits and not kept and path[0] not in ("shapes", "weight"):
                     plan.give_up(complaint_about(path))
             findings["graph_has_one_size"] &= earlier["graph_has_one_size"]
+            findings["floor"] = max(findings["floor"], earlier["floor"])
         plan.findings[passed.shape] = findings
         if passed.has_dropout and plan.draws_as_one_device and self._team.size > 1:
             plan.give_up("its dropout must draw as on one device")
