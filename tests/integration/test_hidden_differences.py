@@ -253,7 +253,9 @@ def test_a_branch_after_the_loss_that_no_part_would_take(choose, way):
 
 
 @pytest.mark.parametrize(
-    "keep_up", [lambda count: count.clamp(min=1.5), lambda count: count + (count == 0)], ids=["clamp", "sum"]
+    "keep_up",
+    [lambda count: count.clamp(min=1.5), lambda count: count + (count == 0), lambda count: max(1, count.item())],
+    ids=["clamp", "sum", "max"],
 )
 def test_a_loss_over_all_samples_whose_divisor_is_kept_up_in_a_part(keep_up):
     class Model(Classifier):

@@ -178,6 +178,12 @@ class WithAnEmbeddingThatLimitsItself(Regression):
         self.table = nn.Embedding(4, 4, max_norm=1)
 
 
+class WithAnOddComplexWeight(Regression):
+    def __init__(self):
+        super().__init__()
+        self.phase = nn.Parameter(torch.ones(3, dtype=torch.cdouble))
+
+
 class WithFastWeights(Regression):
     def forward(self, x):
         return torch.func.functional_call(self.net, {"0.bias": x.new_zeros(8)}, x)
@@ -193,6 +199,7 @@ ROUNDED = {"mp_policy": MixedPrecisionPolicy(torch.float32)}
         (Replacing, {}, "replaces the sharded parameter `model.net.2.bias`"),
         (AdaptingInValidation, {}, "keep changing the sharded weight `model.scale`"),
         (WithAnEmbeddingThatLimitsItself, {}, "`table`, an embedding with `sparse` or `max_norm`"),
+        (WithAnOddComplexWeight, {}, "`phase`, a complex parameter"),
         (WithFastWeights, {}, "called with another tensor as `model.net.0.bias`"),
         (WithAMask, ROUNDED, "changes `model.net.0.weight`, which `mp_policy` has rounded"),
     ],

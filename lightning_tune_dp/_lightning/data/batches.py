@@ -27,6 +27,8 @@ class Slice:
 
 def size_of(batch: Any, depth: int = 8) -> int | None:
     """The first dimension of the first array. That is only a guess, so no batch is ever cut by it."""
+    if isinstance(batch, torch.Tensor) and batch.is_nested:  # it has no `len`
+        return batch.size(0)
     if isinstance(batch, torch.Tensor | np.ndarray):
         return len(batch) if batch.ndim else None
     sizes = (size_of(part, depth - 1) for part in (_parts_of(batch) if depth else ()))

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from lightning_tune_dp._lightning.step.candidate import LOSS, Outcome
+from lightning_tune_dp._lightning.step.candidate import LOSS, SAMPLES, Outcome
 from lightning_tune_dp._lightning.step.outlines import Outline
 from lightning_tune_dp._lightning.step.plan import Findings
 from lightning_tune_dp._lightning.step.rehearsal import graph, rules, trees
@@ -122,7 +122,7 @@ class Joining:
             return False
         if path == LOSS and (0 in counts or (1, 0) in zip(counts, self._columns[LOSS], strict=True)):
             return True
-        return divisor[0] == "divisors" and bool(min(counts) <= self.findings["floor"] * (1 + 1e-6))
+        return divisor != SAMPLES and bool(min(counts) <= self.findings["floor"] * (1 + 1e-6))
 
     def _agree(self, fits: list[Rule], column: Sequence[Any]) -> bool:
         """As far as the host can tell."""

@@ -78,6 +78,11 @@ def _check_layers(model: nn.Module) -> None:
                 f"`fully_shard` cannot shard `{name}`, a parameter with no dimension. Give it one element, as in "
                 "`nn.Parameter(torch.ones(1))`."
             )
+        if value.is_complex() and len(value) % torch.distributed.get_world_size():
+            raise ValueError(
+                f"`fully_shard` cannot shard `{name}`, a complex parameter whose first dimension the ranks do not "
+                "divide, since Adam might never update it. Store it as real numbers, or use `TuneDDPStrategy`."
+            )
     for name, layer in model.named_modules():
         if isinstance(layer, nn.Embedding | nn.EmbeddingBag) and (layer.sparse or layer.max_norm is not None):
             raise ValueError(

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from lightning_tune_dp._ranks.process.ownership import is_installed
 
+_CHOICES = ("max", "min", "np.maximum", "np.minimum", "np.clip")
 _RUNS_THE_STEP = "_run_one"
 """Or a layer's call, in a rehearsal. A `try` around the whole fit does not count."""
 
@@ -63,9 +64,11 @@ def _parsed(source: str) -> _Lines:
 
 
 def _deciding(function: ast.FunctionDef) -> list[ast.expr]:
-    """Its tests, and the values that are assigned to the names in those."""
+    """Its tests and choices, as in `max(1, count)`, and the values that are assigned to the names in those."""
     nodes = list(ast.walk(function))
     found = [node.test for node in nodes if isinstance(node, ast.If | ast.IfExp) and not _only_complains(node)]
+    found += [node for node in nodes if isinstance(node, ast.Call) and ast.unparse(node.func) in _CHOICES]
+    found += [node.values[0] for node in nodes if isinstance(node, ast.BoolOp) and isinstance(node.op, ast.Or)]
     assigned = [node for node in nodes if isinstance(node, ast.Assign | ast.AugAssign | ast.NamedExpr)]
     for value in found:
         names = _names_in(value, ast.Load)
