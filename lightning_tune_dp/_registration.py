@@ -1,13 +1,11 @@
 """Introduce the package to Lightning and darts, imported before it or after, without importing them."""
 
 import functools
-import importlib
-import importlib.util
 import sys
-from collections.abc import Callable
-from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
+
+from lightning_tune_dp._ranks.process import importing
 
 PACKAGE = "lightning_tune_dp"
 _NAMES: dict[str, tuple[str, dict[str, Any], str]] = {
@@ -18,18 +16,9 @@ _NAMES: dict[str, tuple[str, dict[str, Any], str]] = {
 
 
 def register() -> None:
-    waiting = {}
-    for name, action in {
-        "lightning.pytorch.strategies": _register_names,
-        "pytorch_lightning.strategies": _register_names,
-        "darts.utils.serialization.registry": _allow_in_saved_models,
-    }.items():
-        if name in sys.modules:
-            action(sys.modules[name])
-        else:
-            waiting[name] = action
-    if waiting:
-        sys.meta_path.insert(0, _AfterImport(waiting))
+    importing.whenever_imported("lightning.pytorch.strategies", _register_names)
+    importing.whenever_imported("pytorch_lightning.strategies", _register_names)
+    importing.whenever_imported("darts.utils.serialization.registry", _allow_in_saved_models)
 
 
 def _public(name: str) -> Any:
@@ -72,31 +61,3 @@ def _allow_in_saved_models(registry: ModuleType) -> None:
     from lightning_tune_dp._lightning.stored_paths import IN_OLD_CHECKPOINTS
 
     registry.add_safe_globals([*map(_public, classes), *IN_OLD_CHECKPOINTS])
-
-
-class _AfterImport:
-    """An import finder that finds nothing itself: it runs an action once the usual loader has run a module."""
-
-    def __init__(self, actions: dict[str, Callable[[ModuleType], None]]) -> None:
-        self._actions = actions
-        self._searching: set[str] = set()
-
-    def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
-        if name not in self._actions or name in self._searching:
-            return None
-        self._searching.add(name)
-        try:
-            spec = importlib.util.find_spec(name)
-        finally:
-            self._searching.discard(name)
-        if spec is None or spec.loader is None:
-            return None
-        execute = spec.loader.exec_module
-
-        def execute_and_act(module: ModuleType) -> None:
-            execute(module)
-            if module.__name__ == name:
-                self._actions[name](module)
-
-        spec.loader.exec_module = execute_and_act  # type: ignore[method-assign]
-        return spec

@@ -8,6 +8,7 @@ import torch
 
 from lightning_tune_dp import TuneDDPStrategy, TuneFSDPStrategy
 from tests.integration.test_auto_pieces import Root, cramped, run_out
+from tests.integration.test_pieces import Lazy
 from tests.models import Regression, build, loader, trainer_for
 from tests.one_device import needs_sharding
 
@@ -44,6 +45,15 @@ def test_no_step_is_run_again_after_nccl_has_run_out(kind):
 def test_cudnns_failed_allocation_leads_to_smaller_pieces(caplog):
     fit(raising_once(RuntimeError("cuDNN error: CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED")))
     assert "in pieces of 8" in caplog.text
+
+
+def test_lazy_layers_are_named_if_their_first_call_does_not_fit():
+    class Model(Lazy):
+        def forward(self, x):
+            return run_out() if len(x) > 8 else super().forward(x)
+
+    with pytest.raises(torch.OutOfMemoryError, match="needs its whole batch, since its lazy layers get their shapes"):
+        fit(Model)
 
 
 def test_the_cause_that_keeps_training_whole_is_not_blamed_in_validation():

@@ -133,9 +133,12 @@ class Step:
     def _obstacle(self) -> str:
         return self._parts.hooks.need_the_whole(self._reach.stage)
 
+    def _is_lazy(self) -> bool:
+        return any(map(is_lazy, self._reach.parameters.values()))
+
     def _collates_in_parts(self) -> bool:
         """A batch that `collate_fn` drops must be known before any hook runs."""
-        if self._is_due and any(map(is_lazy, self._reach.parameters.values())):
+        if self._is_due and self._is_lazy():
             self._plan.wait("its lazy layers get their shapes", self._number)
             return False
         if self._batch.is_collated_by_torch:
@@ -290,7 +293,7 @@ class Step:
             shortage.leave_if_cramped()
             obstacle = shortage.SHARDED if parts.needs_every_rank else "" if self._can_go_back else shortage.TOO_LATE
             if not is_divided and self._is_beyond_its_calls(error):
-                can_be_cut = not (obstacle or self._obstacle() or self._batch.why_it_cannot_be_cut)
+                can_be_cut = not (obstacle or self._obstacle() or self._batch.why_it_cannot_be_cut or self._is_lazy())
                 if self._is_auto and can_be_cut and not (self._plan.runs_in_sequence or parts.has_imposed_pieces):
                     return Trouble(smaller_size=self._cutting.size, is_too_large_as_a_whole=True)
                 parts.no_way_out = shortage.needs_the_whole(self._batch.why_it_cannot_be_cut or self._plan.cause)

@@ -4,11 +4,11 @@ import gc
 import sys
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from contextvars import ContextVar
-from functools import partial
-from importlib.machinery import ModuleSpec, SourceFileLoader
+from importlib.machinery import ModuleSpec
 from types import ModuleType
+from typing import Any, ClassVar
 
 
 @contextmanager
@@ -79,8 +79,17 @@ def ahead_of_need(imports: Iterable[str]) -> None:
             __import__(module, fromlist=[name] if name else [])
 
 
+_lasting: dict[str, Callable[[ModuleType], None]] = {}
 _waiting: dict[str, list[Callable[[], None]]] = {}
 _importing: list[str] = []
+
+
+def whenever_imported(module: str, action: Callable[[ModuleType], None]) -> None:
+    """Acts now if it has been, and right after each import of it for as long as the process lives."""
+    if module in sys.modules:
+        action(sys.modules[module])
+    _lasting[module] = action
+    _listen()
 
 
 def once_imported(module: str, action: Callable[[], None]) -> None:
@@ -89,32 +98,64 @@ def once_imported(module: str, action: Callable[[], None]) -> None:
         action()
         return
     _waiting.setdefault(module, []).append(action)
-    if _Finder not in sys.meta_path:
-        sys.meta_path.insert(0, _Finder)
+    _listen()
 
 
 def stop_waiting() -> None:
     _waiting.clear()
 
 
+def _listen() -> None:
+    if sys.meta_path[0] is not _Finder:  # a tool may have put its own ahead since
+        sys.meta_path[:] = [_Finder, *(finder for finder in sys.meta_path if finder is not _Finder)]
+
+
 class _Finder:
-    @staticmethod
-    def find_spec(name: str, path: Sequence[str] | None = None, target: ModuleType | None = None) -> ModuleSpec | None:
-        if name not in _waiting:
+    """It finds nothing itself. Another finder may ask all others in turn, and so come back to this one."""
+
+    _searching: ClassVar[set[str]] = set()
+
+    @classmethod
+    def find_spec(
+        cls, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        if not (name in _waiting or name in _lasting) or name in cls._searching:
             return None
-        specs = (finder.find_spec(name, path, target) for finder in sys.meta_path if finder is not _Finder)
-        spec = next(filter(None, specs), None)
-        if spec and isinstance(loader := spec.loader, SourceFileLoader):  # a tool may have put its own there
-            loader.exec_module = partial(_execute_and_act, loader.exec_module, name)  # type: ignore[method-assign]
+        cls._searching.add(name)
+        try:
+            spec = next(filter(None, (finder.find_spec(name, path, target) for finder in sys.meta_path)), None)
+        finally:
+            cls._searching.discard(name)
+        if spec and spec.loader:
+            spec.loader = _ActingLoader(spec.loader, spec)  # type: ignore[assignment]
         return spec
 
 
-def _execute_and_act(execute: Callable[[ModuleType], None], name: str, module: ModuleType) -> None:
+class _ActingLoader:
+    """Stands in for a module's loader until the module runs."""
+
+    def __init__(self, loader: Any, spec: ModuleSpec) -> None:
+        self._loader, self._spec = loader, spec
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loader, name)
+
+    def exec_module(self, module: ModuleType) -> None:
+        module.__loader__ = self._spec.loader = self._loader
+        name = self._spec.name
+        with _acting_afterwards(name) if name in _waiting else nullcontext():
+            self._loader.exec_module(module)
+            if name in _lasting:
+                _lasting[name](module)
+
+
+@contextmanager
+def _acting_afterwards(name: str) -> Iterator[None]:
     """The actions wait for the outermost import, since they may need what that has yet to define."""
     is_outermost = not _importing
     _importing.append(name)
     try:
-        execute(module)
+        yield
     finally:
         imported = _importing[::-1]
         if is_outermost:
