@@ -84,12 +84,12 @@ def is_the_scripts(value: Any) -> bool:
 
 
 def modules_of(values: Iterable[Any]) -> set[str]:
-    def module_of(value: Any) -> str:
-        if issubclass(kind := type(value), ModuleType):
-            return str(vars(value).get("__name__"))
-        return str((value if is_code(value) else kind).__module__)
-
-    return set(map(module_of, list(values)))
+    """By their types first, since they may be all the samples of a dataset."""
+    kinds = set(map(type, values := list(values)))
+    of_code = {kind for kind in kinds if issubclass(kind, ModuleType | type | FunctionType)}
+    code = (each for each in values if type(each) in of_code)
+    names = (each.__module__ if is_code(each) else vars(each).get("__name__") for each in code)
+    return {*map(str, names), *(str(kind.__module__) for kind in kinds - of_code)}
 
 
 def of_the_program(used: Iterable[str]) -> list[str]:

@@ -6,13 +6,16 @@ is left behind by a kill. The modules' variables follow in a second payload, as 
 """
 
 import ctypes
+import dataclasses
 import io
 import mmap
 import os
 import pickle
+from collections import OrderedDict
 from collections.abc import Hashable, Mapping, Sequence
 from contextlib import ExitStack, closing, suppress
 from functools import partial
+from pathlib import PurePath
 from typing import Any
 
 import numpy as np
@@ -52,6 +55,8 @@ class _Pickler(pickling.Pickler):
         self.trials: list[Any] = []
         self.variables: list[module_globals.Variables] = []
         self.parts: list[module_globals.Part] = []
+        self._ordinary: set[type] = {OrderedDict}  # each tensor has one
+        """The kinds that need no look. A dataset may have a million objects of one."""
         self._better, self._files = better, mapped_files.MappedFiles() if same_machine else None
         super().__init__(self.body, buffer_callback=partial(_stays_in_the_pickle, self.large))
 
@@ -62,16 +67,16 @@ class _Pickler(pickling.Pickler):
         return self
 
     def reducer_override(self, obj: Any) -> Any:
-        kind = type(obj)
+        if (kind := type(obj)) in self._ordinary:
+            return NotImplemented
         if kind is torch.nn.Parameter and obj.layout == torch.strided:
             self.weights.add(obj.data_ptr())
         if kind in (torch.Tensor, torch.nn.Parameter) and obj.layout == torch.strided and not obj.is_nested:
             if self._better and (copy := self._better.get(views.key_of(obj))) is not None:
                 return copy.__reduce_ex__(5)
             self.views.note(obj)
-            if kind is torch.nn.Parameter:
-                return gradient_hooks.reduce(obj, self.hooks_left_behind)
-        elif kind is torch.UntypedStorage and obj.device.type in ("cpu", "cuda"):
+            return NotImplemented if kind is torch.Tensor else gradient_hooks.reduce(obj, self.hooks_left_behind)
+        if kind is torch.UntypedStorage and obj.device.type in ("cpu", "cuda"):
             is_lent = obj.device.type == "cpu" and not obj.resizable()
             if is_lent and self._files is not None and (stretch := self._files.holding(obj.data_ptr(), obj.nbytes())):
                 return _storage_in, (stretch,)
@@ -93,12 +98,19 @@ class _Pickler(pickling.Pickler):
 
             self.trials.append(obj)
             return optuna_trials.reduce(obj)
-        return super().reducer_override(obj)
+        if (reduction := super().reducer_override(obj)) is NotImplemented and _is_of_samples(kind):
+            self._ordinary.add(kind)
+        return reduction
 
     def _as_a_view(self, block: overlaps.Block) -> Any:
         self.overlaps.note(block)
         reduction = self._better.get(overlaps.key_of(block)) if self._better else None
         return None if reduction is None or any(part is block for part in reduction[1]) else reduction
+
+
+def _is_of_samples(kind: type) -> bool:
+    is_a_record = dataclasses.is_dataclass(kind) and not issubclass(kind, torch.nn.Module)
+    return is_a_record or issubclass(kind, tuple | np.generic | PurePath)
 
 
 def _stays_in_the_pickle(large: list[memoryview], buffer: pickle.PickleBuffer) -> bool:
