@@ -225,65 +225,6 @@ def test_reads_that_cannot_reach_the_samples_leave_the_step_divided():
     assert_exact(training(Model), STEP, tolerance=1e-6)
 
 
-def too_large_a_sum(errors, is_rare):
-    loss = errors.sum() / 8
-    return loss if is_rare.sum() < 2 else 0.5 * loss
-
-
-def too_wide_a_spread(errors, is_rare):
-    loss, spread = errors.mean(), is_rare.double().norm().item()
-    is_wide = spread > 1.2
-    return 0.5 * loss if is_wide else loss
-
-
-def too_large_a_mean(errors, is_rare):
-    loss = errors.mean()
-    return loss if math.isfinite(loss.item()) and loss < 50 and not is_rare.all() else 0.5 * loss
-
-
-@pytest.mark.parametrize(
-    ("choose", "way"), [(too_large_a_sum, CALLS), (too_wide_a_spread, CALLS), (too_large_a_mean, STEP)]
-)
-def test_a_branch_after_the_loss_that_no_part_would_take(choose, way):
-    class Model(Classifier):
-        def criterion(self, logits, labels, batch):
-            return choose(logits.square().sum(1), (batch[2] == 41) | (batch[2] == 45))
-
-    assert_exact(training(Model, lambda: loader(48, 8), max_epochs=1), way)
-
-
-@pytest.mark.parametrize(
-    "keep_up",
-    [lambda count: count.clamp(min=1.5), lambda count: count + (count == 0), lambda count: max(1, count.item())],
-    ids=["clamp", "sum", "max"],
-)
-def test_a_loss_over_all_samples_whose_divisor_is_kept_up_in_a_part(keep_up):
-    class Model(Classifier):
-        def criterion(self, logits, labels, batch):
-            positives = (batch[2] % 2 + 1.0) * (batch[2] // 4 != 10)
-            return logits.square().sum() / keep_up(positives.sum()) / 4
-
-    assert_one_answer(training(Model, lambda: loader(48, 8), max_epochs=1))
-
-
-def test_an_evaluation_in_pieces_of_which_one_has_a_clamped_count():
-    class Model(Classifier):
-        def validation_step(self, batch, batch_idx):
-            is_kept = (batch[2] % 4 != 1) & (batch[2] // 4 != 11)
-            self.log("error", (self(batch[0])[:, 0] * is_kept).sum() / is_kept.sum().clamp(min=1))
-
-    assert_one_answer(evaluating("validate", Model, lambda: loader(48, 16)), strategy=in_pieces(4), tolerance=1e-7)
-
-
-def test_a_mean_that_numpy_takes_under_a_mask_that_is_mostly_true():
-    class Model(Classifier):
-        def criterion(self, logits, labels, batch):
-            self.kept.append(logits.detach().numpy()[batch[2].numpy() != 43].mean())
-            return super().criterion(logits, labels, batch)
-
-    assert_exact(training(Model, lambda: loader(48, 8), max_epochs=1), CALLS)
-
-
 def test_a_penalty_a_mean_and_an_accuracy_of_zero_leave_the_step_divided():
     class Model(Classifier):
         def __init__(self):

@@ -200,10 +200,23 @@ class Schedule:
         return self.model.scale
 
 
+class Recurrent(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.GRU(4, 4).double()
+        self.register_buffer("centre", torch.zeros(4).double())
+
+    def forward(self, x):
+        if self.training:
+            self.centre = 0.9 * self.centre + 0.1 * x.mean(0)
+        return self.layer((x - self.centre)[None])[0][0]
+
+
 class ScriptedAndWeaklyHeld(Regression):
     def __init__(self):
         super().__init__()
-        self.net, self.schedule, self.scale = torch.jit.script(self.net), Schedule(self), 1.0
+        self.net.insert(0, torch.jit.script(Recurrent()))
+        self.schedule, self.scale = Schedule(self), 1.0
 
     def training_step(self, batch, batch_idx):
         return self.loss(batch) * self.schedule.weight()
@@ -213,7 +226,7 @@ class ScriptedAndWeaklyHeld(Regression):
 
 
 def test_a_scripted_layer_and_a_proxy_of_the_model_reach_all_ranks():
-    assert_one_answer(fitting(ScriptedAndWeaklyHeld, lambda: loader(12, 4), max_epochs=2))
+    assert_one_answer(fitting(ScriptedAndWeaklyHeld, lambda: loader(12, 4), lambda: loader(8, 4), max_epochs=2))
 
 
 def test_sparse_gradients_and_parameters_outside_an_embedding():

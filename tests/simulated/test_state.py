@@ -103,6 +103,27 @@ class ClampedCount(Classifier):
         return torch.nn.functional.cross_entropy(logits, labels, reduction="sum") / (labels >= 0).sum().clamp(min=1)
 
 
+class MadeFromTheLoss(Classifier):
+    """That is NaN in a part without targets."""
+
+    def criterion(self, logits, labels, batch):
+        labels = labels.masked_fill((batch[2] % 4 == 1) | (batch[2] // 8 == 5), -100)
+        loss = super().criterion(logits, labels, batch)
+        self.kept.append(loss.detach() * (labels >= 0).sum())
+        return loss
+
+    def on_train_end(self):
+        self.register_buffer("sums", torch.stack(self.kept))
+
+
+class LogsWithItsCount(Classifier):
+    def criterion(self, logits, labels, batch):
+        is_known = (batch[2] % 4 != 1) & (batch[2] // 8 != 5)
+        loss = logits[is_known].square().mean() * self.net[2].bias.exp().sum()
+        self.log("loss", loss, batch_size=is_known.sum())
+        return loss
+
+
 class OnUnlikeCards(Regression):
     """Simulated cards are all alike, and draw on the CPU. So this stands in for both differences."""
 
@@ -119,6 +140,8 @@ class OnUnlikeCards(Regression):
 PROGRAMS = {program.__name__: program for program in (undo, merge, resume, collate_in_a_worker)} | {
     "a mean over targets": training(STEPS["RarelyIgnored"][0], micro_batch_size=3),
     "a clamped count of targets": training(ClampedCount),
+    "a sum from the loss": training(MadeFromTheLoss),
+    "a count as the batch size": training(LogsWithItsCount),
     "noise on unlike cards": training(OnUnlikeCards),
     "divided calls": training(NormalizedDice),
 }

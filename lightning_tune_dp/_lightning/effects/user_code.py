@@ -211,6 +211,8 @@ class Reader:
             value = value.fget if isinstance(value, property) else value.__func__
         if isinstance(value, torch.nn.Module):
             for part in value.modules():
+                if isinstance(part, torch.jit.ScriptModule):  # only the rank that has compiled it has its source
+                    continue
                 if self._is_new(id(part)) and (own_hook(part, "forward") or not is_frameworks(type(part))):
                     self._enter(part)
                     self._follow(own_hook(part, "forward"), is_method=True)

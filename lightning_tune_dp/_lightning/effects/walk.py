@@ -118,7 +118,8 @@ class Node:
         if kind is Kind.SEQUENCE or kind is Kind.SET:
             return list(obj) if kind is Kind.SEQUENCE else set(obj)
         if kind is Kind.OBJECT and isinstance(obj, torch.jit.ScriptModule):
-            return {name: each for name, each in torch_internals.scripted_attributes(obj).items() if is_constant(each)}
+            held = torch_internals.scripted_attributes(obj).items()  # of a list, each look gives a new copy
+            return {name: each for name, each in held if is_constant(each) or isinstance(each, torch.Tensor)}
         if kind is Kind.OBJECT:
             content = {"__class__": type(obj)}
             for name in kinds.slots_of(type(obj)):
@@ -150,9 +151,7 @@ class Node:
         """What it refers to for good."""
         obj, kind = self.obj, self.kind
         if kind is Kind.OBJECT and isinstance(obj, torch.jit.ScriptModule):
-            return dict(
-                [*obj.named_parameters(recurse=False), *obj.named_buffers(recurse=False), *obj.named_children()]
-            )
+            return dict(obj.named_children())
         if kind is Kind.OBJECT or (kind in kinds.CONTAINERS and kinds.can_hold_state(type(obj))):
             return {VARS: object.__getattribute__(obj, "__dict__")} if type(obj).__dictoffset__ else {}
         if kind is Kind.TUPLE or kind is Kind.CLASS:

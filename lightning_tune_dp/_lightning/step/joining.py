@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from lightning_tune_dp._lightning.step.candidate import LOSS, SAMPLES, Outcome
+from lightning_tune_dp._lightning.step.candidate import LOSS, SAMPLES, WEIGHT, Outcome
 from lightning_tune_dp._lightning.step.outlines import Outline
 from lightning_tune_dp._lightning.step.plan import Findings
 from lightning_tune_dp._lightning.step.rehearsal import graph, rules, trees
@@ -56,6 +56,7 @@ class Joining:
                 else SOMETHING_NEW
             )
         self.findings, self._example, known = findings, outcome.values, findings["rules"]
+        self._is_bare = outcome.head.can_do_without_targets
         leaves = self._leaves = trees.leaves(outcome.values, known)
         if not known.keys() >= leaves.keys():
             raise Objection(SOMETHING_NEW)
@@ -116,13 +117,14 @@ class Joining:
         return _number_for((signatures.pop()[0], *zeros))
 
     def _may_have_been_clamped(self, path: Path) -> bool:
-        """The divisor of a mean, in a part that has nothing to count. `collate_fn` may have done that out of sight."""
+        """The divisor of a mean, in a part that has nothing to count. To 1 it may have been clamped out of sight."""
         kind, divisor = self.findings["rules"][path][0]
-        if kind != MEAN or isinstance((counts := self._columns[divisor])[0], Form):
+        if kind != MEAN or divisor == SAMPLES or isinstance((counts := self._columns[divisor])[0], Form):
             return False
         if path == LOSS and (0 in counts or (1, 0) in zip(counts, self._columns[LOSS], strict=True)):
             return True
-        return divisor != SAMPLES and bool(min(counts) <= self.findings["floor"] * (1 + 1e-6))
+        is_stated = divisor == WEIGHT or (self._is_bare and divisor == self.rule_of_the_loss[1])
+        return (1 in counts and not is_stated) or bool(min(counts) <= self.findings["floor"] * (1 + 1e-6))
 
     def _agree(self, fits: list[Rule], column: Sequence[Any]) -> bool:
         """As far as the host can tell."""

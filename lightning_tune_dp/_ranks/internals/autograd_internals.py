@@ -66,6 +66,10 @@ def version_of(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
+def base_of(view: torch.Tensor) -> torch.Tensor | None:
+    return view._base
+
+
 def hooks_of_an_activation(tensor: torch.Tensor) -> dict[int, Any]:
     """torch's own table of those on its gradient."""
     return {} if tensor.is_leaf else tensor._backward_hooks or {}

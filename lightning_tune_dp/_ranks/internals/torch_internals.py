@@ -304,6 +304,13 @@ def scripted_attributes(module: Any) -> dict[str, Any]:
     return {name: getattr(module, name, None) for name in (kind.get_attributes() if kind else ())}
 
 
+def renew_lists_of_weights(scripted: Any) -> None:
+    """An RNN computes with a list of them, which only its Python code keeps up to date."""
+    for layer in scripted.modules():
+        if hasattr(layer, "_flat_weights_names"):
+            layer._flat_weights = [getattr(layer, name) for name in layer._flat_weights_names]
+
+
 def switches_of(parameter: torch.Tensor) -> dict[str, Any]:
     """The attributes by which a parameter is frozen, or its gradient masked, and any that it has been given."""
     return {"requires_grad": parameter.requires_grad, "_backward_hooks": parameter._backward_hooks, **vars(parameter)}

@@ -55,8 +55,11 @@ def _module_from(saved: bytes, tensors: dict[str, Any]) -> Any:
     """The tensors have come as objects, since an optimizer or the module that it was made from may hold them too."""
     import torch
 
+    from lightning_tune_dp._ranks.internals import torch_internals
+
     module = torch.jit.load(io.BytesIO(saved), next((each.device for each in tensors.values()), None))
     for path, tensor in tensors.items():
         owner, _, name = path.rpartition(".")
         setattr(attrgetter(owner)(module) if owner else module, name, tensor)
+    torch_internals.renew_lists_of_weights(module)
     return module

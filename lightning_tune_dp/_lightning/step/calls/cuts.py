@@ -18,7 +18,7 @@ from lightning_tune_dp._lightning.step import batch_norm, shortage
 from lightning_tune_dp._lightning.step.calls.arguments import left_as_they_were
 from lightning_tune_dp._lightning.step.calls.crossings import Rows, own_rows
 from lightning_tune_dp._lightning.step.parts import Parts
-from lightning_tune_dp._lightning.step.rehearsal import calm, graph, rules, trees
+from lightning_tune_dp._lightning.step.rehearsal import calm, detours, graph, rules, trees
 from lightning_tune_dp._lightning.step.rehearsal.flow import Flow
 from lightning_tune_dp._lightning.step.rehearsal.leaving_no_trace import (
     FEW,
@@ -169,7 +169,7 @@ def _run_all(parts: Parts, watch: Watch, call: LayerCall, axes: Axes, rows: int,
     flow = Flow([run.trace for run in runs], list(map(len, spans_to_try(rows))))
     if flow.mixing:
         raise Objection(flow.mixing)
-    if detour := flow.detour():
+    if detour := detours.first_in(flow):
         raise Inconclusive(detour)
     return runs
 

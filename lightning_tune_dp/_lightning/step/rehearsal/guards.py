@@ -1,6 +1,10 @@
-"""Checks such as `assert not x.isnan().any()`, which can stop a step or print, but cannot change what it computes."""
+"""What the user's code does with a value that it takes into Python, as far as its source tells.
+
+A check such as `assert not x.isnan().any()` can stop a step or print, but cannot change what it computes.
+"""
 
 import ast
+import enum
 import inspect
 import linecache
 import traceback
@@ -8,19 +12,29 @@ from collections.abc import Iterable
 from functools import lru_cache
 from itertools import takewhile
 from types import CodeType, FrameType
-from typing import NamedTuple
+from typing import NamedTuple, TypeGuard
 
 from lightning_tune_dp._ranks.process.ownership import is_installed
 
-_CHOICES = ("max", "min", "np.maximum", "np.minimum", "np.clip")
+_CLAMPS = ("max", "min", "abs", "np.maximum", "np.minimum", "np.clip")
 _RUNS_THE_STEP = "_run_one"
 """Or a layer's call, in a rehearsal. A `try` around the whole fit does not count."""
+
+
+class Use(enum.Enum):
+    """Where several are on one line, the first counts."""
+
+    CLAMPED = enum.auto()
+    """As in `max(1, count)`."""
+    LOGGED = enum.auto()
+    """And nothing else."""
+    TESTED = enum.auto()
 
 
 class _Lines(NamedTuple):
     of_guards: set[int]
     in_a_try: set[int]
-    of_decisions: set[int]
+    of_uses: dict[Use, set[int]]
 
 
 def can_change_the_result(caller: FrameType | None) -> bool:
@@ -37,9 +51,11 @@ def can_change_the_result(caller: FrameType | None) -> bool:
     return any(line in _lines_in(code).in_a_try for code, line in own)
 
 
-def may_decide(caller: FrameType | None) -> bool:
-    """Whether that frame's function goes on to branch on the number that it is reading."""
-    return caller is not None and caller.f_lineno in _lines_in(caller.f_code).of_decisions
+def use_in(caller: FrameType | None, *, is_a_flag: bool) -> Use | None:
+    """Of the value that is being read, within that frame's function."""
+    uses = _lines_in(caller.f_code).of_uses if caller else {}
+    use = next((use for use, lines in uses.items() if caller and caller.f_lineno in lines), None)
+    return Use.TESTED if is_a_flag and use is not Use.CLAMPED else use
 
 
 @lru_cache(maxsize=256)
@@ -56,24 +72,45 @@ def _parsed(source: str) -> _Lines:
         nodes = []
     tests = [node.test for node in nodes if isinstance(node, ast.Assert) or _only_complains(node)]  # type: ignore[attr-defined]
     tries = [node for node in nodes if isinstance(node, ast.Try) and not all(map(_raises, node.handlers))]
+    functions = [list(ast.walk(node)) for node in nodes if isinstance(node, ast.FunctionDef | ast.Lambda)]
     return _Lines(
         _lines_of(test for test in tests if not _contains(test, ast.NamedExpr)),
         _lines_of(each for node in tries for each in node.body),
-        _lines_of(each for node in nodes if isinstance(node, ast.FunctionDef) for each in _deciding(node)),
+        {
+            Use.CLAMPED: _lines_of(value for each in functions for value in _leading_to(_clamps_in(each), each)),
+            Use.LOGGED: _lines_of(filter(_only_logs, nodes)),
+            Use.TESTED: _lines_of(value for each in functions for value in _leading_to(_tests_in(each), each)),
+        },
     )
 
 
-def _deciding(function: ast.FunctionDef) -> list[ast.expr]:
-    """Its tests and choices, as in `max(1, count)`, and the values that are assigned to the names in those."""
-    nodes = list(ast.walk(function))
-    found = [node.test for node in nodes if isinstance(node, ast.If | ast.IfExp) and not _only_complains(node)]
-    found += [node for node in nodes if isinstance(node, ast.Call) and ast.unparse(node.func) in _CHOICES]
-    found += [node.values[0] for node in nodes if isinstance(node, ast.BoolOp) and isinstance(node.op, ast.Or)]
+def _tests_in(nodes: list[ast.AST]) -> list[ast.expr]:
+    return [node.test for node in nodes if isinstance(node, ast.If | ast.IfExp) and not _only_complains(node)]
+
+
+def _clamps_in(nodes: list[ast.AST]) -> list[ast.expr]:
+    """`count or 1` is one too."""
+    calls: list[ast.expr] = [node for node in nodes if isinstance(node, ast.Call) and ast.unparse(node.func) in _CLAMPS]
+    choices = (node for node in nodes if isinstance(node, ast.BoolOp) and isinstance(node.op, ast.Or))
+    return calls + [node for node in choices if isinstance(node.values[-1], ast.Constant)]
+
+
+def _leading_to(found: list[ast.expr], nodes: list[ast.AST]) -> list[ast.expr]:
+    """Those, and the values that are assigned to the names in them."""
     assigned = [node for node in nodes if isinstance(node, ast.Assign | ast.AugAssign | ast.NamedExpr)]
     for value in found:
         names = _names_in(value, ast.Load)
         found += [each.value for each in assigned if each.value not in found and names & _names_in(each, ast.Store)]
     return found
+
+
+def _only_logs(node: ast.AST) -> TypeGuard[ast.Expr]:
+    is_a_call = isinstance(node, ast.Expr) and isinstance(node.value, ast.Call)
+    return (
+        is_a_call
+        and ast.unparse(node).startswith(("self.log(", "self.log_dict("))
+        and not _contains(node, ast.NamedExpr)
+    )
 
 
 def _names_in(node: ast.AST, use: type) -> set[str]:

@@ -7,8 +7,9 @@ import torch
 
 from lightning_tune_dp._lightning.step.candidate import LOSS, SAMPLES, WEIGHT, Candidate, Outcome
 from lightning_tune_dp._lightning.step.plan import Findings
-from lightning_tune_dp._lightning.step.rehearsal import calm, graph, rules, trees
-from lightning_tune_dp._lightning.step.rehearsal.flow import Flow, Mask
+from lightning_tune_dp._lightning.step.rehearsal import calm, counts, detours, graph, rules, trees
+from lightning_tune_dp._lightning.step.rehearsal.counts import Mask
+from lightning_tune_dp._lightning.step.rehearsal.flow import Flow
 from lightning_tune_dp._lightning.step.rehearsal.leaving_no_trace import (
     Inconclusive,
     Objection,
@@ -52,7 +53,8 @@ def judge(runs: list[Run], candidate: Candidate, known_sums: list[Path]) -> Pass
     if whole.noise.has_a_shared_embedding:
         raise Objection("an embedding has `scale_grad_by_freq` or `max_norm`")
     tolerance = rules.tolerance_for([*candidate.reach.parameters.values(), whole.outcome.loss])
-    found, divisors = _rules_for([run.outcome for run in runs], tolerance)
+    flow = Flow([run.trace for run in runs], samples)
+    found, divisors = _rules_for([run.outcome for run in runs], flow, tolerance)
     sums = _sums_among(found, runs, known_sums)
     factors = [1.0] * len(rest)
     if candidate.is_training and (rule := found[LOSS][0]) != SUM:
@@ -61,13 +63,12 @@ def judge(runs: list[Run], candidate: Candidate, known_sums: list[Path]) -> Pass
         weighted: list[Any] = [run.gradients * factor for run, factor in zip(rest, factors, strict=True)]  # type: ignore[operator]
         if not graph.adds_up(whole.gradients, weighted, tolerance):
             raise Objection("the gradients are not a mean over samples")
-    flow = Flow([run.trace for run in runs], samples)
-    masks = _check_flow(flow, runs, found)
+    masks = _check_flow(flow, whole.outcome, found)
     divisor = sum(divisors.get(found[LOSS][0][1], [1])) if candidate.is_training else 1
     findings: Findings = {
         "rules": found,
         "divisor_for_a_sample": divisor / samples[0],
-        "floor": flow.floor(),
+        "floor": counts.floor(flow),
         "must_read": bool(masks) or _must_be_read(whole, found),
         "graph_has_one_size": len({run.nodes for run in runs}) == 1,
     }
@@ -75,46 +76,59 @@ def judge(runs: list[Run], candidate: Candidate, known_sums: list[Path]) -> Pass
     return Passed(whole.outcome.head.shape, findings, whole.noise.dropped > 0, has_untried_hooks, sums)
 
 
-def _check_flow(flow: Flow, runs: list[Run], found: dict[Path, list[Rule]]) -> set[Mask]:
+def _check_flow(flow: Flow, whole: Outcome, found: dict[Path, list[Rule]]) -> set[Mask]:
     """Returns the untried masks. With the user's `loss_weight`, a loss may divide each sample's term by that total."""
-    trace, of_the_loss = runs[0].trace, found.get(LOSS, [])
-    if trace.has_changed_a_gradient:
+    of_the_loss = found.get(LOSS, [])
+    if flow.whole.has_changed_a_gradient:
         raise Objection("a hook changes a gradient, and would see that of a part")
     if flow.mixing and of_the_loss != [(MEAN, WEIGHT)]:
         raise Objection(f"it {flow.mixing}")
-    results = trees.leaves({kind: runs[0].outcome.values[kind] for kind in ("calls", "appended", "output")})
+    results = trees.leaves({kind: whole.values[kind] for kind in ("calls", "appended", "output")})
     if flow.has_a_bend_behind(list(results.values())):
         raise Objection(complaint_about(next(path for path, each in results.items() if flow.has_a_bend_behind([each]))))
-    if flow.takes_rows_into_python():  # where a mask or a divisor cannot be seen
-        for path, each in results.items():
-            if found.get(path) and found[path][0][0] == MEAN and trace.comes_from_python(each):
-                raise Objection(complaint_about(path))
-    quotients = runs[0].outcome.head.shape.count("Div") - 1  # one is Lightning's, for accumulation
+    for path, each in (results | {LOSS: whole.values.get("loss")}).items():
+        if found.get(path) and not _shows_its_rule(flow, each, found[path][0]):
+            raise Objection(complaint_about(path))
+    quotients = whole.head.shape.count("Div") - 1  # one is Lightning's, for accumulation
     takes_constants = SUM not in of_the_loss and quotients <= 0
     if flow.has_a_silent_term(trusts_means=(MEAN, SAMPLES) in of_the_loss, trusts_penalties=takes_constants):
         raise Inconclusive("one of its sums is zero for the samples that were tried, which shows nothing")
-    if detour := flow.detour(loss_is_a_mean=SUM not in of_the_loss):
+    if detour := detours.first_in(flow, loss_is_a_mean=SUM not in of_the_loss):
         raise Inconclusive(f"it {detour}")
-    if Mask.OUT_OF_SIGHT in (masks := flow.untried_masks()):
+    if Mask.OUT_OF_SIGHT in (masks := counts.untried_masks(flow)):
         raise Inconclusive("one of its masks counts alike for all samples that were tried, which shows nothing")
     return masks
 
 
-def _rules_for(outcomes: list[Outcome], tolerance: float) -> tuple[dict[Path, list[Rule]], dict[Path, list[float]]]:
+def _shows_its_rule(flow: Flow, value: Any, rule: Rule) -> bool:
+    """Whether the operations behind it leave no room for another, in other batches."""
+    if isinstance(value, torch.Tensor) and rule not in (MAX, MIN) and flow.bends_a_count(value):
+        return False
+    if rule[0] != MEAN:
+        return True
+    has_the_losses_divisor = bool(flow.whole.ends) and rule[1][0] == "divisors"
+    is_masked_otherwise = has_the_losses_divisor and counts.has_a_mask_of_its_own(flow, value)
+    return not (is_masked_otherwise or detours.may_come_from_numpy(flow, value))
+
+
+def _rules_for(
+    outcomes: list[Outcome], flow: Flow, tolerance: float
+) -> tuple[dict[Path, list[Rule]], dict[Path, list[float]]]:
     whole, *rest = (outcome.values for outcome in outcomes)
     flat = [trees.leaves(each) for each in (whole, *rest)]
     divisors: dict[Path, list[float]] = {}
     for path in sorted(filter(_may_divide, flat[0]), key=lambda path: (path != SAMPLES, path != WEIGHT)):
         if all(rules.is_a_number(each.get(path)) for each in flat):
-            total, *counts = (float(each[path]) for each in flat)
-            divisors |= {path: counts} if total > 0 and math.isclose(total, sum(counts), rel_tol=1e-5) else {}
+            total, *shares = (float(each[path]) for each in flat)
+            divisors |= {path: shares} if total > 0 and math.isclose(total, sum(shares), rel_tol=1e-5) else {}
     found = {}
     for path, fits in rules.fitting(whole, rest, divisors, tolerance).items():
         found[path] = [rule for rule in fits if _is_believed(rule, path, whole)]
     if LOSS in found:
         found[LOSS] = _for_the_loss(found[LOSS], outcomes[0].head)
         for path in found:
-            if path[0] not in ("divisors", "fixed") and _is_a_multiple_of_the_loss(path, flat):
+            is_a_multiple = path[0] not in ("divisors", "fixed") and _is_a_multiple_of_the_loss(path, flat)
+            if is_a_multiple and (not found[path] or flow.shares_a_total_with_the_end(flat[0][path])):
                 found[path] = found[LOSS]
     for path in sorted(found, key=lambda path: path != LOSS):
         if not found[path] and path[0] not in ("shapes", "weight"):
@@ -193,15 +207,19 @@ def _is_a_multiple_of_the_loss(path: Path, runs: list[dict[Path, Any]]) -> bool:
 
 
 def _must_be_read(run: Run, found: dict[Path, list[Rule]]) -> bool:
-    """A value may be the same in all parts by chance, as a count or a clamped one is, and divisors may part ways."""
-    outcome, leaves = run.outcome, trees.leaves(run.outcome.values, found)
-    with_rivals = [leaf for path, leaf in leaves.items() if path[0] != "divisors" and len(found[path]) > 1]
-    if run.trace.has_a_cross_entropy_behind(with_rivals):
+    """A value may be the same in all parts by chance, as a count or a clamped one is, and divisors may part ways.
+
+    Only a bare cross-entropy's divisor needs no look. It can be zero, and what is made from that loss is then NaN.
+    """
+    leaves, of_the_loss = trees.leaves(run.outcome.values, found), found.get(LOSS, [])
+    values = {path: leaf for path, leaf in leaves.items() if path[0] != "divisors"}
+    unlike_the_loss = [leaf for path, leaf in values.items() if len(found[path]) > 1 or found[path] != of_the_loss]
+    if run.trace.has_a_cross_entropy_behind(unlike_the_loss):
         return True
-    for path, leaf in leaves.items():
-        if isinstance(leaf, torch.Tensor) and leaf.is_cuda:
-            if path[0] == "divisors" and not (outcome.head.can_do_without_targets and len(found[LOSS]) == 1):
-                return True
-            if SAME in found[path]:
-                return True
-    return False
+    is_bare = run.outcome.head.can_do_without_targets and len(of_the_loss) == 1
+    dividing = {divisor for fits in found.values() for kind, divisor in fits if kind == MEAN}
+    return any(
+        SAME in found[path] or (path in dividing if path in values else not is_bare)
+        for path, leaf in leaves.items()
+        if isinstance(leaf, torch.Tensor) and leaf.is_cuda
+    )

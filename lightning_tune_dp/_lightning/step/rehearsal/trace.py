@@ -9,7 +9,6 @@ from functools import partial
 from types import FrameType
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
@@ -24,6 +23,7 @@ READ = "a read"
 CROSS_ENTROPY, _AS_A_MEAN = "aten::nll_loss", 1
 QUOTIENTS = ("aten::div", "aten::div_", "aten::reciprocal")
 SELECTIONS = ("aten::index", "aten::masked_select", "aten::nonzero")
+IS_FINITE = "isfinite"
 FROM_PYTHON = "aten::lift_fresh"
 COUNTS_OF_ANY_LENGTH = "a `bincount` without `minlength`"
 A_GUESS_AT_LOGITS = "a metric that looks at all scores to tell whether they are logits"
@@ -52,6 +52,10 @@ _ALONG_AN_AXIS = {
 }
 _ALONG_AN_AXIS["aten::roll"] = 2
 """They keep the shape and mix the entries. Each has the place of the argument that names its axes."""
+_LOSSES = dict.fromkeys(("aten::mse_loss", "aten::smooth_l1_loss", "aten::huber_loss"), 2)
+_LOSSES |= dict.fromkeys(("aten::nll_loss_forward", "aten::nll_loss2d_forward", "aten::binary_cross_entropy"), 3)
+_LOSSES["aten::binary_cross_entropy_with_logits"] = 4
+"""Each has the place of its `reduction`."""
 _CLAMPS = ("aten::clamp", "aten::maximum", "aten::fmax")
 _RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
 _BY_SEQUENCE = (*_RECURRENT, "_pack_padded_sequence", "_pad_packed_sequence")
@@ -98,8 +102,9 @@ class Operation(NamedTuple):
     """For each operand."""
     is_smooth: bool = False
     """Whether its result would have a gradient, if nothing were detached."""
-    decides: bool = False
-    """Whether the user's code branches on what it has read."""
+    use: guards.Use | None = None
+    """What the user's code does with the value that it reads."""
+    is_a_mean: bool = False
     bounded: Sequence[Any] = ()
     """The single number that it clamps, and the bounds."""
 
@@ -149,14 +154,6 @@ class Trace:
             numbers += [number for number, each in enumerate(self.operations) if each.name in (READ, *_READS)]
         return self.behind(numbers)
 
-    def comes_from_python(self, value: Any) -> bool:
-        """Whether it is a number that the step has computed out of the trace's sight, and not just read."""
-        if isinstance(value, torch.Tensor):
-            names = {self.operations[number].name for number in self.behind_values([value])}
-            return FROM_PYTHON in names and names <= {FROM_PYTHON, *_KEEP_A_SUM}
-        read: set[Any] = {each.number for each in self.operations if each.name == READ and type(each.number) is float}
-        return isinstance(value, float | np.floating) and value not in read
-
     def has_a_cross_entropy_behind(self, values: Sequence[Any]) -> bool:
         """One that is a mean."""
         found = (self.operations[number] for number in self.behind_values(values))
@@ -205,6 +202,8 @@ class Trace:
         is_smooth = bool(made) and made[0].is_floating_point() and (has_a_weight or any(map(self.is_smooth, origins)))
         for number, each in enumerate(made):
             self._origins[each] = len(self.operations), number
+            if name.endswith("_") and (base := internals.base_of(each)) is not None:  # as in `terms[0] = loss`
+                self._origins[base] = len(self.operations), number
         return Operation(
             *operation[:4],
             origins=origins,
@@ -214,7 +213,9 @@ class Trace:
             is_by_the_user=self.caller is not None,
             have_gradients=[each.requires_grad for each in given],
             is_smooth=is_smooth,
-            decides=name == READ and (isinstance(operation.number, bool) or guards.may_decide(self.caller)),
+            use=guards.use_in(self.caller, is_a_flag=isinstance(operation.number, bool)) if name == READ else None,
+            is_a_mean=name == "aten::mean"
+            or (name in _LOSSES and _flat(args[_LOSSES[name] :])[:1] in ([], [_AS_A_MEAN])),
             bounded=_bounded_in(args) if name.startswith(_CLAMPS) and made and made[0].numel() == 1 else (),
         )
 
@@ -254,7 +255,7 @@ class _Callers(TorchFunctionMode):
         name = getattr(function, "__name__", "")
         try:
             takes_lengths = function is torch.as_tensor and not is_the_users and args and type(args[0]) is list
-            if name in _BY_SEQUENCE or takes_lengths:
+            if name in (*_BY_SEQUENCE, IS_FINITE) or takes_lengths:
                 return _as_one_operation(name, function, args, kwargs or {})
             result = function(*args, **kwargs or {})
             if function in _UNDISPATCHED_READS:
@@ -272,7 +273,7 @@ def _is_within(function: str) -> bool:
 
 
 def _as_one_operation(name: str, function: Any, args: Any, kwargs: Any) -> Any:
-    """Without the count of the sequences at each time, which is a total, and only says where a sample's values lie."""
+    """Of sequences, without their count at each time, which is a total, and only says where a sample's values lie."""
     with into(None):
         result = function(*args, **kwargs)
     is_packed = name == "_pad_packed_sequence" or (name in _RECURRENT and getattr(args[1], "dtype", None) == torch.long)

@@ -109,6 +109,8 @@ class CardTracker(overrides.TorchFunctionMode):
         else:
             result = func(*args, **kwargs)
         self._adopt(result[0] if name in RETURN_HOST_LENGTHS else result, operands, card)
+        if name in ("cross_entropy", "nll_loss") and hasattr(result.grad_fn, "_saved_total_weight"):
+            self._adopt(result.grad_fn._saved_total_weight, operands, card)  # a second result, which only autograd has
         return result
 
     @staticmethod

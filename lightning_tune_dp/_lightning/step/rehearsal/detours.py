@@ -1,0 +1,68 @@
+"""How values of several samples get into Python, where no trace can follow them, and may come back."""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+
+from lightning_tune_dp._lightning.step.rehearsal.flow import Flow, Holds
+from lightning_tune_dp._lightning.step.rehearsal.guards import Use
+from lightning_tune_dp._lightning.step.rehearsal.trace import (
+    FROM_PYTHON,
+    READ,
+    READ_BY_A_LIBRARY,
+    SELECTIONS,
+    Operation,
+)
+
+
+def first_in(flow: Flow, *, loss_is_a_mean: bool = False) -> str:
+    """In words, or "".
+
+    What follows the loss's last operation on rows shows in the graph of each step, unless the whole batch would take a
+    branch that none of its parts takes.
+    """
+    operations = flow.whole.operations
+    end = max((at for at in flow.behind_the_end if flow.takes(at, Holds.ROWS)), default=len(operations))
+    # The last operation is Lightning's division, for accumulation.
+    losses = [place for at, _ in flow.whole.ends for place in operations[at].origins if place and loss_is_a_mean]
+    deciding = {at: each for at, each in flow.deciding() if each[0].use is not Use.LOGGED}
+    if any(
+        _tells_python(flow, at, each) if at < end else _may_choose_otherwise(flow, at, losses)
+        for at, each in deciding.items()
+    ):
+        return "takes a value of the whole batch into Python, as in `if x.max() > 1`, and may choose by it"
+    reads = (at for at, each in deciding.items() if each[0].name == READ and flow.inputs[at][-1] is Holds.ROWS)
+    later = flow.behind_the_end.intersection(range(min(reads, default=end), end))
+    if any(operations[number].name == FROM_PYTHON for number in later):
+        return "takes its samples into NumPy or a list and back, where they may affect each other"
+    return ""
+
+
+def _tells_python(flow: Flow, number: int, operations: tuple[Operation, ...]) -> bool:
+    first, held = operations[0], flow.inputs[number][-1]
+    if first.name != READ:
+        return first.name in SELECTIONS and first.is_by_the_user and not any(each.number for each in operations)
+    if held is Holds.A_SAMPLE:  # it stands for all, unless this is a loop over them
+        return not flow.has_a_loop
+    return held is Holds.A_TOTAL or isinstance(first.number, bool)
+
+
+def _may_choose_otherwise(flow: Flow, number: int, means: list[Any]) -> bool:
+    read = flow.whole.operations[number]
+    if read.use is Use.CLAMPED:
+        return flow.takes(number, Holds.A_TOTAL)
+    return read.use is Use.TESTED and any(flow.may_lie_beyond_the_parts(each, means) for each in read.origins)
+
+
+def may_come_from_numpy(flow: Flow, mean: Any) -> bool:
+    """Then neither its mask nor its divisor can be seen."""
+    reads = {at: each[0] for at, each in flow.paired.items() if each[0].name in (READ, READ_BY_A_LIBRARY)}
+    if not any(flow.takes(at, Holds.ROWS) for at in reads):
+        return False
+    if isinstance(mean, torch.Tensor):
+        return not any(flow.takes(at, Holds.ROWS) for at in flow.whole.behind_values([mean]))
+    totals = [each.number for at, each in reads.items() if each.name == READ and flow.takes(at, Holds.A_TOTAL)]
+    is_read = (math.isclose(mean * factor, each) for each in totals if each != () for factor in (1, flow.rows[0]))
+    return isinstance(mean, float | np.floating) and not any(is_read)

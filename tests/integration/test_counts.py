@@ -1,0 +1,141 @@
+"""Steps that are plain means in every rehearsal, and not in the sixth batch, for what its data holds."""
+
+import math
+
+import pytest
+import torch
+from torch.nn import functional
+
+from tests.marks import slow_after
+from tests.models import loader
+from tests.one_device import assert_one_answer, evaluating, fitting, in_pieces
+from tests.steps import Classifier
+from tests.ways import STEP, assert_exact
+
+pytestmark = [pytest.mark.broad, pytest.mark.usefixtures("cluster")]
+
+
+def training(criterion):
+    class Model(Classifier):
+        def criterion(self, logits, labels, batch):
+            return criterion(self, logits, labels, batch[2])
+
+    return fitting(Model, lambda: loader(48, 8), keep=["kept"], max_epochs=1, limit_val_batches=0)
+
+
+def positives_among(rows):
+    """Rank 0 has none in the sixth batch."""
+    return (rows % 2 + 1.0) * (rows // 4 != 10)
+
+
+def is_rare(rows):
+    """Each rank has one in the sixth batch."""
+    return (rows == 41) | (rows == 45)
+
+
+def clamped(_, logits, labels, rows):
+    return logits.square().sum() / positives_among(rows).sum().clamp(min=1.5) / 4
+
+
+def clamped_out_of_sight(_, logits, labels, rows):
+    return logits.square().sum() / max(1, len(torch.nonzero((rows % 3 > 0) & (rows // 4 != 10)))) / 4
+
+
+def clamped_in_every_rehearsal(_, logits, labels, rows):
+    return logits.square().sum() / is_rare(rows).sum().clamp(min=1) / 8
+
+
+def kept_from_zero_by_a_sum(_, logits, labels, rows):
+    count = positives_among(rows).sum()
+    return logits.square().sum() / (count + (count == 0)) / 4
+
+
+def tasks_in_a_vector(_, logits, labels, rows):
+    terms = [functional.cross_entropy(logits, each) for each in (labels, labels.masked_fill(rows == 43, -100))]
+    return (torch.stack(terms) * logits.new_tensor([1, 0.5])).sum()
+
+
+def written_into_a_vector(_, logits, labels, rows):
+    terms = logits.new_zeros(2)
+    terms[0] = (logits[:, 0] + 40 * (rows == 41)).mean().clamp(max=6)
+    terms[1] = logits.square().mean()
+    return terms.sum()
+
+
+def branch_on_a_sum(_, logits, labels, rows):
+    loss = logits.square().sum() / 8
+    return loss if is_rare(rows).sum() < 2 else 0.5 * loss
+
+
+def branch_on_a_number(_, logits, labels, rows):
+    loss, spread = logits.square().mean(), is_rare(rows).double().norm().item()
+    is_wide = spread > 1.2
+    return 0.5 * loss if is_wide else loss
+
+
+def mean_in_numpy(self, logits, labels, rows):
+    self.kept.append(logits.detach().numpy()[rows.numpy() != 43].mean())
+    return logits.square().mean()
+
+
+def mean_from_numpy_in_percent(self, logits, labels, rows):
+    self.kept.append(100 * torch.tensor(logits.detach().numpy()[rows.numpy() != 43].mean()))
+    return logits.square().mean()
+
+
+def mean_under_a_second_mask(self, logits, labels, rows):
+    is_known = rows % 4 != 1
+    self.kept.append(logits.detach()[is_known & (rows != 43)].mean())
+    return logits[is_known].square().sum() / logits[is_known].numel()
+
+
+def mean_that_equals_a_weighted_loss(self, logits, labels, rows):
+    labels = (rows == 41).long()
+    self.kept.append(functional.cross_entropy(logits.detach(), labels, reduction="none").mean())
+    return functional.cross_entropy(logits, labels, logits.new_tensor([1, 10, 1]))
+
+
+def flag_of_a_count(self, logits, labels, rows):
+    self.kept.append((is_rare(rows).sum() >= 2).double())
+    return logits.square().mean()
+
+
+def clamped_in_python(self, logits, labels, rows):
+    loss = (logits[:, 0] + 10 * (rows == 41)).square().mean() / 20
+    self.kept.append(min(loss.item(), 1))
+    return loss
+
+
+CASES = [
+    *(clamped, clamped_out_of_sight, clamped_in_every_rehearsal, tasks_in_a_vector, written_into_a_vector),
+    *(branch_on_a_sum, branch_on_a_number, mean_in_numpy, mean_under_a_second_mask, mean_that_equals_a_weighted_loss),
+    *(flag_of_a_count, clamped_in_python, mean_from_numpy_in_percent, kept_from_zero_by_a_sum),
+]
+
+
+@pytest.mark.parametrize("criterion", slow_after(12, CASES))
+def test_one_answer(criterion):
+    assert_one_answer(training(criterion), tolerance=1e-7)
+
+
+def test_looks_at_means_and_extremes_leave_the_step_divided():
+    def criterion(self, logits, labels, rows):
+        first = functional.mse_loss(logits, torch.zeros_like(logits))
+        self.log("first", first.item())
+        total = logits.abs().sum()
+        loss = first + total / len(rows)
+        self.kept.extend(rows.tolist())
+        self.log("accuracy", (logits.argmax(1) == labels).sum().item() / len(rows))
+        is_usual = math.isfinite(loss.item()) and first < 50 and torch.isfinite(total) and not is_rare(rows).all()
+        return loss if is_usual else 0.5 * loss
+
+    assert_exact(training(criterion), STEP, tolerance=1e-7)
+
+
+def test_an_evaluation_in_pieces_of_which_one_has_a_clamped_count():
+    class Model(Classifier):
+        def validation_step(self, batch, batch_idx):
+            is_kept = (batch[2] % 4 != 1) & (batch[2] // 4 != 11)
+            self.log("error", (self(batch[0])[:, 0] * is_kept).sum() / is_kept.sum().clamp(min=1))
+
+    assert_one_answer(evaluating("validate", Model, lambda: loader(48, 16)), strategy=in_pieces(4), tolerance=1e-7)
