@@ -73,6 +73,29 @@ def branch_on_a_number(_, logits, labels, rows):
     return 0.5 * loss if is_wide else loss
 
 
+def branch_on_two_means(_, logits, labels, rows):
+    loss = logits.square().mean()
+    return 0.5 * loss if ((rows == 41).double().mean() > 0) & ((rows == 45).double().mean() > 0) else loss
+
+
+def branch_on_a_length(_, logits, labels, rows):
+    loss, rare = logits.square().mean(), logits[is_rare(rows)]
+    return loss + torch.pdist(rare).mean() if len(rare) >= 2 else loss
+
+
+def gated_by_a_count(_, logits, labels, rows):
+    return logits.square().mean() * (is_rare(rows).sum() < 2)
+
+
+def capped(_, logits, labels, rows):
+    weights = rows % 2 + 1.0 + 4 * is_rare(rows)
+    return (logits[:, 0].square() * weights).sum() / weights.sum().clamp(max=16)
+
+
+def divided_by_a_vector_of_one(_, logits, labels, rows):
+    return (logits[:, 0].square() * (rows != 43)).sum() / (rows != 43).sum(0, keepdim=True)
+
+
 def mean_in_numpy(self, logits, labels, rows):
     self.kept.append(logits.detach().numpy()[rows.numpy() != 43].mean())
     return logits.square().mean()
@@ -109,11 +132,12 @@ def clamped_in_python(self, logits, labels, rows):
 CASES = [
     *(clamped, clamped_out_of_sight, clamped_in_every_rehearsal, tasks_in_a_vector, written_into_a_vector),
     *(branch_on_a_sum, branch_on_a_number, mean_in_numpy, mean_under_a_second_mask, mean_that_equals_a_weighted_loss),
-    *(flag_of_a_count, clamped_in_python, mean_from_numpy_in_percent, kept_from_zero_by_a_sum),
+    *(flag_of_a_count, clamped_in_python, branch_on_two_means, branch_on_a_length, gated_by_a_count, capped),
+    *(divided_by_a_vector_of_one, mean_from_numpy_in_percent, kept_from_zero_by_a_sum),
 ]
 
 
-@pytest.mark.parametrize("criterion", slow_after(12, CASES))
+@pytest.mark.parametrize("criterion", slow_after(17, CASES))
 def test_one_answer(criterion):
     assert_one_answer(training(criterion), tolerance=1e-7)
 
@@ -132,10 +156,19 @@ def test_looks_at_means_and_extremes_leave_the_step_divided():
     assert_exact(training(criterion), STEP, tolerance=1e-7)
 
 
-def test_an_evaluation_in_pieces_of_which_one_has_a_clamped_count():
+MEANS = {
+    "clamped": lambda errors, is_kept: (errors * is_kept).sum() / is_kept.sum().clamp(min=1),
+    "in place": lambda errors, is_kept: (errors * is_kept).sum().div_(is_kept.sum()),
+    "by a reciprocal": lambda errors, is_kept: (errors * is_kept).sum() * is_kept.double().sum().reciprocal(),
+    "by column": lambda errors, is_kept: errors[is_kept, None].expand(-1, 2).mean(0).sum(),
+}
+
+
+@pytest.mark.parametrize("name", MEANS)
+def test_an_evaluation_in_pieces_of_which_one_has_nothing_to_count(name):
     class Model(Classifier):
         def validation_step(self, batch, batch_idx):
-            is_kept = (batch[2] % 4 != 1) & (batch[2] // 4 != 11)
-            self.log("error", (self(batch[0])[:, 0] * is_kept).sum() / is_kept.sum().clamp(min=1))
+            is_kept = (batch[2] // 4 != 11) & ((batch[2] % 4 != 1) | (name != "clamped"))
+            self.log("error", MEANS[name](self(batch[0])[:, 0], is_kept))
 
     assert_one_answer(evaluating("validate", Model, lambda: loader(48, 16)), strategy=in_pieces(4), tolerance=1e-7)

@@ -292,3 +292,19 @@ class CachesOnFirstUse(Keeping):
 def test_steps_that_do_not_depend_on_each_other_stay_divided(mixin):
     assert compare(mixin) == []
     assert notes("steps").count(os.getpid()) <= 2 * (BATCHES // 2 + 4)  # the first batches may run everywhere
+
+
+SCRIPT = """
+class Model(Regression):
+    def validation_step(self, batch, batch_idx):
+        self.net.train(False)
+        self.log("val_loss", self.loss(batch))
+
+def train(trainer):
+    return trainer.val_dataloaders.batch_size
+"""
+
+
+def test_a_scripts_function_that_is_named_like_an_attribute_is_not_taken_for_the_steps():
+    exec(SCRIPT, script := {"__name__": "__main__", "Regression": Regression})
+    assert_one_answer(evaluating("validate", script["Model"], lambda: loader(12, 4)))

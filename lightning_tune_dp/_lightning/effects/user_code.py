@@ -262,7 +262,15 @@ def _variables(function: FunctionType, names: set[str]) -> Iterator[tuple[str, A
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         with suppress(ValueError):  # not assigned yet
             yield from [(name, cell.cell_contents)] if name in names else ()
-    yield from ((name, function.__globals__[name]) for name in sorted(names & function.__globals__.keys()))
+    named = names if "globals" in names else names & _globals_in(function.__code__)
+    yield from ((name, function.__globals__[name]) for name in sorted(named & function.__globals__.keys()))
+
+
+@lru_cache(maxsize=4096)
+def _globals_in(code: CodeType) -> frozenset[str]:
+    """The other ranks have no others of a script, such as a function `train` that only an attribute is named like."""
+    own = (step.argval for step in dis.get_instructions(code) if step.opname.endswith(("_GLOBAL", "_NAME")))
+    return frozenset(own).union(*(_globals_in(each) for each in code.co_consts if isinstance(each, CodeType)))
 
 
 @lru_cache(maxsize=4096)

@@ -49,7 +49,7 @@ def saved(node: Any, name: str) -> Any:
     if not isinstance(value, torch.Tensor) or name == "total_weight":
         return value
     with torch._C._DisableTorchDispatch():
-        return value.detach().clone()
+        return value.detach().clone().squeeze()
 
 
 def name_of(operation: Any) -> str:

@@ -145,7 +145,8 @@ def _run_all(parts: Parts, watch: Watch, call: LayerCall, axes: Axes, rows: int,
         stack.enter_context(calm.precise(device))
         stack.enter_context(calm.with_activations() if with_gradients else calm.without_activations())
         for layer in internals.layers_in(call.layer)[1:]:
-            stack.enter_context(Seam(layer, "forward").wrapped(_outside_a_checkpoint))
+            if hasattr(layer, "forward"):  # a scripted RNN has none
+                stack.enter_context(Seam(layer, "forward").wrapped(_outside_a_checkpoint))
         record, drawn = stack.enter_context(undone(watch)), RandomState.capture(device)
         stack.callback(drawn.restore, device)
         for span in spans_to_try(rows):

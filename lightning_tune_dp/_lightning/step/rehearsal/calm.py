@@ -121,9 +121,13 @@ class Divisors(internals.TorchDispatchMode):
         result, name = operation(*args, **kwargs or {}), internals.name_of(operation)
         if name.startswith("aten::nll_loss") and args[3] == 1:
             self._found.append(result[1])
-        elif getattr(result, "ndim", None) == 0:
-            if name == "aten::div":
-                self._found.append(args[1])
-            elif name == "aten::mean" or "reduction" in internals.arguments_of(operation):
+        elif isinstance(result, torch.Tensor) and not result.is_nested:
+            is_single = result.numel() == 1
+            if is_single and name in trace.QUOTIENTS:
+                divisor = args[name != "aten::reciprocal"]
+                self._found.append(divisor.reshape(()) if getattr(divisor, "ndim", 0) else divisor)
+            elif (name == "aten::mean" and (is_single or 0 in args[1])) or (
+                is_single and "reduction" in internals.arguments_of(operation)
+            ):
                 self._found.append(args[0].numel())
         return result

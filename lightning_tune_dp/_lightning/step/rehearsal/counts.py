@@ -17,6 +17,7 @@ from lightning_tune_dp._lightning.step.rehearsal.trace import (
 
 _SLACK = 0.002
 _COMPARISONS = {IS_FINITE, *(f"aten::{name}" for name in ("eq", "ne", "lt", "le", "gt", "ge", "isnan", "isin"))}
+_MAKE_A_MASK = _COMPARISONS | {"aten::bitwise_and", "aten::logical_and"}
 
 
 class Mask(enum.Enum):
@@ -105,5 +106,5 @@ def has_a_mask_of_its_own(flow: Flow, mean: object) -> bool:
         operations[at] for at, each in flow.deciding() if at in own and each[0].name in (*QUOTIENTS, *SELECTIONS)
     )
     behind = flow.whole.behind(place[0] for each in counting if (place := each.origins[-1]))
-    masks = sum(operations[at].name in _COMPARISONS and flow.takes(at, Holds.ROWS) for at in own & behind)
+    masks = sum(operations[at].name in _MAKE_A_MASK and flow.takes(at, Holds.ROWS) for at in own & behind)
     return masks > any(operations[at].name.startswith(CROSS_ENTROPY) for at in flow.behind_the_end)

@@ -29,7 +29,8 @@ def first_in(flow: Flow, *, loss_is_a_mean: bool = False) -> str:
     losses = [place for at, _ in flow.whole.ends for place in operations[at].origins if place and loss_is_a_mean]
     deciding = {at: each for at, each in flow.deciding() if each[0].use is not Use.LOGGED}
     if any(
-        _tells_python(flow, at, each) if at < end else _may_choose_otherwise(flow, at, losses)
+        each[0].use is Use.MEASURED
+        or (_tells_python(flow, at, each) if at < end else _may_choose_otherwise(flow, at, losses))
         for at, each in deciding.items()
     ):
         return "takes a value of the whole batch into Python, as in `if x.max() > 1`, and may choose by it"

@@ -23,6 +23,7 @@ from lightning_tune_dp._lightning.step.rehearsal.trace import (
 )
 
 _USES_A_TOTAL = "computes a sample's values from a total over all samples"
+_MONOTONE = {f"aten::{name}" for name in ("lt", "le", "gt", "ge", "bitwise_not", "logical_not", "sqrt", "exp", "log")}
 _OF_NANS = ("aten::isnan", "aten::isinf", IS_FINITE)
 _LOOK_UP_IN = {"aten::isin": -1, "aten::bucketize": -1, COUNTS_OF_ANY_LENGTH: 0}
 _LOOK_UP_IN |= dict.fromkeys(("aten::_unique2", "aten::unique_dim", "aten::unique_consecutive"), 0)
@@ -161,34 +162,43 @@ class Flow:
     def takes(self, number: int, holds: Holds) -> bool:
         return holds in self.inputs.get(number, ())
 
-    def may_lie_beyond_the_parts(self, total: Place | None, trusted: Container[Place] = ()) -> bool:
-        """As a sum or a spread does.
+    def may_lie_beyond_the_parts(self, total: Place | None, means: Container[Place] = ()) -> bool:
+        """As a sum or a spread does, or so that it compares otherwise than in every part.
 
         Means lie between those of the parts, an extreme is that of one of them, and a part's NaN is the whole's too.
         """
-        waiting, reductions = [total], []
+        waiting, on_the_way, reductions = [total], [], []
         for place in waiting:
-            if place is None or place in trusted or (operation := self.whole.operations[place[0]]).name in _OF_NANS:
+            if place is None or (operation := self.whole.operations[place[0]]).name in _OF_NANS:
                 continue
-            if not self.takes(place[0], Holds.ROWS):
+            if place in means:
+                reductions.append(operation._replace(is_a_mean=True))
+            elif not self.takes(place[0], Holds.ROWS):
                 waiting += set(operation.origins).difference(waiting)
+                on_the_way += [operation.name] * self.takes(place[0], Holds.A_TOTAL)
             elif self._held.get(place) is Holds.A_TOTAL:
                 reductions.append(operation)
-        is_an_extreme = len(reductions) == 1 and reductions[0].name in _EXTREMES
-        return not (is_an_extreme or all(each.is_a_mean for each in reductions))
+        if len(reductions) == 1 and reductions[0].name in _EXTREMES and reductions[0].made[0].numel() == 1:
+            return False
+        keeps_the_order = set(on_the_way) <= _LINEAR | _MONOTONE
+        return bool(reductions) and not (keeps_the_order and all(each.is_a_mean for each in reductions))
 
     def shares_a_total_with_the_end(self, value: Any) -> bool:
         shared = self.whole.behind_values([value]) & self.behind_the_end
         return any(self._held.get((at, 0)) is Holds.A_TOTAL and self.whole.operations[at].is_smooth for at in shared)
 
     def bends_a_count(self, value: torch.Tensor) -> bool:
-        """As in `labels.sum() >= 2`. What guards a division is left to `counts`."""
-        behind = [(at, self.whole.operations[at]) for at in self.whole.behind_values([value])]
-        on_totals = [each for at, each in behind if self.takes(at, Holds.A_TOTAL) and not each.is_smooth]
-        divides = any(
-            each.name in QUOTIENTS and self.inputs.get(at, [None])[-1] is Holds.A_TOTAL for at, each in behind
-        )
-        return not divides and any(each.name not in _LINEAR for each in on_totals)
+        """As in `labels.sum() >= 2`. What is done with a count that also divides is left to `counts`."""
+        operations, behind = self.whole.operations, self.whole.behind_values([value])
+        quotients = {at for at, each in self.deciding() if at in behind and each[0].name in QUOTIENTS}
+        dividing = quotients | self.whole.behind(place[0] for at in quotients if (place := operations[at].origins[-1]))
+        for at in sorted(behind - dividing):
+            totals = {place[0] for place in operations[at].origins if place and self._held.get(place) is Holds.A_TOTAL}
+            if totals and totals <= dividing:
+                dividing.add(at)
+            elif totals and not (operations[at].is_smooth or operations[at].name in _LINEAR):
+                return True
+        return False
 
 
 def _side_by_side(traces: Sequence[Trace]) -> dict[int, tuple[Operation, ...]]:

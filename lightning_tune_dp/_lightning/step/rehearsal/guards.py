@@ -17,6 +17,7 @@ from typing import NamedTuple, TypeGuard
 from lightning_tune_dp._ranks.process.ownership import is_installed
 
 _CLAMPS = ("max", "min", "abs", "np.maximum", "np.minimum", "np.clip")
+_SIZES = ("numel", "nelement", "size", "shape")
 _RUNS_THE_STEP = "_run_one"
 """Or a layer's call, in a rehearsal. A `try` around the whole fit does not count."""
 
@@ -29,12 +30,15 @@ class Use(enum.Enum):
     LOGGED = enum.auto()
     """And nothing else."""
     TESTED = enum.auto()
+    MEASURED = enum.auto()
+    """Of rows whose number is clamped or tested, as in `if len(positives) >= 2`."""
 
 
 class _Lines(NamedTuple):
     of_guards: set[int]
     in_a_try: set[int]
     of_uses: dict[Use, set[int]]
+    of_measured_values: set[int]
 
 
 def can_change_the_result(caller: FrameType | None) -> bool:
@@ -56,6 +60,10 @@ def use_in(caller: FrameType | None, *, is_a_flag: bool) -> Use | None:
     uses = _lines_in(caller.f_code).of_uses if caller else {}
     use = next((use for use, lines in uses.items() if caller and caller.f_lineno in lines), None)
     return Use.TESTED if is_a_flag and use is not Use.CLAMPED else use
+
+
+def is_measured(caller: FrameType | None) -> bool:
+    return caller is not None and caller.f_lineno in _lines_in(caller.f_code).of_measured_values
 
 
 @lru_cache(maxsize=256)
@@ -81,6 +89,7 @@ def _parsed(source: str) -> _Lines:
             Use.LOGGED: _lines_of(filter(_only_logs, nodes)),
             Use.TESTED: _lines_of(value for each in functions for value in _leading_to(_tests_in(each), each)),
         },
+        _lines_of(value for each in functions for value in _leading_to(_measured_in(each), each)),
     )
 
 
@@ -93,6 +102,13 @@ def _clamps_in(nodes: list[ast.AST]) -> list[ast.expr]:
     calls: list[ast.expr] = [node for node in nodes if isinstance(node, ast.Call) and ast.unparse(node.func) in _CLAMPS]
     choices = (node for node in nodes if isinstance(node, ast.BoolOp) and isinstance(node.op, ast.Or))
     return calls + [node for node in choices if isinstance(node.values[-1], ast.Constant)]
+
+
+def _measured_in(nodes: list[ast.AST]) -> list[ast.expr]:
+    deciding = [node for each in _leading_to(_tests_in(nodes) + _clamps_in(nodes), nodes) for node in ast.walk(each)]
+    sizes = [node.value for node in deciding if isinstance(node, ast.Attribute) and node.attr in _SIZES]
+    lengths = (node for node in deciding if isinstance(node, ast.Call) and ast.unparse(node.func) == "len")
+    return sizes + [each for node in lengths for each in node.args]
 
 
 def _leading_to(found: list[ast.expr], nodes: list[ast.AST]) -> list[ast.expr]:

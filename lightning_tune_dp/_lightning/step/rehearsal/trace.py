@@ -1,6 +1,7 @@
 """The operations of one forward pass of a rehearsal, with their shapes and with which fed which."""
 
 import inspect
+import math
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
@@ -56,7 +57,8 @@ _LOSSES = dict.fromkeys(("aten::mse_loss", "aten::smooth_l1_loss", "aten::huber_
 _LOSSES |= dict.fromkeys(("aten::nll_loss_forward", "aten::nll_loss2d_forward", "aten::binary_cross_entropy"), 3)
 _LOSSES["aten::binary_cross_entropy_with_logits"] = 4
 """Each has the place of its `reduction`."""
-_CLAMPS = ("aten::clamp", "aten::maximum", "aten::fmax")
+_CAPS = ("aten::clamp_max", "aten::minimum", "aten::fmin")
+_CLAMPS = ("aten::clamp", "aten::maximum", "aten::fmax", *_CAPS)
 _RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
 _BY_SEQUENCE = (*_RECURRENT, "_pack_padded_sequence", "_pad_packed_sequence")
 _ADD_UP = ("aten::sum", "aten::mean", "aten::mv", "aten::index_add", "aten::scatter_add", "aten::scatter_reduce")
@@ -103,7 +105,7 @@ class Operation(NamedTuple):
     is_smooth: bool = False
     """Whether its result would have a gradient, if nothing were detached."""
     use: guards.Use | None = None
-    """What the user's code does with the value that it reads."""
+    """What the user's code does with the value that it reads, or with the rows that it selects."""
     is_a_mean: bool = False
     bounded: Sequence[Any] = ()
     """The single number that it clamps, and the bounds."""
@@ -213,11 +215,16 @@ class Trace:
             is_by_the_user=self.caller is not None,
             have_gradients=[each.requires_grad for each in given],
             is_smooth=is_smooth,
-            use=guards.use_in(self.caller, is_a_flag=isinstance(operation.number, bool)) if name == READ else None,
+            use=self._use_of(operation),
             is_a_mean=name == "aten::mean"
             or (name in _LOSSES and _flat(args[_LOSSES[name] :])[:1] in ([], [_AS_A_MEAN])),
-            bounded=_bounded_in(args) if name.startswith(_CLAMPS) and made and made[0].numel() == 1 else (),
+            bounded=_bounded_in(name, args) if name.startswith(_CLAMPS) and made and made[0].numel() == 1 else (),
         )
+
+    def _use_of(self, operation: Operation) -> guards.Use | None:
+        if operation.name == READ:
+            return guards.use_in(self.caller, is_a_flag=isinstance(operation.number, bool))
+        return guards.Use.MEASURED if operation.name in SELECTIONS and guards.is_measured(self.caller) else None
 
     def is_smooth(self, origin: Place | None) -> bool:
         return origin is not None and self.operations[origin[0]].is_smooth
@@ -294,7 +301,9 @@ def _number_of(name: str, args: Sequence[Any], given: list[torch.Tensor], result
     return None
 
 
-def _bounded_in(args: Sequence[Any]) -> list[Any]:
+def _bounded_in(name: str, args: Sequence[Any]) -> list[Any]:
+    if name.startswith(_CAPS) or any(each is not None for each in args[2:]):  # the whole may reach what no part does
+        return [math.inf]
     return [each.detach() if isinstance(each, torch.Tensor) else each for each in args if each is not None]
 
 
