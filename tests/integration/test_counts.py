@@ -102,7 +102,7 @@ def mean_in_numpy(self, logits, labels, rows):
 
 
 def mean_from_numpy_in_percent(self, logits, labels, rows):
-    self.kept.append(100 * torch.tensor(logits.detach().numpy()[rows.numpy() != 43].mean()))
+    self.kept.append(100 * torch.from_numpy(logits.detach().numpy()[rows.numpy() != 43].mean(0)).mean())
     return logits.square().mean()
 
 

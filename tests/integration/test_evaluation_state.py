@@ -14,7 +14,7 @@ import torch
 from torch import nn
 
 from tests.models import Regression, build, loader
-from tests.one_device import run
+from tests.one_device import assert_one_answer, evaluating, run
 from tests.searches import note, notes
 
 pytestmark = [pytest.mark.broad, pytest.mark.usefixtures("cluster")]

@@ -77,6 +77,7 @@ _BY_BASE_CLASS: list[tuple[type | tuple[type, ...], Kind]] = [
     (FunctionType, Kind.FUNCTION),
     (CellType, Kind.CELL),
     ((MethodType, BuiltinMethodType, partial, property, staticmethod, classmethod), Kind.WRAPPER),
+    (weakref.KeyedRef, Kind.CONSTANT),  # a watch would keep all that a `WeakValueDictionary` is meant to let go
     ((weakref.ref, *weakref.ProxyTypes), Kind.WEAK_REFERENCE),
 ]
 _HOLD_THE_USERS_OBJECTS = {"LightningDataModule", "Trainer", "LambdaCallback"}

@@ -56,7 +56,7 @@ class Joining:
                 else SOMETHING_NEW
             )
         self.findings, self._example, known = findings, outcome.values, findings["rules"]
-        self._is_bare = outcome.head.can_do_without_targets
+        self._head = outcome.head
         leaves = self._leaves = trees.leaves(outcome.values, known)
         if not known.keys() >= leaves.keys():
             raise Objection(SOMETHING_NEW)
@@ -123,8 +123,10 @@ class Joining:
             return False
         if path == LOSS and (0 in counts or (1, 0) in zip(counts, self._columns[LOSS], strict=True)):
             return True
-        is_stated = divisor == WEIGHT or (self._is_bare and divisor == self.rule_of_the_loss[1])
-        return (1 in counts and not is_stated) or bool(min(counts) <= self.findings["floor"] * (1 + 1e-6))
+        is_a_means_own = LOSS in self._columns and divisor[0] == "divisors" and divisor[1] not in self._head.quotients
+        return (1 in counts and not (is_a_means_own or divisor == WEIGHT)) or bool(
+            min(counts) <= self.findings["floor"] * (1 + 1e-6)
+        )
 
     def _agree(self, fits: list[Rule], column: Sequence[Any]) -> bool:
         """As far as the host can tell."""

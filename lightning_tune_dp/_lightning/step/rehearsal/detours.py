@@ -63,7 +63,9 @@ def may_come_from_numpy(flow: Flow, mean: Any) -> bool:
     if not any(flow.takes(at, Holds.ROWS) for at in reads):
         return False
     if isinstance(mean, torch.Tensor):
-        return not any(flow.takes(at, Holds.ROWS) for at in flow.whole.behind_values([mean]))
+        behind = flow.whole.behind_values([mean])
+        is_made_there = any(flow.whole.operations[at].name == FROM_PYTHON for at in behind)
+        return is_made_there and not any(flow.takes(at, Holds.ROWS) for at in behind)
     totals = [each.number for at, each in reads.items() if each.name == READ and flow.takes(at, Holds.A_TOTAL)]
     is_read = (math.isclose(mean * factor, each) for each in totals if each != () for factor in (1, flow.rows[0]))
     return isinstance(mean, float | np.floating) and not any(is_read)

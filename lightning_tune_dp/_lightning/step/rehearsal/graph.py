@@ -1,7 +1,7 @@
 """What the autograd graph tells about a loss: what it was divided by, and of which operations it is made."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -29,6 +29,8 @@ class Head(NamedTuple):
     """Whether a function with a backward pass of its own may have divided by something."""
     can_do_without_targets: bool = False
     """Whether it is a cross-entropy's own mean and little else, whose gradients are zero if all targets are ignored."""
+    quotients: Sequence[int] = ()
+    """The places of those `divisors` that the user's code has computed, and not a mean by itself."""
 
 
 def _operation(node: Any) -> str:
@@ -36,7 +38,7 @@ def _operation(node: Any) -> str:
 
 
 def head_of(loss: torch.Tensor) -> Head:
-    names, divisors, reductions = [], [], []
+    names, divisors, reductions, quotients = [], [], [], []
     fixed: list[Any] = []
     waiting, seen = [(loss.grad_fn, False)] if loss.grad_fn else [], set()
     while waiting:
@@ -53,6 +55,7 @@ def head_of(loss: torch.Tensor) -> Head:
             divisors.append(size)
         elif name in ("Div", "Mul") and None in (*sizes, None)[:2]:
             factor = internals.saved(node, "self" if sizes[0] is None else "other")
+            quotients += [len(divisors)] if name == "Div" and sizes[0] else []
             (divisors if name == "Div" and sizes[0] else fixed).append(factor)
         is_bent |= name not in _LINEAR and size == 1 and not internals.is_a_loss(node)
         for position, ((inner, _), elements) in enumerate(zip(node.next_functions, sizes, strict=True)):
@@ -66,7 +69,7 @@ def head_of(loss: torch.Tensor) -> Head:
     others = [node for node, _ in seen if _operation(node) not in _LINEAR]
     is_bare = counts_targets and len(others) == 1 and internals.is_a_mean(others[0])
     is_opaque = any(internals.is_custom(node) for node, _ in seen)
-    return Head(" ".join(names), divisors, fixed, counts_targets, is_opaque, is_bare)
+    return Head(" ".join(names), divisors, fixed, counts_targets, is_opaque, is_bare, quotients)
 
 
 def nodes_of(outputs: Iterable[torch.Tensor]) -> Iterator[Any]:
