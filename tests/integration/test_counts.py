@@ -4,7 +4,9 @@ import math
 
 import pytest
 import torch
+from torch import nn
 from torch.nn import functional
+from torch.nn.utils import rnn
 
 from tests.marks import slow_after
 from tests.models import loader
@@ -96,6 +98,14 @@ def divided_by_a_vector_of_one(_, logits, labels, rows):
     return (logits[:, 0].square() * (rows != 43)).sum() / (rows != 43).sum(0, keepdim=True)
 
 
+def with_a_capacity(_, logits, labels, rows):
+    return logits[torch.where((rows % 4 == 0) | (rows // 8 == 5))[0][:5]].square().sum() / 8
+
+
+def filled_forward(_, logits, labels, rows):
+    return logits[torch.where(rows == 44, 0, torch.arange(len(rows)).to(rows)).cummax(0)[0]].square().mean()
+
+
 def mean_in_numpy(self, logits, labels, rows):
     self.kept.append(logits.detach().numpy()[rows.numpy() != 43].mean())
     return logits.square().mean()
@@ -133,11 +143,11 @@ CASES = [
     *(clamped, clamped_out_of_sight, clamped_in_every_rehearsal, tasks_in_a_vector, written_into_a_vector),
     *(branch_on_a_sum, branch_on_a_number, mean_in_numpy, mean_under_a_second_mask, mean_that_equals_a_weighted_loss),
     *(flag_of_a_count, clamped_in_python, branch_on_two_means, branch_on_a_length, gated_by_a_count, capped),
-    *(divided_by_a_vector_of_one, mean_from_numpy_in_percent, kept_from_zero_by_a_sum),
+    *(with_a_capacity, filled_forward, divided_by_a_vector_of_one, mean_from_numpy_in_percent, kept_from_zero_by_a_sum),
 ]
 
 
-@pytest.mark.parametrize("criterion", slow_after(17, CASES))
+@pytest.mark.parametrize("criterion", slow_after(18, CASES))
 def test_one_answer(criterion):
     assert_one_answer(training(criterion), tolerance=1e-7)
 
@@ -154,6 +164,30 @@ def test_looks_at_means_and_extremes_leave_the_step_divided():
         return loss if is_usual else 0.5 * loss
 
     assert_exact(training(criterion), STEP, tolerance=1e-7)
+
+
+class LastOfThePadding(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer, self.head = nn.GRU(1, 3, batch_first=True).double(), nn.Linear(3, 3).double()
+
+    def forward(self, x, lengths):
+        packed = rnn.pack_padded_sequence(x[..., None], lengths, batch_first=True, enforce_sorted=False)
+        return self.head(rnn.pad_packed_sequence(self.layer(packed)[0], batch_first=True)[0][:, -1])
+
+
+@pytest.mark.parametrize("is_a_root", [False, True], ids=["the step", "its calls"])
+def test_padding_that_counts_and_that_is_shorter_only_in_one_part(is_a_root):
+    class Model(Classifier):
+        def __init__(self):
+            super().__init__()
+            self.net = LastOfThePadding()
+
+        def loss(self, batch):
+            loss = self.net(batch[0], 4 - (batch[2].cpu() // 4 == 11).long()).square().mean()
+            return loss.sqrt() if is_a_root else loss
+
+    assert_one_answer(fitting(Model, lambda: loader(48, 8), max_epochs=1, limit_val_batches=0))
 
 
 MEANS = {

@@ -115,7 +115,8 @@ class Calls:
         parameters = autograd_internals.trained_slots(layer) if torch.is_grad_enabled() else {}
         if not tensors or any(map(is_lazy, _weights_of(layer))):
             return forward(*args, **kwargs)
-        call = LayerCall(name, layer, partial(self._inside, forward), (args, kwargs), tensors, parameters)
+        tried = self._parts.plans[self._reach.stage].tried_paddings
+        call = LayerCall(name, layer, partial(self._inside, forward), (args, kwargs), tensors, parameters, tried)
         key = (
             name,
             id(layer),

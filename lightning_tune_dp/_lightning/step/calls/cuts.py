@@ -50,6 +50,7 @@ class LayerCall(NamedTuple):
     """Those among the arguments."""
     parameters: dict[internals.Slot, torch.Tensor]
     """Those that get a gradient."""
+    tried_paddings: list[str]
 
     def run(self, tensors: dict[int, torch.Tensor]) -> Any:
         """With other tensors in the place of its own, by their ids. One that it was given twice stays one."""
@@ -170,7 +171,7 @@ def _run_all(parts: Parts, watch: Watch, call: LayerCall, axes: Axes, rows: int,
     flow = Flow([run.trace for run in runs], list(map(len, spans_to_try(rows))))
     if flow.mixing:
         raise Objection(flow.mixing)
-    if detour := detours.first_in(flow):
+    if detour := detours.first_in(flow) or detours.untried_padding(flow, call.tried_paddings, call.name):
         raise Inconclusive(detour)
     return runs
 

@@ -41,6 +41,16 @@ def first_in(flow: Flow, *, loss_is_a_mean: bool = False) -> str:
     return ""
 
 
+def untried_padding(flow: Flow, tried: list[str], name: str) -> str:
+    """In words, or "". Only unequal padding shows whether it counts, so `tried` notes the name once it has been."""
+    if name in tried or not (differ := flow.paddings_that_differ()):
+        return ""
+    if not all(differ):
+        return "pads its sequences to the longest, which was as long in each part as in the whole"
+    tried.append(name)
+    return ""
+
+
 def _tells_python(flow: Flow, number: int, operations: tuple[Operation, ...]) -> bool:
     first, held = operations[0], flow.inputs[number][-1]
     if first.name != READ:

@@ -16,6 +16,8 @@ from lightning_tune_dp._lightning.step.rehearsal.trace import (
     A_GUESS_IN_A_FUNCTION,
     COUNTS_OF_ANY_LENGTH,
     IS_FINITE,
+    KEEPS_THE_FIRST,
+    PADS_TO_THE_LONGEST,
     QUOTIENTS,
     Operation,
     Place,
@@ -29,7 +31,7 @@ _LOOK_UP_IN = {"aten::isin": -1, "aten::bucketize": -1, COUNTS_OF_ANY_LENGTH: 0}
 _LOOK_UP_IN |= dict.fromkeys(("aten::_unique2", "aten::unique_dim", "aten::unique_consecutive"), 0)
 """Each has the place of the operand in which it looks up values."""
 _EXTREMES = {f"aten::{name}" for name in ("max", "min", "amax", "amin", "any", "all")}
-_PICKS = ("aten::select", "aten::slice")
+_PICKS = ("aten::select", "aten::slice", KEEPS_THE_FIRST)
 _LINEAR = {
     f"aten::{name}{in_place}"
     for name in (
@@ -38,7 +40,7 @@ _LINEAR = {
         *("transpose", "permute", "select", "slice", "unbind", "index", "index_put"),
     )
     for in_place in ("", "_")
-}
+} | {KEEPS_THE_FIRST}
 
 
 _ON_THE_WAY_TO_A_CHECK = {
@@ -76,6 +78,8 @@ class Flow:
         at = _LOOK_UP_IN.get(first.name) if first.is_by_the_user or number in self.behind_the_end else None
         if at is not None and self.inputs[number][at] is Holds.ROWS:
             yield "looks for a sample's values among those of the others"
+        if first.name == KEEPS_THE_FIRST and number in self.behind_the_end and self.takes(number, Holds.ROWS):
+            yield "keeps only the first rows of a tensor, if there are many"
         if number in self.behind_the_end and self._bends_a_total(number, first.have_gradients):
             yield "computes its loss from totals over all samples in a way that is not linear"
         if first.name == A_GUESS_IN_A_FUNCTION and not self._are_probabilities(number):
@@ -152,6 +156,12 @@ class Flow:
 
         found = ((at, each) for at, each in enumerate(self.whole.operations) if each.has_a_zero is not False)
         return any(is_over_samples(at, each) and each.has_a_zero for at, each in found)
+
+    def paddings_that_differ(self) -> list[bool]:
+        """For each padding to the longest sequence: whether a part has got less of it than the whole."""
+        counting = (each for at, each in self.paired.items() if at in self.behind_the_end or not self.whole.ends)
+        paddings = (each for each in counting if each[0].name == PADS_TO_THE_LONGEST and each[0].made)
+        return [not self._goes_with_the_rows([each.made[0].numel() for each in operations]) for operations in paddings]
 
     def deciding(self) -> Iterator[tuple[int, tuple[Operation, ...]]]:
         """Those with a number that comes from the samples."""

@@ -102,7 +102,9 @@ def _check_flow(flow: Flow, whole: Outcome, found: dict[Path, list[Rule]]) -> se
 
 def _shows_its_rule(flow: Flow, value: Any, rule: Rule) -> bool:
     """Whether the operations behind it leave no room for another, in other batches."""
-    if isinstance(value, torch.Tensor) and rule not in (MAX, MIN) and flow.bends_a_count(value):
+    if isinstance(value, torch.Tensor) and rule in (MAX, MIN):
+        return not any(map(flow.may_lie_beyond_the_parts, flow.whole.places_of([value])))
+    if isinstance(value, torch.Tensor) and flow.bends_a_count(value):
         return False
     if rule[0] != MEAN:
         return True

@@ -2,6 +2,7 @@
 
 import inspect
 import math
+import sys
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
@@ -14,7 +15,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from lightning_tune_dp._lightning.step.rehearsal import guards, trees
+from lightning_tune_dp._lightning.step.rehearsal import guards, paddings, trees
 from lightning_tune_dp._ranks.internals import autograd_internals as internals
 from lightning_tune_dp._ranks.internals import torchmetrics_internals
 from lightning_tune_dp._ranks.process.ownership import is_installed, library_of
@@ -26,6 +27,8 @@ QUOTIENTS = ("aten::div", "aten::div_", "aten::reciprocal")
 SELECTIONS = ("aten::index", "aten::masked_select", "aten::nonzero")
 IS_FINITE = "isfinite"
 FROM_PYTHON = "aten::lift_fresh"
+PADS_TO_THE_LONGEST = "padding to the longest sequence at hand"
+KEEPS_THE_FIRST = "a slice that would cut off rows if there were more"
 COUNTS_OF_ANY_LENGTH = "a `bincount` without `minlength`"
 A_GUESS_AT_LOGITS = "a metric that looks at all scores to tell whether they are logits"
 A_GUESS_IN_A_FUNCTION = "the same in one of torchmetrics' functions"
@@ -49,10 +52,11 @@ _KEEP_A_SUM = (
 )
 _SUMS = ("aten::sum", "aten::count_nonzero", "aten::bincount", "aten::index_add", "aten::scatter_add")
 _ALONG_AN_AXIS = {
-    f"aten::{name}": 1 for name in ("cumsum", "cumprod", "logcumsumexp", "flip", "_softmax", "_log_softmax")
+    f"aten::{name}": 1
+    for name in ("cumsum", "cumprod", "cummax", "cummin", "logcumsumexp", "flip", "_softmax", "_log_softmax")
 }
-_ALONG_AN_AXIS["aten::roll"] = 2
-"""They keep the shape and mix the entries. Each has the place of the argument that names its axes."""
+_ALONG_AN_AXIS |= {"aten::roll": 2, "aten::topk": 2}
+"""They mix the entries, and but for the last keep the shape. Each has the place of the argument that names its axes."""
 _LOSSES = dict.fromkeys(("aten::mse_loss", "aten::smooth_l1_loss", "aten::huber_loss"), 2)
 _LOSSES |= dict.fromkeys(("aten::nll_loss_forward", "aten::nll_loss2d_forward", "aten::binary_cross_entropy"), 3)
 _LOSSES["aten::binary_cross_entropy_with_logits"] = 4
@@ -77,6 +81,15 @@ def into(trace: "Trace | None") -> Iterator[None]:
             yield
     finally:
         _current.reset(token)
+
+
+@contextmanager
+def padded_shapes(*, are_expected: bool) -> Iterator[list[torch.Size]]:
+    """The list is full afterwards. Outside a trace, noting them slows each call of torch."""
+    shapes, trace = list[torch.Size](), _current.get()
+    with paddings.Noting(shapes) if are_expected and trace is None else nullcontext():
+        yield shapes
+    shapes += [each.made[0] for each in (trace.operations if trace else ()) if each.name == PADS_TO_THE_LONGEST]
 
 
 def is_on() -> bool:
@@ -136,9 +149,9 @@ class Trace:
             self.has_a_function_of_a_number |= 1 in internals.input_sizes(node)
 
     def end_with(self, results: Iterable[torch.Tensor]) -> None:
-        self.ends = self._places_of(results)
+        self.ends = self.places_of(results)
 
-    def _places_of(self, results: Iterable[torch.Tensor]) -> list[Place]:
+    def places_of(self, results: Iterable[torch.Tensor]) -> list[Place]:
         return list(filter(None, map(self._origins.get, results)))
 
     def behind(self, numbers: Iterable[int]) -> set[int]:
@@ -151,7 +164,7 @@ class Trace:
 
     def behind_values(self, values: Sequence[Any]) -> set[int]:
         """A number in Python may come from any value that was read."""
-        numbers = [number for number, _ in self._places_of(_tensors_in(values))]
+        numbers = [number for number, _ in self.places_of(_tensors_in(values))]
         if any(isinstance(each, float) for each in values):
             numbers += [number for number, each in enumerate(self.operations) if each.name in (READ, *_READS)]
         return self.behind(numbers)
@@ -163,7 +176,7 @@ class Trace:
 
     def is_a_plain_sum(self, value: Any) -> bool:
         """Whether nothing has been done to it since. A whole number in Python is told by its value."""
-        origins: Sequence[Place | None] = self._places_of(_tensors_in([value]))
+        origins: Sequence[Place | None] = self.places_of(_tensors_in([value]))
         if type(value) is int:
             origins = [each.origins[0] for each in self.operations if each.name == READ and each.number == value]
         return bool(origins) and all(map(self._is_a_sum, origins))
@@ -185,6 +198,8 @@ class Trace:
             name = "aten::reciprocal"
         elif name == "aten::bincount" and not any(args[2:]):
             name = COUNTS_OF_ANY_LENGTH
+        elif name == "aten::slice" and _would_cut_off_rows(*args):
+            name = KEEPS_THE_FIRST
         elif name == "aten::all" and _is_within(torchmetrics_internals.GUESSES_AT_LOGITS):
             name = A_GUESS_IN_A_FUNCTION
         operation = Operation(name, _shapes_of(given), _shapes_of(made), _number_of(name, args, given, result))
@@ -197,7 +212,11 @@ class Trace:
             self.has_gradient_hooks = True
             hooks |= {key: partial(self._run_hook, hook) for key, hook in hooks.items()}
         name, origins = operation.name, list(map(self._origins.get, given))
-        axes = _flat(args[at : at + 1]) if given and (at := _ALONG_AN_AXIS.get(name)) else []
+        axes = (
+            _flat(args[at : at + 1] or [-1] * (name == "aten::topk"))
+            if given and (at := _ALONG_AN_AXIS.get(name))
+            else []
+        )
         has_a_zero = bool(given and made) and self._may_be_a_term(name, given, made[0]) and ~made[0].all()
         has_a_weight = any(isinstance(each, torch.nn.Parameter) for each in given)
         is_learned = has_a_weight or any(map(self.is_learned, origins))
@@ -263,11 +282,19 @@ class _Callers(TorchFunctionMode):
         try:
             takes_lengths = function is torch.as_tensor and not is_the_users and args and type(args[0]) is list
             if name in (*_BY_SEQUENCE, IS_FINITE) or takes_lengths:
-                return _as_one_operation(name, function, args, kwargs or {})
-            result = function(*args, **kwargs or {})
-            if function in _UNDISPATCHED_READS:
+                result = _as_one_operation(name, function, args, kwargs or {})
+            else:
+                result = function(*args, **kwargs or {})
+            if (padded := paddings.made_by(function, caller, result)) is not None:
+                note(PADS_TO_THE_LONGEST, [padded], padded)
+            elif function in _UNDISPATCHED_READS:
                 note(READ_BY_A_LIBRARY, args, result if isinstance(result, int | float) else ())
-            elif function in (torch.tensor, torch.as_tensor) and args and isinstance(args[0], list | tuple):
+            elif (
+                function in (torch.tensor, torch.as_tensor)
+                and args
+                and isinstance(args[0], list | tuple)
+                and not takes_lengths
+            ):
                 for each in _tensors_in(args[0]):
                     note(READ_BY_A_LIBRARY, [each], ())
         finally:
@@ -299,6 +326,11 @@ def _number_of(name: str, args: Sequence[Any], given: list[torch.Tensor], result
         is_a_count = 0 < divisor.numel() <= _MOST_DIVISORS and not (divisor.requires_grad or divisor.is_complex())
         return divisor if is_a_count else None
     return None
+
+
+def _would_cut_off_rows(tensor: torch.Tensor, axis: int = 0, _: Any = None, end: int | None = None, *rest: Any) -> bool:
+    """As in `chosen[:capacity]`."""
+    return axis == 0 and end is not None and len(tensor) < end < sys.maxsize
 
 
 def _bounded_in(name: str, args: Sequence[Any]) -> list[Any]:
