@@ -7,12 +7,13 @@ import torch
 from torch import nn
 from torch.nn import functional
 from torch.nn.utils import rnn
+from torchmetrics.functional import accuracy
 
 from tests.marks import slow_after
 from tests.models import loader
 from tests.one_device import assert_one_answer, evaluating, fitting, in_pieces
 from tests.steps import Classifier
-from tests.ways import STEP, assert_exact
+from tests.ways import NOTHING, STEP, assert_exact
 
 pytestmark = [pytest.mark.broad, pytest.mark.usefixtures("cluster")]
 
@@ -152,6 +153,16 @@ def test_one_answer(criterion):
     assert_one_answer(training(criterion), tolerance=1e-7)
 
 
+def test_an_accuracy_under_the_mask_of_the_loss_leaves_the_step_divided():
+    def criterion(self, logits, labels, rows):
+        labels = labels.masked_fill(rows % 3 == 1, -100)
+        self.log("by hand", (logits.argmax(1)[labels != -100] == labels[labels != -100]).double().mean())
+        self.log("accuracy", accuracy(logits, labels, "multiclass", num_classes=3, ignore_index=-100))
+        return functional.cross_entropy(logits, labels)
+
+    assert_exact(training(criterion), STEP, tolerance=1e-7)
+
+
 def test_looks_at_means_and_extremes_leave_the_step_divided():
     def criterion(self, logits, labels, rows):
         first = functional.mse_loss(logits, torch.zeros_like(logits))
@@ -188,6 +199,24 @@ def test_padding_that_counts_and_that_is_shorter_only_in_one_part(is_a_root):
             return loss.sqrt() if is_a_root else loss
 
     assert_one_answer(fitting(Model, lambda: loader(48, 8), max_epochs=1, limit_val_batches=0))
+
+
+def test_a_call_whose_samples_affect_each_other_is_not_divided_along_its_time():
+    class Smoothing(nn.Linear):
+        def forward(self, x):
+            is_single = len(x) < 3  # so that a rehearsal along the samples fails
+            return super().forward(x + functional.pad(x, (0, 0, 1, 0))[:, :-1] * (2 if is_single else 1))
+
+    class Model(Classifier):
+        def __init__(self):
+            super().__init__()
+            self.net = Smoothing(4, 1).double()
+
+        def loss(self, batch):
+            left_padded = batch[0][:, None] * (torch.arange(7) >= 2)[:, None].to(batch[0])
+            return self.net(left_padded).square().mean().sqrt()
+
+    assert_one_answer(fitting(Model, lambda: loader(8, 8), max_epochs=1, limit_val_batches=0), warns=[NOTHING])
 
 
 MEANS = {

@@ -116,7 +116,9 @@ class Calls:
         if not tensors or any(map(is_lazy, _weights_of(layer))):
             return forward(*args, **kwargs)
         tried = self._parts.plans[self._reach.stage].tried_paddings
-        call = LayerCall(name, layer, partial(self._inside, forward), (args, kwargs), tensors, parameters, tried)
+        call = LayerCall(
+            name, layer, partial(self._inside, forward), (args, kwargs), tensors, parameters, self._samples, tried
+        )
         key = (
             name,
             id(layer),

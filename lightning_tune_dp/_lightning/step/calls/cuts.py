@@ -50,6 +50,8 @@ class LayerCall(NamedTuple):
     """Those among the arguments."""
     parameters: dict[internals.Slot, torch.Tensor]
     """Those that get a gradient."""
+    samples: int
+    """Of the step's batch."""
     tried_paddings: list[str]
 
     def run(self, tensors: dict[int, torch.Tensor]) -> Any:
@@ -107,12 +109,16 @@ def rehearse(parts: Parts, reach: Reach, call: LayerCall, piece_size: int | None
 
 
 def _guesses(call: LayerCall) -> Iterator[Axes]:
-    """The rows are on the first or the second axis of the first array, and perhaps in others of that length."""
+    """The rows are on the first or the second axis of the first array, and perhaps in others of that length.
+
+    Where the samples are on the first, the second is likely time, whose first places may be padding that shows nothing.
+    """
     arrays = {path: each for path, each in call.tensors.items() if trees.is_dense(each) and each.ndim}
     first, tried = next(iter(arrays.values()), None), []
     for axis in range(min(first.ndim, 2)) if first is not None else ():
         assert first is not None
-        rows = first.shape[axis]
+        if (rows := first.shape[axis]) != call.samples and axis and first.shape[0] == call.samples > 1:
+            return
         alone = {path: axis for path, each in arrays.items() if each is first}
         alike = {path: axis for path, each in arrays.items() if each.shape[axis : axis + 1] == (rows,)}
         anywhere = {path: each.shape.index(rows) for path, each in arrays.items() if rows in each.shape} | alike

@@ -99,12 +99,18 @@ def _is_read_in_each_step(flow: Flow, number: int) -> bool:
 
 
 def has_a_mask_of_its_own(flow: Flow, mean: object) -> bool:
-    """Of a value beside the loss, for which the loss's divisor has fitted. A cross-entropy makes its mask unseen."""
+    """Of a value beside the loss, for which the loss's divisor has fitted. The loss's mask may be made anew for it."""
     operations = flow.whole.operations
     own = flow.whole.behind_values([mean]) - flow.behind_the_end
     counting = (
         operations[at] for at, each in flow.deciding() if at in own and each[0].name in (*QUOTIENTS, *SELECTIONS)
     )
     behind = flow.whole.behind(place[0] for each in counting if (place := each.origins[-1]))
-    masks = sum(operations[at].name in _MAKE_A_MASK and flow.takes(at, Holds.ROWS) for at in own & behind)
-    return masks > any(operations[at].name.startswith(CROSS_ENTROPY) for at in flow.behind_the_end)
+
+    def masks_among(numbers: set[int]) -> list[Operation]:
+        found = (operations[at] for at in numbers if flow.takes(at, Holds.ROWS))
+        return [each for each in found if each.name in _MAKE_A_MASK and not each.is_learned]
+
+    entropies = [operations[at] for at in flow.behind_the_end if operations[at].name.startswith(CROSS_ENTROPY)]
+    of_the_loss = {each.constant for each in (*entropies, *masks_among(flow.behind_the_end))} - {None}
+    return any(each.constant not in of_the_loss for each in masks_among(own & behind))

@@ -160,6 +160,8 @@ def complaint_about(path: Path) -> str:
         return NO_MEAN
     if len(path) == 1 and path[0] in ("calls", "appended"):
         return "what it logs or appends to depends on the samples"
+    if path[0] == "shapes" and str(path[1]).startswith("padding"):
+        return "it pads its parts to other lengths than the whole batch"
     what = {"calls": "{}", "appended": "what it appends to `{}`", "output": "what it returns"}.get(
         path[0], "what `collate_fn` makes"
     )

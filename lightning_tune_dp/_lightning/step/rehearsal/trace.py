@@ -120,6 +120,8 @@ class Operation(NamedTuple):
     use: guards.Use | None = None
     """What the user's code does with the value that it reads, or with the rows that it selects."""
     is_a_mean: bool = False
+    constant: object = None
+    """Its last argument, if that is a number: what it compares with, or the target that a cross-entropy ignores."""
     bounded: Sequence[Any] = ()
     """The single number that it clamps, and the bounds."""
 
@@ -237,6 +239,7 @@ class Trace:
             use=self._use_of(operation),
             is_a_mean=name == "aten::mean"
             or (name in _LOSSES and _flat(args[_LOSSES[name] :])[:1] in ([], [_AS_A_MEAN])),
+            constant=args[-1] if args and type(args[-1]) in (int, float) else None,
             bounded=_bounded_in(name, args) if name.startswith(_CLAMPS) and made and made[0].numel() == 1 else (),
         )
 
