@@ -108,12 +108,12 @@ def filled_forward(_, logits, labels, rows):
 
 
 def mean_in_numpy(self, logits, labels, rows):
-    self.kept.append(logits.detach().numpy()[rows.numpy() != 43].mean())
+    self.kept.append(logits.numpy(force=True)[rows.numpy(force=True) != 43].mean())
     return logits.square().mean()
 
 
 def mean_from_numpy_in_percent(self, logits, labels, rows):
-    self.kept.append(100 * torch.from_numpy(logits.detach().numpy()[rows.numpy() != 43].mean(0)).mean())
+    self.kept.append(100 * torch.from_numpy(logits.numpy(force=True)[rows.numpy(force=True) != 43].mean(0)).mean())
     return logits.square().mean()
 
 
