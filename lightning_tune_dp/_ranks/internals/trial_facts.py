@@ -12,6 +12,8 @@ from lightning_tune_dp._ranks.process import importing
 from lightning_tune_dp._upstream import set_for_a_while
 
 _FACTS = ("experiment_name", "trial_name", "trial_id", "trial_dir", "trial_resources", "loaded_checkpoint")
+_OF_RAY_TRAIN = ("world_rank", "world_size", "local_rank", "local_world_size", "node_rank")
+"""They are None in a trial of Tune's, by which Ray knows one."""
 
 
 def capture() -> dict[str, bytes]:
@@ -31,14 +33,14 @@ def adopt(facts: dict[str, bytes], stack: ExitStack) -> None:
 
 
 class _Session:
-    world_rank = None
-    """By this Ray tells a trial of Tune's from a worker of Ray Train's."""
     is_a_stand_in = True
 
     def __init__(self, facts: dict[str, bytes]) -> None:
         self._facts = facts
 
     def __getattr__(self, name: str) -> Any:
+        if name in _OF_RAY_TRAIN:
+            return None
         if name not in _FACTS:
             raise AttributeError(f"Only rank 0 has the `{name}` of Tune's session.")
         return pickle.loads(self._facts[name])

@@ -16,7 +16,6 @@ from lightning_tune_dp._lightning.step.rehearsal.trace import (
     A_GUESS_IN_A_FUNCTION,
     COUNTS_OF_ANY_LENGTH,
     IS_FINITE,
-    KEEPS_THE_FIRST,
     PADS_TO_THE_LONGEST,
     QUOTIENTS,
     Operation,
@@ -31,7 +30,7 @@ _LOOK_UP_IN = {"aten::isin": -1, "aten::bucketize": -1, COUNTS_OF_ANY_LENGTH: 0}
 _LOOK_UP_IN |= dict.fromkeys(("aten::_unique2", "aten::unique_dim", "aten::unique_consecutive"), 0)
 """Each has the place of the operand in which it looks up values."""
 _EXTREMES = {f"aten::{name}" for name in ("max", "min", "amax", "amin", "any", "all")}
-_PICKS = ("aten::select", "aten::slice", KEEPS_THE_FIRST)
+_PICKS = ("aten::select", "aten::slice")
 _LINEAR = {
     f"aten::{name}{in_place}"
     for name in (
@@ -40,7 +39,7 @@ _LINEAR = {
         *("transpose", "permute", "select", "slice", "unbind", "index", "index_put"),
     )
     for in_place in ("", "_")
-} | {KEEPS_THE_FIRST}
+}
 
 
 _ON_THE_WAY_TO_A_CHECK = {
@@ -78,7 +77,7 @@ class Flow:
         at = _LOOK_UP_IN.get(first.name) if first.is_by_the_user or number in self.behind_the_end else None
         if at is not None and self.inputs[number][at] is Holds.ROWS:
             yield "looks for a sample's values among those of the others"
-        if first.name == KEEPS_THE_FIRST and number in self.behind_the_end and self.takes(number, Holds.ROWS):
+        if first.would_cut_off_rows and number in self.behind_the_end and self.takes(number, Holds.ROWS):
             yield "keeps only the first rows of a tensor, if there are many"
         if number in self.behind_the_end and self._bends_a_total(number, first.have_gradients):
             yield "computes its loss from totals over all samples in a way that is not linear"

@@ -121,12 +121,9 @@ def _leading_to(found: list[ast.expr], nodes: list[ast.AST]) -> list[ast.expr]:
 
 
 def _only_logs(node: ast.AST) -> TypeGuard[ast.Expr]:
-    is_a_call = isinstance(node, ast.Expr) and isinstance(node.value, ast.Call)
-    return (
-        is_a_call
-        and ast.unparse(node).startswith(("self.log(", "self.log_dict("))
-        and not _contains(node, ast.NamedExpr)
-    )
+    if not (isinstance(node, ast.Expr) and ast.unparse(node).startswith(("self.log(", "self.log_dict("))):
+        return False
+    return not _contains(node, ast.NamedExpr, ast.Compare)
 
 
 def _names_in(node: ast.AST, use: type) -> set[str]:

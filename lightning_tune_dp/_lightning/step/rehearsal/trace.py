@@ -28,7 +28,6 @@ SELECTIONS = ("aten::index", "aten::masked_select", "aten::nonzero")
 IS_FINITE = "isfinite"
 FROM_PYTHON = "aten::lift_fresh"
 PADS_TO_THE_LONGEST = "padding to the longest sequence at hand"
-KEEPS_THE_FIRST = "a slice that would cut off rows if there were more"
 COUNTS_OF_ANY_LENGTH = "a `bincount` without `minlength`"
 A_GUESS_AT_LOGITS = "a metric that looks at all scores to tell whether they are logits"
 A_GUESS_IN_A_FUNCTION = "the same in one of torchmetrics' functions"
@@ -120,6 +119,7 @@ class Operation(NamedTuple):
     use: guards.Use | None = None
     """What the user's code does with the value that it reads, or with the rows that it selects."""
     is_a_mean: bool = False
+    would_cut_off_rows: bool = False
     constant: object = None
     """Its last argument, if that is a number: what it compares with, or the target that a cross-entropy ignores."""
     bounded: Sequence[Any] = ()
@@ -200,8 +200,6 @@ class Trace:
             name = "aten::reciprocal"
         elif name == "aten::bincount" and not any(args[2:]):
             name = COUNTS_OF_ANY_LENGTH
-        elif name == "aten::slice" and _would_cut_off_rows(*args):
-            name = KEEPS_THE_FIRST
         elif name == "aten::all" and _is_within(torchmetrics_internals.GUESSES_AT_LOGITS):
             name = A_GUESS_IN_A_FUNCTION
         operation = Operation(name, _shapes_of(given), _shapes_of(made), _number_of(name, args, given, result))
@@ -214,11 +212,8 @@ class Trace:
             self.has_gradient_hooks = True
             hooks |= {key: partial(self._run_hook, hook) for key, hook in hooks.items()}
         name, origins = operation.name, list(map(self._origins.get, given))
-        axes = (
-            _flat(args[at : at + 1] or [-1] * (name == "aten::topk"))
-            if given and (at := _ALONG_AN_AXIS.get(name))
-            else []
-        )
+        default = [-1] if name == "aten::topk" else []
+        axes = _flat(args[at : at + 1] or default) if given and (at := _ALONG_AN_AXIS.get(name)) else []
         has_a_zero = bool(given and made) and self._may_be_a_term(name, given, made[0]) and ~made[0].all()
         has_a_weight = any(isinstance(each, torch.nn.Parameter) for each in given)
         is_learned = has_a_weight or any(map(self.is_learned, origins))
@@ -239,6 +234,7 @@ class Trace:
             use=self._use_of(operation),
             is_a_mean=name == "aten::mean"
             or (name in _LOSSES and _flat(args[_LOSSES[name] :])[:1] in ([], [_AS_A_MEAN])),
+            would_cut_off_rows=name == "aten::slice" and _would_cut_off_rows(*args),
             constant=args[-1] if args and type(args[-1]) in (int, float) else None,
             bounded=_bounded_in(name, args) if name.startswith(_CLAMPS) and made and made[0].numel() == 1 else (),
         )
@@ -283,6 +279,7 @@ class _Callers(TorchFunctionMode):
         self._trace.caller = caller if is_the_users and function is not torch.nn.functional.one_hot else None
         name = getattr(function, "__name__", "")
         try:
+            takes_a_list = function in (torch.tensor, torch.as_tensor) and args and isinstance(args[0], list | tuple)
             takes_lengths = function is torch.as_tensor and not is_the_users and args and type(args[0]) is list
             if name in (*_BY_SEQUENCE, IS_FINITE) or takes_lengths:
                 result = _as_one_operation(name, function, args, kwargs or {})
@@ -292,12 +289,7 @@ class _Callers(TorchFunctionMode):
                 note(PADS_TO_THE_LONGEST, [padded], padded)
             elif function in _UNDISPATCHED_READS:
                 note(READ_BY_A_LIBRARY, args, result if isinstance(result, int | float) else ())
-            elif (
-                function in (torch.tensor, torch.as_tensor)
-                and args
-                and isinstance(args[0], list | tuple)
-                and not takes_lengths
-            ):
+            elif takes_a_list and not takes_lengths:
                 for each in _tensors_in(args[0]):
                     note(READ_BY_A_LIBRARY, [each], ())
         finally:
@@ -332,7 +324,7 @@ def _number_of(name: str, args: Sequence[Any], given: list[torch.Tensor], result
 
 
 def _would_cut_off_rows(tensor: torch.Tensor, axis: int = 0, _: Any = None, end: int | None = None, *rest: Any) -> bool:
-    """As in `chosen[:capacity]`."""
+    """If there were more of them, as in `chosen[:capacity]`."""
     return axis == 0 and end is not None and len(tensor) < end < sys.maxsize
 
 
