@@ -13,7 +13,7 @@ import torch
 
 from lightning_tune_dp._ranks import call
 from lightning_tune_dp._ranks.failures import errors, memory, monitor
-from lightning_tune_dp._ranks.internals import trial_facts
+from lightning_tune_dp._ranks.internals import ray_internals, trial_facts
 from lightning_tune_dp._ranks.process import devices, importing, randomness
 from lightning_tune_dp._ranks.process.layout import Layout
 from lightning_tune_dp._ranks.process.meter import Meter
@@ -69,7 +69,8 @@ def _take_part(invitation: Invitation, connection: Connection, reporter: "_Repor
     _load_files_onto_the_own_card()
     process = devices.this_process(rank.index, device)
     reporter.send(process)
-    trial_facts.adopt(invitation.of_the_trial, stack)
+    if facts := invitation.of_the_trial:
+        importing.once_imported(ray_internals.SESSION_MODULE, lambda: stack.enter_context(trial_facts.adopted(facts)))
     stack.callback(module_globals.let_go)
     channel = reporter.channel = Channel(rank.index, [connection], pickling.Receiver(device, reporter.classes))
     with importing.of_what_was_sent():

@@ -124,9 +124,8 @@ class Joining:
         if path == LOSS and (0 in counts or (1, 0) in zip(counts, self._columns[LOSS], strict=True)):
             return True
         is_a_means_own = LOSS in self._columns and divisor[0] == "divisors" and divisor[1] not in self._head.quotients
-        return (1 in counts and not (is_a_means_own or divisor == WEIGHT)) or bool(
-            min(counts) <= self.findings["floor"] * (1 + 1e-6)
-        )
+        is_at_the_floor = bool(min(counts) <= self.findings["floor"] * (1 + 1e-6))
+        return is_at_the_floor or (1 in counts and not (is_a_means_own or divisor == WEIGHT))
 
     def _agree(self, fits: list[Rule], column: Sequence[Any]) -> bool:
         """As far as the host can tell."""

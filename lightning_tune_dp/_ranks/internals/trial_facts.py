@@ -2,13 +2,12 @@
 
 import pickle
 import sys
-from contextlib import ExitStack
+from contextlib import AbstractContextManager
 from typing import Any
 
 from ray import cloudpickle
 
 from lightning_tune_dp._ranks.internals import ray_internals
-from lightning_tune_dp._ranks.process import importing
 from lightning_tune_dp._upstream import set_for_a_while
 
 _FACTS = ("experiment_name", "trial_name", "trial_id", "trial_dir", "trial_resources", "loaded_checkpoint")
@@ -22,14 +21,9 @@ def capture() -> dict[str, bytes]:
     return {name: cloudpickle.dumps(getattr(session, name)) for name in _FACTS} if session else {}
 
 
-def adopt(facts: dict[str, bytes], stack: ExitStack) -> None:
-    """Until the stack is closed."""
-
-    def stand_in() -> None:
-        stack.enter_context(set_for_a_while(sys.modules[ray_internals.SESSION_MODULE], "_session", _Session(facts)))
-
-    if facts:
-        importing.once_imported(ray_internals.SESSION_MODULE, stand_in)
+def adopted(facts: dict[str, bytes]) -> AbstractContextManager[None]:
+    """Once `ray_internals.SESSION_MODULE` has been imported."""
+    return set_for_a_while(sys.modules[ray_internals.SESSION_MODULE], "_session", _Session(facts))
 
 
 class _Session:

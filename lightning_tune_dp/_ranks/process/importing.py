@@ -8,7 +8,7 @@ from contextlib import contextmanager, nullcontext, suppress
 from contextvars import ContextVar
 from importlib.machinery import ModuleSpec
 from types import ModuleType
-from typing import Any, ClassVar
+from typing import Any
 
 
 @contextmanager
@@ -82,6 +82,7 @@ def ahead_of_need(imports: Iterable[str]) -> None:
 _lasting: dict[str, Callable[[ModuleType], None]] = {}
 _waiting: dict[str, list[Callable[[], None]]] = {}
 _importing: list[str] = []
+_searching: set[str] = set()
 
 
 def whenever_imported(module: str, action: Callable[[ModuleType], None]) -> None:
@@ -113,19 +114,15 @@ def _listen() -> None:
 class _Finder:
     """It finds nothing itself. Another finder may ask all others in turn, and so come back to this one."""
 
-    _searching: ClassVar[set[str]] = set()
-
-    @classmethod
-    def find_spec(
-        cls, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
-    ) -> ModuleSpec | None:
-        if not (name in _waiting or name in _lasting) or name in cls._searching:
+    @staticmethod
+    def find_spec(name: str, path: Sequence[str] | None = None, target: ModuleType | None = None) -> ModuleSpec | None:
+        if not (name in _waiting or name in _lasting) or name in _searching:
             return None
-        cls._searching.add(name)
+        _searching.add(name)
         try:
             spec = next(filter(None, (finder.find_spec(name, path, target) for finder in sys.meta_path)), None)
         finally:
-            cls._searching.discard(name)
+            _searching.discard(name)
         if spec and spec.loader:
             spec.loader = _ActingLoader(spec.loader, spec)  # type: ignore[assignment]
         return spec

@@ -69,13 +69,19 @@ def _may_choose_otherwise(flow: Flow, number: int, means: list[Any]) -> bool:
 
 def may_come_from_numpy(flow: Flow, mean: Any) -> bool:
     """Then neither its mask nor its divisor can be seen."""
-    reads = {at: each[0] for at, each in flow.paired.items() if each[0].name in (READ, READ_BY_A_LIBRARY)}
+    reads = {at: each for at, each in enumerate(flow.whole.operations) if each.name in (READ, READ_BY_A_LIBRARY)}
     if not any(flow.takes(at, Holds.ROWS) for at in reads):
         return False
     if isinstance(mean, torch.Tensor):
-        behind = flow.whole.behind_values([mean])
-        is_made_there = any(flow.whole.operations[at].name == FROM_PYTHON for at in behind)
-        return is_made_there and not any(flow.takes(at, Holds.ROWS) for at in behind)
-    totals = [each.number for at, each in reads.items() if each.name == READ and flow.takes(at, Holds.A_TOTAL)]
-    is_read = (math.isclose(mean * factor, each) for each in totals if each != () for factor in (1, flow.rows[0]))
-    return isinstance(mean, float | np.floating) and not any(is_read)
+        return _is_made_in_python(flow, flow.whole.behind_values([mean]))
+    return isinstance(mean, float | np.floating) and not any(
+        math.isclose(mean * factor, each.number) and not _is_made_in_python(flow, flow.whole.behind([at]))
+        for at, each in reads.items()
+        if isinstance(each.number, int | float)
+        for factor in (1, flow.rows[0])
+    )
+
+
+def _is_made_in_python(flow: Flow, behind: set[int]) -> bool:
+    has_come_from_there = any(flow.whole.operations[at].name == FROM_PYTHON for at in behind)
+    return has_come_from_there and not any(flow.takes(at, Holds.ROWS) for at in behind)
