@@ -9,9 +9,10 @@ from torch.nn import functional
 from torch.nn.utils import rnn
 from torchmetrics.functional import accuracy
 
+from lightning_tune_dp import TuneFSDPStrategy
 from tests.marks import slow_after
 from tests.models import loader
-from tests.one_device import assert_one_answer, evaluating, fitting, in_pieces
+from tests.one_device import assert_one_answer, evaluating, fitting, in_pieces, needs_sharding
 from tests.steps import Classifier
 from tests.ways import NOTHING, STEP, assert_exact
 
@@ -151,6 +152,11 @@ CASES = [
 @pytest.mark.parametrize("criterion", slow_after(18, CASES))
 def test_one_answer(criterion):
     assert_one_answer(training(criterion), tolerance=1e-7)
+
+
+@needs_sharding
+def test_a_sharded_steps_branch_is_seen_too():
+    assert_exact(training(branch_on_a_sum), NOTHING, strategy=TuneFSDPStrategy, because="into Python")
 
 
 def test_an_accuracy_under_the_mask_of_the_loss_leaves_the_step_divided():

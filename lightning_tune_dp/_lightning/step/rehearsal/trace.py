@@ -272,9 +272,9 @@ class _Callers(TorchFunctionMode):
         self._trace = trace
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        caller = inspect.currentframe().f_back  # type: ignore[union-attr]
+        caller = _past_our_modes(inspect.currentframe().f_back)  # type: ignore[union-attr]
         while function in _IN_PYTHON and caller is not None and library_of(caller.f_code.co_filename) == "torch":
-            caller = caller.f_back
+            caller = _past_our_modes(caller.f_back)
         is_the_users = caller is not None and not is_installed(caller.f_code.co_filename)
         self._trace.caller = caller if is_the_users and function is not torch.nn.functional.one_hot else None
         name = getattr(function, "__name__", "")
@@ -295,6 +295,15 @@ class _Callers(TorchFunctionMode):
         finally:
             self._trace.caller = None
         return result
+
+
+def _past_our_modes(caller: FrameType | None) -> FrameType | None:
+    """The calls of a sharded step come through one."""
+    frame = caller
+    while frame is not None and library_of(frame.f_code.co_filename) == "lightning_tune_dp":
+        caller = frame.f_back if frame.f_code.co_name == "__torch_function__" else caller
+        frame = frame.f_back
+    return caller
 
 
 def _is_within(function: str) -> bool:
