@@ -149,7 +149,7 @@ CASES = [
 ]
 
 
-@pytest.mark.parametrize("criterion", slow_after(18, CASES))
+@pytest.mark.parametrize("criterion", slow_after(14, CASES))
 def test_one_answer(criterion):
     assert_one_answer(training(criterion), tolerance=1e-7)
 

@@ -1,5 +1,6 @@
 """Programs whose first samples agree in parts and together, though later ones do not."""
 
+import itertools
 import math
 from types import SimpleNamespace
 
@@ -13,6 +14,7 @@ from torch.nn import functional
 from torch.utils.data import DataLoader, Dataset, default_collate
 
 from lightning_tune_dp import TuneFSDPStrategy
+from tests.marks import slow_after
 from tests.models import Regression, build, loader, rows
 from tests.one_device import assert_one_answer, evaluating, fitting, in_pieces, needs_sharding, run
 from tests.steps import Classifier, dense
@@ -117,8 +119,7 @@ TERMS = {
 }
 
 
-@FORMS
-@pytest.mark.parametrize("name", TERMS)
+@pytest.mark.parametrize(("size", "name"), slow_after(len(TERMS) + 5, itertools.product([None, 3], TERMS)))
 def test_a_term_that_shows_only_later(name, size):
     assert_exact(training(with_term(TERMS[name])), CALLS, 2, in_pieces(size))
 
