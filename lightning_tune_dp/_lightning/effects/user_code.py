@@ -17,6 +17,7 @@ import torch
 from torchmetrics import Metric
 
 from lightning_tune_dp._ranks.process.ownership import is_users
+from lightning_tune_dp._ranks.transport.faithful import globals_in
 from lightning_tune_dp._upstream import without_seams
 
 _FRAMEWORKS = {"lightning", "lightning_fabric", "pytorch_lightning", "lightning_tune_dp", "ray", "torch"}
@@ -262,15 +263,9 @@ def _variables(function: FunctionType, names: set[str]) -> Iterator[tuple[str, A
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         with suppress(ValueError):  # not assigned yet
             yield from [(name, cell.cell_contents)] if name in names else ()
-    named = names if "globals" in names else names & _globals_in(function.__code__)
+    # The other ranks have no other variables of a script, such as a function `train` that an attribute is named like.
+    named = names if "globals" in names else names & globals_in(function.__code__)
     yield from ((name, function.__globals__[name]) for name in sorted(named & function.__globals__.keys()))
-
-
-@lru_cache(maxsize=4096)
-def _globals_in(code: CodeType) -> frozenset[str]:
-    """The other ranks have no others of a script, such as a function `train` that only an attribute is named like."""
-    own = (step.argval for step in dis.get_instructions(code) if step.opname.endswith(("_GLOBAL", "_NAME")))
-    return frozenset(own).union(*(_globals_in(each) for each in code.co_consts if isinstance(each, CodeType)))
 
 
 @lru_cache(maxsize=4096)

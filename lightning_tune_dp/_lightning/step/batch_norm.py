@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from lightning_tune_dp._lightning.step.rehearsal import trace
+from lightning_tune_dp._lightning.step.rehearsal import tracing
 from lightning_tune_dp._lightning.step.team import Team
 from lightning_tune_dp._ranks.internals import autograd_internals, torch_internals
 from lightning_tune_dp._ranks.transport.hiding import group_hidden_from_torch
@@ -51,9 +51,9 @@ class _Redirecting(torch.overrides.TorchFunctionMode):
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function is functional.batch_norm and kwargs["training"]:
-            with trace.into(None):
+            with tracing.into(None):
                 result = self._normalize(*args, **kwargs)
-            trace.note("BatchNorm", [args[0], kwargs["weight"]], result)
+            tracing.note("BatchNorm", [args[0], kwargs["weight"]], result)
             return result
         return function(*args, **kwargs or {})
 

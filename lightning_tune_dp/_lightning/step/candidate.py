@@ -15,7 +15,7 @@ from lightning_tune_dp._lightning.internals import results, transfer
 from lightning_tune_dp._lightning.step import loss_weight
 from lightning_tune_dp._lightning.step.held import Held
 from lightning_tune_dp._lightning.step.parts import Parts
-from lightning_tune_dp._lightning.step.rehearsal import calm, graph, trace, trees
+from lightning_tune_dp._lightning.step.rehearsal import calm, graph, tracing, trees
 from lightning_tune_dp._lightning.step.rehearsal.leaving_no_trace import Inconclusive
 from lightning_tune_dp._upstream import replaced
 
@@ -66,7 +66,7 @@ class Candidate:
             values["size"] = size_of(batch) or 1
             with (
                 nullcontext() if self.is_training else calm.Divisors(divisors),
-                trace.padded_shapes(are_expected=(plan := self._parts.plans[self.reach.stage]).pads) as padded,
+                tracing.padded_shapes(are_expected=(plan := self._parts.plans[self.reach.stage]).pads) as padded,
             ):
                 output = task.run(batch)
         if padded:

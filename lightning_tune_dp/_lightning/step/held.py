@@ -12,7 +12,7 @@ from torchmetrics.aggregation import BaseAggregator
 
 from lightning_tune_dp._lightning.effects.reach import Reach
 from lightning_tune_dp._lightning.effects.walk import Node
-from lightning_tune_dp._lightning.step.rehearsal import trace, trees
+from lightning_tune_dp._lightning.step.rehearsal import trace, tracing, trees
 from lightning_tune_dp._lightning.step.rehearsal.leaving_no_trace import Objection
 from lightning_tune_dp._ranks.internals import torchmetrics_internals as internals
 from lightning_tune_dp._ranks.internals.autograd_internals import layers_in, version_of
@@ -86,7 +86,7 @@ class Held:
         call: dict[str, Any] = {"method": method, "name": name}
         is_large = any(each.ndim and each[:1].numel() > _LARGE_ROW for each in trees.tensors((args, options)).values())
         earlier, by_state = len(divisors), is_large and _only_adds_up(self._metrics()[name])
-        with replaced(self, "_is_inside", True), trace.into(None):
+        with replaced(self, "_is_inside", True), tracing.into(None):
             result = getattr(self._twin(name), method)(*args, **options) if by_state or method == "forward" else None
             if by_state:
                 twin, defaults = self._twins[name], internals.defaults(self._twins[name])
@@ -100,8 +100,8 @@ class Held:
                 )
             result = real(*args, **options) if passes_on else result
         del divisors[earlier:]
-        if trace.is_on() and _may_take_logits(self._metrics()[name], (*args, *options.values())):
-            trace.note(trace.A_GUESS_AT_LOGITS, args, list(trees.tensors(result).values()))
+        if tracing.is_on() and _may_take_logits(self._metrics()[name], (*args, *options.values())):
+            tracing.note(trace.A_GUESS_AT_LOGITS, args, list(trees.tensors(result).values()))
         key = self._note(f"what `{name}` is given", call)
         self._results |= {
             id(each): (each, version_of(each), (key, *path)) for path, each in trees.tensors(result).items()

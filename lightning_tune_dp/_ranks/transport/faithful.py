@@ -141,9 +141,16 @@ def _cached(function: FunctionType, options: dict[str, Any]) -> Any:
 
 
 @lru_cache(maxsize=4096)
+def globals_in(code: CodeType) -> frozenset[str]:
+    """The names of the variables of its module that it uses, and of the built-ins."""
+    own = (step.argval for step in dis.get_instructions(code) if step.opname.endswith(("_GLOBAL", "_NAME")))
+    return frozenset(own).union(*(globals_in(each) for each in code.co_consts if isinstance(each, CodeType)))
+
+
+@lru_cache(maxsize=4096)
 def _looks_up_globals(code: CodeType) -> bool:
     """By a name that it computes, as in `globals()[name]`, `eval(text)` or `getattr(sys.modules[__name__], name)`."""
-    loaded = {step.argval for step in dis.get_instructions(code) if step.opname == "LOAD_GLOBAL"}
+    loaded = globals_in(code)
     is_own = bool(loaded & {"globals", "eval", "exec"}) or ("__name__" in loaded and "modules" in code.co_names)
     is_own |= "instantiate" in code.co_names  # Hydra's, with a `_target_` in the script
     return is_own or any(_looks_up_globals(each) for each in code.co_consts if isinstance(each, CodeType))

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 
 import torch
 
-from lightning_tune_dp._lightning.step.rehearsal import trace
+from lightning_tune_dp._lightning.step.rehearsal import trace, tracing
 from lightning_tune_dp._ranks.internals import autograd_internals as internals
 from lightning_tune_dp._ranks.internals import cudnn_dropout
 from lightning_tune_dp._ranks.process import process_state
@@ -47,7 +47,7 @@ class Calm(internals.TorchDispatchMode):
     def kept(self, into: trace.Trace | None = None) -> Iterator[None]:
         self.entered.append(self)
         try:
-            with self, trace.into(into):
+            with self, tracing.into(into):
                 yield
         finally:
             self.entered.remove(self)
@@ -56,7 +56,7 @@ class Calm(internals.TorchDispatchMode):
         name = internals.name_of(operation)
         result = self._without_dropout(operation, name, args, kwargs or {})
         if self.entered[-1:] == [self]:  # within `compare_devices` there are two
-            trace.note(name, args, result)
+            tracing.note(name, args, result)
         return result
 
     def _without_dropout(self, operation: Any, name: str, args: Any, kwargs: Any) -> Any:
@@ -124,7 +124,7 @@ class Divisors(internals.TorchDispatchMode):
         elif isinstance(result, torch.Tensor) and not result.is_nested:
             is_single = result.numel() == 1
             if is_single and name in trace.QUOTIENTS:
-                divisor = args[name != "aten::reciprocal"]
+                divisor = trace.divisor_of(name, args)
                 self._found.append(divisor.reshape(()) if getattr(divisor, "ndim", 0) else divisor)
             elif (name == "aten::mean" and (is_single or 0 in args[1])) or (
                 is_single and "reduction" in internals.arguments_of(operation)

@@ -66,8 +66,8 @@ def head_of(loss: torch.Tensor) -> Head:
                 reductions.append(name)
                 fixed += [elements] if is_bent or _operation(inner) in _CHOICES else []
     counts_targets = len(reductions) == 1 and reductions[0].startswith("NllLoss")
-    others = [node for node, _ in seen if _operation(node) not in _LINEAR]
-    is_bare = counts_targets and len(others) == 1 and internals.is_a_mean(others[0])
+    others = [node for node, _ in seen if _operation(node) not in _LINEAR] if counts_targets else []
+    is_bare = len(others) == 1 and internals.is_a_mean(others[0])
     is_opaque = any(internals.is_custom(node) for node, _ in seen)
     return Head(" ".join(names), divisors, fixed, counts_targets, is_opaque, is_bare, quotients)
 

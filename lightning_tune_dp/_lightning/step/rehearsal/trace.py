@@ -1,24 +1,19 @@
 """The operations of one forward pass of a rehearsal, with their shapes and with which fed which."""
 
-import inspect
 import math
 import sys
 import traceback
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
-from contextvars import ContextVar
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from types import FrameType
 from typing import Any, NamedTuple
 
 import torch
-from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from lightning_tune_dp._lightning.step.rehearsal import guards, paddings, trees
+from lightning_tune_dp._lightning.step.rehearsal import guards, trees
 from lightning_tune_dp._ranks.internals import autograd_internals as internals
 from lightning_tune_dp._ranks.internals import torchmetrics_internals
-from lightning_tune_dp._ranks.process.ownership import is_installed, library_of
 
 READ = "a read"
 """The name of each operation by which the user's own code takes a tensor's value into Python."""
@@ -34,12 +29,6 @@ A_GUESS_IN_A_FUNCTION = "the same in one of torchmetrics' functions"
 _MOST_DIVISORS = 1024
 READ_BY_A_LIBRARY = "aten::_local_scalar_dense"
 _READS = (READ_BY_A_LIBRARY, "aten::equal", "aten::allclose", "aten::_linalg_check_errors")
-_UNDISPATCHED_READS = (torch.Tensor.tolist, torch.Tensor.numpy, torch.Tensor.__array__)
-_IN_PYTHON = (
-    *(torch.unique, torch.Tensor.unique, torch.unique_consecutive, torch.Tensor.unique_consecutive),
-    *(torch.Tensor.__contains__, torch.Tensor.__array__, torch.nn.functional.pad),
-)
-"""They read values for their caller, and torch has frames in between."""
 _KEEP_A_SUM = (
     "aten::clone",
     "aten::detach",
@@ -62,42 +51,10 @@ _LOSSES["aten::binary_cross_entropy_with_logits"] = 4
 """Each has the place of its `reduction`."""
 _CAPS = ("aten::clamp_max", "aten::minimum", "aten::fmin")
 _CLAMPS = ("aten::clamp", "aten::maximum", "aten::fmax", *_CAPS)
-_RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
-_BY_SEQUENCE = (*_RECURRENT, "_pack_padded_sequence", "_pad_packed_sequence")
 _ADD_UP = ("aten::sum", "aten::mean", "aten::mv", "aten::index_add", "aten::scatter_add", "aten::scatter_reduce")
-_current: ContextVar["Trace | None"] = ContextVar("trace", default=None)
 
 Place = tuple[int, int]
 """The number of an operation, and that of one of its results."""
-
-
-@contextmanager
-def into(trace: "Trace | None") -> Iterator[None]:
-    """None is for code whose look at all samples is made right in another way."""
-    token = _current.set(trace)
-    try:
-        with _Callers(trace) if trace else nullcontext():
-            yield
-    finally:
-        _current.reset(token)
-
-
-@contextmanager
-def padded_shapes(*, are_expected: bool) -> Iterator[list[torch.Size]]:
-    """The list is full afterwards. Outside a trace, noting them slows each call of torch."""
-    shapes, trace = list[torch.Size](), _current.get()
-    with paddings.Noting(shapes) if are_expected and trace is None else nullcontext():
-        yield shapes
-    shapes += [each.made[0] for each in (trace.operations if trace else ()) if each.name == PADS_TO_THE_LONGEST]
-
-
-def is_on() -> bool:
-    return _current.get() is not None
-
-
-def note(name: str, args: Sequence[Any], result: Any) -> None:
-    if trace := _current.get():
-        trace.add(name, args, result)
 
 
 class Operation(NamedTuple):
@@ -166,7 +123,7 @@ class Trace:
 
     def behind_values(self, values: Sequence[Any]) -> set[int]:
         """A number in Python may come from any value that was read."""
-        numbers = [number for number, _ in self.places_of(_tensors_in(values))]
+        numbers = [number for number, _ in self.places_of(tensors_in(values))]
         if any(isinstance(each, float) for each in values):
             numbers += [number for number, each in enumerate(self.operations) if each.name in (READ, *_READS)]
         return self.behind(numbers)
@@ -178,7 +135,7 @@ class Trace:
 
     def is_a_plain_sum(self, value: Any) -> bool:
         """Whether nothing has been done to it since. A whole number in Python is told by its value."""
-        origins: Sequence[Place | None] = self.places_of(_tensors_in([value]))
+        origins: Sequence[Place | None] = self.places_of(tensors_in([value]))
         if type(value) is int:
             origins = [each.origins[0] for each in self.operations if each.name == READ and each.number == value]
         return bool(origins) and all(map(self._is_a_sum, origins))
@@ -193,7 +150,7 @@ class Trace:
 
     def add(self, name: str, args: Sequence[Any], result: Any) -> None:
         takes_only_the_form = name.endswith("_like") or name.startswith("aten::new_")
-        given, made = [] if takes_only_the_form else _tensors_in(args), _tensors_in([result])
+        given, made = [] if takes_only_the_form else tensors_in(args), tensors_in([result])
         if name in _READS and guards.can_change_the_result(self.caller):
             name = READ
         elif name == "aten::pow" and type(args[1]) in (int, float) and args[1] == -1:
@@ -264,59 +221,12 @@ class Trace:
         return given[0].numel() != 1 if made.numel() == 1 else name.startswith(_ADD_UP)
 
 
-class _Callers(TorchFunctionMode):
-    """Libraries read values to check their arguments or to choose a kernel, and so does `one_hot` without a frame."""
-
-    def __init__(self, trace: Trace) -> None:
-        super().__init__()
-        self._trace = trace
-
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        caller = _past_our_modes(inspect.currentframe().f_back)  # type: ignore[union-attr]
-        while function in _IN_PYTHON and caller is not None and library_of(caller.f_code.co_filename) == "torch":
-            caller = _past_our_modes(caller.f_back)
-        is_the_users = caller is not None and not is_installed(caller.f_code.co_filename)
-        self._trace.caller = caller if is_the_users and function is not torch.nn.functional.one_hot else None
-        name = getattr(function, "__name__", "")
-        try:
-            takes_a_list = function in (torch.tensor, torch.as_tensor) and args and isinstance(args[0], list | tuple)
-            takes_lengths = function is torch.as_tensor and not is_the_users and args and type(args[0]) is list
-            if name in (*_BY_SEQUENCE, IS_FINITE) or takes_lengths:
-                result = _as_one_operation(name, function, args, kwargs or {})
-            else:
-                result = function(*args, **kwargs or {})
-            if (padded := paddings.made_by(function, caller, result)) is not None:
-                note(PADS_TO_THE_LONGEST, [padded], padded)
-            elif function in _UNDISPATCHED_READS:
-                note(READ_BY_A_LIBRARY, args, result if isinstance(result, int | float) else ())
-            elif takes_a_list and not takes_lengths:
-                for each in _tensors_in(args[0]):
-                    note(READ_BY_A_LIBRARY, [each], ())
-        finally:
-            self._trace.caller = None
-        return result
-
-
-def _past_our_modes(caller: FrameType | None) -> FrameType | None:
-    """The calls of a sharded step come through one."""
-    frame = caller
-    while frame is not None and library_of(frame.f_code.co_filename) == "lightning_tune_dp":
-        caller = frame.f_back if frame.f_code.co_name == "__torch_function__" else caller
-        frame = frame.f_back
-    return caller
-
-
 def _is_within(function: str) -> bool:
     return any(frame.f_code.co_name == function for frame, _ in traceback.walk_stack(None))
 
 
-def _as_one_operation(name: str, function: Any, args: Any, kwargs: Any) -> Any:
-    """Of sequences, without their count at each time, which is a total, and only says where a sample's values lie."""
-    with into(None):
-        result = function(*args, **kwargs)
-    is_packed = name == "_pad_packed_sequence" or (name in _RECURRENT and getattr(args[1], "dtype", None) == torch.long)
-    note(name, [args[0], *args[1 + is_packed :]], result[0] if name == "_pack_padded_sequence" else result)
-    return result
+def divisor_of(quotient: str, args: Sequence[Any]) -> Any:
+    return args[0] if quotient == "aten::reciprocal" else args[1]
 
 
 def _number_of(name: str, args: Sequence[Any], given: list[torch.Tensor], result: Any) -> Any:
@@ -326,7 +236,7 @@ def _number_of(name: str, args: Sequence[Any], given: list[torch.Tensor], result
         return result[1]
     if name in SELECTIONS and given and (given[-1].dtype == torch.bool or name == "aten::nonzero"):
         return result.numel()
-    if name in QUOTIENTS and type(divisor := args[name != "aten::reciprocal"]) is torch.Tensor and given:
+    if name in QUOTIENTS and type(divisor := divisor_of(name, args)) is torch.Tensor and given:
         is_a_count = 0 < divisor.numel() <= _MOST_DIVISORS and not (divisor.requires_grad or divisor.is_complex())
         return divisor if is_a_count else None
     return None
@@ -351,5 +261,5 @@ def _flat(values: Sequence[Any]) -> list[Any]:
     return [each for value in values for each in (value if isinstance(value, list | tuple) else (value,))]
 
 
-def _tensors_in(values: Sequence[Any]) -> list[torch.Tensor]:
+def tensors_in(values: Sequence[Any]) -> list[torch.Tensor]:
     return [each for each in _flat(values) if isinstance(each, torch.Tensor) and trees.is_dense(each)]
