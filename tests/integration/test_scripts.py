@@ -77,6 +77,58 @@ def test_a_notebook_redefines_its_model_and_fits_again():
     assert "[1, 1, 2, 2] True" in "".join(output.get("text", "") for output in notebook.cells[-1].outputs)
 
 
+SPAWNING = """
+import collections, multiprocessing, sys
+import lightning.pytorch as pl, optuna, torch
+from torch.utils.data import DataLoader, Dataset, default_collate
+from lightning_tune_dp import TuneDDPStrategy, optimize
+from tests.models import QUIET
+
+Batch = collections.namedtuple("Batch", "x")
+SCALE = 1.0
+
+class Data(Dataset):
+    def __len__(self):
+        return 8
+
+    def __getitem__(self, index):
+        return torch.tensor([SCALE * index / 8])
+
+def collate(samples):
+    return Batch(default_collate(samples))
+
+class Model(pl.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.ones(1, dtype=torch.float64))
+
+    def training_step(self, batch):
+        return (self.weight * batch.x).square().mean()
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=0.1)
+
+def fit(trial=None, **options):
+    loader = DataLoader(Data(), 4, num_workers=1, collate_fn=collate, multiprocessing_context=CONTEXT)
+    pl.Trainer(max_epochs=1, **QUIET | options).fit(model := Model(), loader)
+    return model.weight.item()
+
+if __name__ == "__main__":
+    SCALE, CONTEXT = 2.0, None if sys.argv[1] == "for all" else "spawn"  # only a forked worker sees the new scale
+    if CONTEXT is None:
+        multiprocessing.set_start_method("spawn")
+    optimize(study := optuna.create_study(), fit, 1, n_trials=1)
+    found = [fit(strategy=TuneDDPStrategy(), devices=2), study.best_value]
+    torch.testing.assert_close(found, [fit(devices=1)] * 2)
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("where", ["for all", "for the loader"])
+def test_spawned_workers_know_the_scripts_classes(where):
+    run_python(write_script(SPAWNING), where)
+
+
 SEARCH = """
 import os, sys, time
 import lightning.pytorch as pl, psutil, ray

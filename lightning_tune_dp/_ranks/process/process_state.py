@@ -13,6 +13,7 @@ from typing import Any
 from lightning_tune_dp._log import log
 from lightning_tune_dp._ranks.internals import hydra_internals
 from lightning_tune_dp._ranks.process import environment
+from lightning_tune_dp._ranks.process.spawning import Spawning
 
 _AT_IMPORT = dict(os.environ)
 _Filter = tuple[Any, str, str, str, str, int]
@@ -32,6 +33,7 @@ class ProcessState:
     """Pickled, since reading a dtype imports torch."""
     warning_filters: tuple[_Filter, ...]
     resolvers: hydra_internals.Registered
+    spawning: Spawning
 
     @classmethod
     def capture(cls) -> "ProcessState":
@@ -49,6 +51,7 @@ class ProcessState:
             pickle.dumps(settings),
             _warning_filters(),
             hydra_internals.capture(),
+            Spawning.capture(),
         )
 
     @contextmanager
@@ -81,7 +84,7 @@ class ProcessState:
 
     @contextmanager
     def surroundings(self, *, same_machine: bool) -> Iterator[None]:
-        """The variables, the directory, the import path and the command line."""
+        """The variables, the directory, the import path, the command line and the script."""
         names = {*self.variables, *filter(_travels, os.environ)} if same_machine else self.set_by_the_program
         own_path, own_directory, own_arguments = sys.path[:], "/", sys.argv
         with suppress(FileNotFoundError):  # Ray was started in a folder that has since been removed
@@ -91,7 +94,7 @@ class ProcessState:
         with suppress(OSError):  # another machine may have no such directory
             os.chdir(self.directory)
         try:
-            with environment.changed({name: self.variables.get(name) for name in names}):
+            with environment.changed({name: self.variables.get(name) for name in names}), self.spawning.adopted():
                 yield
         finally:
             sys.path[:], sys.argv = own_path, own_arguments
