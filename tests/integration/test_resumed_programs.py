@@ -21,7 +21,7 @@ from lightning.pytorch.callbacks import (
     StochasticWeightAveraging,
 )
 from lightning.pytorch.loggers import CSVLogger
-from torch.nn.utils import prune
+from torch.nn.utils import parameters_to_vector, prune, vector_to_parameters
 from torch.optim import lr_scheduler
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset
 from torchdata.stateful_dataloader import StatefulDataLoader
@@ -600,3 +600,43 @@ def test_a_stream_that_follows_the_training_starts_over_only_from_mid_epoch(mixi
     program = partial(fit, mixin, data=Played)
     assert_ends_alike(*paused_and_unbroken(partial(program, max_epochs=2), [1]))
     assert_resumes(partial(program, val_check_interval=1.0), [1])
+
+
+class WithMasterWeights(torch.optim.Optimizer):
+    def __init__(self, parameters):
+        super().__init__(parameters, {"lr": 1e-3})
+
+    def step(self, closure):
+        closure()
+        for weight in self.param_groups[0]["params"]:
+            (master,) = self.state[weight].setdefault("masters", [weight.detach().float()])
+            weight.data.copy_(master.sub_(1e-3 * weight.grad.float()))
+
+
+class InBfloat16(Regression):
+    def configure_optimizers(self):
+        return WithMasterWeights(self.parameters())
+
+
+def test_an_optimizers_state_is_not_rounded_to_the_dtype_of_the_weights():
+    assert_resumes(partial(fit, InBfloat16, precision="bf16-true"), [1])
+
+
+class FollowingFlatWeights(Regression):
+    """Each layer's weights lie in one memory, as cuDNN keeps those of an RNN."""
+
+    def setup(self, stage):
+        self.target = copy.deepcopy(self.net).requires_grad_(False)
+        for net in (self.net, self.target):
+            vector_to_parameters(parameters_to_vector(net.parameters()).detach(), net.parameters())
+
+    def loss(self, batch):
+        return super().loss(batch) + (self.target(batch[0]) * self(batch[0])).mean()
+
+    def on_train_epoch_end(self):
+        for old, new in zip(self.target.parameters(), self.net.parameters(), strict=True):
+            old.data = new.data
+
+
+def test_weights_that_come_to_share_stretches_of_one_memory():
+    assert_resumes(partial(fit, FollowingFlatWeights), [1])

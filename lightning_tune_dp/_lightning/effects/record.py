@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from types import BuiltinMethodType
 from typing import Any, NamedTuple
 
+import torch
 from torch.distributed.tensor import DTensor
 
 from lightning_tune_dp._lightning.effects import copies, kinds, stand_ins, walk
@@ -20,6 +21,8 @@ from lightning_tune_dp._upstream import is_seam
 
 WHOLE, STATE = sys.intern("<whole>"), sys.intern("<state>")
 """The keys of a change to a container as a whole, and of one to what has no parts."""
+DEVICE = sys.intern("<device>")
+"""The key of a parameter's move."""
 
 
 class Change(NamedTuple):
@@ -152,7 +155,8 @@ class Record:
 
     def _is_void(self, change: Change) -> bool:
         is_array = kind_of(type(change.old)) is kind_of(type(change.new)) is Kind.ARRAY
-        return change.is_of_a_handle or (is_array and digest(change.old) == digest(change.new))
+        is_equal = is_array and not _is_a_move(change) and digest(change.old) == digest(change.new)
+        return change.is_of_a_handle or is_equal
 
     def undo(self) -> list[str]:
         """Puts everything back, and closes. Returns the names of what has changed and cannot be put back."""
@@ -200,7 +204,8 @@ def put_all_back(changes: list[Change]) -> list[str]:
     """Returns the names of what cannot be.
 
     A new handle stays, since opening it again may do harm, as to a log. But one to data goes with its holder's other
-    changes: code that finds it would not set again what it had set along with it.
+    changes: code that finds it would not set again what it had set along with it. A module that was moved
+    stays where it is, with its buffers, since `to` moves its parameters in place.
     """
     holders = {each.node for each in changes if not each.is_of_a_handle}
     for each in changes:
@@ -209,7 +214,14 @@ def put_all_back(changes: list[Change]) -> list[str]:
             kinds.is_a_file_to_read(each.new) or (each.node in holders and kinds.is_a_handle_to_data(each.new))
         ):
             assign(each.node, each.key, each.old)
+        elif _is_a_move(each) and each.node.is_of_every_module:
+            each.old.data = each.old.data.to(each.new.device)
     return [each.place.name for each in changes if not put_back(each)]
+
+
+def _is_a_move(change: Change) -> bool:
+    are_tensors = type(change.old) is type(change.new) is torch.Tensor
+    return are_tensors and change.old.is_cuda != change.new.is_cuda
 
 
 def put_back(change: Change) -> bool:
@@ -225,6 +237,8 @@ def assign(node: Node, key: Any, value: Any) -> None:
         copies.put_back(node, value)
     elif key is WHOLE:
         walk.fill(node.obj, value)
+    elif key is DEVICE:
+        node.obj.data = node.obj.data.to(value)
     else:
         node.put(key, value)
 

@@ -5,10 +5,11 @@ ever. As its first epoch starts, it takes back what they have done, and makes th
 """
 
 import sys
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager
 from typing import Any
 
+import torch
 from torch import nn
 from torch.optim import Optimizer
 from torch.utils.data import IterableDataset, Sampler
@@ -16,7 +17,7 @@ from torch.utils.hooks import RemovableHandle
 
 from lightning_tune_dp._lightning.effects import copies, kinds, record, walk
 from lightning_tune_dp._lightning.effects.kinds import Kind
-from lightning_tune_dp._lightning.effects.record import STATE, WHOLE, Change, Record
+from lightning_tune_dp._lightning.effects.record import DEVICE, STATE, WHOLE, Change, Record
 from lightning_tune_dp._lightning.effects.walk import ABSENT, Node
 from lightning_tune_dp._lightning.effects.watch import Watch, held_by, is_kept_by_lightning
 from lightning_tune_dp._lightning.internals import pruning
@@ -48,9 +49,9 @@ class FitChanges:
         )
         self._record = Record(self._watch, lambda node: None if id(node.obj) in in_the_file else copies.mark_of(node))
         self._packing = Packing(trainer, self._watch, self._record)
-        self._memory = {
-            node: memory_of(node.obj) for node in self._record.nodes.values() if type(node.obj) is nn.Parameter
-        }
+        parameters = [node for node in self._record.nodes.values() if type(node.obj) is nn.Parameter]
+        self._memory = {node: _stretch_of(node.obj) for node in parameters}
+        self._devices = {node: node.obj.device for node in parameters if id(node.obj) not in in_the_file}
         self._start = StartValues(self._record, trainer.lightning_module, self._in_the_file)
         self._limits = trainer.max_epochs, trainer.max_steps
         self.first_optimizers = FirstOptimizers(trainer)
@@ -87,6 +88,8 @@ class FitChanges:
         known = self._record.nodes
         nodes = [known[key] for key in (known if among is None else among) if key in known]
         found = [*self._record.changes(nodes), *self._record.changes_of_state(nodes)]
+        moved = (node for node in nodes if node in self._devices and node.obj.device != self._devices[node])
+        found += [Change(node, DEVICE, self._devices[node], node.obj.device) for node in moved]
         return [each for each in found if not (each.is_of_a_handle or self._is_in_lightnings_file(each.place))]
 
     def _beyond_storing(self) -> Iterator[str]:
@@ -103,9 +106,9 @@ class FitChanges:
         for tensor in map(self._in_the_file.get, self.weights.replaced()):
             if id(tensor) in still_held and id(tensor) in self._record.nodes:  # under another key, as after pruning
                 yield Change(self._record.nodes[id(tensor)], STATE, None, tensor)
-        owners = {memory: node for node, memory in self._memory.items() if memory and memory == memory_of(node.obj)}
+        owners = {memory: node for node, memory in self._memory.items() if memory and memory == _stretch_of(node.obj)}
         for node, memory in self._memory.items():  # after `one.data = other.data`
-            if memory != (now := memory_of(node.obj)) and now in owners:
+            if memory != (now := _stretch_of(node.obj)) and now in owners:
                 yield Change(node, "data", None, owners[now].obj)
 
     def pack(self, moment: str, among: Collection[int] | None = None) -> tuple[Packed, list[str]]:
@@ -141,12 +144,10 @@ class FitChanges:
         ]
 
     def restore(self, packed: Packed, *, is_own: bool) -> None:
-        entries, next_hook, settings = self._packing.loads(packed)
-        values = self._values_in(entries, is_own=is_own)
+        with self._packing.loaded(packed) as (entries, next_hook, settings):
+            values = self._values_in(entries, is_own=is_own)
+            self._take_back(lambda place: values.get(place, None if is_own else NOT_FOUND) is not NOT_FOUND)
         if is_own:
-            for change in self._own_changes():
-                if values.get((change.node, change.key)) is not NOT_FOUND:
-                    record.put_back(change)
             groups = (group for optimizer in self._trainer.optimizers for group in optimizer.param_groups)
             for group, stored in zip(groups, settings, strict=False):  # a hook at the start may have reset them
                 group.update(stored)
@@ -156,14 +157,21 @@ class FitChanges:
         self.first_optimizers.point_to_the_new_groups(self._record.nodes.values())
         RemovableHandle.next_id = max(RemovableHandle.next_id, next_hook)  # or a new hook would replace a stored one
 
+    def _take_back(self, is_to_go: Callable[[tuple[Node, Any]], bool]) -> None:
+        """What the hooks have put on a card is freed on return."""
+        for change in self._own_changes():
+            if is_to_go((change.node, change.key)):
+                record.put_back(change)
+
     def rewind(self, packed: Packed, among: Collection[int], *, is_own: bool) -> None:
         """To what was packed of some objects. A value that is equal stays, since others may hold it too."""
-        values = self._values_in(self._packing.loads(packed)[0], is_own=is_own)
+        with self._packing.loaded(packed) as (entries, *_):
+            values = self._values_in(entries, is_own=is_own)
         for change in self._own_changes(among):
             if (change.node, change.key) not in values:
                 record.put_back(change)
         for (node, key), value in values.items():
-            now = None if key is STATE else node.read() if key is WHOLE else node.read().get(key, ABSENT)
+            now = None if key in (STATE, DEVICE) else node.read() if key is WHOLE else node.read().get(key, ABSENT)
             is_to_do = can_be_rewound(node) if key is STATE else digest(now) != digest(value)
             if value is not NOT_FOUND and is_to_do:
                 record.assign(node, key, value)
@@ -187,6 +195,11 @@ class FitChanges:
         }
         self._start.restored |= {(node, key): mark for node, key, mark, _ in held if (node, key) not in refused}
         return {(node, key): NOT_FOUND if (node, key) in refused else value for node, key, _, value in held}
+
+
+def _stretch_of(tensor: torch.Tensor) -> object:
+    """Parameters may lie side by side in one memory, as cuDNN keeps those of an RNN."""
+    return (memory := memory_of(tensor)) and (memory, tensor.storage_offset(), tensor.shape, tensor.stride())
 
 
 def _is_read_again(place: Node) -> bool:

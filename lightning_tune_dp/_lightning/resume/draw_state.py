@@ -105,6 +105,8 @@ class _Loader:
                 own = vars(owner).get(name)
                 if isinstance(own, torch.Tensor) and own.shape == getattr(value, "shape", None):
                     own.copy_(value)  # the user may hold it too
+                elif isinstance(own, torch.Tensor) and isinstance(value, torch.Tensor):
+                    vars(owner)[name] = value.to(own.device, copy=True)
                 elif not _is_same(value, own):
                     vars(owner)[name] = np.array(value) if isinstance(own, np.ndarray) else _plain_copy(value)
 
@@ -123,11 +125,13 @@ def _order_in(owner: object) -> dict[str, Any]:
 
 
 def _is_same(one: Any, other: Any) -> bool:
+    if isinstance(one, torch.Tensor) and isinstance(other, torch.Tensor):  # NumPy would call any on a card different
+        return torch.equal(one, other.to(one.device))
     return other is not None and bool(_plain(one) == _plain(other) if np.isscalar(one) else np.array_equal(one, other))
 
 
 def tensors_among(metrics: dict[str, Any]) -> dict[str, torch.Tensor]:
-    return {name: value.detach().cpu() for name, value in metrics.items() if isinstance(value, torch.Tensor)}
+    return {name: value.detach().clone() for name, value in metrics.items() if isinstance(value, torch.Tensor)}
 
 
 def _plain_copy(value: Any) -> Any:

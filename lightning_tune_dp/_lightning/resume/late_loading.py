@@ -33,8 +33,11 @@ def mark_of_the_start(trainer: Trainer) -> bytes:
 class LateLoading:
     def __init__(self, trainer: Trainer, file: dict[str, Any], stored: dict[str, Any], *, is_own: bool) -> None:
         """Make this before any hook has seen Lightning's `file`. `stored` is the file of changes."""
-        self._trainer, self._file, self._as_written, self._is_own = trainer, file, dict(file), is_own
         places, replaced = stored["weights"], stored["replaced_weights"]
+        found, device = weights.beside_the_weights(file), trainer.strategy.root_device
+        for path in found.keys() & places["on_a_card"]:
+            found[path].data = found[path].data.to(device)
+        self._trainer, self._file, self._as_written, self._is_own = trainer, file, dict(file), is_own
         self._state = copy.copy(places["withheld"])  # it has the layers' versions as an attribute
         self._state.update({key: file["state_dict"][key] for key in places["written"]})
         for key in replaced:  # they come with the fit's other changes

@@ -1,9 +1,11 @@
 """Lightning loads a fit's optimizers and schedulers into new ones: whether that can work, and what it breaks."""
 
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager
 from typing import Any
 
+import torch
 from torch import nn
 from torch.optim import Optimizer
 
@@ -11,7 +13,10 @@ from lightning_tune_dp._lightning.effects import walk
 from lightning_tune_dp._lightning.effects.walk import Node
 from lightning_tune_dp._lightning.internals.namespaces import Trainer, namespace_of
 from lightning_tune_dp._lightning.internals.sending import callbacks_of
+from lightning_tune_dp._lightning.step.rehearsal import trees
 from lightning_tune_dp._ranks.internals import torch_internals
+from lightning_tune_dp._ranks.transport.shards import sharded_like
+from lightning_tune_dp._upstream import Seam
 
 
 class FirstOptimizers:
@@ -97,6 +102,32 @@ class FirstOptimizers:
             )
             for config in self._trainer.lr_scheduler_configs
         }
+
+
+def keeping_dtypes(trainer: Trainer, file: dict[str, Any]) -> AbstractContextManager[None]:
+    """torch casts an optimizer's state to its weight's dtype as it loads, and so rounds a float32 copy of bfloat16."""
+    of_the_weights = _dtypes_in(file.get("state_dict", {}))
+
+    def load(stock: Callable[..., None], checkpoint: dict[str, Any]) -> None:
+        stock(checkpoint)
+        if of_the_weights <= _dtypes_in(trainer.lightning_module.state_dict()):  # or a new config has changed them
+            for optimizer, saved in zip(trainer.optimizers, checkpoint["optimizer_states"], strict=False):
+                if type(optimizer).state_dict is Optimizer.state_dict:
+                    _put_back_what_was_cast(optimizer, saved["state"])
+
+    return Seam(trainer.strategy, "load_optimizer_state_dict").wrapped(load)
+
+
+def _dtypes_in(state: dict[str, Any]) -> set[torch.dtype]:
+    return {each.dtype for each in trees.tensors(state).values()}
+
+
+def _put_back_what_was_cast(optimizer: Optimizer, saved: dict[Any, Any]) -> None:
+    for number, parameter in enumerate(each for group in optimizer.param_groups for each in group["params"]):
+        before, now = trees.tensors(saved.get(number)), trees.tensors(optimizer.state.get(parameter))
+        cast = [path for path in now if path in before and before[path].dtype != now[path].dtype]
+        if exact := {path: sharded_like(before[path], now[path]).to(now[path].device) for path in cast}:
+            optimizer.state[parameter] = trees.with_leaves(optimizer.state[parameter], exact)
 
 
 def _functions_of(scheduler: Any) -> list[Any]:

@@ -6,7 +6,8 @@ An object that the fit began with is stored as its address, so that the resumed 
 import io
 import pickle
 from collections import defaultdict
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
 import cloudpickle
@@ -95,18 +96,22 @@ class Packing:
             return bool(self.dumps("", value))
         return False
 
-    def loads(self, packed: Packed) -> Any:
+    @contextmanager
+    def loaded(self, packed: Packed) -> Iterator[Any]:
+        """Its tensors go to the card only at the end, so that those which they replace can be freed before."""
         named, find, device = self._named(), self.find, self._trainer.strategy.root_device
         named[_OWN_CARD] = device
         made: dict[str, torch.Tensor] = {}
+        for_the_card: list[torch.Tensor] = []
         sharers: defaultdict[int, list[_View]] = defaultdict(list)
 
         def tensor(name: str, was_on_a_card: bool, requires_grad: bool, is_parameter: bool, place: Any) -> torch.Tensor:
             if name not in made:
-                values = packed.tensors[name].to(device if was_on_a_card else "cpu", copy=True)
+                values = packed.tensors[name].clone()
                 made[name] = (
                     nn.Parameter(values, requires_grad) if is_parameter else values.requires_grad_(requires_grad)
                 )
+                for_the_card.extend([made[name]] * was_on_a_card)
                 if place is not None:
                     sharers[place[0]].append(_View(made[name], *place[1:]))
             return made[name]
@@ -120,11 +125,12 @@ class Packing:
                     return NOT_FOUND if node is None else node.obj
                 return node.obj.detach().as_strided(rest[1], rest[2], node.obj.storage_offset() + rest[0])
 
-        value = Unpickler(io.BytesIO(packed.body)).load()
+        yield Unpickler(io.BytesIO(packed.body)).load()
+        for each in for_the_card:
+            each.data = each.data.to(device)
         for views in sharers.values():
             if len(views) > 1:
                 _give_one_memory(views)
-        return value
 
 
 _TENSORS = (torch.Tensor, nn.Parameter)

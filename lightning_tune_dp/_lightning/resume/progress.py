@@ -16,7 +16,7 @@ import torch
 from lightning_tune_dp._lightning.internals import checkpoints
 from lightning_tune_dp._lightning.internals.namespaces import Trainer, namespace_of
 from lightning_tune_dp._lightning.internals.sending import callbacks_of
-from lightning_tune_dp._lightning.resume import mutations, packing, steps, weights
+from lightning_tune_dp._lightning.resume import mutations, optimizers, packing, steps, weights
 from lightning_tune_dp._lightning.resume.draw_state import tensors_among
 from lightning_tune_dp._lightning.resume.late_loading import LateLoading
 from lightning_tune_dp._lightning.resume.snapshots import Snapshots
@@ -74,6 +74,7 @@ class Progress:
                 self._loaded = checkpoints.preload(trainer, os.path.join(directory, note["filename"]), self.changes)
                 has_changes = os.path.exists(path := os.path.join(directory, packing.FILENAME)) and this is not None
                 self._stored = trainer.strategy.broadcast(torch.load(path, weights_only=False) if has_changes else None)
+            self.changes.enter_context(optimizers.keeping_dtypes(trainer, self._loaded))
             if self._stored is not None:
                 is_own = self._is_own(self._loaded[KEY])
                 self._late = LateLoading(trainer, self._loaded, self._stored, is_own=is_own)

@@ -13,7 +13,7 @@ from torch import nn
 
 from lightning_tune_dp._lightning.effects import copies, kinds, walk
 from lightning_tune_dp._lightning.effects.kinds import Kind, kind_of
-from lightning_tune_dp._lightning.effects.record import STATE, WHOLE, Change, Record
+from lightning_tune_dp._lightning.effects.record import DEVICE, STATE, WHOLE, Change, Record
 from lightning_tune_dp._lightning.effects.walk import ABSENT, Node
 from lightning_tune_dp._ranks.transport.digests import digest
 
@@ -65,6 +65,8 @@ class StartValues:
         return _UNKNOWN != self._at_the_start.get((change.node, change.key), _UNKNOWN) == self._digest_now(change)
 
     def digest_at(self, node: Node, key: Any) -> bytes:
+        if key is DEVICE:
+            return _ANY_CONFIG
         if (node, key) in self.restored:
             return self.restored[node, key]
         if (node, key) in self._set_by_hooks:

@@ -16,6 +16,8 @@ from torch import nn
 from lightning_tune_dp._lightning.effects import copies
 from lightning_tune_dp._lightning.effects.walk import Node
 from lightning_tune_dp._lightning.internals.namespaces import Trainer
+from lightning_tune_dp._lightning.step.rehearsal import trees
+from lightning_tune_dp._tune.trial import KEY
 from lightning_tune_dp._upstream import Seam, replaced
 
 _OF_THE_TRAINING = ("optimizer_states", "lr_schedulers")
@@ -94,6 +96,7 @@ def of_the_file_being_saved(trainer: Trainer, first: FirstWeights | None) -> Ite
         for key in found["written"] + found["left_out"]:
             del live[key]
         live.update({key: each.cpu() for key, each in live.items() if isinstance(each, torch.Tensor)})
+        found["on_a_card"] = [path for path, each in beside_the_weights(checkpoint).items() if each.is_cuda]
         for key, before in list(found["training_state"].items()):
             now = checkpoint.get(key)
             if now is not None and len(now) == len(before) and all(map(_has_the_entries, now, before)):
@@ -105,6 +108,12 @@ def of_the_file_being_saved(trainer: Trainer, first: FirstWeights | None) -> Ite
         Seam(trainer.strategy, "save_checkpoint").wrapped(save),
     ):
         yield found
+
+
+def beside_the_weights(checkpoint: dict[str, Any]) -> dict[trees.Path, torch.Tensor]:
+    """The tensors that Lightning hands to the user's hooks as it has loaded them, which is on the host."""
+    found = trees.leaves(checkpoint, stop=[("state_dict",), ("optimizer_states",), ("loops",), (KEY, "snapshot")])
+    return {path: each for path, each in found.items() if isinstance(each, torch.Tensor)}
 
 
 @contextmanager

@@ -28,6 +28,7 @@ from lightning_tune_dp._lightning.strategies.ddp import TuneDDPStrategy
 from lightning_tune_dp._lightning.strategies.sharded_writes import Writes
 from lightning_tune_dp._ranks import call
 from lightning_tune_dp._ranks.transport import group
+from lightning_tune_dp._ranks.transport.shards import sharded_like
 from lightning_tune_dp._upstream import replaced
 
 _FORWARD, _SPARE = "a sharded forward pass", "its arguments"
@@ -279,7 +280,7 @@ class TuneFSDPStrategy(TuneDDPStrategy):
         sharding.materialize(module)
         targets = module.state_dict()
         state = copy.copy(checkpoint["state_dict"])
-        state.update({name: sharding.sharded_like(state[name], targets[name]) for name in state if name in targets})
+        state.update({name: sharded_like(state[name], targets[name]) for name in state if name in targets})
         module.load_state_dict(state, strict=strict)
 
     @override
@@ -287,7 +288,7 @@ class TuneFSDPStrategy(TuneDDPStrategy):
         for optimizer, saved in zip(self.optimizers, checkpoint["optimizer_states"], strict=False):
             parameters = [value for entry in optimizer.param_groups for value in entry["params"]]
             states = {
-                index: {name: sharding.sharded_like(value, parameters[index]) for name, value in state.items()}
+                index: {name: sharded_like(value, parameters[index]) for name, value in state.items()}
                 for index, state in saved["state"].items()
             }
             optimizer.load_state_dict(saved | {"state": states})

@@ -18,6 +18,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from lightning_tune_dp._lightning.step.parts import Parts
 from lightning_tune_dp._lightning.strategies import sharding
+from lightning_tune_dp._ranks.transport.shards import sharded_like
 
 _DATA = inspect.getattr_static(torch.Tensor, "data")
 _BACKWARD_PASSES = (torch.Tensor.backward, torch.autograd.backward)
@@ -57,7 +58,7 @@ class Writes:
     def call(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """Of torch, in a hook."""
         if function == _DATA.__set__ and isinstance(args[0], DTensor):  # which would leave the shard as it is
-            args[0].data.copy_(sharding.sharded_like(args[1], args[0]) if type(args[1]) is not DTensor else args[1])
+            args[0].data.copy_(sharded_like(args[1], args[0]) if type(args[1]) is not DTensor else args[1])
             return None
         if getattr(function, "__name__", "") in _DRAWS and isinstance(target := _target(args, kwargs), DTensor):
             return _drawn_whole(
@@ -129,7 +130,7 @@ class Writes:
         for slot, whole in ((slot, weight) for slot, weight in written if weight is not slot.shard):
             if whole.dtype != slot.shard.dtype:
                 raise RuntimeError(f"A step changes `{slot.name}`, which `mp_policy` has rounded. {_TO_A_HOOK}")
-            slot.shard.data.copy_(sharding.sharded_like(whole.detach(), slot.shard))
+            slot.shard.data.copy_(sharded_like(whole.detach(), slot.shard))
         if written and (device := self._parts.call.device).type == "cuda":
             torch.cuda.current_stream(device).synchronize()  # within a step, FSDP's gathering does not wait for it
         for slot, earlier in zip(evaluated, before, strict=True):
@@ -173,7 +174,7 @@ def _writes(function: Any) -> bool:
 def _drawn_whole(function: Any, target: DTensor, args: Any, kwargs: dict[str, Any]) -> torch.Tensor:
     """Each rank would draw the same numbers for its own shard, or other numbers than one device."""
     whole = function(torch.empty(target.shape, dtype=target.dtype, device=target.device), *args, **kwargs)
-    drawn: torch.Tensor = sharding.sharded_like(whole, target)
+    drawn: torch.Tensor = sharded_like(whole, target)
     if not function.__name__.endswith("_"):
         return drawn
     target.data.copy_(drawn)

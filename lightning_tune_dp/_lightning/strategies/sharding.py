@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 from torch.distributed.fsdp import FSDPModule, fully_shard
-from torch.distributed.tensor import DTensor, distribute_tensor
+from torch.distributed.tensor import DTensor
 
 from lightning_tune_dp._lightning.internals import construction
 from lightning_tune_dp._ranks.internals import torch_internals
@@ -139,13 +139,6 @@ def whole(value: Any, *, keep: bool) -> Any:
     with torch.no_grad():
         tensor = value.full_tensor().detach()
     return tensor.cpu() if keep else None
-
-
-def sharded_like(value: Any, target: torch.Tensor) -> Any:
-    if isinstance(target, DTensor) and isinstance(value, torch.Tensor) and value.shape == target.shape:
-        each_has_it: dict[str, Any] = {"src_data_rank": None} if torch.__version__ >= "2.7" else {}
-        return distribute_tensor(value, target.device_mesh, target.placements, **each_has_it).to(target.device)
-    return value
 
 
 def unshard(model: nn.Module, optimizers: list[torch.optim.Optimizer], gather: Callable[[Any], Any]) -> None:

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 _ROW = 1021
-"""A large tensor on a card is summed there, as a table with so many columns. A prime, so that moved values show."""
+"""A large tensor is summed where it lies, as a table with so many columns. A prime, so that moved values show."""
 
 
 def digest(value: Any) -> bytes:
@@ -49,12 +49,20 @@ def _bytes_of(tensor: torch.Tensor) -> Any:
     if tensor.is_quantized or tensor.layout != torch.strided:
         tensor = tensor.dequantize() if tensor.is_quantized else tensor.to_dense()
     flat = tensor.detach().resolve_conj().resolve_neg().contiguous()
-    if flat.is_cuda and flat.nbytes > 2**20:
-        words = flat.view(-1).view({1: torch.uint8, 2: torch.int16}.get(flat.element_size(), torch.int32))
-        rows, rest = words.split([len(words) - len(words) % _ROW, len(words) % _ROW])
-        tables = (each.long() for each in rows.view(-1, _ROW).split(4096))  # a few at a time, for the card's memory
-        flat = torch.cat([rest.long(), *(table.sum(axis) for table in tables for axis in (0, 1))])
-    return memory_behind(flat.cpu())
+    is_large = flat.nbytes > 2**20 and (flat.is_cuda or flat.is_cpu) and flat.data_ptr()
+    return _sums_of(flat) if is_large else memory_behind(flat.cpu())
+
+
+def _sums_of(flat: torch.Tensor) -> bytes:
+    """The same on a card as on the host, so that a tensor which has only been moved counts as unchanged."""
+    kind = {1: "uint8", 2: "int16"}.get(flat.element_size(), "int32")
+    words: Any = flat.view(-1).view(getattr(torch, kind)) if flat.is_cuda else np.frombuffer(memory_behind(flat), kind)
+    library: Any = torch if flat.is_cuda else np  # on the host torch takes several times as long
+    end = len(words) - len(words) % _ROW
+    starts = range(0, end, size := 4096 * _ROW)  # a few rows at a time, for the card's memory
+    tables = [words[start : min(start + size, end)].reshape(-1, _ROW) for start in starts] + [words[None, end:]]
+    sums = library.concatenate([table.sum(axis, dtype=library.int64) for table in tables for axis in (0, 1)])
+    return bytes(memory_behind(sums.cpu()) if flat.is_cuda else sums)
 
 
 def memory_behind(flat: torch.Tensor) -> Any:

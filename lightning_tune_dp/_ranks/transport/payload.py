@@ -210,7 +210,7 @@ def _digests_of(parts: Sequence[module_globals.Part], *, same_machine: bool) -> 
         if isinstance(value, torch.Tensor):
             is_on_own_card = value.is_cuda and value.device.index == torch.cuda.current_device()
             traits = (type(value), value.dtype, value.requires_grad, value.is_cuda, is_on_own_card, vars(value))
-            return str(traits), value.cpu()  # on a card, a large tensor's digest would see only sums
+            return str(traits), value
         # A mapped file need not be read. For a plain array `reduce` checks that it has not been replaced since.
         if same_machine and value is not None and (reduction := files.reduce(np.asarray(value))) is not NotImplemented:
             return str(reduction[1])
