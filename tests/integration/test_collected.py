@@ -2,6 +2,7 @@
 
 import collections
 import csv
+import os
 from functools import partial
 
 import lightning.pytorch as pl
@@ -272,6 +273,16 @@ def test_a_hook_that_gathers_counts_each_sample_once(gather, ranks, size):
             self.log_dict({"rows": float(len(errors)), "total": errors.sum()})
 
     assert_one_answer(fitting(Model, lambda: loader(13, 6), lambda: loader(size, 5), keep=["errors"]), ranks)
+
+
+def test_a_total_that_each_rank_has_rounded_in_its_own_way_counts_once():
+    class Rounding(Counts):
+        def on_validation_epoch_end(self):
+            total = torch.tensor(self.total + 1e-9 * (os.getpid() % 1000), dtype=torch.float64, device=self.device)
+            self.log("gathered", self.all_gather(total).sum())
+            self.log("reduced", total, reduce_fx="sum", sync_dist=True)
+
+    assert_one_answer(evaluating("validate", Rounding, lambda: loader(23, 5)), warns=["model.total"], tolerance=1e-5)
 
 
 def test_gathering_in_the_step_and_reducing_a_counter_count_each_sample_once():

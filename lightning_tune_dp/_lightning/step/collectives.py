@@ -19,6 +19,7 @@ from lightning_tune_dp._ranks.transport.hiding import group_in_sight
 from lightning_tune_dp._upstream import replaced
 
 _LARGEST_FOR_THE_CHANNEL = 4096
+_ROUNDING = 1e-3
 _REDUCTIONS: dict[str, Callable[..., Tensor]] = {
     "SUM": torch.sum,
     "AVG": torch.sum,
@@ -71,7 +72,11 @@ class Collectives:
             self._call.channel.follow_rank_0()
 
     def _is_whole(self, tensor: Tensor, name: str) -> bool:
-        return self._alone or (self.ranks_are_alike and len(set(self.exchange(digest(tensor), name).values())) == 1)
+        if self._alone or not self.ranks_are_alike:
+            return self._alone
+        if len(set(self.exchange(digest(tensor), name).values())) == 1:
+            return True
+        return tensor.is_floating_point() and are_one_value(list(self.exchange(_compact(tensor), name).values()))
 
     def broadcast(self, value: Any, source: int) -> Any:
         return self.exchange(value if self._call.rank == source else None, "broadcast").get(source, value)
@@ -124,6 +129,13 @@ class Collectives:
             parts = [sent[rank].to(tensor.device) for rank in shapes]
         parts = [part for part in parts if part.numel()] or parts
         return torch.stack(parts) if len({part.shape for part in parts}) == 1 else torch.cat(parts).unsqueeze(0)
+
+
+def are_one_value(of_each_rank: list[Tensor]) -> bool:
+    """Cards that do the same work may round it differently, as when they add in another order."""
+    first, *rest = (each.double() for each in of_each_rank)
+    slack = _ROUNDING * float(first.nan_to_num(0, 0, 0).abs().mean().nan_to_num())
+    return all(each.shape == first.shape and each.allclose(first, _ROUNDING, slack, equal_nan=True) for each in rest)
 
 
 def _neutral(name: str, dtype: torch.dtype) -> float:

@@ -17,6 +17,7 @@ import torch
 from lightning_tune_dp._lightning.internals import results as lightning_results
 from lightning_tune_dp._lightning.internals.namespaces import Trainer
 from lightning_tune_dp._lightning.internals.results import Entry, Results
+from lightning_tune_dp._lightning.step.collectives import are_one_value
 from lightning_tune_dp._lightning.step.logged.epoch_sums import (
     EqualSteps,
     add_sums,
@@ -268,7 +269,8 @@ class LoggedValues:
             if batch_size := constant_in({size for mean in stepwise for size in mean.sizes}):
                 parts = [mean.part(batch_size) for mean in stepwise if mean.shares or mean.before[1]]
             if reduction == "sum" and not _is_for_each_batch(recipe.hook) and (whole or not recipe.asks_for_sync):
-                are_equal = len({value for value, weight in parts if weight}) == 1
+                values = [torch.tensor(value, device="cpu") for value, weight in parts if weight]
+                are_equal = bool(values) and are_one_value(values)
                 reduction = "mean" if are_equal or "end" not in recipe.hook else "sum"
             lightning_results.set_epoch_value(entry, entry.value.new_full((), pool(parts, reduction)))
 
