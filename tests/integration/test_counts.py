@@ -141,11 +141,48 @@ def clamped_in_python(self, logits, labels, rows):
     return loss
 
 
+def lengths_of(rows):
+    """The longest of rank 1 is shorter only in the sixth batch."""
+    return 3 - ((rows % 4 == 2) | (rows // 4 == 11)).long()
+
+
+def cut_to_the_longest(_, logits, labels, rows):
+    return logits[:, : max(lengths_of(rows))].square().mean(1).mean()
+
+
+def scaled_in_numpy(_, logits, labels, rows):
+    return (logits / max(1.0, 3.0 * is_rare(rows).numpy(force=True).sum())).square().mean()
+
+
+def scaled_between_two_loops(_, logits, labels, rows):
+    logits = torch.stack([each.flip(0) for each in logits]) / (3.0 * (rows == 41)).max().clamp(min=1)
+    return torch.stack([each.square().mean() for each in logits]).mean()
+
+
+def with_a_capacity_from_the_end(_, logits, labels, rows):
+    return logits[torch.where((rows % 4 == 0) | (rows // 8 == 5))[0][-5:]].square().sum() / 8
+
+
+def with_a_capacity_by_rank(_, logits, labels, rows):
+    is_chosen = (rows % 4 == 0) | (rows // 8 == 5)
+    return (logits[:, 0].square() * is_chosen * ((~is_chosen * 100 + rows).argsort().argsort() < 5)).mean()
+
+
+def decoded_until_all_have_ended(self, logits, labels, rows):
+    loss, decoded = logits.square().mean(), [logits.detach()]
+    while not (len(decoded) >= 3 + 2 * (rows == 41)).all():
+        decoded.append(decoded[-1].cos())
+    self.kept.append(decoded[-1].mean())
+    return loss
+
+
 CASES = [
+    *(scaled_between_two_loops, cut_to_the_longest, decoded_until_all_have_ended),
     *(clamped, clamped_out_of_sight, clamped_in_every_rehearsal, tasks_in_a_vector, written_into_a_vector),
     *(branch_on_a_sum, branch_on_a_number, mean_in_numpy, mean_under_a_second_mask, mean_that_equals_a_weighted_loss),
     *(flag_of_a_count, clamped_in_python, branch_on_two_means, branch_on_a_length, gated_by_a_count, capped),
     *(with_a_capacity, filled_forward, divided_by_a_vector_of_one, mean_from_numpy_in_percent, kept_from_zero_by_a_sum),
+    *(scaled_in_numpy, with_a_capacity_from_the_end, with_a_capacity_by_rank),
 ]
 
 
@@ -225,6 +262,32 @@ def test_a_call_whose_samples_affect_each_other_is_not_divided_along_its_time():
     assert_one_answer(fitting(Model, lambda: loader(8, 8), max_epochs=1, limit_val_batches=0), warns=[NOTHING])
 
 
+@pytest.mark.parametrize("samples", [8, 24], ids=["fewer samples than times", "as many"])
+def test_a_call_with_its_time_first_and_a_mask_from_lengths(samples):
+    class Masking(nn.Linear):
+        def forward(self, x, lengths):
+            return super().forward(x) * (torch.arange(len(x), device=x.device)[:, None] < lengths)[..., None]
+
+    class Model(Classifier):
+        def __init__(self):
+            super().__init__()
+            self.net = Masking(4, 1).double()
+
+        def loss(self, batch):
+            times = torch.arange(24).to(batch[0])[:, None, None]
+            return self.net((batch[0] + times).sin(), 24 - batch[2] % 8 * (batch[2] >= samples)).square().mean().sqrt()
+
+    assert_one_answer(fitting(Model, lambda: loader(3 * samples, samples), max_epochs=1, limit_val_batches=0))
+
+
+def test_lengths_that_go_back_to_torch_as_a_list_leave_the_step_divided():
+    def criterion(self, logits, labels, rows):
+        packed = rnn.pack_padded_sequence(logits, lengths_of(rows).tolist(), batch_first=True, enforce_sorted=False)
+        return rnn.pad_packed_sequence(packed, batch_first=True, total_length=3)[0].square().mean()
+
+    assert_exact(training(criterion), STEP)
+
+
 MEANS = {
     "clamped": lambda errors, is_kept: (errors * is_kept).sum() / is_kept.sum().clamp(min=1),
     "in place": lambda errors, is_kept: (errors * is_kept).sum().div_(is_kept.sum()),
@@ -241,3 +304,12 @@ def test_an_evaluation_in_pieces_of_which_one_has_nothing_to_count(name):
             self.log("error", MEANS[name](self(batch[0])[:, 0], is_kept))
 
     assert_one_answer(evaluating("validate", Model, lambda: loader(48, 16)), strategy=in_pieces(4), tolerance=1e-7)
+
+
+def test_an_evaluation_in_pieces_with_a_softmax_over_rare_samples():
+    class Model(Classifier):
+        def validation_step(self, batch, batch_idx):
+            errors, is_chosen = self(batch[0])[:, 0], (batch[2] % 16 == 0) | is_rare(batch[2])
+            self.log("error", (errors[is_chosen].softmax(0) * errors[is_chosen]).sum())
+
+    assert_one_answer(evaluating("validate", Model, lambda: loader(48, 16)), strategy=in_pieces(4))

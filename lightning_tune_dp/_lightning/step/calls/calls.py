@@ -59,7 +59,7 @@ class Calls:
         self._verdicts: dict[tuple[Any, ...], _Verdict] = {}
         self._branches: defaultdict[tuple[Any, ...], Branches] = defaultdict(Branches)
         self._variants: Counter[str] = Counter()
-        self._seen_with_many: set[tuple[Any, ...]] = set()
+        self._seen_with_many: dict[tuple[Any, ...], cuts.Axes] = {}
         self._is_inside = self._are_apart = False
         self._first: int | None = None
 
@@ -155,9 +155,7 @@ class Calls:
         cut, objection = None, None
         share = self._piece_size / self._samples if self._piece_size else 1 / self._sharers.size
         try:
-            cut = cuts.rehearse(
-                self._parts, self._reach, call, self._piece_size, share * (key not in self._seen_with_many)
-            )
+            cut = cuts.rehearse(self._parts, self._reach, call, self._piece_size, share, self._seen_with_many.get(key))
         except Objection as raised:
             objection = raised.without_frames()
         real = [each for each in call.tensors.values() if trees.is_dense(each) and not each.is_complex()]
@@ -171,7 +169,7 @@ class Calls:
             objections = [Objection("gets different inputs on each rank")]
         if objections:
             self.cause = self.cause or f"`{call.name}` {objections[0]}"
-        self._seen_with_many |= set() if objections else {key}
+        self._seen_with_many |= {key: cut.inputs} if cut and not objections else {}
         if any(not isinstance(each, Inconclusive) for each in objections):
             self._refused[in_any_process] = f"`{call.name}` {objections[0]}"
         verdict = self._verdicts[key] = _Verdict(self._number, None if objections else cut)

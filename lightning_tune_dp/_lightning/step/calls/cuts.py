@@ -92,17 +92,19 @@ class _Run(NamedTuple):
     gradients: torch.Tensor | None
 
 
-def rehearse(parts: Parts, reach: Reach, call: LayerCall, piece_size: int | None, share: float) -> Cut:
+def rehearse(
+    parts: Parts, reach: Reach, call: LayerCall, piece_size: int | None, share: float, known: Axes | None
+) -> Cut:
     """Raises an `Objection` unless the call's outputs are rows that follow from rows of its inputs.
 
-    `share` is the part of the rows that a rank runs at a time, or 0 if no second look with many rows is needed.
+    `share` is the part of the rows that a rank runs at a time. The `known` axes have had their look with many rows.
     """
     with closing(Watch({call.name: call.layer}, is_kept_by_lightning(parts.trainer))) as watch:
         watch.logs = reach.logs
         first: Objection | None = None
         for axes in _guesses(call):
             try:
-                return _rehearse_with(parts, watch, call, axes, piece_size, share)
+                return _rehearse_with(parts, watch, call, axes, piece_size, share * (axes != known))
             except Objection as objection:
                 first = first or objection.without_frames()
         raise first or Inconclusive("has too few rows")
@@ -111,13 +113,15 @@ def rehearse(parts: Parts, reach: Reach, call: LayerCall, piece_size: int | None
 def _guesses(call: LayerCall) -> Iterator[Axes]:
     """The rows are on the first or the second axis of the first array, and perhaps in others of that length.
 
-    Where the samples are on the first, the second is likely time, whose first places may be padding that shows nothing.
+    Where the samples are on one, the other is likely time, whose first places may show nothing. But the second may
+    also have as many features as there are samples.
     """
     arrays = {path: each for path, each in call.tensors.items() if trees.is_dense(each) and each.ndim}
-    first, tried = next(iter(arrays.values()), None), []
-    for axis in range(min(first.ndim, 2)) if first is not None else ():
-        assert first is not None
-        if (rows := first.shape[axis]) != call.samples and axis and first.shape[0] == call.samples > 1:
+    if (first := next(iter(arrays.values()), None)) is None:
+        return
+    tried = []
+    for axis, rows in sorted(enumerate(first.shape[:2]), key=lambda each: each[1] != call.samples):
+        if rows != call.samples and first.shape[0] == call.samples > 1:
             return
         alone = {path: axis for path, each in arrays.items() if each is first}
         alike = {path: axis for path, each in arrays.items() if each.shape[axis : axis + 1] == (rows,)}

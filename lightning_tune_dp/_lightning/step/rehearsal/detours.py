@@ -1,13 +1,15 @@
 """How values of several samples get into Python, where no trace can follow them, and may come back."""
 
 import math
+from itertools import islice
 from typing import Any
 
 import numpy as np
 import torch
 
-from lightning_tune_dp._lightning.step.rehearsal.flow import Flow, Holds
+from lightning_tune_dp._lightning.step.rehearsal.flow import KEEP_VALUES, Flow, Holds
 from lightning_tune_dp._lightning.step.rehearsal.guards import Use
+from lightning_tune_dp._lightning.step.rehearsal.pairing import Paired
 from lightning_tune_dp._lightning.step.rehearsal.trace import (
     FROM_PYTHON,
     READ,
@@ -34,11 +36,34 @@ def first_in(flow: Flow, *, loss_is_a_mean: bool = False) -> str:
         for at, each in deciding.items()
     ):
         return "takes a value of the whole batch into Python, as in `if x.max() > 1`, and may choose by it"
-    reads = (at for at, each in deciding.items() if each[0].name == READ and flow.inputs[at][-1] is Holds.ROWS)
+    reads = [at for at, each in deciding.items() if each[0].name == READ and flow.inputs[at][-1] is Holds.ROWS]
     later = flow.behind_the_end.intersection(range(min(reads, default=end), end))
-    if any(operations[number].name == FROM_PYTHON for number in later):
+    if any(operations[number].name == FROM_PYTHON for number in later) or _goes_on_with_rows(flow, reads):
         return "takes its samples into NumPy or a list and back, where they may affect each other"
+    if _ends_a_loop(flow, deciding):
+        return "ends a loop by a value of the whole batch"
     return ""
+
+
+def _goes_on_with_rows(flow: Flow, reads: list[int]) -> bool:
+    """Any number that it then uses may come from all samples, as in `x[:, :max(lengths)]`."""
+    operations = flow.whole.operations
+    of_extremes = (at for at, each in enumerate(operations) if each.name == READ and each.use is Use.CLAMPED)
+    of_samples = (at for at in of_extremes if any(flow.takes(each, Holds.ROWS) for each in flow.whole.behind([at])))
+    first = min({*reads, *islice(of_samples, 1)} - flow.whole.handed_back, default=len(operations))
+    later = (at for at in range(first, len(operations)) if flow.counts(at) and flow.takes(at, Holds.ROWS))
+    return any(operations[at].is_smooth and operations[at].name not in KEEP_VALUES for at in later)
+
+
+def _ends_a_loop(flow: Flow, deciding: Paired) -> bool:
+    """As `if finished.all(): break` does. Without gradients, the number of rounds shows in no graph."""
+    first_at: dict[int, int] = {}
+    for at, (read, *_) in deciding.items():
+        if read.use is Use.TESTED and flow.takes(at, Holds.A_TOTAL):
+            a_round = range(first_at.setdefault(read.site, at), at)
+            if any(flow.takes(each, Holds.ROWS) and flow.whole.operations[each].is_smooth for each in a_round):
+                return True
+    return False
 
 
 def untried_padding(flow: Flow, tried: list[str], name: str) -> str:

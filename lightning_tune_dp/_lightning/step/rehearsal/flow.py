@@ -6,11 +6,11 @@ agree by chance. But the shapes of the three runs tell which tensors have a row 
 
 import enum
 from collections.abc import Container, Iterable, Iterator, Sequence
-from itertools import takewhile
 from typing import Any
 
 import torch
 
+from lightning_tune_dp._lightning.step.rehearsal.pairing import side_by_side
 from lightning_tune_dp._lightning.step.rehearsal.trace import (
     A_GUESS_AT_LOGITS,
     A_GUESS_IN_A_FUNCTION,
@@ -24,7 +24,8 @@ from lightning_tune_dp._lightning.step.rehearsal.trace import (
 )
 
 _USES_A_TOTAL = "computes a sample's values from a total over all samples"
-_MONOTONE = {f"aten::{name}" for name in ("lt", "le", "gt", "ge", "bitwise_not", "logical_not", "sqrt", "exp", "log")}
+_ORDERINGS = {f"aten::{name}" for name in ("lt", "le", "gt", "ge")}
+_MONOTONE = _ORDERINGS | {f"aten::{name}" for name in ("bitwise_not", "logical_not", "sqrt", "exp", "log")}
 _OF_NANS = ("aten::isnan", "aten::isinf", IS_FINITE)
 _LOOK_UP_IN = {"aten::isin": -1, "aten::bucketize": -1, COUNTS_OF_ANY_LENGTH: 0}
 _LOOK_UP_IN |= dict.fromkeys(("aten::_unique2", "aten::unique_dim", "aten::unique_consecutive"), 0)
@@ -42,9 +43,7 @@ _LINEAR = {
 }
 
 
-_ON_THE_WAY_TO_A_CHECK = {
-    f"aten::{name}" for name in ("ge", "detach", "clone", "_to_copy", "view", "squeeze", "select", "slice")
-}
+KEEP_VALUES = {f"aten::{name}" for name in ("detach", "clone", "_to_copy", "view", "squeeze", "select", "slice")}
 
 
 class Holds(enum.Enum):
@@ -56,10 +55,12 @@ class Holds(enum.Enum):
 class Flow:
     def __init__(self, traces: Sequence[Trace], rows: Sequence[int]) -> None:
         """The first run has had all samples, and each has had so many `rows`."""
-        self.whole, self.rows, self.paired = traces[0], rows, _side_by_side(traces)
+        self.whole, self.rows, self.paired = traces[0], rows, side_by_side(traces)
         self.has_a_loop = len({len(each.operations) for each in traces}) > 1
         self.behind_the_end = traces[0].behind(number for number, _ in traces[0].ends)
         self._held: dict[Place | None, Holds] = {}
+        self._positions: set[Place | None] = set()
+        """The results that number the rows."""
         self.inputs: dict[int, list[Holds | None]] = {}
         """What the operands of each operation hold."""
         found = [each for number, operations in self.paired.items() for each in self._follow(number, operations)]
@@ -70,7 +71,7 @@ class Flow:
 
     def _follow(self, number: int, operations: tuple[Operation, ...]) -> Iterator[str]:
         first, given = operations[0], list(zip(*(each.given for each in operations), strict=False))
-        if any({axis, axis + len(first.given[0])} & self._axes_of(given[0]) for axis in first.moved_axes):
+        if first.moved_axes and self._moves_rows(first, given[0]):
             yield f"runs `{first.name.removeprefix('aten::')}` across the samples"
         origins = zip(given, first.origins, strict=False)
         self.inputs[number] = [Holds.ROWS if self._axes_of(each) else self._held.get(at) for each, at in origins]
@@ -79,6 +80,8 @@ class Flow:
             yield "looks for a sample's values among those of the others"
         if first.would_cut_off_rows and number in self.behind_the_end and self.takes(number, Holds.ROWS):
             yield "keeps only the first rows of a tensor, if there are many"
+        if self._compares_positions(number, operations) and self.counts(number):
+            yield "treats its rows by their position"
         if number in self.behind_the_end and self._bends_a_total(number, first.have_gradients):
             yield "computes its loss from totals over all samples in a way that is not linear"
         if first.name == A_GUESS_IN_A_FUNCTION and not self._are_probabilities(number):
@@ -99,13 +102,33 @@ class Flow:
                 is_of_all = Holds.A_TOTAL in inputs or (has_rows and first.name not in _PICKS)
                 self._held[number, at] = Holds.A_TOTAL if is_of_all else Holds.A_SAMPLE
 
+    def _moves_rows(self, operation: Operation, shapes: Sequence[torch.Size]) -> bool:
+        """Rows that a mask has chosen do not go with the number of samples, and lie along the first axis."""
+        are_chosen = self._held.get(operation.origins[0]) is Holds.ROWS
+        axes = self._axes_of(shapes) or ({0} if are_chosen else set())
+        return any({axis, axis + len(shapes[0])} & axes for axis in operation.moved_axes)
+
+    def _compares_positions(self, number: int, operations: tuple[Operation, ...]) -> bool:
+        """As `arange(len(x)) < 100` does, which a few rows all pass. It follows them on the way."""
+        first = operations[0]
+        has_some = not self._positions.isdisjoint(first.origins)
+        is_a_ranking = first.name == "aten::sort" and len(first.given[0]) == 1 and self.takes(number, Holds.ROWS)
+        is_a_range = first.name == "aten::arange" and self._axes_of([each.made[0] for each in operations])
+        if is_a_ranking or is_a_range or (has_some and first.name in _LINEAR and "index" not in first.name):
+            self._positions.add((number, int(is_a_ranking)))
+        return has_some and first.name in _ORDERINGS
+
+    def counts(self, number: int) -> bool:
+        """Whether the loss or a layer's outputs follow from it. In an evaluation anything may count."""
+        return number in self.behind_the_end or not self.whole.ends
+
     def _are_probabilities(self, number: int) -> bool:
         """The scores that the operation checks."""
         operation = self.whole.operations[number]
         while operation.origins and (origin := operation.origins[0]):
             operation = self.whole.operations[origin[0]]
             is_of_flags = operation.name == "aten::mul" and operation.is_learned and not operation.is_smooth
-            if not (is_of_flags or operation.name in _ON_THE_WAY_TO_A_CHECK):
+            if not (is_of_flags or operation.name in (*KEEP_VALUES, "aten::ge")):
                 break
         return operation.name in ("aten::sigmoid", "aten::_softmax")
 
@@ -158,7 +181,7 @@ class Flow:
 
     def paddings_that_differ(self) -> list[bool]:
         """For each padding to the longest sequence: whether a part has got less of it than the whole."""
-        counting = (each for at, each in self.paired.items() if at in self.behind_the_end or not self.whole.ends)
+        counting = (each for at, each in self.paired.items() if self.counts(at))
         paddings = (each for each in counting if each[0].name == PADS_TO_THE_LONGEST and each[0].made)
         return [not self._goes_with_the_rows([each.made[0].numel() for each in operations]) for operations in paddings]
 
@@ -208,14 +231,3 @@ class Flow:
             elif totals and not (operations[at].is_smooth or operations[at].name in _LINEAR):
                 return True
         return False
-
-
-def _side_by_side(traces: Sequence[Trace]) -> dict[int, tuple[Operation, ...]]:
-    """By their numbers in the first run. Where the runs differ, as in a loop over the samples, there are none."""
-
-    def while_alike(runs: Iterable[Iterable[Operation]]) -> list[tuple[Operation, ...]]:
-        return list(takewhile(lambda row: len({each.name for each in row}) == 1, zip(*runs, strict=False)))
-
-    start = while_alike(trace.operations for trace in traces)
-    end = while_alike(reversed(trace.operations[len(start) :]) for trace in traces)
-    return dict(enumerate(start)) | dict(enumerate(reversed(end), len(traces[0].operations) - len(end)))

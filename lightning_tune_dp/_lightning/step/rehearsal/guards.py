@@ -18,7 +18,7 @@ from lightning_tune_dp._ranks.process.ownership import is_installed
 
 _CLAMPS = ("max", "min", "abs", "np.maximum", "np.minimum", "np.clip")
 _SIZES = ("numel", "nelement", "size", "shape")
-_RUNS_THE_STEP = "_run_one"
+RUNS_THE_STEP = "_run_one"
 """Or a layer's call, in a rehearsal. A `try` around the whole fit does not count."""
 
 
@@ -49,7 +49,7 @@ def can_change_the_result(caller: FrameType | None) -> bool:
     if caller is not None and caller.f_lineno not in _lines_in(caller.f_code).of_guards:
         return True
     frames = takewhile(
-        lambda each: each[0].f_code.co_name != _RUNS_THE_STEP, traceback.walk_stack(inspect.currentframe())
+        lambda each: each[0].f_code.co_name != RUNS_THE_STEP, traceback.walk_stack(inspect.currentframe())
     )
     own = ((frame.f_code, line) for frame, line in frames if not is_installed(frame.f_code.co_filename))
     return any(line in _lines_in(code).in_a_try for code, line in own)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-_FUNCTIONS = ("_pad_packed_sequence", "pad_sequence")
+_FUNCTIONS = ("_pad_packed_sequence", "pad_sequence", "to_padded_tensor")
 
 
 def made_by(function: Any, caller: FrameType | None, result: Any) -> torch.Tensor | None:

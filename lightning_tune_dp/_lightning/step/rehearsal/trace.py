@@ -63,6 +63,8 @@ class Operation(NamedTuple):
     made: list[torch.Size]
     number: Any
     """What its last operand has decided: a value that is read, a divisor, or how many entries a mask has chosen."""
+    site: int
+    """Stands for the place in the code, with those of all its callers."""
     origins: Sequence[Place | None] = ()
     moved_axes: Sequence[int] = ()
     has_a_zero: torch.Tensor | bool = False
@@ -99,6 +101,11 @@ class Trace:
         """Of the loss, or of a layer's outputs. An evaluation has none."""
         self.caller: FrameType | None = None
         """While a function of torch runs that the user's own code has called."""
+        self.site = 0
+        self.lists: dict[int, tuple[int, list[Any]]] = {}
+        """By their ids: what `tolist` has made, each with the number of that read."""
+        self.handed_back: set[int] = set()
+        """The reads whose list has gone to torch as it was, as the lengths of sequences do."""
         self._is_whole, self._is_trained, self._origins = is_whole, is_trained, WeakIdKeyDictionary()
 
     def note_node(self, node: Any) -> None:
@@ -159,7 +166,8 @@ class Trace:
             name = COUNTS_OF_ANY_LENGTH
         elif name == "aten::all" and _is_within(torchmetrics_internals.GUESSES_AT_LOGITS):
             name = A_GUESS_IN_A_FUNCTION
-        operation = Operation(name, _shapes_of(given), _shapes_of(made), _number_of(name, args, given, result))
+        number = _number_of(name, args, given, result)
+        operation = Operation(name, _shapes_of(given), _shapes_of(made), number, self.site)
         self.operations.append(self._in_detail(operation, args, given, made) if self._is_whole else operation)
 
     def _in_detail(
@@ -180,7 +188,7 @@ class Trace:
             if name.endswith("_") and (base := internals.base_of(each)) is not None:  # as in `terms[0] = loss`
                 self._origins[base] = len(self.operations), number
         return Operation(
-            *operation[:4],
+            *operation[:5],
             origins=origins,
             moved_axes=axes,
             has_a_zero=has_a_zero,
@@ -242,9 +250,9 @@ def _number_of(name: str, args: Sequence[Any], given: list[torch.Tensor], result
     return None
 
 
-def _would_cut_off_rows(tensor: torch.Tensor, axis: int = 0, _: Any = None, end: int | None = None, *rest: Any) -> bool:
-    """If there were more of them, as in `chosen[:capacity]`."""
-    return axis == 0 and end is not None and len(tensor) < end < sys.maxsize
+def _would_cut_off_rows(tensor: torch.Tensor, axis: int = 0, start: Any = None, end: Any = None, *_: Any) -> bool:
+    """If there were more of them, as in `chosen[:capacity]` or `chosen[-capacity:]`."""
+    return axis == 0 and (len(tensor) < (end or 0) < sys.maxsize or len(tensor) < -(start or 0))
 
 
 def _bounded_in(name: str, args: Sequence[Any]) -> list[Any]:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from lightning_tune_dp._lightning.step.rehearsal import paddings
+from lightning_tune_dp._lightning.step.rehearsal import guards, paddings
 from lightning_tune_dp._lightning.step.rehearsal.trace import (
     IS_FINITE,
     PADS_TO_THE_LONGEST,
@@ -73,7 +73,9 @@ class _Callers(TorchFunctionMode):
             caller = _past_our_modes(caller.f_back)
         is_the_users = caller is not None and not is_installed(caller.f_code.co_filename)
         self._trace.caller = caller if is_the_users and function is not torch.nn.functional.one_hot else None
-        name = getattr(function, "__name__", "")
+        self._trace.site, name, lists = _site_of(caller), getattr(function, "__name__", ""), self._trace.lists
+        if lists:
+            self._trace.handed_back.update(lists[id(each)][0] for each in args if id(each) in lists)
         try:
             takes_a_list = function in (torch.tensor, torch.as_tensor) and args and isinstance(args[0], list | tuple)
             takes_lengths = function is torch.as_tensor and not is_the_users and args and type(args[0]) is list
@@ -85,12 +87,21 @@ class _Callers(TorchFunctionMode):
                 note(PADS_TO_THE_LONGEST, [padded], padded)
             elif function in _UNDISPATCHED_READS:
                 note(READ_BY_A_LIBRARY, args, result if isinstance(result, int | float) else ())
+                lists |= {id(result): (len(self._trace.operations) - 1, result)} if type(result) is list else {}
             elif takes_a_list and not takes_lengths:
                 for each in tensors_in(args[0]):
                     note(READ_BY_A_LIBRARY, [each], ())
         finally:
             self._trace.caller = None
         return result
+
+
+def _site_of(frame: FrameType | None) -> int:
+    places = []
+    while frame is not None and frame.f_code.co_name != guards.RUNS_THE_STEP:
+        places.append(frame.f_lasti)
+        frame = frame.f_back
+    return hash(tuple(places))
 
 
 def _past_our_modes(caller: FrameType | None) -> FrameType | None:
