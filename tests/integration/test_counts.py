@@ -14,7 +14,7 @@ from tests.marks import slow_after
 from tests.models import loader
 from tests.one_device import assert_one_answer, evaluating, fitting, in_pieces, needs_sharding
 from tests.steps import Classifier
-from tests.ways import NOTHING, STEP, assert_exact
+from tests.ways import CALLS, NOTHING, STEP, assert_exact
 
 pytestmark = [pytest.mark.broad, pytest.mark.usefixtures("cluster")]
 
@@ -244,6 +244,17 @@ def test_padding_that_counts_and_that_is_shorter_only_in_one_part(is_a_root):
     assert_one_answer(fitting(Model, lambda: loader(48, 8), max_epochs=1, limit_val_batches=0))
 
 
+@pytest.mark.parametrize(("is_masked", "way"), [(False, CALLS), (True, STEP)])
+def test_a_maximum_over_padding_that_is_rarely_the_largest(is_masked, way):
+    def criterion(self, logits, labels, rows):
+        lengths = 3 - (rows.cpu() % 8 < 4).long()
+        packed = rnn.pack_padded_sequence(logits.sigmoid() - 2.0 * (rows == 41)[:, None], lengths, True, False)
+        padded = rnn.pad_packed_sequence(packed, batch_first=True)[0]
+        return (padded.masked_fill(padded == 0, -9) if is_masked else padded).amax(1).mean()
+
+    assert_exact(training(criterion), way)
+
+
 def test_a_call_whose_samples_affect_each_other_is_not_divided_along_its_time():
     class Smoothing(nn.Linear):
         def forward(self, x):
@@ -304,6 +315,28 @@ def test_an_evaluation_in_pieces_of_which_one_has_nothing_to_count(name):
             self.log("error", MEANS[name](self(batch[0])[:, 0], is_kept))
 
     assert_one_answer(evaluating("validate", Model, lambda: loader(48, 16)), strategy=in_pieces(4), tolerance=1e-7)
+
+
+def test_a_prediction_in_pieces_of_the_places_of_some_samples():
+    class Model(Classifier):
+        def predict_step(self, batch, batch_idx):
+            return torch.where((batch[2] % 16 == 0) | is_rare(batch[2]))[0]
+
+    assert_one_answer(evaluating("predict", Model, lambda: loader(48, 16)), strategy=in_pieces(4))
+
+
+@needs_sharding
+def test_a_sharded_encoder_evaluates_with_zeros_at_the_padded_places():
+    class Model(Classifier):
+        def __init__(self):
+            super().__init__()
+            self.net = nn.TransformerEncoder(nn.TransformerEncoderLayer(4, 2, 8, batch_first=True), 2).double()
+
+        def validation_step(self, batch, batch_idx):
+            is_padding = torch.arange(3, device=self.device) >= 3 - batch[2][:, None] % 2
+            self.log("mean", self.net(batch[0][:, None].repeat(1, 3, 1), src_key_padding_mask=is_padding).abs().mean())
+
+    assert_one_answer(evaluating("validate", Model, lambda: loader(16, 4)), strategy=TuneFSDPStrategy)
 
 
 def test_an_evaluation_in_pieces_with_a_softmax_over_rare_samples():

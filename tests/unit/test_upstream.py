@@ -101,6 +101,7 @@ OF_TORCH = {
     "torch.nn.modules.module": "_global_forward_hooks _global_forward_pre_hooks",
     "torch.nn.utils.parametrize": "_cache _cache_enabled",
     "torch.nn.modules.batchnorm": "_BatchNorm",
+    "torch.overrides": "_get_current_function_mode _pop_mode_temporarily",
     "torch.utils": "_pytree",
     "torch.utils._python_dispatch": "_disable_current_modes",
 }

@@ -17,7 +17,7 @@ from lightning_tune_dp._lightning.internals.namespaces import namespace_of
 from lightning_tune_dp._lightning.step.parts import Parts
 from lightning_tune_dp._lightning.strategies.sharded_writes import Writes
 from lightning_tune_dp._ranks.failures import errors
-from lightning_tune_dp._ranks.internals import autograd_internals
+from lightning_tune_dp._ranks.internals import autograd_internals, torch_internals
 from lightning_tune_dp._ranks.transport.channel import Channel
 from lightning_tune_dp._upstream import Seam
 
@@ -49,6 +49,14 @@ def attach(parts: Parts, writes: Writes, stack: ExitStack) -> None:
             knows_of_shards = not code.names.isdisjoint({"full_tensor", "to_local"})
             context = partial(completed, parts.channel, writes, knows_of_shards=knows_of_shards)
         stack.enter_context(Seam(owner, name).wrapped(partial(_run_in, context)))
+    for layer in trainer.lightning_module.modules():
+        if isinstance(layer, torch.nn.TransformerEncoder):
+            stack.enter_context(Seam(layer, "forward").wrapped(partial(_run_in, partial(_with_its_fast_path, layer))))
+
+
+def _with_its_fast_path(encoder: torch.nn.Module) -> AbstractContextManager[Any]:
+    """An evaluation takes that only outside any mode, and only that gives zeros at the padded places."""
+    return nullcontext() if encoder.training else torch_internals.outside_the_mode(_Refusing, _Completing)
 
 
 @contextmanager

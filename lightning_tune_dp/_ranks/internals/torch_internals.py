@@ -324,3 +324,10 @@ def at_end_of_backward(action: Callable[[], None]) -> None:
 def collectives_so_far() -> int:
     group = torch.distributed.distributed_c10d._get_default_group()
     return sum(collectives_of(group._get_backend(device)) for device in group._device_types)
+
+
+def outside_the_mode(*kinds: type) -> AbstractContextManager[Any]:
+    """If the innermost `TorchFunctionMode` is of one of them."""
+    overrides: Any = torch.overrides
+    is_one = isinstance(overrides._get_current_function_mode(), kinds)
+    return overrides._pop_mode_temporarily() if is_one else nullcontext()

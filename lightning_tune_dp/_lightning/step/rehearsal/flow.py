@@ -46,6 +46,10 @@ _LINEAR = {
 KEEP_VALUES = {f"aten::{name}" for name in ("detach", "clone", "_to_copy", "view", "squeeze", "select", "slice")}
 
 
+_RESHAPE = KEEP_VALUES | {f"aten::{name}" for name in ("unsqueeze", "transpose", "permute")}
+_MASKING = ("aten::masked_fill", "aten::where", "aten::index_put")
+
+
 class Holds(enum.Enum):
     ROWS = enum.auto()
     A_TOTAL = enum.auto()
@@ -78,8 +82,10 @@ class Flow:
         at = _LOOK_UP_IN.get(first.name) if first.is_by_the_user or number in self.behind_the_end else None
         if at is not None and self.inputs[number][at] is Holds.ROWS:
             yield "looks for a sample's values among those of the others"
-        if first.would_cut_off_rows and number in self.behind_the_end and self.takes(number, Holds.ROWS):
+        if first.would_cut_off_rows and self.counts(number) and self.takes(number, Holds.ROWS):
             yield "keeps only the first rows of a tensor, if there are many"
+        if self._takes_an_extreme_over_padding(operations, given[:1]) and self.counts(number):
+            yield "takes an extreme over padding, whose length depends on the other samples"
         if self._compares_positions(number, operations) and self.counts(number):
             yield "treats its rows by their position"
         if number in self.behind_the_end and self._bends_a_total(number, first.have_gradients):
@@ -107,6 +113,21 @@ class Flow:
         are_chosen = self._held.get(operation.origins[0]) is Holds.ROWS
         axes = self._axes_of(shapes) or ({0} if are_chosen else set())
         return any({axis, axis + len(shapes[0])} & axes for axis in operation.moved_axes)
+
+    def _takes_an_extreme_over_padding(self, operations: Sequence[Operation], given: Sequence[Any]) -> bool:
+        """Without a mask. A padded place is the largest only now and then."""
+        first = operations[0]
+        if not (first.is_smooth and (first.name in _EXTREMES or "max_pool" in first.name) and self._axes_of(given[0])):
+            return False
+        before, after = ([shape.numel() for shape in each] for each in (given[0], [one.made[0] for one in operations]))
+        has_a_mask = self._before_reshaping(first).name.startswith(_MASKING)
+        return self._goes_with_the_rows(after) and not (self._goes_with_the_rows(before) or has_a_mask)
+
+    def _before_reshaping(self, operation: Operation) -> Operation:
+        while operation.origins and (origin := operation.origins[0]):
+            if (operation := self.whole.operations[origin[0]]).name not in _RESHAPE:
+                break
+        return operation
 
     def _compares_positions(self, number: int, operations: tuple[Operation, ...]) -> bool:
         """As `arange(len(x)) < 100` does, which a few rows all pass. It follows them on the way."""

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 
 from lightning_tune_dp._lightning.step.candidate import LOSS, SAMPLES, WEIGHT, Candidate, Outcome
-from lightning_tune_dp._lightning.step.plan import Findings
+from lightning_tune_dp._lightning.step.plan import Findings, Plan
 from lightning_tune_dp._lightning.step.rehearsal import calm, counts, detours, graph, rules, trees
 from lightning_tune_dp._lightning.step.rehearsal.counts import Mask
 from lightning_tune_dp._lightning.step.rehearsal.flow import Flow
@@ -14,7 +14,7 @@ from lightning_tune_dp._lightning.step.rehearsal.leaving_no_trace import (
     Inconclusive,
     Objection,
 )
-from lightning_tune_dp._lightning.step.rehearsal.rules import FIRST, MAX, MEAN, MIN, SAME, SUM, Rule
+from lightning_tune_dp._lightning.step.rehearsal.rules import FIRST, MAX, MEAN, MIN, ROWS, SAME, SUM, Rule
 from lightning_tune_dp._lightning.step.rehearsal.trace import Trace
 from lightning_tune_dp._lightning.step.rehearsal.trees import Path
 
@@ -40,7 +40,7 @@ class Run(NamedTuple):
     gradients: torch.Tensor | None
 
 
-def judge(runs: list[Run], candidate: Candidate, known_sums: list[Path]) -> Passed:
+def judge(runs: list[Run], candidate: Candidate, plan: Plan) -> Passed:
     """Raises an `Objection` unless the first run's result follows from the others'."""
     (whole, *rest), samples = runs, [run.outcome.values["samples"] for run in runs]
     if len({run.outcome.head.shape for run in runs}) > 1:
@@ -55,7 +55,8 @@ def judge(runs: list[Run], candidate: Candidate, known_sums: list[Path]) -> Pass
     tolerance = rules.tolerance_for([*candidate.reach.parameters.values(), whole.outcome.loss])
     flow = Flow([run.trace for run in runs], samples)
     found, divisors = _rules_for([run.outcome for run in runs], flow, tolerance)
-    sums = _sums_among(found, runs, known_sums)
+    _check_rows(found, rest[-1])
+    sums = _sums_among(found, runs, plan.sums)
     factors = [1.0] * len(rest)
     if candidate.is_training and (rule := found[LOSS][0]) != SUM:
         factors = [each / sum(divisors[rule[1]]) for each in divisors[rule[1]]]
@@ -64,6 +65,8 @@ def judge(runs: list[Run], candidate: Candidate, known_sums: list[Path]) -> Pass
         if not graph.adds_up(whole.gradients, weighted, tolerance):
             raise Objection("the gradients are not a mean over samples")
     masks = _check_flow(flow, whole.outcome, found)
+    if untried := detours.untried_padding(flow, plan.tried_paddings, ""):
+        raise Inconclusive(f"it {untried}")
     divisor = sum(divisors.get(found[LOSS][0][1], [1])) if candidate.is_training else 1
     findings: Findings = {
         "rules": found,
@@ -139,6 +142,14 @@ def _rules_for(
     return found, divisors
 
 
+def _check_rows(found: dict[Path, list[Rule]], last: Run) -> None:
+    """Rows from the first part alone could be the samples' places in the batch, as from `torch.where(is_wrong)`."""
+    for path, value in trees.leaves(last.outcome.values, found).items():
+        kind, axis = (found.get(path) or [SAME])[0]
+        if kind == ROWS and path[0] != "batch" and not (value.shape[axis] if axis else len(value)):
+            raise Inconclusive(complaint_about(path))
+
+
 def _sums_among(found: dict[Path, list[Rule]], runs: list[Run], known: list[Path]) -> list[Path]:
     """Drops the rule where it is not shown. An F1 score is the sum of two parts' too, if one has no positives."""
     whole, *rest = (trees.leaves(run.outcome.values, found) for run in runs)
@@ -160,8 +171,6 @@ def complaint_about(path: Path) -> str:
         return NO_MEAN
     if len(path) == 1 and path[0] in ("calls", "appended"):
         return "what it logs or appends to depends on the samples"
-    if path[0] == "shapes" and str(path[1]).startswith("padding"):
-        return "it pads its parts to other lengths than the whole batch"
     what = {"calls": "{}", "appended": "what it appends to `{}`", "output": "what it returns"}.get(
         path[0], "what `collate_fn` makes"
     )

@@ -57,7 +57,7 @@ def rehearse(setting: Setting, pieces: list[Piece]) -> Passed:
     runs = _run_all(setting, pieces)
     if setting.parts.needs_every_rank and len({run.nodes for run in runs}) > 1:  # as with a mixture of experts
         raise Objection("its samples take different paths through the model")
-    return judge(runs, candidate, setting.parts.plans[candidate.reach.stage].sums)
+    return judge(runs, candidate, setting.parts.plans[candidate.reach.stage])
 
 
 def _run_all(setting: Setting, pieces: list[Piece]) -> list[Run]:

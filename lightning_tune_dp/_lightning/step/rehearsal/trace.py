@@ -180,7 +180,7 @@ class Trace:
         default = [-1] if name == "aten::topk" else []
         axes = _flat(args[at : at + 1] or default) if given and (at := _ALONG_AN_AXIS.get(name)) else []
         has_a_zero = bool(given and made) and self._may_be_a_term(name, given, made[0]) and ~made[0].all()
-        has_a_weight = any(isinstance(each, torch.nn.Parameter) for each in given)
+        has_a_weight = any(map(_is_a_weight, given))
         is_learned = has_a_weight or any(map(self.is_learned, origins))
         is_smooth = bool(made) and made[0].is_floating_point() and (has_a_weight or any(map(self.is_smooth, origins)))
         for number, each in enumerate(made):
@@ -248,6 +248,11 @@ def _number_of(name: str, args: Sequence[Any], given: list[torch.Tensor], result
         is_a_count = 0 < divisor.numel() <= _MOST_DIVISORS and not (divisor.requires_grad or divisor.is_complex())
         return divisor if is_a_count else None
     return None
+
+
+def _is_a_weight(tensor: torch.Tensor) -> bool:
+    """The rehearsal of a call has plain copies of the trained ones."""
+    return isinstance(tensor, torch.nn.Parameter) or (tensor.requires_grad and tensor.is_leaf)
 
 
 def _would_cut_off_rows(tensor: torch.Tensor, axis: int = 0, start: Any = None, end: Any = None, *_: Any) -> bool:
