@@ -29,6 +29,12 @@ CASES = {
         "C['a'] = 1",
         "C['a'] and C['f'].__globals__ is globals()",
     ),
+    "a new lambda": ("N = 0", "C = [lambda *, by=2: N + by]; N = 1", "C[0].__globals__ is globals() and C[0]() == 3"),
+    "a function that calls itself": (
+        "def make():\n def f(n): return n and f(n - 1) + 1\n return f",
+        "f = make()",
+        "f(2) == 2",
+    ),
     "a closure": ("def make(a): return lambda: a\nf = make(1)", "f = make(2)", "f() == 2"),
     "a class under another name": ("import enum; E = enum.Enum('Other', 'A B'); e = E.A", "e = E.B", "e is E.B"),
     "a nested class": ("class A:\n class B: c = 1", "A.B.c = 2; A.f = abs", "A.B.c == 2 and A.f is abs"),

@@ -79,7 +79,7 @@ class Variables:
             if id(value) not in found:
                 variable = found[id(value)] = _Variable(_outline_of(value))
                 with suppress(Exception):  # a lock or a connection, which the import makes anew
-                    pickler = variable_pickles.Pickler(value, sent, sentinels)
+                    pickler = variable_pickles.Pickler(value, path.module, sent, sentinels)
                     variable.parts = [parts.setdefault(id(each), Part(each)) for each in pickler.parts]
                     variable.ties = pickler.ties
             modules[path.module][path] = found[id(value)]
@@ -91,7 +91,7 @@ class Variables:
         for path, variable in self._all():
             if variable.own is None and variable.parts and (value := _value_in(path)) is not ABSENT:
                 with suppress(Exception):
-                    variable.own = variable_pickles.Pickler(value, (), {})
+                    variable.own = variable_pickles.Pickler(value, path.module, (), {})
                     for part, own in zip(variable.parts, variable.own.parts, strict=False):
                         if part.value is None and id(own) not in used:  # or two arrays would become one
                             part.value = own

@@ -5,6 +5,7 @@ import io
 import pickle
 import sys
 from collections.abc import Container, Mapping, Sequence
+from functools import WRAPPER_ASSIGNMENTS
 from importlib import import_module
 from types import FunctionType, ModuleType
 from typing import Any
@@ -14,15 +15,15 @@ import numpy as np
 
 from lightning_tune_dp._ranks.process.ownership import is_users
 from lightning_tune_dp._ranks.transport import scripted
-from lightning_tune_dp._ranks.transport.faithful import Faithful, names_a_card
-from lightning_tune_dp._ranks.transport.own_modules import VariablePath, is_the_scripts
+from lightning_tune_dp._ranks.transport.faithful import Faithful, is_importable, names_a_card
+from lightning_tune_dp._ranks.transport.own_modules import SCRIPT, VariablePath, is_the_scripts
 
 _TIE, _PART = "tie", "part"
 _ATOMS = frozenset({int, float, str, bool, type(None)})
 
 
 class Pickler(Faithful, cloudpickle.Pickler):  # type: ignore[misc]
-    def __init__(self, value: Any, sent: Container[int], sentinels: Mapping[int, VariablePath]) -> None:
+    def __init__(self, value: Any, module: str, sent: Container[int], sentinels: Mapping[int, VariablePath]) -> None:
         """Raises for what cannot be pickled."""
         self.ties: list[Any] = []
         """These have to go in the main pickle: what that holds anyway, and what only that can carry."""
@@ -30,6 +31,7 @@ class Pickler(Faithful, cloudpickle.Pickler):  # type: ignore[misc]
         """The bytes of the pickle, and then its arrays and tensors themselves, so that those are not copied."""
         self.objects: dict[int, Any] = {}
         self.value, self._sent, self._sentinels = value, sent, sentinels
+        self._module, self._globals = module, {} if module == SCRIPT else vars(sys.modules[module])
         super().__init__(file := io.BytesIO(), protocol=5)
         self.dump(value)
         self.parts.insert(0, np.frombuffer(file.getvalue(), np.uint8))
@@ -39,6 +41,8 @@ class Pickler(Faithful, cloudpickle.Pickler):  # type: ignore[misc]
             return None
         if kind is object and obj is not self.value and id(obj) in self._sentinels:
             return tuple(self._sentinels[id(obj)])
+        if obj is self._globals:
+            return self._module, "__dict__"
         if self._is_tied(obj, kind):
             self.ties.append(obj)
             return _TIE
@@ -67,6 +71,9 @@ class Pickler(Faithful, cloudpickle.Pickler):  # type: ignore[misc]
             raise pickle.PicklingError("the end of a copy would clean up what the original still needs")
         if scripted.is_a_module(obj):
             raise pickle.PicklingError("each call would have to save all of it, only to compare it")
+        if kind is FunctionType and obj.__globals__ is self._globals and not is_importable(obj):
+            make, (code, _, *arguments), *rest = super().reducer_override(_without_globals(obj))
+            return make, (code, self._globals, *arguments), *rest  # a lambda shares its module's variables there too
         forwards = hasattr(kind, "__getattr__") and not (
             hasattr(kind, "__setstate__") or issubclass(kind, type | ModuleType)
         )
@@ -86,6 +93,13 @@ def loads(parts: Sequence[Any], ties: Sequence[Any]) -> Any:
             return getattr(path.owner(), path.name)
 
     return Unpickler(io.BytesIO(parts[0])).load()
+
+
+def _without_globals(function: FunctionType) -> FunctionType:
+    twin = FunctionType(function.__code__, {}, None, function.__defaults__, function.__closure__)
+    for name in (*WRAPPER_ASSIGNMENTS, "__kwdefaults__", "__dict__"):
+        setattr(twin, name, getattr(function, name))
+    return twin
 
 
 def _is_plain_data(obj: Any, kind: type) -> bool:
