@@ -156,6 +156,29 @@ def test_what_a_failed_try_has_done_to_weights_and_learning_rates_is_done_once(b
     assert_one_answer(program, 1, strategy=in_pieces("auto"), warns=["ran out of memory"])
 
 
+class WarmingUp(Regression):
+    def loss(self, batch):
+        self.trainer.optimizers[0].param_groups[0]["lr"] = 0.01 * (1 + self.global_step)
+        return super().loss(batch)
+
+
+def test_pieces_that_run_in_sequence_may_each_set_the_learning_rate():
+    program = fitting(cramped(WarmingUp, "forward", 4), lambda: loader(64, 16))
+    assert_one_answer(program, 1, strategy=in_pieces("auto"), warns=["ran out of memory"])
+
+
+class Shrinking(Regression):
+    def loss(self, batch):
+        self.net[0].weight.data.mul_(0.9)
+        return super().loss(batch)
+
+
+@pytest.mark.parametrize(("base", "name"), [(StepsItsSchedulers, "param_groups"), (Shrinking, "weight")])
+def test_pieces_do_not_each_repeat_what_a_step_does_once(base, name):
+    with pytest.raises(torch.OutOfMemoryError, match=f"needs its whole batch, since it changes `.*{name}"):
+        run(fitting(cramped(base, "forward", 4), lambda: loader(64, 16)), 1, in_pieces("auto"))
+
+
 def test_a_first_write_to_a_trained_weight_in_a_failed_try_is_refused():
     class Model(Root):
         def loss(self, batch):

@@ -15,7 +15,7 @@ from lightning_tune_dp._lightning.internals import results, transfer
 from lightning_tune_dp._lightning.step import loss_weight
 from lightning_tune_dp._lightning.step.held import Held
 from lightning_tune_dp._lightning.step.parts import Parts
-from lightning_tune_dp._lightning.step.rehearsal import calm, graph, trees
+from lightning_tune_dp._lightning.step.rehearsal import calm, graph, tracing, trees
 from lightning_tune_dp._lightning.step.rehearsal.leaving_no_trace import Inconclusive
 from lightning_tune_dp._upstream import replaced
 
@@ -64,8 +64,16 @@ class Candidate:
         with self._held.holding(divisors, passes_on=passes_on) as calls, self._without_stopping(), self._shards_kept():
             batch = transfer.run(self._parts.trainer, piece.batch, task.loader)
             values["size"] = size_of(batch) or 1
-            with nullcontext() if self.is_training else calm.Divisors(divisors):
+            with (
+                nullcontext() if self.is_training else calm.Divisors(divisors),
+                tracing.padded_shapes(are_expected=(plan := self._parts.plans[self.reach.stage]).pads) as padded,
+            ):
                 output = task.run(batch)
+        if padded:
+            plan.pads = True
+            values["shapes"] = values.get("shapes", {}) | {
+                f"padding {at}": list(each) for at, each in enumerate(padded)
+            }
         appended = {} if self.runs_in_sequence else self.glance.take_appended()
         values |= {"calls": calls, "appended": _detached(appended), "batch": batch if self._wants_the_batch else None}
         if not self.is_training:

@@ -35,7 +35,9 @@ class Plan:
     sums: list[Path] = field(default_factory=list)
     """The values that have been shown to be sums, which samples that add nothing cannot show."""
     tried_paddings: list[str] = field(default_factory=list)
-    """The layers, and "" for the step, that have been rehearsed with parts that were padded less than the whole."""
+    """The layers whose calls have been rehearsed with parts that were padded less than the whole."""
+    pads: bool = False
+    """Whether the step pads to its longest sequence, whose length the parts then compare."""
     has_dropout: bool = False
     draws_as_one_device: bool = False
     """The search has chosen the ranks, so dropout that begins after the fit has grown must not depend on them."""

@@ -15,9 +15,11 @@ from lightning_tune_dp._lightning.step.rehearsal.leaving_no_trace import Objecti
 from lightning_tune_dp._ranks.transport.digests import digest
 
 
-def state_left(record: Record) -> dict[str, Any]:
-    """It outlasts the record's `undo`."""
-    left = {}
+def state_left(record: Record, settings: list[walk.Node]) -> dict[str, Any]:
+    """It outlasts the record's `undo`. The record leaves out the `settings` of optimizers and schedulers."""
+    left: dict[str, Any] = {}
+    for table in settings:
+        left.setdefault(table.name, []).append(digest([each for each in table.obj.values() if walk.is_constant(each)]))
     for change in record.results():
         if not change.is_of_batch_norm:
             value = copies.copy_of(change.node).copy if change.key is STATE else real_of(change.new)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 
 from lightning_tune_dp._lightning.step.candidate import LOSS, SAMPLES, WEIGHT, Candidate, Outcome
-from lightning_tune_dp._lightning.step.plan import Findings, Plan
+from lightning_tune_dp._lightning.step.plan import Findings
 from lightning_tune_dp._lightning.step.rehearsal import calm, counts, detours, graph, rules, trees
 from lightning_tune_dp._lightning.step.rehearsal.counts import Mask
 from lightning_tune_dp._lightning.step.rehearsal.flow import Flow
@@ -40,7 +40,7 @@ class Run(NamedTuple):
     gradients: torch.Tensor | None
 
 
-def judge(runs: list[Run], candidate: Candidate, plan: Plan) -> Passed:
+def judge(runs: list[Run], candidate: Candidate, known_sums: list[Path]) -> Passed:
     """Raises an `Objection` unless the first run's result follows from the others'."""
     (whole, *rest), samples = runs, [run.outcome.values["samples"] for run in runs]
     if len({run.outcome.head.shape for run in runs}) > 1:
@@ -56,7 +56,7 @@ def judge(runs: list[Run], candidate: Candidate, plan: Plan) -> Passed:
     flow = Flow([run.trace for run in runs], samples)
     found, divisors = _rules_for([run.outcome for run in runs], flow, tolerance)
     _check_rows(found, rest[-1])
-    sums = _sums_among(found, runs, plan.sums)
+    sums = _sums_among(found, runs, known_sums)
     factors = [1.0] * len(rest)
     if candidate.is_training and (rule := found[LOSS][0]) != SUM:
         factors = [each / sum(divisors[rule[1]]) for each in divisors[rule[1]]]
@@ -65,8 +65,6 @@ def judge(runs: list[Run], candidate: Candidate, plan: Plan) -> Passed:
         if not graph.adds_up(whole.gradients, weighted, tolerance):
             raise Objection("the gradients are not a mean over samples")
     masks = _check_flow(flow, whole.outcome, found)
-    if untried := detours.untried_padding(flow, plan.tried_paddings, ""):
-        raise Inconclusive(f"it {untried}")
     divisor = sum(divisors.get(found[LOSS][0][1], [1])) if candidate.is_training else 1
     findings: Findings = {
         "rules": found,
@@ -171,6 +169,8 @@ def complaint_about(path: Path) -> str:
         return NO_MEAN
     if len(path) == 1 and path[0] in ("calls", "appended"):
         return "what it logs or appends to depends on the samples"
+    if path[0] == "shapes" and str(path[1]).startswith("padding"):
+        return "it pads its parts to other lengths than the whole batch"
     what = {"calls": "{}", "appended": "what it appends to `{}`", "output": "what it returns"}.get(
         path[0], "what `collate_fn` makes"
     )

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from lightning_tune_dp._lightning.data.pieces import Piece
-from lightning_tune_dp._lightning.effects import tripwires
+from lightning_tune_dp._lightning.effects import optimizer_settings, tripwires
 from lightning_tune_dp._lightning.effects.metric_objects import Share
 from lightning_tune_dp._lightning.effects.reach import Reach
 from lightning_tune_dp._lightning.internals import results, sending
@@ -57,7 +57,7 @@ def rehearse(setting: Setting, pieces: list[Piece]) -> Passed:
     runs = _run_all(setting, pieces)
     if setting.parts.needs_every_rank and len({run.nodes for run in runs}) > 1:  # as with a mixture of experts
         raise Objection("its samples take different paths through the model")
-    return judge(runs, candidate, setting.parts.plans[candidate.reach.stage])
+    return judge(runs, candidate, setting.parts.plans[candidate.reach.stage].sums)
 
 
 def _run_all(setting: Setting, pieces: list[Piece]) -> list[Run]:
@@ -80,7 +80,7 @@ def _run_all(setting: Setting, pieces: list[Piece]) -> list[Run]:
         stack.enter_context(nullcontext() if setting.with_gradients else calm.without_activations())
         stack.callback(drawn.restore, device)
         if candidate.runs_in_sequence:
-            return _run_in_sequence(reach, run, pieces)
+            return _run_in_sequence(reach, parts.trainer, run, pieces)
         if not candidate.is_new:  # arrays that hooks have made since are not in its sight
             glance.renew()
         glance.take()
@@ -101,16 +101,17 @@ def _run_all(setting: Setting, pieces: list[Piece]) -> list[Run]:
     return runs
 
 
-def _run_in_sequence(reach: Reach, run: Callable[[Piece], Run], pieces: list[Piece]) -> list[Run]:
+def _run_in_sequence(reach: Reach, trainer: Any, run: Callable[[Piece], Run], pieces: list[Piece]) -> list[Run]:
     runs, left = list[Run](), []
     for group in (pieces[:1], pieces[1:]):
-        record = reach.record_step(None)
+        record, put_back_settings = reach.record_step(None), optimizer_settings.bookmark(trainer)
         try:
             with reach.of_batch(reach.position or 0):
                 runs += map(run, group)
-            left.append(in_sequence.state_left(record))
+            left.append(in_sequence.state_left(record, optimizer_settings.tables(trainer)))
         finally:
             lost = record.undo()
+            put_back_settings()
         if lost:
             raise Objection(f"it changes `{lost[0]}`")
     in_sequence.compare(left[0], left[1], rules.tolerance_for(reach.parameters.values()))

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from lightning_tune_dp._lightning.step.rehearsal import guards
+from lightning_tune_dp._lightning.step.rehearsal import guards, paddings
 from lightning_tune_dp._lightning.step.rehearsal.trace import (
     IS_FINITE,
     PADS_TO_THE_LONGEST,
@@ -28,7 +28,6 @@ _IN_PYTHON = (
 """They read values for their caller, and torch has frames in between."""
 _RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
 _BY_SEQUENCE = (*_RECURRENT, "_pack_padded_sequence", "_pad_packed_sequence")
-_PADDING = ("_pad_packed_sequence", "pad_sequence", "to_padded_tensor")
 _current: ContextVar[Trace | None] = ContextVar("trace", default=None)
 
 
@@ -41,6 +40,15 @@ def into(trace: Trace | None) -> Iterator[None]:
             yield
     finally:
         _current.reset(token)
+
+
+@contextmanager
+def padded_shapes(*, are_expected: bool) -> Iterator[list[torch.Size]]:
+    """The list is full afterwards. Outside a trace, noting them slows each call of torch."""
+    shapes, trace = list[torch.Size](), _current.get()
+    with paddings.Noting(shapes) if are_expected and trace is None else nullcontext():
+        yield shapes
+    shapes += [each.made[0] for each in (trace.operations if trace else ()) if each.name == PADS_TO_THE_LONGEST]
 
 
 def is_on() -> bool:
@@ -75,8 +83,7 @@ class _Callers(TorchFunctionMode):
                 result = _as_one_operation(name, function, args, kwargs or {})
             else:
                 result = function(*args, **kwargs or {})
-            if name in _PADDING and caller is not None and caller.f_locals.get("total_length") is None:
-                padded = result[0] if isinstance(result, tuple) else result
+            if (padded := paddings.made_by(function, caller, result)) is not None:
                 note(PADS_TO_THE_LONGEST, [padded], padded)
             elif function in _UNDISPATCHED_READS:
                 note(READ_BY_A_LIBRARY, args, result if isinstance(result, int | float) else ())
