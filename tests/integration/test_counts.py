@@ -299,6 +299,27 @@ def test_lengths_that_go_back_to_torch_as_a_list_leave_the_step_divided():
     assert_exact(training(criterion), STEP)
 
 
+def test_rows_that_are_only_kept_before_the_loss_leave_the_step_divided():
+    def criterion(self, logits, labels, rows):
+        numbers = rows.tolist()
+        self.kept.extend(numbers)
+        return logits.square().mean()
+
+    assert_exact(training(criterion), STEP)
+
+
+def test_a_length_that_comes_back_by_an_attribute():
+    class Model(Classifier):
+        def measure(self, lengths):
+            self.length = max(lengths)
+
+        def criterion(self, logits, labels, batch):
+            self.measure(lengths_of(batch[2]).tolist())
+            return logits[:, : self.length].square().mean(1).mean()
+
+    assert_one_answer(fitting(Model, lambda: loader(48, 8), max_epochs=1, limit_val_batches=0))
+
+
 MEANS = {
     "clamped": lambda errors, is_kept: (errors * is_kept).sum() / is_kept.sum().clamp(min=1),
     "in place": lambda errors, is_kept: (errors * is_kept).sum().div_(is_kept.sum()),

@@ -39,7 +39,7 @@ def first_in(flow: Flow, *, loss_is_a_mean: bool = False) -> str:
     reads = [at for at, each in deciding.items() if each[0].name == READ and flow.inputs[at][-1] is Holds.ROWS]
     later = flow.behind_the_end.intersection(range(min(reads, default=end), end))
     if any(operations[number].name == FROM_PYTHON for number in later) or _goes_on_with_rows(flow, reads):
-        return "takes its samples into NumPy or a list and back, where they may affect each other"
+        return "takes its samples into NumPy or a list, where they may affect each other"
     if _ends_a_loop(flow, deciding):
         return "ends a loop by a value of the whole batch"
     return ""
@@ -50,7 +50,8 @@ def _goes_on_with_rows(flow: Flow, reads: list[int]) -> bool:
     operations = flow.whole.operations
     of_extremes = (at for at, each in enumerate(operations) if each.name == READ and each.use is Use.CLAMPED)
     of_samples = (at for at in of_extremes if any(flow.takes(each, Holds.ROWS) for each in flow.whole.behind([at])))
-    first = min({*reads, *islice(of_samples, 1)} - flow.whole.handed_back, default=len(operations))
+    used = (at for at in reads if operations[at].use is not Use.KEPT)
+    first = min({*used, *islice(of_samples, 1)} - flow.whole.handed_back, default=len(operations))
     later = (at for at in range(first, len(operations)) if flow.counts(at) and flow.takes(at, Holds.ROWS))
     return any(operations[at].is_smooth and operations[at].name not in KEEP_VALUES for at in later)
 

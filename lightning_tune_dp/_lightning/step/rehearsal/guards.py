@@ -8,11 +8,12 @@ import enum
 import inspect
 import linecache
 import traceback
+from collections import defaultdict
 from collections.abc import Iterable
 from functools import lru_cache
 from itertools import takewhile
 from types import CodeType, FrameType
-from typing import NamedTuple, TypeGuard
+from typing import Any, NamedTuple, TypeGuard
 
 from lightning_tune_dp._ranks.process.ownership import is_installed
 
@@ -30,6 +31,8 @@ class Use(enum.Enum):
     LOGGED = enum.auto()
     """And nothing else."""
     TESTED = enum.auto()
+    KEPT = enum.auto()
+    """And nothing else, as in `self.seen.update(ids.tolist())`."""
     MEASURED = enum.auto()
     """Of rows whose number is clamped or tested, as in `if len(positives) >= 2`."""
 
@@ -88,6 +91,7 @@ def _parsed(source: str) -> _Lines:
             Use.CLAMPED: _lines_of(value for each in functions for value in _leading_to(_clamps_in(each), each)),
             Use.LOGGED: _lines_of(filter(_only_logs, nodes)),
             Use.TESTED: _lines_of(value for each in functions for value in _leading_to(_tests_in(each), each)),
+            Use.KEPT: _lines_that_only_keep(functions),
         },
         _lines_of(value for each in functions for value in _leading_to(_measured_in(each), each)),
     )
@@ -111,13 +115,49 @@ def _measured_in(nodes: list[ast.AST]) -> list[ast.expr]:
     return sizes + [each for node in lengths for each in node.args]
 
 
-def _leading_to(found: list[ast.expr], nodes: list[ast.AST]) -> list[ast.expr]:
+def _leading_to(found: list[Any], nodes: list[ast.AST]) -> list[Any]:
     """Those, and the values that are assigned to the names in them."""
-    assigned = [node for node in nodes if isinstance(node, ast.Assign | ast.AugAssign | ast.NamedExpr)]
+    assigned = defaultdict(list)
+    for node in nodes:
+        if isinstance(node, ast.Assign | ast.AugAssign | ast.NamedExpr):
+            for name in _names_in(node, ast.Store):
+                assigned[name].append(node.value)
     for value in found:
-        names = _names_in(value, ast.Load)
-        found += [each.value for each in assigned if each.value not in found and names & _names_in(each, ast.Store)]
+        found += [each for name in _names_in(value, ast.Load) for each in assigned.pop(name, ())]
     return found
+
+
+def _lines_that_only_keep(functions: list[list[Any]]) -> set[int]:
+    """Each function is a list of its nodes, and begins with its own."""
+    named = [each for each in functions if isinstance(each[0], ast.FunctionDef)]
+    setters = {each[0].name for each in named if _sets_a_shared_name(each)}
+    harmless = {each[0].name for each in named} - setters | {"log", "log_dict", "print"}
+    found: set[int] = set()
+    for nodes in named:  # an inner function comes later, and has the last word on its lines
+        may_assign = not _contains(nodes[0], ast.Global, ast.Nonlocal)
+        used = _leading_to([each for each in nodes[0].body if not _only_keeps(each, harmless, may_assign)], nodes)
+        found = (found | _lines_of(nodes[:1])) - _lines_of(used)
+    return found
+
+
+def _only_keeps(node: ast.stmt, harmless: set[str], may_assign: bool = False) -> bool:
+    """Or it names a value for other statements. A step that reads what it has kept is seen to do so as it runs."""
+    match node:
+        case ast.Assign(targets=[ast.Name()]):
+            return may_assign
+        case ast.For() | ast.If() if not _only_complains(node) or node.orelse:
+            return all(_only_keeps(each, harmless) for each in node.body + node.orelse)
+        case ast.Expr(ast.Call(ast.Name(name) | ast.Attribute(ast.Name("self"), name))):
+            return name in harmless
+        case ast.AugAssign(holder) | ast.Expr(ast.Call(ast.Attribute(holder, "append" | "extend" | "add" | "update"))):
+            return ast.unparse(holder).startswith("self.")
+    return isinstance(node, ast.If | ast.Assert)
+
+
+def _sets_a_shared_name(nodes: list[ast.AST]) -> bool:
+    shared = {name for node in nodes if isinstance(node, ast.Global | ast.Nonlocal) for name in node.names}
+    targets = [each for node in nodes if isinstance(node, ast.Assign) for each in node.targets]
+    return any(_contains(each, ast.Attribute) or shared & _names_in(each, ast.Store) for each in targets)
 
 
 def _only_logs(node: ast.AST) -> TypeGuard[ast.Expr]:
