@@ -1,3 +1,4 @@
+import gc
 import importlib
 import logging
 import os
@@ -20,6 +21,11 @@ collect_ignore = ["gpu", *(["unit", "integration", "libraries"] if SIMULATED els
 def pytest_collection_modifyitems(items):
     """Tests that start a Ray of their own go last, so that the shared one and its warm ranks start only once."""
     items.sort(key=lambda item: "no_cluster" in item.fixturenames)
+
+
+def pytest_collection_finish():
+    """Each try that runs out of memory collects the garbage, and would walk all the libraries of all tests."""
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

@@ -16,6 +16,7 @@ from typing import Any
 
 from lightning_tune_dp._lightning.effects.flags import JUMPS
 from lightning_tune_dp._ranks.internals import torch_internals
+from lightning_tune_dp._ranks.process.importing import without_collecting
 from lightning_tune_dp._ranks.process.ownership import is_installed
 
 _START = -1
@@ -61,12 +62,13 @@ class Branches:
             yield found
             return
         inspect.currentframe().f_trace_opcodes = True  # type: ignore[union-attr]  # or Python 3.12 reports none
-        sys.settrace(tracer := self._tracer(enter))
-        try:
-            yield found
-        finally:
-            if sys.gettrace() is tracer:
-                sys.settrace(None)
+        with without_collecting():  # or the user's finalizers would pass for branches, now here and now there
+            sys.settrace(tracer := self._tracer(enter))
+            try:
+                yield found
+            finally:
+                if sys.gettrace() is tracer:
+                    sys.settrace(None)
         self._has_run = True
 
     def accept(self, names: Set[str]) -> None:
