@@ -230,12 +230,29 @@ class LastOfThePadding(nn.Module):
         return self.head(rnn.pad_packed_sequence(self.layer(packed)[0], batch_first=True)[0][:, -1])
 
 
+class PaddingByAList(LastOfThePadding):
+    def forward(self, x, lengths):
+        lengths = lengths.tolist()
+        packed = self.layer(rnn.pack_padded_sequence(x[..., None], lengths, batch_first=True, enforce_sorted=False))[0]
+        return self.head(rnn.pad_packed_sequence(packed, batch_first=True, total_length=lengths[0])[0][:, -1])
+
+
+class PaddingInAHelper(LastOfThePadding):
+    def forward(self, x, lengths):
+        return self.head(self.encode(x, lengths.tolist())[:, -1])
+
+    def encode(self, x, lengths):
+        packed = self.layer(rnn.pack_padded_sequence(x[..., None], lengths, batch_first=True, enforce_sorted=False))[0]
+        return rnn.pad_packed_sequence(packed, batch_first=True, total_length=max(lengths))[0]
+
+
+@pytest.mark.parametrize("network", [LastOfThePadding, PaddingByAList, PaddingInAHelper])
 @pytest.mark.parametrize("is_a_root", [False, True], ids=["the step", "its calls"])
-def test_padding_that_counts_and_that_is_shorter_only_in_one_part(is_a_root):
+def test_padding_that_counts_and_that_is_shorter_only_in_one_part(is_a_root, network):
     class Model(Classifier):
         def __init__(self):
             super().__init__()
-            self.net = LastOfThePadding()
+            self.net = network()
 
         def loss(self, batch):
             loss = self.net(batch[0], 4 - (batch[2].cpu() // 4 == 11).long()).square().mean()
@@ -291,11 +308,20 @@ def test_a_call_with_its_time_first_and_a_mask_from_lengths(samples):
     assert_one_answer(fitting(Model, lambda: loader(3 * samples, samples), max_epochs=1, limit_val_batches=0))
 
 
-def test_lengths_that_go_back_to_torch_as_a_list_leave_the_step_divided():
-    def criterion(self, logits, labels, rows):
-        packed = rnn.pack_padded_sequence(logits, lengths_of(rows).tolist(), batch_first=True, enforce_sorted=False)
-        return rnn.pad_packed_sequence(packed, batch_first=True, total_length=3)[0].square().mean()
+def packed_by_a_list(_, logits, labels, rows):
+    packed = rnn.pack_padded_sequence(logits, lengths_of(rows).tolist(), batch_first=True, enforce_sorted=False)
+    return rnn.pad_packed_sequence(packed, batch_first=True, total_length=3)[0].square().mean()
 
+
+def packed_by_a_list_with_a_name(_, logits, labels, rows):
+    lengths = lengths_of(rows)
+    lengths = lengths.tolist()
+    packed = rnn.pack_padded_sequence(logits, lengths=lengths, batch_first=True, enforce_sorted=False)
+    return rnn.pad_packed_sequence(packed, batch_first=True, total_length=3)[0].square().mean()
+
+
+@pytest.mark.parametrize("criterion", [packed_by_a_list, packed_by_a_list_with_a_name])
+def test_lengths_that_go_back_to_torch_as_a_list_leave_the_step_divided(criterion):
     assert_exact(training(criterion), STEP)
 
 

@@ -9,7 +9,7 @@ import inspect
 import linecache
 import traceback
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from itertools import takewhile
 from types import CodeType, FrameType
@@ -33,6 +33,8 @@ class Use(enum.Enum):
     TESTED = enum.auto()
     KEPT = enum.auto()
     """And nothing else, as in `self.seen.update(ids.tolist())`."""
+    PASSED = enum.auto()
+    """To one function and nowhere else, as in `pack(x, lengths.tolist())`."""
     MEASURED = enum.auto()
     """Of rows whose number is clamped or tested, as in `if len(positives) >= 2`."""
 
@@ -92,6 +94,7 @@ def _parsed(source: str) -> _Lines:
             Use.LOGGED: _lines_of(filter(_only_logs, nodes)),
             Use.TESTED: _lines_of(value for each in functions for value in _leading_to(_tests_in(each), each)),
             Use.KEPT: _lines_that_only_keep(functions),
+            Use.PASSED: _lines_of(value for each in functions for value in _lists_with_one_taker(each)),
         },
         _lines_of(value for each in functions for value in _leading_to(_measured_in(each), each)),
     )
@@ -125,6 +128,24 @@ def _leading_to(found: list[Any], nodes: list[ast.AST]) -> list[Any]:
     for value in found:
         found += [each for name in _names_in(value, ast.Load) for each in assigned.pop(name, ())]
     return found
+
+
+def _lists_with_one_taker(nodes: list[ast.AST]) -> Iterator[ast.expr]:
+    calls = [node for node in nodes if isinstance(node, ast.Call)]
+    takers = {value: ast.unparse(call.func) for call in calls for value in _arguments_of(call)}
+    names = {node.value: node.targets for node in nodes if isinstance(node, ast.Assign)}
+    for call in (each for each in calls if getattr(each.func, "attr", "") == "tolist"):
+        uses: list[ast.expr] = [call]
+        match names.get(call):
+            case [ast.Name(name)]:
+                same = (node for node in nodes if isinstance(node, ast.Name) and node.id == name)
+                uses = [node for node in same if node.lineno > (call.end_lineno or 0)]
+        if len(found := {takers.get(each) for each in uses}) == 1 and None not in found:
+            yield call
+
+
+def _arguments_of(call: ast.Call) -> list[ast.expr]:
+    return call.args + [each.value for each in call.keywords]
 
 
 def _lines_that_only_keep(functions: list[list[Any]]) -> set[int]:

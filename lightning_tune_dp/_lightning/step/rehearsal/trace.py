@@ -5,7 +5,7 @@ import sys
 import traceback
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
 import torch
@@ -102,10 +102,10 @@ class Trace:
         self.caller: FrameType | None = None
         """While a function of torch runs that the user's own code has called."""
         self.site = 0
-        self.lists: dict[int, tuple[int, list[Any]]] = {}
-        """By their ids: what `tolist` has made, each with the number of that read."""
+        self.lists: dict[int, tuple[int, CodeType | None, list[Any]]] = {}
+        """By their ids: what `tolist` has made, each with the number of that read and the function that it was in."""
         self.handed_back: set[int] = set()
-        """The reads whose list has gone to torch as it was, as the lengths of sequences do."""
+        """The reads whose list that function has given to torch as it was, as the lengths of sequences do."""
         self._is_whole, self._is_trained, self._origins = is_whole, is_trained, WeakIdKeyDictionary()
 
     def note_node(self, node: Any) -> None:

@@ -1,10 +1,11 @@
 """Fills a trace while a rehearsal runs, and tells for each call of torch whether the user's own code has made it."""
 
 import inspect
+import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any
 
 import torch
@@ -74,8 +75,8 @@ class _Callers(TorchFunctionMode):
         is_the_users = caller is not None and not is_installed(caller.f_code.co_filename)
         self._trace.caller = caller if is_the_users and function is not torch.nn.functional.one_hot else None
         self._trace.site, name, lists = _site_of(caller), getattr(function, "__name__", ""), self._trace.lists
-        if lists:
-            self._trace.handed_back.update(lists[id(each)][0] for each in args if id(each) in lists)
+        for number, reader, _ in (lists[id(each)] for each in args if id(each) in lists):
+            self._trace.handed_back |= {number} if reader is _users_code_at(caller) else set()
         try:
             takes_a_list = function in (torch.tensor, torch.as_tensor) and args and isinstance(args[0], list | tuple)
             takes_lengths = function is torch.as_tensor and not is_the_users and args and type(args[0]) is list
@@ -87,13 +88,19 @@ class _Callers(TorchFunctionMode):
                 note(PADS_TO_THE_LONGEST, [padded], padded)
             elif function in _UNDISPATCHED_READS:
                 note(READ_BY_A_LIBRARY, args, result if isinstance(result, int | float) else ())
-                lists |= {id(result): (len(self._trace.operations) - 1, result)} if type(result) is list else {}
+                if type(result) is list:
+                    lists[id(result)] = len(self._trace.operations) - 1, _users_code_at(caller), result
             elif takes_a_list and not takes_lengths:
                 for each in tensors_in(args[0]):
                     note(READ_BY_A_LIBRARY, [each], ())
         finally:
             self._trace.caller = None
         return result
+
+
+def _users_code_at(frame: FrameType | None) -> CodeType | None:
+    codes = (each.f_code for each, _ in traceback.walk_stack(frame))
+    return next((code for code in codes if not is_installed(code.co_filename)), None)
 
 
 def _site_of(frame: FrameType | None) -> int:
