@@ -173,10 +173,44 @@ class Shrinking(Regression):
         return super().loss(batch)
 
 
-@pytest.mark.parametrize(("base", "name"), [(StepsItsSchedulers, "param_groups"), (Shrinking, "weight")])
-def test_pieces_do_not_each_repeat_what_a_step_does_once(base, name):
-    with pytest.raises(torch.OutOfMemoryError, match=f"needs its whole batch, since it changes `.*{name}"):
-        run(fitting(cramped(base, "forward", 4), lambda: loader(64, 16)), 1, in_pieces("auto"))
+def keeping(update):
+    class Keeping(Regression):
+        seen, total = 0, 1e7
+
+        def loss(self, batch):
+            loss = super().loss(batch)
+            self.seen += len(batch[0])
+            self.total = update(self, self.total, loss, batch[2])
+            return loss
+
+    return Keeping
+
+
+ONCE_FOR_A_BATCH = {
+    "a scheduler": (StepsItsSchedulers, "`.*param_groups"),
+    "a weight": (Shrinking, "`.*weight"),
+    "a slow decay": (keeping(lambda _, total, *__: total * (1 - 1e-8)), "`model.total"),
+    "a large sum of means": (keeping(lambda _, total, loss, __: total + loss.item()), "`model.total"),
+    "in one step only": (keeping(lambda self, total, *_: total + (self.global_step == 2)), "`model.total"),
+    "a rare flag": (
+        keeping(lambda _, total, __, rows: total + (rows // 2 % 2 * (rows > 42)).any().item()),
+        "its state",
+    ),
+}
+
+
+@pytest.mark.parametrize("name", ONCE_FOR_A_BATCH)
+def test_pieces_do_not_each_repeat_what_a_step_does_once(name):
+    base, what = ONCE_FOR_A_BATCH[name]
+    with pytest.raises(torch.OutOfMemoryError, match=f"needs its whole batch, since it changes {what}"):
+        run(fitting(cramped(base, "forward", 4), lambda: loader(64, 16), max_epochs=1), 1, in_pieces("auto"))
+
+
+@pytest.mark.parametrize("where", ["forward", "evaluation"])
+def test_pieces_in_sequence_add_to_a_large_sum_over_samples(where):
+    base = keeping(lambda _, total, loss, rows: total + loss.item() * len(rows))
+    program = fitting(cramped(base, where, 4), lambda: loader(64, 16), lambda: loader(32, 16), keep=["total", "seen"])
+    assert_one_answer(program, 1, strategy=in_pieces("auto"), warns=["ran out of memory"], tolerance=1e-7)
 
 
 def test_a_first_write_to_a_trained_weight_in_a_failed_try_is_refused():

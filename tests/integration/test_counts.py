@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -154,6 +155,33 @@ def scaled_in_numpy(_, logits, labels, rows):
     return (logits / max(1.0, 3.0 * is_rare(rows).numpy(force=True).sum())).square().mean()
 
 
+def with_a_repeat(rows):
+    """Each rank has one of the two in the sixth batch."""
+    return rows.where(rows != 45, 41)
+
+
+def distinct_in_python(self, logits, labels, rows):
+    self.kept.append(len(set(with_a_repeat(rows).tolist())))
+    return logits.square().mean()
+
+
+def drop_repeats(groups, weights):
+    for at, group in enumerate(groups):
+        weights[at] *= group not in groups[:at]
+
+
+def weighted_by_a_helper(_, logits, labels, rows):
+    weights = torch.ones_like(logits)
+    drop_repeats(with_a_repeat(rows).tolist(), weights)
+    return (weights * logits.square()).mean()
+
+
+def count_that_is_compared_in_python(self, logits, labels, rows):
+    loss = logits.square().mean()
+    self.kept.append(is_rare(rows).sum().item() >= 2)
+    return loss
+
+
 def scaled_between_two_loops(_, logits, labels, rows):
     logits = torch.stack([each.flip(0) for each in logits]) / (3.0 * (rows == 41)).max().clamp(min=1)
     return torch.stack([each.square().mean() for each in logits]).mean()
@@ -177,6 +205,7 @@ def decoded_until_all_have_ended(self, logits, labels, rows):
 
 
 CASES = [
+    *(distinct_in_python, weighted_by_a_helper, count_that_is_compared_in_python),
     *(scaled_between_two_loops, cut_to_the_longest, decoded_until_all_have_ended),
     *(clamped, clamped_out_of_sight, clamped_in_every_rehearsal, tasks_in_a_vector, written_into_a_vector),
     *(branch_on_a_sum, branch_on_a_number, mean_in_numpy, mean_under_a_second_mask, mean_that_equals_a_weighted_loss),
@@ -186,7 +215,7 @@ CASES = [
 ]
 
 
-@pytest.mark.parametrize("criterion", slow_after(14, CASES))
+@pytest.mark.parametrize("criterion", slow_after(17, CASES))
 def test_one_answer(criterion):
     assert_one_answer(training(criterion), tolerance=1e-7)
 
@@ -246,7 +275,13 @@ class PaddingInAHelper(LastOfThePadding):
         return rnn.pad_packed_sequence(packed, batch_first=True, total_length=max(lengths))[0]
 
 
-@pytest.mark.parametrize("network", [LastOfThePadding, PaddingByAList, PaddingInAHelper])
+class PaddingByTheNumberOfTimes(LastOfThePadding):
+    def forward(self, x, lengths):
+        packed = self.layer(rnn.pack_padded_sequence(x[..., None], lengths, batch_first=True, enforce_sorted=False))[0]
+        return self.head(rnn.pad_packed_sequence(packed, True, total_length=len(packed.batch_sizes))[0][:, -1])
+
+
+@pytest.mark.parametrize("network", [LastOfThePadding, PaddingByAList, PaddingInAHelper, PaddingByTheNumberOfTimes])
 @pytest.mark.parametrize("is_a_root", [False, True], ids=["the step", "its calls"])
 def test_padding_that_counts_and_that_is_shorter_only_in_one_part(is_a_root, network):
     class Model(Classifier):
@@ -332,6 +367,41 @@ def test_rows_that_are_only_kept_before_the_loss_leave_the_step_divided():
         return logits.square().mean()
 
     assert_exact(training(criterion), STEP)
+
+
+def test_a_call_that_pads_to_a_fixed_length_is_divided():
+    class Network(LastOfThePadding):
+        def forward(self, x, lengths):
+            packed = self.layer(rnn.pack_padded_sequence(x[..., None], lengths, True, False))[0]
+            return self.head(rnn.pad_packed_sequence(packed, True, total_length=x.shape[1])[0].mean(1))
+
+    class Model(Classifier):
+        def __init__(self):
+            super().__init__()
+            self.net = Network()
+
+        def loss(self, batch):
+            return self.net(batch[0], 1 + batch[2].cpu() % 4).square().mean().sqrt()
+
+    program = fitting(Model, lambda: loader(48, 8), max_epochs=1, limit_val_batches=0)
+    assert_exact(program, CALLS, because="`model.net` (100%")
+
+
+def test_kept_losses_that_come_to_set_a_threshold():
+    class Model(Classifier):
+        def __init__(self):
+            super().__init__()
+            self.losses = []
+
+        def threshold(self):
+            return np.percentile(self.losses[-16:], 80)
+
+        def criterion(self, logits, labels, batch):
+            each = logits.tanh().square().mean(1) + batch[2] * (batch[2] % 16 >= 8)  # none that is rehearsed is dropped
+            self.losses.extend(each.tolist())
+            return (each * (each < self.threshold())).mean() if self.global_step >= 4 else each.mean()
+
+    assert_one_answer(fitting(Model, lambda: loader(96, 16), max_epochs=2, limit_val_batches=0))
 
 
 def test_a_length_that_comes_back_by_an_attribute():

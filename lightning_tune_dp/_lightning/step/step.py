@@ -90,6 +90,8 @@ class Step:
         if (self._is_due or borders) and not self._is_rehearsed:
             self._rehearse()
             self._is_rehearsed = True
+        elif self._plan.runs_in_sequence and not self._is_rehearsed:
+            self._rehearsal.check_the_state(self._task)
         if borders and self._may_be_divided():
             self._rehearsal.try_borders(self._task, borders)
 

@@ -26,7 +26,8 @@ def first_in(flow: Flow, *, loss_is_a_mean: bool = False) -> str:
     branch that none of its parts takes.
     """
     operations = flow.whole.operations
-    end = max((at for at in flow.behind_the_end if flow.takes(at, Holds.ROWS)), default=len(operations))
+    counting = (at for at in range(len(operations)) if flow.counts(at))
+    end = max((at for at in counting if flow.takes(at, Holds.ROWS)), default=len(operations))
     # The last operation is Lightning's division, for accumulation.
     losses = [place for at, _ in flow.whole.ends for place in operations[at].origins if place and loss_is_a_mean]
     deciding = {at: each for at, each in flow.deciding() if each[0].use is not Use.LOGGED}
@@ -38,7 +39,8 @@ def first_in(flow: Flow, *, loss_is_a_mean: bool = False) -> str:
         return "takes a value of the whole batch into Python, as in `if x.max() > 1`, and may choose by it"
     reads = [at for at, each in deciding.items() if each[0].name == READ and flow.inputs[at][-1] is Holds.ROWS]
     later = flow.behind_the_end.intersection(range(min(reads, default=end), end))
-    if any(operations[number].name == FROM_PYTHON for number in later) or _goes_on_with_rows(flow, reads):
+    comes_back = any(operations[number].name == FROM_PYTHON for number in later)
+    if comes_back or _goes_on_with_rows(flow, reads) or any(operations[at].use is Use.GROUPED for at in reads):
         return "takes its samples into NumPy or a list, where they may affect each other"
     if _ends_a_loop(flow, deciding):
         return "ends a loop by a value of the whole batch"

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from lightning_tune_dp._lightning.step.rehearsal.guards import Use
 from lightning_tune_dp._lightning.step.rehearsal.pairing import side_by_side
 from lightning_tune_dp._lightning.step.rehearsal.trace import (
     A_GUESS_AT_LOGITS,
@@ -18,6 +19,7 @@ from lightning_tune_dp._lightning.step.rehearsal.trace import (
     IS_FINITE,
     PADS_TO_THE_LONGEST,
     QUOTIENTS,
+    READ,
     Operation,
     Place,
     Trace,
@@ -25,6 +27,8 @@ from lightning_tune_dp._lightning.step.rehearsal.trace import (
 
 _USES_A_TOTAL = "computes a sample's values from a total over all samples"
 _ORDERINGS = {f"aten::{name}" for name in ("lt", "le", "gt", "ge")}
+_COMPARISONS = _ORDERINGS | {"aten::eq", "aten::ne"}
+_CHOICES = (Use.TESTED, Use.CLAMPED)
 _MONOTONE = _ORDERINGS | {f"aten::{name}" for name in ("bitwise_not", "logical_not", "sqrt", "exp", "log")}
 _OF_NANS = ("aten::isnan", "aten::isinf", IS_FINITE)
 _LOOK_UP_IN = {"aten::isin": -1, "aten::bucketize": -1, COUNTS_OF_ANY_LENGTH: 0}
@@ -201,15 +205,20 @@ class Flow:
         return any(is_over_samples(at, each) and each.has_a_zero for at, each in found)
 
     def paddings_that_differ(self) -> list[bool]:
-        """For each padding to the longest sequence: whether a part has got less of it than the whole."""
+        """For each padding to the longest sequence: whether a part's longest is shorter than the whole's."""
         counting = (each for at, each in self.paired.items() if self.counts(at))
         paddings = (each for each in counting if each[0].name == PADS_TO_THE_LONGEST and each[0].made)
-        return [not self._goes_with_the_rows([each.made[0].numel() for each in operations]) for operations in paddings]
+        return [
+            len({each.number for each in operations}) > 1
+            or not self._goes_with_the_rows([each.made[0].numel() for each in operations])
+            for operations in paddings
+        ]
 
     def deciding(self) -> Iterator[tuple[int, tuple[Operation, ...]]]:
         """Those with a number that comes from the samples."""
         for number, operations in self.paired.items():
-            if operations[0].number is not None and any(self.inputs[number][-1:]):
+            first = operations[0]
+            if first.number is not None and first.name != PADS_TO_THE_LONGEST and any(self.inputs[number][-1:]):
                 yield number, operations
 
     def takes(self, number: int, holds: Holds) -> bool:
@@ -235,6 +244,27 @@ class Flow:
             return False
         keeps_the_order = set(on_the_way) <= _LINEAR | _MONOTONE
         return bool(reductions) and not (keeps_the_order and all(each.is_a_mean for each in reductions))
+
+    def counts_batches(self) -> bool:
+        """As `self.batches += mask.any()` does, to which each piece would add. Values show that only now and then."""
+        bent: set[int] = set()
+        for at, (operation, *_) in self.paired.items():
+            takes_a_total = self.takes(at, Holds.A_TOTAL)
+            takes_a_bent_one = takes_a_total and any(place[0] in bent for place in filter(None, operation.origins))
+            if operation.name == READ:
+                if (
+                    takes_a_total
+                    and operation.use is not Use.LOGGED
+                    and (takes_a_bent_one or operation.use in _CHOICES)
+                ):
+                    return True
+            elif (
+                takes_a_bent_one and operation.is_by_the_user and operation.name.startswith(("aten::add", "aten::sub"))
+            ):
+                return True
+            elif takes_a_bent_one or operation.name in _EXTREMES or (takes_a_total and operation.name in _COMPARISONS):
+                bent.add(at)
+        return False
 
     def shares_a_total_with_the_end(self, value: Any) -> bool:
         shared = self.whole.behind_values([value]) & self.behind_the_end

@@ -7,6 +7,7 @@ import ast
 import enum
 import inspect
 import linecache
+import re
 import traceback
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -18,6 +19,8 @@ from typing import Any, NamedTuple, TypeGuard
 from lightning_tune_dp._ranks.process.ownership import is_installed
 
 _CLAMPS = ("max", "min", "abs", "np.maximum", "np.minimum", "np.clip")
+_GROUPINGS = ("set", "frozenset", "Counter", "sorted", "unique", "fromkeys", "groupby")
+_A_NUMBER = re.compile(r"\.item\(\)|\b(float|int)\((?!\))")
 _SIZES = ("numel", "nelement", "size", "shape")
 RUNS_THE_STEP = "_run_one"
 """Or a layer's call, in a rehearsal. A `try` around the whole fit does not count."""
@@ -26,6 +29,8 @@ RUNS_THE_STEP = "_run_one"
 class Use(enum.Enum):
     """Where several are on one line, the first counts."""
 
+    GROUPED = enum.auto()
+    """Or sorted, as in `len(set(ids.tolist()))`."""
     CLAMPED = enum.auto()
     """As in `max(1, count)`."""
     LOGGED = enum.auto()
@@ -86,13 +91,15 @@ def _parsed(source: str) -> _Lines:
     tests = [node.test for node in nodes if isinstance(node, ast.Assert) or _only_complains(node)]  # type: ignore[attr-defined]
     tries = [node for node in nodes if isinstance(node, ast.Try) and not all(map(_raises, node.handlers))]
     functions = [list(ast.walk(node)) for node in nodes if isinstance(node, ast.FunctionDef | ast.Lambda)]
+    complaints = {node for test in tests for node in ast.walk(test)}
     return _Lines(
         _lines_of(test for test in tests if not _contains(test, ast.NamedExpr)),
         _lines_of(each for node in tries for each in node.body),
         {
+            Use.GROUPED: _lines_of(value for each in functions for value in _lists_that_are_grouped(each)),
             Use.CLAMPED: _lines_of(value for each in functions for value in _leading_to(_clamps_in(each), each)),
             Use.LOGGED: _lines_of(filter(_only_logs, nodes)),
-            Use.TESTED: _lines_of(value for each in functions for value in _leading_to(_tests_in(each), each)),
+            Use.TESTED: _lines_of(value for each in functions for value in _tested_in(each, complaints)),
             Use.KEPT: _lines_that_only_keep(functions),
             Use.PASSED: _lines_of(value for each in functions for value in _lists_with_one_taker(each)),
         },
@@ -102,6 +109,15 @@ def _parsed(source: str) -> _Lines:
 
 def _tests_in(nodes: list[ast.AST]) -> list[ast.expr]:
     return [node.test for node in nodes if isinstance(node, ast.If | ast.IfExp) and not _only_complains(node)]
+
+
+def _tested_in(nodes: list[ast.AST], complaints: set[ast.AST]) -> list[ast.expr]:
+    """With the numbers that are compared outside an `if`, as in `self.spikes += loss.item() > 5`."""
+    comparisons = (node for node in nodes if isinstance(node, ast.Compare) and node not in complaints)
+    operands = [each for node in comparisons for each in (node.left, *node.comparators)]
+    numbers = [each for each in operands if _A_NUMBER.search(ast.unparse(each))]
+    names = [each for each in operands if isinstance(each, ast.Name)]
+    return [each for each in _leading_to(_tests_in(nodes) + numbers + names, nodes) if each not in names]
 
 
 def _clamps_in(nodes: list[ast.AST]) -> list[ast.expr]:
@@ -130,6 +146,14 @@ def _leading_to(found: list[Any], nodes: list[ast.AST]) -> list[Any]:
     return found
 
 
+def _lists_that_are_grouped(nodes: list[ast.AST]) -> Iterator[ast.expr]:
+    calls = (node for node in nodes if isinstance(node, ast.Call))
+    groupings = [call for call in calls if ast.unparse(call.func).rpartition(".")[2] in _GROUPINGS]
+    for node in (node for each in _leading_to(groupings, nodes) for node in ast.walk(each)):
+        if isinstance(node, ast.Attribute) and node.attr in ("tolist", "numpy"):
+            yield node
+
+
 def _lists_with_one_taker(nodes: list[ast.AST]) -> Iterator[ast.expr]:
     calls = [node for node in nodes if isinstance(node, ast.Call)]
     takers = {value: ast.unparse(call.func) for call in calls for value in _arguments_of(call)}
@@ -151,34 +175,55 @@ def _arguments_of(call: ast.Call) -> list[ast.expr]:
 def _lines_that_only_keep(functions: list[list[Any]]) -> set[int]:
     """Each function is a list of its nodes, and begins with its own."""
     named = [each for each in functions if isinstance(each[0], ast.FunctionDef)]
-    setters = {each[0].name for each in named if _sets_a_shared_name(each)}
-    harmless = {each[0].name for each in named} - setters | {"log", "log_dict", "print"}
+    in_steps = (nodes for nodes in named if not nodes[0].name.startswith("on_"))
+    read = {attribute for nodes in in_steps for attribute in _attributes_read_in(nodes)}
+    harmless = {"log", "log_dict", "print"}
+    others = {each[0].name for each in named if _other_statements(each[0], harmless, read)}
+    harmless |= {each[0].name for each in named} - others
     found: set[int] = set()
     for nodes in named:  # an inner function comes later, and has the last word on its lines
-        may_assign = not _contains(nodes[0], ast.Global, ast.Nonlocal)
-        used = _leading_to([each for each in nodes[0].body if not _only_keeps(each, harmless, may_assign)], nodes)
+        used = _leading_to(_other_statements(nodes[0], harmless, read), nodes)
         found = (found | _lines_of(nodes[:1])) - _lines_of(used)
     return found
 
 
-def _only_keeps(node: ast.stmt, harmless: set[str], may_assign: bool = False) -> bool:
-    """Or it names a value for other statements. A step that reads what it has kept is seen to do so as it runs."""
+def _other_statements(function: ast.FunctionDef, harmless: set[str], read: set[str]) -> list[ast.stmt]:
+    """Than those that keep a value in an attribute which no step has `read`, or name it for other statements."""
+
+    def only_keeps(node: ast.stmt, may_assign: bool = False) -> bool:
+        match node:
+            case ast.Assign(targets=[ast.Name()]):
+                return may_assign
+            case ast.For() | ast.If() if not _only_complains(node) or node.orelse:
+                return all(map(only_keeps, node.body + node.orelse))
+            case ast.Expr(ast.Call(ast.Name(name) | ast.Attribute(ast.Name("self"), name))):
+                return name in harmless
+        if holder := _holder_in(node):
+            return holder.attr not in read
+        return isinstance(node, ast.If | ast.Assert) or _is_a_docstring(node)
+
+    return [each for each in function.body if not only_keeps(each, not _contains(function, ast.Global, ast.Nonlocal))]
+
+
+def _is_a_docstring(node: ast.stmt) -> bool:
+    return isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)
+
+
+def _holder_in(node: ast.AST) -> ast.Attribute | None:
+    """The attribute of `self` that the statement adds to."""
     match node:
-        case ast.Assign(targets=[ast.Name()]):
-            return may_assign
-        case ast.For() | ast.If() if not _only_complains(node) or node.orelse:
-            return all(_only_keeps(each, harmless) for each in node.body + node.orelse)
-        case ast.Expr(ast.Call(ast.Name(name) | ast.Attribute(ast.Name("self"), name))):
-            return name in harmless
         case ast.AugAssign(holder) | ast.Expr(ast.Call(ast.Attribute(holder, "append" | "extend" | "add" | "update"))):
-            return ast.unparse(holder).startswith("self.")
-    return isinstance(node, ast.If | ast.Assert)
+            return next(_attributes_in(ast.walk(holder)), None)
+    return None
 
 
-def _sets_a_shared_name(nodes: list[ast.AST]) -> bool:
-    shared = {name for node in nodes if isinstance(node, ast.Global | ast.Nonlocal) for name in node.names}
-    targets = [each for node in nodes if isinstance(node, ast.Assign) for each in node.targets]
-    return any(_contains(each, ast.Attribute) or shared & _names_in(each, ast.Store) for each in targets)
+def _attributes_read_in(nodes: list[ast.AST]) -> set[str]:
+    holders = set(map(_holder_in, nodes))
+    return {each.attr for each in _attributes_in(nodes) if isinstance(each.ctx, ast.Load) and each not in holders}
+
+
+def _attributes_in(nodes: Iterable[ast.AST]) -> Iterator[ast.Attribute]:
+    return (each for each in nodes if isinstance(each, ast.Attribute) and getattr(each.value, "id", "") == "self")
 
 
 def _only_logs(node: ast.AST) -> TypeGuard[ast.Expr]:

@@ -4,7 +4,10 @@ Its pieces may run one after another on the same rank, if that leaves what the w
 does, and a count of steps does not.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
 
 from lightning_tune_dp._lightning.effects import copies, walk
 from lightning_tune_dp._lightning.effects.kinds import Kind
@@ -14,23 +17,49 @@ from lightning_tune_dp._lightning.step.rehearsal import rules
 from lightning_tune_dp._lightning.step.rehearsal.leaving_no_trace import Objection
 from lightning_tune_dp._ranks.transport.digests import digest
 
+_ROUNDINGS = 4
 
-def state_left(record: Record, settings: list[walk.Node]) -> dict[str, Any]:
+
+class Left(NamedTuple):
+    value: Any
+    before: Any = None
+
+
+def state_left(record: Record, settings: list[walk.Node]) -> dict[str, Left]:
     """It outlasts the record's `undo`. The record leaves out the `settings` of optimizers and schedulers."""
-    left: dict[str, Any] = {}
+    left: dict[str, Left] = {}
     for table in settings:
-        left.setdefault(table.name, []).append(digest([each for each in table.obj.values() if walk.is_constant(each)]))
+        marks = left.setdefault(table.name, Left([])).value
+        marks.append(digest([each for each in table.obj.values() if walk.is_constant(each)]))
     for change in record.results():
         if not change.is_of_batch_norm:
             value = copies.copy_of(change.node).copy if change.key is STATE else real_of(change.new)
-            left[change.place.name] = value if rules.is_numeric(value) or walk.is_constant(value) else digest(value)
+            kept = value if rules.is_numeric(value) or walk.is_constant(value) else digest(value)
+            left[change.place.name] = Left(kept, change.old.copy if change.key is STATE else change.old)
     for log in record.logs:
         if log.writes:
-            left[log.node.name] = len(log.writes) if log.node.kind is Kind.ITERATOR else digest(log.node.obj)
+            left[log.node.name] = Left(len(log.writes) if log.node.kind is Kind.ITERATOR else digest(log.node.obj))
     return left
 
 
-def compare(of_the_whole: dict[str, Any], of_the_parts: dict[str, Any], tolerance: float) -> None:
-    for name in of_the_whole | of_the_parts:
-        if not rules.are_close(of_the_whole.get(name), of_the_parts.get(name), tolerance):
+def compare(whole: dict[str, Left], first_part: dict[str, Left], parts: dict[str, Left], tolerance: float) -> None:
+    for name in whole | parts:
+        before = (whole | parts)[name].before
+        values = [each[name].value if name in each else before for each in (whole, parts, first_part)]
+        if not (rules.are_close(values[0], values[1], tolerance) and _move_alike(before, values, tolerance)):
             raise Objection(f"it changes `{name}`")
+
+
+def _move_alike(before: Any, values: list[Any], tolerance: float) -> bool:
+    """A slow average, or a large total, stays close to what it was however often it is updated."""
+    if not all(rules.is_numeric(each) and np.shape(each) == np.shape(before) for each in (before, *values)):
+        return True
+    start, whole, parts, first_part = (rules.as_doubles(each).cpu() for each in (before, *values))
+    moved = max(rules.largest_in(each - start) for each in (whole, first_part))
+    slack = max(tolerance, rules.tolerance_for(values)) * moved + _ROUNDINGS * _precision_of(values[0]) * whole.abs()
+    return not ((whole - parts).abs() > slack).any()
+
+
+def _precision_of(value: Any) -> float:
+    kind = (value if isinstance(value, torch.Tensor) else torch.tensor(np.array(value))).dtype
+    return torch.finfo(kind).eps / 2 if kind.is_floating_point else 0

@@ -64,6 +64,8 @@ def judge(runs: list[Run], candidate: Candidate, known_sums: list[Path]) -> Pass
         weighted: list[Any] = [run.gradients * factor for run, factor in zip(rest, factors, strict=True)]  # type: ignore[operator]
         if not graph.adds_up(whole.gradients, weighted, tolerance):
             raise Objection("the gradients are not a mean over samples")
+    if candidate.runs_in_sequence and flow.counts_batches():
+        raise Objection("it changes its state, perhaps by whether or how far a value of the whole batch passes a limit")
     masks = _check_flow(flow, whole.outcome, found)
     divisor = sum(divisors.get(found[LOSS][0][1], [1])) if candidate.is_training else 1
     findings: Findings = {

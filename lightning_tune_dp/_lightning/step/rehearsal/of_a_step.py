@@ -60,6 +60,11 @@ def rehearse(setting: Setting, pieces: list[Piece]) -> Passed:
     return judge(runs, candidate, setting.parts.plans[candidate.reach.stage].sums)
 
 
+def check_the_state(setting: Setting, pieces: list[Piece]) -> bool:
+    """The part of a rehearsal that pieces in sequence need before every step, as nothing else watches their state."""
+    return bool(_run_all(setting, pieces))
+
+
 def _run_all(setting: Setting, pieces: list[Piece]) -> list[Run]:
     parts, candidate = setting.parts, setting.candidate
     reach, glance, device = candidate.reach, candidate.glance, parts.call.device
@@ -107,14 +112,15 @@ def _run_in_sequence(reach: Reach, trainer: Any, run: Callable[[Piece], Run], pi
         record, put_back_settings = reach.record_step(None), optimizer_settings.bookmark(trainer)
         try:
             with reach.of_batch(reach.position or 0):
-                runs += map(run, group)
-            left.append(in_sequence.state_left(record, optimizer_settings.tables(trainer)))
+                for piece in group:
+                    runs.append(run(piece))
+                    left.append(in_sequence.state_left(record, optimizer_settings.tables(trainer)))
         finally:
             lost = record.undo()
             put_back_settings()
         if lost:
             raise Objection(f"it changes `{lost[0]}`")
-    in_sequence.compare(left[0], left[1], rules.tolerance_for(reach.parameters.values()))
+    in_sequence.compare(left[0], left[1], left[-1], rules.tolerance_for(reach.parameters.values()))
     return runs
 
 

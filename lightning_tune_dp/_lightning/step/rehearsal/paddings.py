@@ -1,7 +1,5 @@
 """Padding to the longest sequence at hand, which depends on the other samples. Unequal parts show whether it counts."""
 
-import inspect
-from types import FrameType
 from typing import Any
 
 import torch
@@ -10,12 +8,17 @@ from torch.overrides import TorchFunctionMode
 _FUNCTIONS = ("_pad_packed_sequence", "pad_sequence", "to_padded_tensor")
 
 
-def made_by(function: Any, caller: FrameType | None, result: Any) -> torch.Tensor | None:
-    """`caller` is the frame of torch's Python function around it."""
-    if getattr(function, "__name__", "") not in _FUNCTIONS or caller is None:
+def made_by(function: Any, result: Any) -> torch.Tensor | None:
+    """Also with a `total_length`, which may be that of the longest."""
+    if getattr(function, "__name__", "") not in _FUNCTIONS:
         return None
     padded: torch.Tensor = result[0] if isinstance(result, tuple) else result
-    return padded if caller.f_locals.get("total_length") is None else None
+    return padded
+
+
+def longest_in(result: Any) -> int | None:
+    """Of a packed sequence."""
+    return max(result[1].tolist()) if isinstance(result, tuple) else None
 
 
 class Noting(TorchFunctionMode):
@@ -27,6 +30,6 @@ class Noting(TorchFunctionMode):
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = function(*args, **kwargs or {})
-        if (padded := made_by(function, inspect.currentframe().f_back, result)) is not None:  # type: ignore[union-attr]
+        if (padded := made_by(function, result)) is not None:
             self._shapes.append(padded.shape)
         return result

@@ -42,13 +42,13 @@ def is_a_number(value: Any) -> bool:
     return is_numeric(value) and getattr(value, "ndim", 0) == 0
 
 
-def _numbers(value: Any) -> torch.Tensor:
+def as_doubles(value: Any) -> torch.Tensor:
     if not isinstance(value, torch.Tensor):
         return torch.tensor(np.array(value, dtype=np.float64))
     return torch.view_as_real(value.detach()).double() if value.is_complex() else value.detach().double()
 
 
-def _largest(numbers: torch.Tensor) -> float:
+def largest_in(numbers: torch.Tensor) -> float:
     return float(numbers.nan_to_num(0, 0, 0).abs().max()) if numbers.numel() else 0.0
 
 
@@ -58,8 +58,8 @@ def _are_within(one: torch.Tensor, other: torch.Tensor, slack: float) -> bool:
 
 def are_close(one: Any, other: Any, tolerance: float) -> bool:
     if all(is_numeric(each) or isinstance(each, torch.Tensor) for each in (one, other)):
-        slack = max(tolerance, tolerance_for([one])) * _largest(_numbers(one)) if _has_fractions(one) else 0
-        return _are_within(_numbers(one), _numbers(other), slack)
+        slack = max(tolerance, tolerance_for([one])) * largest_in(as_doubles(one)) if _has_fractions(one) else 0
+        return _are_within(as_doubles(one), as_doubles(other), slack)
     ours, theirs = trees.children(one), trees.children(other)
     if one is other or ours is None or theirs is None:
         return one is other or (type(one) is type(other) and digest(one) == digest(other))
@@ -101,10 +101,10 @@ def _fitting_a_leaf(
         return [(ROWS, axis) for axis in axes if are_close(whole, join((ROWS, axis), parts), tolerance)]
     if not is_numeric(whole) or "bool" in str(getattr(whole, "dtype", type(whole))):
         return [SAME] if all(are_close(whole, part, tolerance) for part in parts) else []
-    wanted, numbers = _numbers(whole), list(map(_numbers, parts))
-    slack = max(tolerance, tolerance_for([whole])) * max(map(_largest, [wanted, *numbers])) * _has_fractions(whole)
+    wanted, numbers = as_doubles(whole), list(map(as_doubles, parts))
+    slack = max(tolerance, tolerance_for([whole])) * max(map(largest_in, [wanted, *numbers])) * _has_fractions(whole)
     # Where the parts are nearly equal, a wrong rule is nearly right too. So it must explain their difference.
-    slack = min(slack, max(slack / 30, _largest(numbers[0] - numbers[-1]) / 1000))
+    slack = min(slack, max(slack / 30, largest_in(numbers[0] - numbers[-1]) / 1000))
     found = [SAME] if all(_are_within(wanted, each, slack) for each in numbers) else []
     for rule in (*((MEAN, path) for path in divisors if _has_fractions(whole)), SUM, MAX, MIN, FIRST):
         found += [rule] if _are_within(wanted, join(rule, numbers, divisors.get(rule[1], ())), slack) else []
@@ -113,7 +113,7 @@ def _fitting_a_leaf(
 
 def all_add(parts: Sequence[Any]) -> bool:
     """Whether there is an element in which none of them is zero."""
-    return bool(torch.stack([_numbers(part) != 0 for part in parts]).all(0).any())
+    return bool(torch.stack([as_doubles(part) != 0 for part in parts]).all(0).any())
 
 
 def can_join(rule: Rule, parts: Sequence[Any]) -> bool:

@@ -62,7 +62,8 @@ class Operation(NamedTuple):
     given: list[torch.Size]
     made: list[torch.Size]
     number: Any
-    """What its last operand has decided: a value that is read, a divisor, or how many entries a mask has chosen."""
+    """What its last operand has decided: a value that is read, a divisor, how many entries a mask has chosen, or the
+    length of the longest sequence."""
     site: int
     """Stands for the place in the code, with those of all its callers."""
     origins: Sequence[Place | None] = ()
@@ -240,6 +241,8 @@ def divisor_of(quotient: str, args: Sequence[Any]) -> Any:
 def _number_of(name: str, args: Sequence[Any], given: list[torch.Tensor], result: Any) -> Any:
     if name == READ:
         return False if result is None else result  # a check that has not raised
+    if name == PADS_TO_THE_LONGEST:
+        return args[1]
     if name.startswith(CROSS_ENTROPY) and args[3] == _AS_A_MEAN:
         return result[1]
     if name in SELECTIONS and given and (given[-1].dtype == torch.bool or name == "aten::nonzero"):

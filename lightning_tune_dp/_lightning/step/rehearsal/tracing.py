@@ -84,8 +84,8 @@ class _Callers(TorchFunctionMode):
                 result = _as_one_operation(name, function, args, kwargs or {})
             else:
                 result = function(*args, **kwargs or {})
-            if (padded := paddings.made_by(function, caller, result)) is not None:
-                note(PADS_TO_THE_LONGEST, [padded], padded)
+            if (padded := paddings.made_by(function, result)) is not None:
+                note(PADS_TO_THE_LONGEST, [padded, paddings.longest_in(result)], padded)
             elif function in _UNDISPATCHED_READS:
                 note(READ_BY_A_LIBRARY, args, result if isinstance(result, int | float) else ())
                 if type(result) is list:

@@ -57,6 +57,19 @@ class Rehearsal:
         if self._agree(self._verdict(self._few_samples, task, piece_size)) and is_thorough and many:
             self._agree(self._verdict(self._look_again, task, self._spans(many)))
 
+    def check_the_state(self, task: Task) -> None:
+        """Every rank calls this, for pieces in sequence."""
+
+        def check() -> None:
+            setting = of_a_step.Setting(self._parts, self._candidate, task, False, self._together, self._losses.own)
+            for rows, _ in tries(self._batch.samples, None):
+                if shortage.if_it_fits(
+                    self._parts, of_a_step.check_the_state, setting, self._pieces(self._spans(rows))
+                ):
+                    return
+
+        self._agree(self._verdict(check))
+
     def try_borders(self, task: Task, borders: list[Border]) -> None:
         """Every rank calls this, once `run` has passed."""
         for border in borders:
