@@ -618,8 +618,22 @@ class InBfloat16(Regression):
         return WithMasterWeights(self.parameters())
 
 
-def test_an_optimizers_state_is_not_rounded_to_the_dtype_of_the_weights():
-    assert_resumes(partial(fit, InBfloat16, precision="bf16-true"), [1])
+class WithAVersion(WithMasterWeights):
+    def state_dict(self):
+        return super().state_dict() | {"version": 2}
+
+
+class SavedInFloat32(Regression):
+    def configure_optimizers(self):
+        return WithAVersion(self.parameters())
+
+    def on_save_checkpoint(self, checkpoint):
+        checkpoint["state_dict"] = {key: each.float() for key, each in checkpoint["state_dict"].items()}
+
+
+@pytest.mark.parametrize("mixin", [InBfloat16, SavedInFloat32])
+def test_an_optimizers_state_is_not_rounded_to_the_dtype_of_the_weights(mixin):
+    assert_resumes(partial(fit, mixin, precision="bf16-true"), [1])
 
 
 class FollowingFlatWeights(Regression):

@@ -18,6 +18,9 @@ from lightning_tune_dp._ranks.internals import torch_internals
 from lightning_tune_dp._ranks.transport.shards import sharded_like
 from lightning_tune_dp._upstream import Seam
 
+Dtypes = dict[tuple[int, int], tuple[torch.dtype, dict[trees.Path, torch.dtype]]]
+"""By the number of an optimizer and that of a weight in it: the weight's own, and those in its state."""
+
 
 class FirstOptimizers:
     def __init__(self, trainer: Trainer) -> None:
@@ -104,30 +107,36 @@ class FirstOptimizers:
         }
 
 
-def keeping_dtypes(trainer: Trainer, file: dict[str, Any]) -> AbstractContextManager[None]:
+def dtypes_of(trainer: Trainer) -> Dtypes:
+    return {
+        place: (weight.dtype, {path: each.dtype for path, each in trees.tensors(optimizer.state.get(weight)).items()})
+        for place, optimizer, weight in _weights_of(trainer)
+    }
+
+
+def keeping_dtypes(trainer: Trainer, dtypes: Dtypes) -> AbstractContextManager[None]:
     """torch casts an optimizer's state to its weight's dtype as it loads, and so rounds a float32 copy of bfloat16."""
-    of_the_weights = _dtypes_in(file.get("state_dict", {}))
 
     def load(stock: Callable[..., None], checkpoint: dict[str, Any]) -> None:
         stock(checkpoint)
-        if of_the_weights <= _dtypes_in(trainer.lightning_module.state_dict()):  # or a new config has changed them
-            for optimizer, saved in zip(trainer.optimizers, checkpoint["optimizer_states"], strict=False):
-                if type(optimizer).state_dict is Optimizer.state_dict:
-                    _put_back_what_was_cast(optimizer, saved["state"])
+        for place, optimizer, weight in _weights_of(trainer):
+            of_the_weight, wanted = dtypes.get(place, (None, {}))
+            now = trees.tensors(optimizer.state.get(weight))
+            cast = [path for path, each in now.items() if wanted.get(path, each.dtype) != each.dtype]
+            if cast and of_the_weight == weight.dtype:  # or a new config has changed it
+                saved = trees.tensors(checkpoint["optimizer_states"][place[0]].get("state", {}).get(place[1]))
+                exact = {
+                    at: sharded_like(saved.get(at, now[at]), now[at]).to(now[at].device, wanted[at]) for at in cast
+                }
+                optimizer.state[weight] = trees.with_leaves(optimizer.state[weight], exact)
 
     return Seam(trainer.strategy, "load_optimizer_state_dict").wrapped(load)
 
 
-def _dtypes_in(state: dict[str, Any]) -> set[torch.dtype]:
-    return {each.dtype for each in trees.tensors(state).values()}
-
-
-def _put_back_what_was_cast(optimizer: Optimizer, saved: dict[Any, Any]) -> None:
-    for number, parameter in enumerate(each for group in optimizer.param_groups for each in group["params"]):
-        before, now = trees.tensors(saved.get(number)), trees.tensors(optimizer.state.get(parameter))
-        cast = [path for path in now if path in before and before[path].dtype != now[path].dtype]
-        if exact := {path: sharded_like(before[path], now[path]).to(now[path].device) for path in cast}:
-            optimizer.state[parameter] = trees.with_leaves(optimizer.state[parameter], exact)
+def _weights_of(trainer: Trainer) -> Iterator[tuple[tuple[int, int], Optimizer, torch.Tensor]]:
+    for at, optimizer in enumerate(trainer.optimizers):
+        for number, weight in enumerate(each for group in optimizer.param_groups for each in group["params"]):
+            yield (at, number), optimizer, weight
 
 
 def _functions_of(scheduler: Any) -> list[Any]:

@@ -74,8 +74,8 @@ class Progress:
                 self._loaded = checkpoints.preload(trainer, os.path.join(directory, note["filename"]), self.changes)
                 has_changes = os.path.exists(path := os.path.join(directory, packing.FILENAME)) and this is not None
                 self._stored = trainer.strategy.broadcast(torch.load(path, weights_only=False) if has_changes else None)
-            self.changes.enter_context(optimizers.keeping_dtypes(trainer, self._loaded))
             if self._stored is not None:
+                self.changes.enter_context(optimizers.keeping_dtypes(trainer, self._stored["weights"]["dtypes"]))
                 is_own = self._is_own(self._loaded[KEY])
                 self._late = LateLoading(trainer, self._loaded, self._stored, is_own=is_own)
                 self.changes.enter_context(self._until_loaded).enter_context(self._late.holding_back())

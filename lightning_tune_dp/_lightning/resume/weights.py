@@ -16,6 +16,7 @@ from torch import nn
 from lightning_tune_dp._lightning.effects import copies
 from lightning_tune_dp._lightning.effects.walk import Node
 from lightning_tune_dp._lightning.internals.namespaces import Trainer
+from lightning_tune_dp._lightning.resume import optimizers
 from lightning_tune_dp._lightning.step.rehearsal import trees
 from lightning_tune_dp._tune.trial import KEY
 from lightning_tune_dp._upstream import Seam, replaced
@@ -96,6 +97,7 @@ def of_the_file_being_saved(trainer: Trainer, first: FirstWeights | None) -> Ite
         for key in found["written"] + found["left_out"]:
             del live[key]
         live.update({key: each.cpu() for key, each in live.items() if isinstance(each, torch.Tensor)})
+        found["dtypes"] = optimizers.dtypes_of(trainer)
         found["on_a_card"] = [path for path, each in beside_the_weights(checkpoint).items() if each.is_cuda]
         for key, before in list(found["training_state"].items()):
             now = checkpoint.get(key)
