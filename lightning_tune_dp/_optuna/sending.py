@@ -33,6 +33,8 @@ def pack(
     generators: list[Any] = []
 
     class Pickler(ImportNoter):
+        shares_modules = True
+
         def reducer_override(self, obj: Any) -> Any:
             if obj is study:  # a copy would know nothing of later trials, and its `stop` would stop nothing
                 return stand_ins.named, (STUDY,)

@@ -2,7 +2,7 @@
 
 import copy
 import gc
-import importlib
+import importlib.util
 import os
 import pickle
 import sys
@@ -212,6 +212,38 @@ def test_ranks_see_what_was_set_in_the_users_modules(monkeypatch):
         expected = [value] * 4 + ["tanh", True, True, True]
         assert seen == [(expected, value)] * 2
     assert len(list(Path().glob("imported by *"))) == 1
+
+
+WITH_LAMBDAS = """
+SCALE = 1
+LOSSES = {"scaled": lambda: SCALE}
+def shifted(by): return lambda: SCALE + by
+def set_scale(value):
+    global SCALE
+    SCALE = value
+"""
+
+
+def test_a_modules_lambda_that_is_held_elsewhere_sees_what_a_rank_sets(monkeypatch):
+    monkeypatch.syspath_prepend(Path.cwd())
+    write_script(WITH_LAMBDAS, "with_lambdas.py")
+    own = importlib.import_module("with_lambdas")
+    own.SCALE, held = 2, [own.LOSSES["scaled"], own.shifted(10)]
+
+    def look():
+        before = [each() for each in held]
+        own.set_scale(3)
+        return from_every_rank(before + [each() for each in held])
+
+    assert run_on_ranks(look, devices=2) == [[2, 12, 3, 13]] * 2
+
+
+def test_a_lambda_takes_its_variables_along_if_its_module_cannot_be_imported(monkeypatch):
+    spec = importlib.util.spec_from_file_location("on_no_path", write_script(WITH_LAMBDAS, "elsewhere.py"))
+    monkeypatch.setitem(sys.modules, spec.name, own := importlib.util.module_from_spec(spec))
+    spec.loader.exec_module(own)
+    own.SCALE, held = 2, own.shifted(10)
+    assert run_on_ranks(lambda: from_every_rank(held()), devices=2) == [12, 12]
 
 
 LARGE_MODULE = """

@@ -166,10 +166,11 @@ def test_what_the_script_has_set_up_reaches_the_objective(tmp_path, monkeypatch)
 SETTINGS = """
 SETTINGS, MODELS = {}, {}
 def width(): return SETTINGS["width"]
+SCALE, LOSSES = -1, {"scaled": lambda: SCALE}
 """
 SCRIPT = """
 import pickle, sys, optuna, ray, own_settings
-from own_settings import SETTINGS
+from own_settings import LOSSES, SETTINGS
 from lightning_tune_dp import optimize
 
 class Unrelated:
@@ -186,9 +187,10 @@ class Registered:
 
 def objective(trial):
     global depth
-    CONFIG["rate"] = SETTINGS["width"] = depth = trial.number
+    CONFIG["rate"] = SETTINGS["width"] = own_settings.SCALE = depth = trial.number
     model = pickle.loads(pickle.dumps(Model()))
-    trial.set_user_attr("seen", [model.score(), own_settings.width(), own_settings.MODELS["one"]().score()])
+    registered = own_settings.MODELS["one"]()
+    trial.set_user_attr("seen", [model.score(), own_settings.width(), registered.score(), LOSSES["scaled"]()])
     return 0
 
 CONFIG, depth, unrelated, SETTINGS["width"], own_settings.MODELS["one"] = {"rate": -1}, -1, Unrelated(), -1, Registered
@@ -201,7 +203,7 @@ print([trial.user_attrs["seen"] for trial in study.trials])
 def test_a_scripts_code_and_modules_see_what_its_objective_sets():
     write_script(SETTINGS, "own_settings.py")
     output = run_python(write_script(SCRIPT), ray.get_runtime_context().gcs_address)
-    assert "[[0, 0, 0], [11, 1, 1], [22, 2, 2]]" in output
+    assert "[[0, 0, 0, 0], [11, 1, 1, 1], [22, 2, 2, 2]]" in output
     assert "sent what nothing uses" not in output
 
 

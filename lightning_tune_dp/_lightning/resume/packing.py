@@ -73,7 +73,7 @@ class Packing:
             return "tensor", name, *traits, place
 
         class Pickler(Faithful, cloudpickle.Pickler):  # type: ignore[misc]
-            known = nodes
+            known, shares_modules = nodes, True
 
             def persistent_id(self, obj: Any) -> Any:
                 if id(obj) in named or id(obj) in nodes:

@@ -1,6 +1,7 @@
 """What cloudpickle leaves out, or copies where it should not, so that code would act otherwise in another process.
 
-STORED FORMAT: the pickle of a fit's changes may name the functions here, and `cached_results.prime`.
+STORED FORMAT: the pickle of a fit's changes may name the functions here and in `inner_functions`, and
+`cached_results.prime`.
 """
 
 import dis
@@ -18,7 +19,7 @@ from typing import Any
 import cloudpickle
 import numpy as np
 
-from lightning_tune_dp._ranks.transport import cached_results, scripted, weak_references
+from lightning_tune_dp._ranks.transport import cached_results, inner_functions, scripted, weak_references
 
 _DISPATCHES = singledispatch(print).__code__  # type: ignore[attr-defined]
 _CONTEXT = type(contextmanager(iter)(()))
@@ -32,6 +33,8 @@ class Faithful:
     known: Container[int] = ()
     """The ids of cells that the receiver has already, and that `persistent_id` names."""
     adds_more = True
+    shares_modules = False
+    """Whether the receiver's modules get the sender's variables, so that inner functions need no copies of them."""
 
     @cached_property
     def _added(self) -> set[int]:
@@ -58,7 +61,8 @@ class Faithful:
         if self.adds_more and _looks_up_globals(obj.__code__) and id(obj.__globals__) not in self._added:
             self._added.add(id(obj.__globals__))  # the functions of a module share its variables again on arrival
             state[1]["__globals__"] |= _code_and_constants_in(obj.__globals__)
-        return make, (*arguments, cells and tuple(map(self._cell_for, obj.__closure__ or ()))), state, *rest
+        reduction = make, (*arguments, cells and tuple(map(self._cell_for, obj.__closure__ or ()))), state, *rest
+        return inner_functions.in_its_module(obj, reduction) if self.shares_modules else reduction
 
     def _cell_for(self, cell: CellType) -> CellType:
         """cloudpickle gives each function cells of its own, so that a `nonlocal` variable would arrive as several."""

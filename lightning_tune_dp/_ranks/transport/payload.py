@@ -46,6 +46,8 @@ _memfd_create = getattr(ctypes.CDLL(None), "memfd_create", None)  # conda builds
 class _Pickler(pickling.Pickler):
     """A first one notes which views there are, and a second one sends what is `better` for them."""
 
+    shares_modules = True
+
     def __init__(self, better: Mapping[Hashable, Any], *, same_machine: bool) -> None:
         self.body, self.views, self.overlaps = io.BytesIO(), views.Views(), overlaps.Overlaps()
         self.large: list[memoryview] = []
