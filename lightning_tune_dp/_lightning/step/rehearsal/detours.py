@@ -53,8 +53,7 @@ def _goes_on_with_rows(flow: Flow, reads: list[int]) -> bool:
     of_extremes = (at for at, each in enumerate(operations) if each.name == READ and each.use is Use.CLAMPED)
     of_samples = (at for at in of_extremes if any(flow.takes(each, Holds.ROWS) for each in flow.whole.behind([at])))
     used = (at for at in reads if operations[at].use is not Use.KEPT)
-    only_handed_back = {at for at in flow.whole.handed_back if operations[at].use is Use.PASSED}
-    first = min({*used, *islice(of_samples, 1)} - only_handed_back, default=len(operations))
+    first = min({*used, *islice(of_samples, 1)} - flow.whole.handed_back, default=len(operations))
     later = (at for at in range(first, len(operations)) if flow.counts(at) and flow.takes(at, Holds.ROWS))
     return any(operations[at].is_smooth and operations[at].name not in KEEP_VALUES for at in later)
 

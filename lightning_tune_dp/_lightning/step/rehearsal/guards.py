@@ -38,8 +38,6 @@ class Use(enum.Enum):
     TESTED = enum.auto()
     KEPT = enum.auto()
     """And nothing else, as in `self.seen.update(ids.tolist())`."""
-    PASSED = enum.auto()
-    """To one function and nowhere else, as in `pack(x, lengths.tolist())`."""
     MEASURED = enum.auto()
     """Of rows whose number is clamped or tested, as in `if len(positives) >= 2`."""
 
@@ -49,6 +47,7 @@ class _Lines(NamedTuple):
     in_a_try: set[int]
     of_uses: dict[Use, set[int]]
     of_measured_values: set[int]
+    of_lists_with_one_taker: set[int]
 
 
 def can_change_the_result(caller: FrameType | None) -> bool:
@@ -76,6 +75,11 @@ def is_measured(caller: FrameType | None) -> bool:
     return caller is not None and caller.f_lineno in _lines_in(caller.f_code).of_measured_values
 
 
+def has_one_taker(caller: FrameType) -> bool:
+    """Whether the list that is being made goes to one function and nowhere else, as in `pack(x, lengths.tolist())`."""
+    return caller.f_lineno in _lines_in(caller.f_code).of_lists_with_one_taker
+
+
 @lru_cache(maxsize=256)
 def _lines_in(code: CodeType) -> _Lines:
     """Of its file. There are none where the source is not at hand."""
@@ -101,9 +105,9 @@ def _parsed(source: str) -> _Lines:
             Use.LOGGED: _lines_of(filter(_only_logs, nodes)),
             Use.TESTED: _lines_of(value for each in functions for value in _tested_in(each, complaints)),
             Use.KEPT: _lines_that_only_keep(functions),
-            Use.PASSED: _lines_of(value for each in functions for value in _lists_with_one_taker(each)),
         },
         _lines_of(value for each in functions for value in _leading_to(_measured_in(each), each)),
+        _lines_of(value for each in functions for value in _lists_with_one_taker(each)),
     )
 
 
@@ -156,8 +160,8 @@ def _lists_that_are_grouped(nodes: list[ast.AST]) -> Iterator[ast.expr]:
 
 def _lists_with_one_taker(nodes: list[ast.AST]) -> Iterator[ast.expr]:
     calls = [node for node in nodes if isinstance(node, ast.Call)]
-    takers = {value: ast.unparse(call.func) for call in calls for value in _arguments_of(call)}
-    names = {node.value: node.targets for node in nodes if isinstance(node, ast.Assign)}
+    takers = {each: ast.unparse(call.func) for call in calls for value in _arguments_of(call) for each in _ways(value)}
+    names = {each: node.targets for node in nodes if isinstance(node, ast.Assign) for each in _ways(node.value)}
     for call in (each for each in calls if getattr(each.func, "attr", "") == "tolist"):
         uses: list[ast.expr] = [call]
         match names.get(call):
@@ -166,6 +170,10 @@ def _lists_with_one_taker(nodes: list[ast.AST]) -> Iterator[ast.expr]:
                 uses = [node for node in same if node.lineno > (call.end_lineno or 0)]
         if len(found := {takers.get(each) for each in uses}) == 1 and None not in found:
             yield call
+
+
+def _ways(value: ast.expr) -> list[ast.expr]:
+    return _ways(value.body) + _ways(value.orelse) if isinstance(value, ast.IfExp) else [value]
 
 
 def _arguments_of(call: ast.Call) -> list[ast.expr]:

@@ -103,8 +103,8 @@ class Trace:
         self.caller: FrameType | None = None
         """While a function of torch runs that the user's own code has called."""
         self.site = 0
-        self.lists: dict[int, tuple[int, CodeType | None, list[Any]]] = {}
-        """By their ids: what `tolist` has made, each with the number of that read and the function that it was in."""
+        self.lists: dict[int, tuple[int, CodeType, list[Any]]] = {}
+        """By their ids: what `tolist` has made for one taker, with the number of that read and the code it was in."""
         self.handed_back: set[int] = set()
         """The reads whose list that function has given to torch as it was, as the lengths of sequences do."""
         self._is_whole, self._is_trained, self._origins = is_whole, is_trained, WeakIdKeyDictionary()

@@ -88,8 +88,8 @@ class _Callers(TorchFunctionMode):
                 note(PADS_TO_THE_LONGEST, [padded, paddings.longest_in(result)], padded)
             elif function in _UNDISPATCHED_READS:
                 note(READ_BY_A_LIBRARY, args, result if isinstance(result, int | float) else ())
-                if type(result) is list:
-                    lists[id(result)] = len(self._trace.operations) - 1, _users_code_at(caller), result
+                if type(result) is list and caller and is_the_users and guards.has_one_taker(caller):
+                    lists[id(result)] = len(self._trace.operations) - 1, caller.f_code, result
             elif takes_a_list and not takes_lengths:
                 for each in tensors_in(args[0]):
                     note(READ_BY_A_LIBRARY, [each], ())
