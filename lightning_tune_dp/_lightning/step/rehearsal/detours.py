@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from lightning_tune_dp._lightning.step.rehearsal import keeping
 from lightning_tune_dp._lightning.step.rehearsal.flow import KEEP_VALUES, Flow, Holds
 from lightning_tune_dp._lightning.step.rehearsal.guards import Use
 from lightning_tune_dp._lightning.step.rehearsal.pairing import Paired
@@ -52,7 +53,9 @@ def _goes_on_with_rows(flow: Flow, reads: list[int]) -> bool:
     operations = flow.whole.operations
     of_extremes = (at for at, each in enumerate(operations) if each.name == READ and each.use is Use.CLAMPED)
     of_samples = (at for at in of_extremes if any(flow.takes(each, Holds.ROWS) for each in flow.whole.behind([at])))
-    used = (at for at in reads if operations[at].use is not Use.KEPT)
+    counting = [at for at in range(len(operations)) if flow.counts(at)] if reads else []
+    kept = keeping.lines_in(code for at in (*reads, *counting) for code in operations[at].callers)
+    used = (at for at in reads if operations[at].use or operations[at].line not in kept)
     first = min({*used, *islice(of_samples, 1)} - flow.whole.handed_back, default=len(operations))
     later = (at for at in range(first, len(operations)) if flow.counts(at) and flow.takes(at, Holds.ROWS))
     return any(operations[at].is_smooth and operations[at].name not in KEEP_VALUES for at in later)

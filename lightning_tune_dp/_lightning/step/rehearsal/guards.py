@@ -36,8 +36,6 @@ class Use(enum.Enum):
     LOGGED = enum.auto()
     """And nothing else."""
     TESTED = enum.auto()
-    KEPT = enum.auto()
-    """And nothing else, as in `self.seen.update(ids.tolist())`."""
     MEASURED = enum.auto()
     """Of rows whose number is clamped or tested, as in `if len(positives) >= 2`."""
 
@@ -83,31 +81,38 @@ def has_one_taker(caller: FrameType) -> bool:
 @lru_cache(maxsize=256)
 def _lines_in(code: CodeType) -> _Lines:
     """Of its file. There are none where the source is not at hand."""
-    return _parsed("".join(linecache.getlines(code.co_filename)))
+    return _lines_among(nodes_in(code.co_filename))
+
+
+def nodes_in(file: str) -> tuple[ast.AST, ...]:
+    return _parsed("".join(linecache.getlines(file)))
 
 
 @lru_cache(maxsize=64)
-def _parsed(source: str) -> _Lines:
+def _parsed(source: str) -> tuple[ast.AST, ...]:
     try:
-        nodes = list(ast.walk(ast.parse(source)))
+        return tuple(ast.walk(ast.parse(source))) if source else ()
     except SyntaxError:  # a notebook's cell, or a file that has been edited since
-        nodes = []
+        return ()
+
+
+@lru_cache(maxsize=64)
+def _lines_among(nodes: tuple[ast.AST, ...]) -> _Lines:
     tests = [node.test for node in nodes if isinstance(node, ast.Assert) or _only_complains(node)]  # type: ignore[attr-defined]
     tries = [node for node in nodes if isinstance(node, ast.Try) and not all(map(_raises, node.handlers))]
     functions = [list(ast.walk(node)) for node in nodes if isinstance(node, ast.FunctionDef | ast.Lambda)]
     complaints = {node for test in tests for node in ast.walk(test)}
     return _Lines(
-        _lines_of(test for test in tests if not _contains(test, ast.NamedExpr)),
-        _lines_of(each for node in tries for each in node.body),
+        lines_of(test for test in tests if not _contains(test, ast.NamedExpr)),
+        lines_of(each for node in tries for each in node.body),
         {
-            Use.GROUPED: _lines_of(value for each in functions for value in _lists_that_are_grouped(each)),
-            Use.CLAMPED: _lines_of(value for each in functions for value in _leading_to(_clamps_in(each), each)),
-            Use.LOGGED: _lines_of(filter(_only_logs, nodes)),
-            Use.TESTED: _lines_of(value for each in functions for value in _tested_in(each, complaints)),
-            Use.KEPT: _lines_that_only_keep(functions),
+            Use.GROUPED: lines_of(value for each in functions for value in _lists_that_are_grouped(each)),
+            Use.CLAMPED: lines_of(value for each in functions for value in _leading_to(_clamps_in(each), each)),
+            Use.LOGGED: lines_of(filter(only_logs, nodes)),
+            Use.TESTED: lines_of(value for each in functions for value in _tested_in(each, complaints)),
         },
-        _lines_of(value for each in functions for value in _leading_to(_measured_in(each), each)),
-        _lines_of(value for each in functions for value in _lists_with_one_taker(each)),
+        lines_of(value for each in functions for value in _leading_to(_measured_in(each), each)),
+        lines_of(value for each in functions for value in _lists_with_one_taker(each)),
     )
 
 
@@ -143,10 +148,10 @@ def _leading_to(found: list[Any], nodes: list[ast.AST]) -> list[Any]:
     assigned = defaultdict(list)
     for node in nodes:
         if isinstance(node, ast.Assign | ast.AugAssign | ast.NamedExpr):
-            for name in _names_in(node, ast.Store):
+            for name in names_in(node, ast.Store):
                 assigned[name].append(node.value)
     for value in found:
-        found += [each for name in _names_in(value, ast.Load) for each in assigned.pop(name, ())]
+        found += [each for name in names_in(value, ast.Load) for each in assigned.pop(name, ())]
     return found
 
 
@@ -160,7 +165,7 @@ def _lists_that_are_grouped(nodes: list[ast.AST]) -> Iterator[ast.expr]:
 
 def _lists_with_one_taker(nodes: list[ast.AST]) -> Iterator[ast.expr]:
     calls = [node for node in nodes if isinstance(node, ast.Call)]
-    takers = {each: ast.unparse(call.func) for call in calls for value in _arguments_of(call) for each in _ways(value)}
+    takers = {each: ast.unparse(call.func) for call in calls for value in arguments_of(call) for each in _ways(value)}
     names = {each: node.targets for node in nodes if isinstance(node, ast.Assign) for each in _ways(node.value)}
     for call in (each for each in calls if getattr(each.func, "attr", "") == "tolist"):
         uses: list[ast.expr] = [call]
@@ -176,75 +181,21 @@ def _ways(value: ast.expr) -> list[ast.expr]:
     return _ways(value.body) + _ways(value.orelse) if isinstance(value, ast.IfExp) else [value]
 
 
-def _arguments_of(call: ast.Call) -> list[ast.expr]:
+def arguments_of(call: ast.Call) -> list[ast.expr]:
     return call.args + [each.value for each in call.keywords]
 
 
-def _lines_that_only_keep(functions: list[list[Any]]) -> set[int]:
-    """Each function is a list of its nodes, and begins with its own."""
-    named = [each for each in functions if isinstance(each[0], ast.FunctionDef)]
-    in_steps = (nodes for nodes in named if not nodes[0].name.startswith("on_"))
-    read = {attribute for nodes in in_steps for attribute in _attributes_read_in(nodes)}
-    harmless = {"log", "log_dict", "print"}
-    others = {each[0].name for each in named if _other_statements(each[0], harmless, read)}
-    harmless |= {each[0].name for each in named} - others
-    found: set[int] = set()
-    for nodes in named:  # an inner function comes later, and has the last word on its lines
-        used = _leading_to(_other_statements(nodes[0], harmless, read), nodes)
-        found = (found | _lines_of(nodes[:1])) - _lines_of(used)
-    return found
-
-
-def _other_statements(function: ast.FunctionDef, harmless: set[str], read: set[str]) -> list[ast.stmt]:
-    """Than those that keep a value in an attribute which no step has `read`, or name it for other statements."""
-
-    def only_keeps(node: ast.stmt, may_assign: bool = False) -> bool:
-        match node:
-            case ast.Assign(targets=[ast.Name()]):
-                return may_assign
-            case ast.For() | ast.If() if not _only_complains(node) or node.orelse:
-                return all(map(only_keeps, node.body + node.orelse))
-            case ast.Expr(ast.Call(ast.Name(name) | ast.Attribute(ast.Name("self"), name))):
-                return name in harmless
-        if holder := _holder_in(node):
-            return holder.attr not in read
-        return isinstance(node, ast.If | ast.Assert) or _is_a_docstring(node)
-
-    return [each for each in function.body if not only_keeps(each, not _contains(function, ast.Global, ast.Nonlocal))]
-
-
-def _is_a_docstring(node: ast.stmt) -> bool:
-    return isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)
-
-
-def _holder_in(node: ast.AST) -> ast.Attribute | None:
-    """The attribute of `self` that the statement adds to."""
-    match node:
-        case ast.AugAssign(holder) | ast.Expr(ast.Call(ast.Attribute(holder, "append" | "extend" | "add" | "update"))):
-            return next(_attributes_in(ast.walk(holder)), None)
-    return None
-
-
-def _attributes_read_in(nodes: list[ast.AST]) -> set[str]:
-    holders = set(map(_holder_in, nodes))
-    return {each.attr for each in _attributes_in(nodes) if isinstance(each.ctx, ast.Load) and each not in holders}
-
-
-def _attributes_in(nodes: Iterable[ast.AST]) -> Iterator[ast.Attribute]:
-    return (each for each in nodes if isinstance(each, ast.Attribute) and getattr(each.value, "id", "") == "self")
-
-
-def _only_logs(node: ast.AST) -> TypeGuard[ast.Expr]:
+def only_logs(node: ast.AST) -> TypeGuard[ast.Expr]:
     if not (isinstance(node, ast.Expr) and ast.unparse(node).startswith(("self.log(", "self.log_dict("))):
         return False
     return not _contains(node, ast.NamedExpr, ast.Compare)
 
 
-def _names_in(node: ast.AST, use: type) -> set[str]:
+def names_in(node: ast.AST, use: type) -> set[str]:
     return {each.id for each in ast.walk(node) if isinstance(each, ast.Name) and isinstance(each.ctx, use)}
 
 
-def _lines_of(nodes: Iterable[ast.expr | ast.stmt]) -> set[int]:
+def lines_of(nodes: Iterable[ast.expr | ast.stmt]) -> set[int]:
     return {line for node in nodes for line in range(node.lineno, (node.end_lineno or 0) + 1)}
 
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
-from lightning_tune_dp._lightning.step.rehearsal import guards, trees
+from lightning_tune_dp._lightning.step.rehearsal import guards, keeping, trees
 from lightning_tune_dp._ranks.internals import autograd_internals as internals
 from lightning_tune_dp._ranks.internals import torchmetrics_internals
 
@@ -78,6 +78,9 @@ class Operation(NamedTuple):
     """Whether its result would have a gradient, if nothing were detached."""
     use: guards.Use | None = None
     """What the user's code does with the value that it reads, or with the rows that it selects."""
+    line: keeping.Line | None = None
+    """Of the user's code that reads."""
+    callers: Sequence[CodeType] = ()
     is_a_mean: bool = False
     would_cut_off_rows: bool = False
     constant: object = None
@@ -103,6 +106,7 @@ class Trace:
         self.caller: FrameType | None = None
         """While a function of torch runs that the user's own code has called."""
         self.site = 0
+        self.callers: Sequence[CodeType] = ()
         self.lists: dict[int, tuple[int, CodeType, list[Any]]] = {}
         """By their ids: what `tolist` has made for one taker, with the number of that read and the code it was in."""
         self.handed_back: set[int] = set()
@@ -198,6 +202,8 @@ class Trace:
             have_gradients=[each.requires_grad for each in given],
             is_smooth=is_smooth,
             use=self._use_of(operation),
+            callers=self.callers,
+            line=(self.caller.f_code.co_filename, self.caller.f_lineno) if self.caller and name == READ else None,
             is_a_mean=name == "aten::mean"
             or (name in _LOSSES and _flat(args[_LOSSES[name] :])[:1] in ([], [_AS_A_MEAN])),
             would_cut_off_rows=name == "aten::slice" and _would_cut_off_rows(*args),

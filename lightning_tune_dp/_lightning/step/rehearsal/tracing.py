@@ -74,7 +74,8 @@ class _Callers(TorchFunctionMode):
             caller = _past_our_modes(caller.f_back)
         is_the_users = caller is not None and not is_installed(caller.f_code.co_filename)
         self._trace.caller = caller if is_the_users and function is not torch.nn.functional.one_hot else None
-        self._trace.site, name, lists = _site_of(caller), getattr(function, "__name__", ""), self._trace.lists
+        self._trace.site, self._trace.callers = _site_and_callers_of(caller)
+        name, lists = getattr(function, "__name__", ""), self._trace.lists
         for number, reader, _ in (lists[id(each)] for each in args if id(each) in lists):
             self._trace.handed_back |= {number} if reader is _users_code_at(caller) else set()
         try:
@@ -103,12 +104,13 @@ def _users_code_at(frame: FrameType | None) -> CodeType | None:
     return next((code for code in codes if not is_installed(code.co_filename)), None)
 
 
-def _site_of(frame: FrameType | None) -> int:
-    places = []
+def _site_and_callers_of(frame: FrameType | None) -> tuple[int, list[CodeType]]:
+    places, callers = [], []
     while frame is not None and frame.f_code.co_name != guards.RUNS_THE_STEP:
         places.append(frame.f_lasti)
+        callers.append(frame.f_code)
         frame = frame.f_back
-    return hash(tuple(places))
+    return hash(tuple(places)), callers
 
 
 def _past_our_modes(caller: FrameType | None) -> FrameType | None:
