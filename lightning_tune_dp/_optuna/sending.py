@@ -1,25 +1,23 @@
 """Pickling the objective."""
 
-import random
 import sys
 from collections.abc import Callable, Sequence
 from types import FunctionType
 from typing import Any
 
-import numpy as np
 import optuna
 from ray import cloudpickle
 
 from lightning_tune_dp._optuna import stand_ins
 from lightning_tune_dp._optuna.messages import STUDY
 from lightning_tune_dp._optuna.slot_actor import Job
+from lightning_tune_dp._ranks.transport.faithful import is_a_generator
 from lightning_tune_dp._ranks.transport.module_globals import Variables
 from lightning_tune_dp._tune.early_imports import ImportNoter
 from lightning_tune_dp._tune.request import Request
 from lightning_tune_dp._tune.trainable import Trainable
 
 _ALLOWED_BY_TORCH = ("torch.distributed", "torch.nested", "torch._dynamo")
-_GENERATORS = (random.Random, np.random.RandomState, np.random.Generator)
 
 
 def pack(
@@ -45,7 +43,7 @@ def pack(
             reduction = super().reducer_override(obj)
             if isinstance(obj, type | FunctionType) and reduction is not NotImplemented:
                 code.append(obj)
-            elif isinstance(obj, _GENERATORS) and reduction is NotImplemented:
+            elif is_a_generator(obj):
                 generators.append(obj)
             return reduction
 

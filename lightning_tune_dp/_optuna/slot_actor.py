@@ -21,6 +21,7 @@ from lightning_tune_dp._optuna.messages import FILE, Kind, Message, TrialName, V
 from lightning_tune_dp._ranks.process import importing
 from lightning_tune_dp._ranks.process.process_state import ProcessState
 from lightning_tune_dp._ranks.transport import module_globals
+from lightning_tune_dp._ranks.transport.own_modules import VariablePath
 from lightning_tune_dp._tune import reporting, trial
 from lightning_tune_dp._tune.plan import Plan
 from lightning_tune_dp._tune.trainable import Trainable
@@ -39,19 +40,30 @@ class Job:
         return self.objective(its_trial)
 
     def settle_in(self, slot: int) -> None:
-        """Each slot has a copy of the script's generators, and they would all draw the same."""
+        """Each slot has a copy of the program's generators, and they would all draw the same."""
+        paths = self.variables.with_generators() if slot else []
         self.variables.settle()
+        for path in paths:
+            importing.once_imported(path.module, partial(_reseed_those_in, path, slot))
         if self.safe_globals:
             importing.once_imported(
                 "torch", lambda: sys.modules["torch"].serialization.add_safe_globals(self.safe_globals)
             )
         while slot and self.generators:
-            generator = self.generators.pop()
-            seed = (int(generator.random() * 2**32) + slot) % 2**32
-            if isinstance(generator, np.random.Generator):
-                generator.bit_generator.state = type(generator.bit_generator)(seed).state
-            else:
-                generator.seed(seed)
+            _reseed(self.generators.pop(), slot)
+
+
+def _reseed_those_in(path: VariablePath, slot: int) -> None:
+    for generator in module_globals.generators_in(path):
+        _reseed(generator, slot)
+
+
+def _reseed(generator: Any, slot: int) -> None:
+    seed = (int(generator.random() * 2**32) + slot) % 2**32
+    if isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = type(generator.bit_generator)(seed).state
+    else:
+        generator.seed(seed)
 
 
 @dataclass(frozen=True)

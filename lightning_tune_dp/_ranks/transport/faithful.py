@@ -62,7 +62,12 @@ class Faithful:
             self._added.add(id(obj.__globals__))  # the functions of a module share its variables again on arrival
             state[1]["__globals__"] |= _code_and_constants_in(obj.__globals__)
         reduction = make, (*arguments, cells and tuple(map(self._cell_for, obj.__closure__ or ()))), state, *rest
-        return inner_functions.in_its_module(obj, reduction) if self.shares_modules else reduction
+        module = self.shares_modules and inner_functions.module_to_share(obj, globals_in(obj.__code__))
+        return inner_functions.in_its_module(module, reduction) if module and self._by_name(module) else reduction
+
+    def _by_name(self, module: ModuleType) -> bool:
+        """After `register_pickle_by_value` its classes are copies, and its functions must go with those."""
+        return bool(self.dispatch_table[ModuleType](module)[1] == (module.__name__,))  # type: ignore[attr-defined]
 
     def _cell_for(self, cell: CellType) -> CellType:
         """cloudpickle gives each function cells of its own, so that a `nonlocal` variable would arrive as several."""
@@ -73,6 +78,12 @@ def _singletons() -> dict[str, Any]:
     """`from random import shuffle` gives a method of one of these. No seed would reach a copy."""
     found = {"python": random.random.__self__, "numpy": np.random.random.__self__, "environ": os.environ}  # type: ignore[attr-defined]
     return found | {"torch": sys.modules["torch"].default_generator} if "torch" in sys.modules else found
+
+
+def is_a_generator(obj: Any) -> bool:
+    """Of random numbers, and one that the user has made."""
+    kinds = random.Random, np.random.RandomState, np.random.Generator
+    return issubclass(type(obj), kinds) and not any(obj is each for each in _singletons().values())
 
 
 def _singleton(name: str) -> Any:

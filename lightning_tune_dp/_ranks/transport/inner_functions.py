@@ -1,33 +1,53 @@
 """A lambda or an inner function travels by value, and would read a copy of its module's variables that no hook sets."""
 
+import builtins
+import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from functools import partial
 from importlib import import_module
-from types import FunctionType
+from types import FunctionType, ModuleType
 from typing import Any
 
 from lightning_tune_dp._ranks.process.ownership import is_installed
 from lightning_tune_dp._ranks.transport.own_modules import SCRIPT
 
 
-def in_its_module(function: FunctionType, reduction: Any) -> Any:
+def module_to_share(function: FunctionType, used: Iterable[str]) -> ModuleType | None:
+    """`used` are its global names. Without a variable among them, the receiver is spared the import."""
+    variables = function.__globals__
+    module = sys.modules.get(variables.get("__name__", ""))
+    is_its_own = module is not sys.modules[SCRIPT] and getattr(module, "__dict__", None) is variables
+    if not is_its_own or is_installed(variables.get("__file__") or "<frozen"):
+        return None
+    names = (name for name in used if name in variables or not hasattr(builtins, name))
+    return module if any(not _is_a_library(variables.get(name)) for name in names) else None
+
+
+def _is_a_library(value: Any) -> bool:
+    return isinstance(value, ModuleType) and is_installed(vars(value).get("__file__") or "<frozen")
+
+
+def in_its_module(module: ModuleType, reduction: Any) -> Any:
     """`reduction` is cloudpickle's. Its copies serve only where the module cannot be imported, as on another node."""
-    module = sys.modules.get(name := function.__globals__.get("__name__", ""))
-    is_its_own = module is not sys.modules[SCRIPT] and getattr(module, "__dict__", None) is function.__globals__
-    if not is_its_own or is_installed(function.__globals__.get("__file__") or "<frozen"):
-        return reduction
     make, arguments, *state, set_state = reduction
-    return _made, (name, make, *arguments), *state, partial(_set_state, set_state)
+    return _made, (module.__name__, _file_of(module), make, *arguments), *state, partial(_set_state, set_state)
 
 
-def _made(module: str, make: Callable[..., Any], code: Any, variables: dict[str, Any], *arguments: Any) -> Any:
-    try:
-        return make(code, vars(import_module(module)), *arguments)
-    except ImportError:
-        return make(code, variables, *arguments)
+def _file_of(module: ModuleType) -> str:
+    """One that was loaded by its path may have a name that leads elsewhere."""
+    return os.path.basename(vars(module).get("__file__") or "")
+
+
+def _made(name: str, file: str, make: Callable[..., Any], code: Any, variables: dict[str, Any], *rest: Any) -> Any:
+    with suppress(ImportError):
+        variables = vars(module) if _file_of(module := import_module(name)) == file else variables
+    return make(code, variables, *rest)
 
 
 def _set_state(set_state: Callable[..., None], function: FunctionType, state: Any) -> None:
-    is_shared = "__spec__" in function.__globals__
-    set_state(function, (state[0], state[1] | {"__globals__": {}}) if is_shared else state)
+    """A module lacks a name if it has been edited since this process imported it."""
+    present = function.__globals__ if "__spec__" in function.__globals__ else {}
+    lacking = {name: value for name, value in state[1]["__globals__"].items() if name not in present}
+    set_state(function, (state[0], state[1] | {"__globals__": lacking}))

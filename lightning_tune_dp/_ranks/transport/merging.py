@@ -9,7 +9,7 @@ from contextlib import suppress
 from enum import Enum
 from functools import partial
 from pickle import PickleBuffer
-from types import BuiltinMethodType, FunctionType, MethodType
+from types import BuiltinMethodType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import cloudpickle
@@ -29,7 +29,7 @@ class Merge:
     def of(self, own: Any, theirs: Any) -> Any:
         """`own` if the `edits` make it equal, and otherwise `theirs`."""
         kind = type(theirs)
-        if own is theirs or id(theirs) in self._as_they_are:
+        if own is theirs or id(theirs) in self._as_they_are or issubclass(kind, ModuleType):
             return theirs
         if kind in (int, float, str, bytes, set, frozenset):
             return own if type(own) is kind and own == theirs else theirs

@@ -13,6 +13,7 @@ import numpy as np
 from lightning_tune_dp._log import log
 from lightning_tune_dp._ranks.process import importing
 from lightning_tune_dp._ranks.transport import cached_results, own_modules, variable_pickles
+from lightning_tune_dp._ranks.transport.faithful import is_a_generator
 from lightning_tune_dp._ranks.transport.merging import ABSENT, Edit, Merge
 from lightning_tune_dp._ranks.transport.own_modules import RESULT, SCRIPT, VariablePath
 
@@ -37,6 +38,7 @@ class _Variable:
     own: variable_pickles.Pickler | None = None
     here: Any = None
     is_here: bool = False
+    has_generators: bool = False
 
     def keep_own_if_equal(self) -> None:
         """Then nothing is unpickled. No other variable may change the objects of this one."""
@@ -82,6 +84,7 @@ class Variables:
                     pickler = variable_pickles.Pickler(value, path.module, sent, sentinels)
                     variable.parts = [parts.setdefault(id(each), Part(each)) for each in pickler.parts]
                     variable.ties = pickler.ties
+                    variable.has_generators = any(map(is_a_generator, pickler.objects.values()))
             modules[path.module][path] = found[id(value)]
         return Variables, (dict(modules),)
 
@@ -103,8 +106,18 @@ class Variables:
         for module in list(self.modules):
             importing.once_imported(module, partial(_settle, self.modules.pop(module), whole_or_not=whole_or_not))
 
+    def with_generators(self) -> list[VariablePath]:
+        return [path for path, variable in self._all() if variable.has_generators]
+
     def _all(self) -> list[tuple[VariablePath, _Variable]]:
         return [item for variables in self.modules.values() for item in variables.items()]
+
+
+def generators_in(path: VariablePath) -> list[Any]:
+    with suppress(Exception):  # this process has kept a value of its own, which cannot be pickled
+        objects = variable_pickles.Pickler(_value_in(path), path.module, (), {}).objects
+        return list(filter(is_a_generator, objects.values()))
+    return []
 
 
 def let_go() -> None:

@@ -61,7 +61,8 @@ def _variables_of(owner: Any, module: str, in_class: str) -> Iterator[tuple[Vari
     has_foreign_base = in_class and any(base.__module__ not in (module, "builtins") for base in owner.__mro__)
     for name, value in list(vars(owner).items()):
         kind, qualname = type(value), f"{in_class}.{name}".lstrip(".")
-        if name.startswith("_" if has_foreign_base else "__") or issubclass(kind, ModuleType):
+        is_private = name.startswith("_") and (has_foreign_base or name[:2] == name[-2:] == "__")
+        if is_private or (issubclass(kind, ModuleType) and not _may_be_chosen(name, value)):
             continue
         if cached_results.has_its_one_result(value) and value.__module__ == module:
             yield VariablePath(module, RESULT, qualname), value()
@@ -73,6 +74,12 @@ def _variables_of(owner: Any, module: str, in_class: str) -> Iterator[tuple[Vari
                 yield from ((VariablePath(module, key, qualname), each) for key, each in vars(value).items())
         elif not in_class or kind is FunctionType or not hasattr(kind, "__get__"):
             yield VariablePath(module, name, in_class), value
+
+
+def _may_be_chosen(name: str, module: ModuleType) -> bool:
+    """As by `config = import_module(size)`. One that has its own name comes from an import statement."""
+    own = vars(module).get("__name__", name)
+    return type(module) is ModuleType and sys.modules.get(own) is module and name not in own.split(".")
 
 
 def is_code(value: Any) -> bool:

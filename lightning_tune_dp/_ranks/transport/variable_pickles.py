@@ -23,6 +23,8 @@ _ATOMS = frozenset({int, float, str, bool, type(None)})
 
 
 class Pickler(Faithful, cloudpickle.Pickler):  # type: ignore[misc]
+    shares_modules = True
+
     def __init__(self, value: Any, module: str, sent: Container[int], sentinels: Mapping[int, VariablePath]) -> None:
         """Raises for what cannot be pickled."""
         self.ties: list[Any] = []
@@ -43,6 +45,8 @@ class Pickler(Faithful, cloudpickle.Pickler):  # type: ignore[misc]
             return tuple(self._sentinels[id(obj)])
         if obj is self._globals:
             return self._module, "__dict__"
+        if kind is ModuleType and obj is self.value:
+            return obj.__name__, ""
         if self._is_tied(obj, kind):
             self.ties.append(obj)
             return _TIE
@@ -89,8 +93,8 @@ def loads(parts: Sequence[Any], ties: Sequence[Any]) -> Any:
         def persistent_load(self, key: Any) -> Any:
             if key in waiting:
                 return next(waiting[key])
-            import_module((path := VariablePath(*key)).module)
-            return getattr(path.owner(), path.name)
+            module = import_module((path := VariablePath(*key)).module)
+            return getattr(path.owner(), path.name) if path.name else module
 
     return Unpickler(io.BytesIO(parts[0])).load()
 
