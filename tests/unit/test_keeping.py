@@ -56,7 +56,7 @@ def is_kept(folder, case, also_running=()):
     body, helpers = (case, "") if isinstance(case, str) else case
     (file := folder / "program.py").write_text(STEP.format(textwrap.indent(body, "    ")) + helpers)
     exec(compile(file.read_text(), str(file), "exec"), made := {})
-    return (str(file), 3) in keeping.lines_in([made["step"].__code__, *also_running])
+    return (str(file), 3) in keeping.lines_in([made["step"].__code__, *also_running]).only_keep
 
 
 @pytest.mark.parametrize("name", KEPT)

@@ -124,13 +124,19 @@ def keeping_dtypes(trainer: Trainer, dtypes: Dtypes) -> AbstractContextManager[N
             now = trees.tensors(optimizer.state.get(weight))
             cast = [path for path, each in now.items() if wanted.get(path, each.dtype) != each.dtype]
             if cast and of_the_weight == weight.dtype:  # or a new config has changed it
-                saved = trees.tensors(checkpoint["optimizer_states"][place[0]].get("state", {}).get(place[1]))
+                saved = trees.tensors(_state_in(checkpoint["optimizer_states"][place[0]]).get(place[1]))
                 exact = {
                     at: sharded_like(saved.get(at, now[at]), now[at]).to(now[at].device, wanted[at]) for at in cast
                 }
                 optimizer.state[weight] = trees.with_leaves(optimizer.state[weight], exact)
 
     return Seam(trainer.strategy, "load_optimizer_state_dict").wrapped(load)
+
+
+def _state_in(saved: dict[Any, Any]) -> Any:
+    """An optimizer of the user's may nest torch's `state_dict` in its own."""
+    inner = (_state_in(each) for each in saved.values() if isinstance(each, dict))
+    return saved["state"] if "state" in saved else next(filter(None, inner), {})
 
 
 def _weights_of(trainer: Trainer) -> Iterator[tuple[tuple[int, int], Optimizer, torch.Tensor]]:

@@ -43,6 +43,8 @@ class Plan:
     """The search has chosen the ranks, so dropout that begins after the fit has grown must not depend on them."""
     runs_in_sequence: bool = False
     """Each rank runs all pieces, since the step changes state and does not fit whole."""
+    largest_moves: dict[str, float] = field(default_factory=dict)
+    """By the names of that state. A sum that has shrunk or cancelled out is still rounded as it was before."""
     ranks_differ: bool = False
     """In what the step computes with. Only rank 0 has what one device would, so no work can be shared."""
     refused_calls: dict[str, str] = field(default_factory=dict)

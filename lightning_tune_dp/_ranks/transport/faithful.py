@@ -31,7 +31,7 @@ class Faithful:
     """Goes before a pickler of cloudpickle's among a class's bases."""
 
     known: Container[int] = ()
-    """The ids of cells that the receiver has already, and that `persistent_id` names."""
+    """The ids of cells and modules' variables that the receiver has already, and that `persistent_id` names."""
     adds_more = True
     shares_modules = False
     """Whether the receiver's modules get the sender's variables, so that inner functions need no copies of them."""
@@ -62,6 +62,8 @@ class Faithful:
             self._added.add(id(obj.__globals__))  # the functions of a module share its variables again on arrival
             state[1]["__globals__"] |= _code_and_constants_in(obj.__globals__)
         reduction = make, (*arguments, cells and tuple(map(self._cell_for, obj.__closure__ or ()))), state, *rest
+        if id(obj.__globals__) in self.known:
+            return inner_functions.with_the_known(obj.__globals__, reduction)
         module = self.shares_modules and inner_functions.module_to_share(obj, globals_in(obj.__code__))
         return inner_functions.in_its_module(module, reduction) if module and self._by_name(module) else reduction
 

@@ -35,6 +35,16 @@ def in_its_module(module: ModuleType, reduction: Any) -> Any:
     return _made, (module.__name__, _file_of(module), make, *arguments), *state, partial(_set_state, set_state)
 
 
+def with_the_known(variables: dict[str, Any], reduction: Any) -> Any:
+    """The pickle names those `variables`, which may be a script's. The receiver may fail to find them."""
+    make, arguments, *state, set_state = reduction
+    return _made_with, (variables, make, *arguments), *state, partial(_set_state, set_state)
+
+
+def _made_with(known: Any, make: Callable[..., Any], code: Any, variables: dict[str, Any], *rest: Any) -> Any:
+    return make(code, known if type(known) is dict else variables, *rest)
+
+
 def _file_of(module: ModuleType) -> str:
     """One that was loaded by its path may have a name that leads elsewhere."""
     return os.path.basename(vars(module).get("__file__") or "")
@@ -47,7 +57,6 @@ def _made(name: str, file: str, make: Callable[..., Any], code: Any, variables: 
 
 
 def _set_state(set_state: Callable[..., None], function: FunctionType, state: Any) -> None:
-    """A module lacks a name if it has been edited since this process imported it."""
-    present = function.__globals__ if "__spec__" in function.__globals__ else {}
-    lacking = {name: value for name, value in state[1]["__globals__"].items() if name not in present}
+    """Even a module may lack a name, if it has been edited since this process imported it."""
+    lacking = {name: value for name, value in state[1]["__globals__"].items() if name not in function.__globals__}
     set_state(function, (state[0], state[1] | {"__globals__": lacking}))

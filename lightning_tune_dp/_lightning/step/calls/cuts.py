@@ -135,6 +135,8 @@ def _guesses(call: LayerCall) -> Iterator[Axes]:
 def _rehearse_with(
     parts: Parts, watch: Watch, call: LayerCall, axes: Axes, piece_size: int | None, share: float
 ) -> Cut:
+    tried, call = call.tried_paddings, call._replace(tried_paddings=list(call.tried_paddings))
+
     def look(count: int, with_gradients: bool, call: LayerCall = call) -> Cut:
         return _judge(watch, call, axes, _run_all(parts, watch, call, axes, count, with_gradients))
 
@@ -145,6 +147,7 @@ def _rehearse_with(
             shortage.if_it_fits(parts, look, many, False, call._replace(parameters={}))
     if cut.has_untried_hooks:
         shortage.if_it_fits(parts, look, rows_for_hooks(rows, piece_size), True)
+    tried[:] = call.tried_paddings  # only now has it been shown not to count
     return cut
 
 

@@ -43,6 +43,8 @@ def first_in(flow: Flow, *, loss_is_a_mean: bool = False) -> str:
     comes_back = any(operations[number].name == FROM_PYTHON for number in later)
     if comes_back or _goes_on_with_rows(flow, reads) or any(operations[at].use is Use.GROUPED for at in reads):
         return "takes its samples into NumPy or a list, where they may affect each other"
+    if any(operations[at].use in (Use.MEASURED, Use.GROUPED, Use.CLAMPED) for at in _in_a_loop(flow)):
+        return "takes a size or a value of each sample into Python, and may compare them, as in `max(map(len, rows))`"
     if _ends_a_loop(flow, deciding):
         return "ends a loop by a value of the whole batch"
     return ""
@@ -53,12 +55,22 @@ def _goes_on_with_rows(flow: Flow, reads: list[int]) -> bool:
     operations = flow.whole.operations
     of_extremes = (at for at, each in enumerate(operations) if each.name == READ and each.use is Use.CLAMPED)
     of_samples = (at for at in of_extremes if any(flow.takes(each, Holds.ROWS) for each in flow.whole.behind([at])))
-    counting = [at for at in range(len(operations)) if flow.counts(at)] if reads else []
-    kept = keeping.lines_in(code for at in (*reads, *counting) for code in operations[at].callers)
-    used = (at for at in reads if operations[at].use or operations[at].line not in kept)
+    kept = _lines_around(flow, reads).only_keep
+    used = (at for at in reads if operations[at].line not in kept)
     first = min({*used, *islice(of_samples, 1)} - flow.whole.handed_back, default=len(operations))
-    later = (at for at in range(first, len(operations)) if flow.counts(at) and flow.takes(at, Holds.ROWS))
-    return any(operations[at].is_smooth and operations[at].name not in KEEP_VALUES for at in later)
+    later = (at for at in range(first, len(operations)) if flow.counts(at) and operations[at].name not in KEEP_VALUES)
+    return any(operations[at].is_smooth for at in later if flow.takes(at, Holds.ROWS) or operations[at].is_by_the_user)
+
+
+def _in_a_loop(flow: Flow) -> list[int]:
+    """Over the samples. The runs have other numbers of these operations, which therefore have no partners."""
+    return [at for at in range(len(flow.whole.operations)) if at not in flow.paired]
+
+
+def _lines_around(flow: Flow, reads: list[int]) -> keeping.Lines:
+    operations = flow.whole.operations
+    counting = [at for at in range(len(operations)) if flow.counts(at)] if reads else []
+    return keeping.lines_in(code for at in (*reads, *counting) for code in operations[at].callers)
 
 
 def _ends_a_loop(flow: Flow, deciding: Paired) -> bool:
@@ -111,6 +123,16 @@ def may_come_from_numpy(flow: Flow, mean: Any) -> bool:
         if isinstance(each.number, int | float)
         for factor in (1, flow.rows[0])
     )
+
+
+def may_come_from_a_list(flow: Flow, logged: Any) -> bool:
+    """A count of distinct values passes for a sum, and the size of the largest group for a constant."""
+    operations = flow.whole.operations
+    if isinstance(logged, torch.Tensor) and not _is_made_in_python(flow, flow.whole.behind_values([logged])):
+        return False
+    of_samples = {at for at in flow.paired if flow.takes(at, Holds.ROWS)}.union(_in_a_loop(flow))
+    reads = [at for at in of_samples - flow.whole.handed_back if operations[at].name == READ]
+    return not _lines_around(flow, reads).lead_to_a_log.isdisjoint(operations[at].line for at in reads)
 
 
 def _is_made_in_python(flow: Flow, behind: set[int]) -> bool:

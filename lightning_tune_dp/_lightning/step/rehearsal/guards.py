@@ -140,7 +140,8 @@ def _measured_in(nodes: list[ast.AST]) -> list[ast.expr]:
     deciding = [node for each in _leading_to(_tests_in(nodes) + _clamps_in(nodes), nodes) for node in ast.walk(each)]
     sizes = [node.value for node in deciding if isinstance(node, ast.Attribute) and node.attr in _SIZES]
     lengths = (node for node in deciding if isinstance(node, ast.Call) and ast.unparse(node.func) == "len")
-    return sizes + [each for node in lengths for each in node.args]
+    mapped = (node for node in deciding if isinstance(node, ast.Call) and ast.unparse(node).startswith("map(len,"))
+    return sizes + [each for node in (*lengths, *mapped) for each in node.args]
 
 
 def _leading_to(found: list[Any], nodes: list[ast.AST]) -> list[Any]:
@@ -150,6 +151,9 @@ def _leading_to(found: list[Any], nodes: list[ast.AST]) -> list[Any]:
         if isinstance(node, ast.Assign | ast.AugAssign | ast.NamedExpr):
             for name in names_in(node, ast.Store):
                 assigned[name].append(node.value)
+        elif isinstance(node, ast.For | ast.comprehension):
+            for name in names_in(node.target, ast.Store):
+                assigned[name].append(node.iter)
     for value in found:
         found += [each for name in names_in(value, ast.Load) for each in assigned.pop(name, ())]
     return found
@@ -157,9 +161,10 @@ def _leading_to(found: list[Any], nodes: list[ast.AST]) -> list[Any]:
 
 def _lists_that_are_grouped(nodes: list[ast.AST]) -> Iterator[ast.expr]:
     calls = (node for node in nodes if isinstance(node, ast.Call))
-    groupings = [call for call in calls if ast.unparse(call.func).rpartition(".")[2] in _GROUPINGS]
+    groupings: list[ast.AST] = [call for call in calls if ast.unparse(call.func).rpartition(".")[2] in _GROUPINGS]
+    groupings += [node for node in nodes if isinstance(node, ast.SetComp)]
     for node in (node for each in _leading_to(groupings, nodes) for node in ast.walk(each)):
-        if isinstance(node, ast.Attribute) and node.attr in ("tolist", "numpy"):
+        if isinstance(node, ast.Attribute) and node.attr in ("tolist", "numpy", "item"):
             yield node
 
 

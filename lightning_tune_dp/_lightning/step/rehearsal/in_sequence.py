@@ -13,7 +13,7 @@ from lightning_tune_dp._lightning.effects import copies, walk
 from lightning_tune_dp._lightning.effects.kinds import Kind
 from lightning_tune_dp._lightning.effects.record import STATE, Record
 from lightning_tune_dp._lightning.effects.stand_ins import real_of
-from lightning_tune_dp._lightning.step.rehearsal import rules
+from lightning_tune_dp._lightning.step.rehearsal import rules, trees
 from lightning_tune_dp._lightning.step.rehearsal.leaving_no_trace import Objection
 from lightning_tune_dp._ranks.transport.digests import digest
 
@@ -34,30 +34,44 @@ def state_left(record: Record, settings: list[walk.Node]) -> dict[str, Left]:
     for change in record.results():
         if not change.is_of_batch_norm:
             value = copies.copy_of(change.node).copy if change.key is STATE else real_of(change.new)
-            kept = value if rules.is_numeric(value) or walk.is_constant(value) else digest(value)
-            left[change.place.name] = Left(kept, change.old.copy if change.key is STATE else change.old)
+            left[change.place.name] = Left(_summary_of(value), change.old.copy if change.key is STATE else change.old)
     for log in record.logs:
         if log.writes:
-            left[log.node.name] = Left(len(log.writes) if log.node.kind is Kind.ITERATOR else digest(log.node.obj))
+            left[log.node.name] = Left(len(log.writes) if log.node.kind is Kind.ITERATOR else _summary_of(log.node.obj))
     return left
 
 
-def compare(whole: dict[str, Left], first_part: dict[str, Left], parts: dict[str, Left], tolerance: float) -> None:
+def _summary_of(value: Any) -> Any:
+    """Fractions are kept, since a part's are rounded otherwise than the whole's."""
+    if rules.is_numeric(value) or walk.is_constant(value):
+        return value
+    entries = trees.children(value) if isinstance(value, list | tuple | dict) else None
+    if entries and all(type(each) is float for each in entries.values()):
+        return digest(list(entries)), np.array(list(entries.values()))
+    return digest(value)
+
+
+def compare(
+    whole: dict[str, Left],
+    first_part: dict[str, Left],
+    parts: dict[str, Left],
+    tolerance: float,
+    moves: dict[str, float],
+) -> None:
+    """`moves` are the largest so far. A slow average, or a large total, stays close however often it is updated."""
     for name in whole | parts:
         before = (whole | parts)[name].before
         values = [each[name].value if name in each else before for each in (whole, parts, first_part)]
-        if not (rules.are_close(values[0], values[1], tolerance) and _move_alike(before, values, tolerance)):
+        are_alike = all(rules.is_numeric(each) and np.shape(each) == np.shape(before) for each in (before, *values))
+        if are_alike and (precision := _precision_of(values[0])):
+            start, wanted, found, first = (rules.as_doubles(each).cpu() for each in (before, *values))
+            moves[name] = max(moves.get(name, 0), *(rules.largest_in(each - start) for each in (wanted, first)))
+            slack = max(tolerance, rules.tolerance_for(values)) * moves[name]
+            is_kept = torch.allclose(found, wanted, _ROUNDINGS * precision, slack, equal_nan=True)
+        else:
+            is_kept = rules.are_close(values[0], values[1], tolerance)
+        if not is_kept:
             raise Objection(f"it changes `{name}`")
-
-
-def _move_alike(before: Any, values: list[Any], tolerance: float) -> bool:
-    """A slow average, or a large total, stays close to what it was however often it is updated."""
-    if not all(rules.is_numeric(each) and np.shape(each) == np.shape(before) for each in (before, *values)):
-        return True
-    start, whole, parts, first_part = (rules.as_doubles(each).cpu() for each in (before, *values))
-    moved = max(rules.largest_in(each - start) for each in (whole, first_part))
-    slack = max(tolerance, rules.tolerance_for(values)) * moved + _ROUNDINGS * _precision_of(values[0]) * whole.abs()
-    return not ((whole - parts).abs() > slack).any()
 
 
 def _precision_of(value: Any) -> float:

@@ -1,7 +1,7 @@
-"""Lines of a step that only keep values for later, as `self.seen.extend(ids.tolist())` does.
+"""Where a line's values go: to the step's result, to a log, or only into keeping, as by `self.seen += ids.tolist()`.
 
-A line counts as one unless the source shows a way from it to something that the step's functions return. The ways go by
-names, and an attribute is the same whatever object it is on, so a doubtful line does not count.
+The source shows the ways. They go by names, and an attribute is the same whatever object it is on, so a doubtful line
+does not count as one that only keeps.
 """
 
 import ast
@@ -15,7 +15,7 @@ from typing import NamedTuple
 from lightning_tune_dp._lightning.step.rehearsal import guards
 from lightning_tune_dp._ranks.process.ownership import is_installed
 
-_RETURNED, _ANYTHING = "what a function has returned", "any object"
+_RETURNED, _LOGGED, _ANYTHING = "what a function has returned", "a logged value", "any object"
 _OF_A_DATACLASS = ("<string>", "__init__")
 _ADDING = ("append", "extend", "add", "update")
 _Function = ast.FunctionDef | ast.Lambda
@@ -31,18 +31,23 @@ class _Statement(NamedTuple):
     writes: set[str]
 
 
-def lines_in(running: Iterable[CodeType]) -> set[Line]:
+class Lines(NamedTuple):
+    only_keep: set[Line]
+    lead_to_a_log: set[Line]
+
+
+def lines_in(running: Iterable[CodeType]) -> Lines:
     """`running` is the code that has read, or has led to the result. What it names is followed within its files."""
     places = {(code.co_filename, code.co_name, code.co_firstlineno) for code in running}
     return _lines_in(frozenset(each for each in places if not is_installed(each[0]) and each[:2] != _OF_A_DATACLASS))
 
 
 @lru_cache(maxsize=64)
-def _lines_in(running: frozenset[tuple[str, str, int]]) -> set[Line]:
+def _lines_in(running: frozenset[tuple[str, str, int]]) -> Lines:
     defined, ran = _ByName(list), _ByName(list)
     for file in {file for file, *_ in running}:
         if not (nodes := guards.nodes_in(file)):
-            return set()
+            return Lines(set(), set())
         for node in (each for each in nodes if isinstance(each, _Function)):
             name, first = getattr(node, "name", "<lambda>"), [*getattr(node, "decorator_list", ()), node][0].lineno
             (ran if (file, name, first) in running else defined)[name].append((file, node))
@@ -52,18 +57,23 @@ def _lines_in(running: frozenset[tuple[str, str, int]]) -> set[Line]:
         for file, function in defined[name]:
             statements += _Reader(file, function, name, set(defined), name in ran).statements()
             names += {each.lstrip(".") for each in _names_in(function)}.intersection(defined).difference(names)
-    needed, idle, counting = {_RETURNED, _ANYTHING}, statements, set[Line]()
-    while found := [each for each in idle if each.writes & needed]:
-        idle = [each for each in idle if not each.writes & needed]
+    lines = {line for each in statements for line in each.lines}
+    return Lines(lines - _leading_to({_RETURNED, _ANYTHING}, statements), _leading_to({_LOGGED}, statements))
+
+
+def _leading_to(needed: set[str], statements: list[_Statement]) -> set[Line]:
+    lines: set[Line] = set()
+    while found := [each for each in statements if each.writes & needed]:
+        statements = [each for each in statements if not each.writes & needed]
         needed.update(*(each.reads for each in found))
-        counting.update(*(each.lines for each in found))
-    return {line for each in idle for line in each.lines} - counting
+        lines.update(*(each.lines for each in found))
+    return lines
 
 
 class _Reader:
     def __init__(self, file: str, function: _Function, name: str, helpers: set[str], has_run: bool) -> None:
         self._file, self._function, self._name, self._helpers = file, function, name, helpers
-        self._returns = {_RETURNED} if has_run else {name, f".{name}"}
+        self._returns = {name, f".{name}"} | ({_RETURNED} if has_run else set())
         nodes = list(ast.walk(function))[1:]
         bound = {each.arg for each in nodes if isinstance(each, ast.arg)} | guards.names_in(function, ast.Store)
         declared = (each.names for each in nodes if isinstance(each, ast.Global | ast.Nonlocal))
@@ -91,7 +101,7 @@ class _Reader:
                 case ast.Expr() if guards.only_logs(node):  # its own values are judged elsewhere, but not kept ones
                     logged = self._statement([node], set())
                     yield _Statement(set(), {each for each in logged.reads if ":" not in each}, {_ANYTHING})
-                    yield self._statement([*heads, node], set())
+                    yield self._statement([*heads, node], {_LOGGED})
                 case _:
                     yield self._statement([*heads, node], self._written_by(node))
 
@@ -143,7 +153,7 @@ class _Reader:
         attributes = {each for each in _names_in(place) if each.startswith(".")}
         if (root := _root_of(place)) == "self":
             return attributes or {_ANYTHING}
-        return attributes | {root} if root and root not in self._locals else {_ANYTHING}
+        return attributes | {root} if root and root not in self._locals else {_ANYTHING, self._scoped(root)}
 
     def _scoped(self, name: str) -> str:
         return f"{self._name}:{name}" if name in self._locals else name

@@ -85,7 +85,7 @@ def _run_all(setting: Setting, pieces: list[Piece]) -> list[Run]:
         stack.enter_context(nullcontext() if setting.with_gradients else calm.without_activations())
         stack.callback(drawn.restore, device)
         if candidate.runs_in_sequence:
-            return _run_in_sequence(reach, parts.trainer, run, pieces)
+            return _run_in_sequence(reach, parts, run, pieces)
         if not candidate.is_new:  # arrays that hooks have made since are not in its sight
             glance.renew()
         glance.take()
@@ -106,8 +106,8 @@ def _run_all(setting: Setting, pieces: list[Piece]) -> list[Run]:
     return runs
 
 
-def _run_in_sequence(reach: Reach, trainer: Any, run: Callable[[Piece], Run], pieces: list[Piece]) -> list[Run]:
-    runs, left = list[Run](), []
+def _run_in_sequence(reach: Reach, parts: Parts, run: Callable[[Piece], Run], pieces: list[Piece]) -> list[Run]:
+    runs, left, trainer = list[Run](), [], parts.trainer
     for group in (pieces[:1], pieces[1:]):
         record, put_back_settings = reach.record_step(None), optimizer_settings.bookmark(trainer)
         try:
@@ -120,7 +120,8 @@ def _run_in_sequence(reach: Reach, trainer: Any, run: Callable[[Piece], Run], pi
             put_back_settings()
         if lost:
             raise Objection(f"it changes `{lost[0]}`")
-    in_sequence.compare(left[0], left[1], left[-1], rules.tolerance_for(reach.parameters.values()))
+    tolerance = rules.tolerance_for(reach.parameters.values())
+    in_sequence.compare(left[0], left[1], left[-1], tolerance, parts.plans[reach.stage].largest_moves)
     return runs
 
 
