@@ -213,6 +213,31 @@ def test_pieces_in_sequence_add_to_a_large_sum_over_samples(where):
     assert_one_answer(program, 1, strategy=in_pieces("auto"), warns=["ran out of memory"], tolerance=1e-7)
 
 
+class AddingErrors(Regression):
+    """In float32. The errors shrink until little but rounding is left of them."""
+
+    def __init__(self):
+        super().__init__()
+        self.net.float()
+        self.seen, self.total, self.outputs = 0, 0.0, []
+
+    def loss(self, batch):
+        outputs = self(batch[0].float())
+        loss = (outputs - batch[1].float()).square().mean()
+        errors = outputs.detach().sin() * 0.01**self.global_step + 1 - 1
+        self.seen += len(outputs)
+        self.total += (errors + 0.5).sum().item() - 0.5 * len(errors)
+        self.outputs.extend(each + 1e-9 * len(outputs) for each in outputs[:, 0].tolist())  # as another kernel would
+        return loss
+
+
+def test_pieces_in_sequence_may_round_otherwise():
+    program = fitting(
+        cramped(AddingErrors, "forward", 4), lambda: loader(64, 16), keep=["total", "outputs"], max_epochs=1
+    )
+    assert_one_answer(program, 1, strategy=in_pieces("auto"), warns=["ran out of memory"], tolerance=1e-5)
+
+
 def test_a_first_write_to_a_trained_weight_in_a_failed_try_is_refused():
     class Model(Root):
         def loss(self, batch):

@@ -165,6 +165,35 @@ def distinct_in_python(self, logits, labels, rows):
     return logits.square().mean()
 
 
+def distinct(values):
+    seen = set()
+    for each in values:
+        seen.add(each)
+    return len(seen)
+
+
+def logs_a_count_from_a_helper(self, logits, labels, rows):
+    self.log("users", float(distinct(with_a_repeat(rows).tolist())), on_epoch=True, reduce_fx="sum")
+    return logits.square().mean()
+
+
+def divided_by_a_count_from_a_helper(_, logits, labels, rows):
+    total = logits.square().sum()
+    return total / distinct(with_a_repeat(rows).tolist())
+
+
+def distinct_items(self, logits, labels, rows):
+    self.kept.append(len({each.item() for each in with_a_repeat(rows)}))
+    return logits.square().mean()
+
+
+def padded_by_hand(_, logits, labels, rows):
+    masks = torch.arange(3, device=rows.device) < 3 - (rows[:, None] // 4 == 11).long()
+    chosen = [each[mask] for each, mask in zip(logits, masks, strict=True)]
+    longest = max(len(each) for each in chosen)
+    return torch.stack([functional.pad(each, (0, longest - len(each))) for each in chosen]).mean(1).square().mean()
+
+
 def drop_repeats(groups, weights):
     for at, group in enumerate(groups):
         weights[at] *= group not in groups[:at]
@@ -205,6 +234,7 @@ def decoded_until_all_have_ended(self, logits, labels, rows):
 
 
 CASES = [
+    *(logs_a_count_from_a_helper, divided_by_a_count_from_a_helper, distinct_items, padded_by_hand),
     *(distinct_in_python, weighted_by_a_helper, count_that_is_compared_in_python),
     *(scaled_between_two_loops, cut_to_the_longest, decoded_until_all_have_ended),
     *(clamped, clamped_out_of_sight, clamped_in_every_rehearsal, tasks_in_a_vector, written_into_a_vector),
@@ -215,7 +245,7 @@ CASES = [
 ]
 
 
-@pytest.mark.parametrize("criterion", slow_after(17, CASES))
+@pytest.mark.parametrize("criterion", slow_after(21, CASES))
 def test_one_answer(criterion):
     assert_one_answer(training(criterion), tolerance=1e-7)
 
@@ -294,6 +324,23 @@ def test_padding_that_counts_and_that_is_shorter_only_in_one_part(is_a_root, net
             return loss.sqrt() if is_a_root else loss
 
     assert_one_answer(fitting(Model, lambda: loader(48, 8), max_epochs=1, limit_val_batches=0))
+
+
+def test_padding_that_has_been_seen_to_count_stays_untried_after_a_flag_has_changed():
+    class Model(Classifier):
+        def __init__(self):
+            super().__init__()
+            self.net = LastOfThePadding()
+
+        def on_validation_batch_start(self, batch, batch_idx):
+            self.net.is_first = batch_idx == 0
+
+        def validation_step(self, batch, batch_idx):
+            is_short = (batch[2] < 4) | (batch[2] // 4 == 11)
+            self.log("loss", self.net(batch[0], 4 - is_short.long().cpu()).square().mean().sqrt())
+
+    program = evaluating("validate", Model, lambda: loader(48, 16))
+    assert_one_answer(program, 1, strategy=in_pieces(4))
 
 
 @pytest.mark.parametrize(("is_masked", "way"), [(False, CALLS), (True, STEP)])

@@ -631,9 +631,41 @@ class SavedInFloat32(Regression):
         checkpoint["state_dict"] = {key: each.float() for key, each in checkpoint["state_dict"].items()}
 
 
-@pytest.mark.parametrize("mixin", [InBfloat16, SavedInFloat32])
+class Nesting(WithMasterWeights):
+    def state_dict(self):
+        return {"inner": super().state_dict(), "version": 2}
+
+    def load_state_dict(self, state):
+        super().load_state_dict(state["inner"])
+
+
+class SavedInANest(Regression):
+    def configure_optimizers(self):
+        return Nesting(self.parameters())
+
+
+@pytest.mark.parametrize("mixin", [InBfloat16, SavedInFloat32, SavedInANest])
 def test_an_optimizers_state_is_not_rounded_to_the_dtype_of_the_weights(mixin):
     assert_resumes(partial(fit, mixin, precision="bf16-true"), [1])
+
+
+A_SCRIPT_WITH_A_LAMBDA = """
+shift = 0.0
+class Shifted(Regression):
+    def on_train_epoch_start(self):
+        global shift
+        shift += 0.5
+        if self.global_step == 0:
+            self.net.register_forward_hook(lambda layer, inputs, output: output + shift)
+"""
+
+
+def test_a_lambda_that_the_fit_has_made_reads_its_scripts_variables():
+    def program(ranks):
+        exec(A_SCRIPT_WITH_A_LAMBDA, script := {"__name__": "a script", "Regression": Regression})
+        return fit(script["Shifted"], ranks)
+
+    assert_resumes(program, [1])
 
 
 class FollowingFlatWeights(Regression):

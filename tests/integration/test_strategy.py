@@ -10,6 +10,7 @@ import threading
 from datetime import timedelta
 from pathlib import Path
 
+import cloudpickle
 import lightning.pytorch
 import numpy as np
 import psutil
@@ -215,9 +216,10 @@ def test_ranks_see_what_was_set_in_the_users_modules(monkeypatch):
 
 
 WITH_LAMBDAS = """
+import math
 SCALE = 1
 LOSSES = {"scaled": lambda: SCALE}
-def shifted(by): return lambda: SCALE + by
+def shifted(by): return lambda: math.floor(SCALE + by)
 def set_scale(value):
     global SCALE
     SCALE = value
@@ -238,8 +240,29 @@ def test_a_modules_lambda_that_is_held_elsewhere_sees_what_a_rank_sets(monkeypat
     assert run_on_ranks(look, devices=2) == [[2, 12, 3, 13]] * 2
 
 
-def test_a_lambda_takes_its_variables_along_if_its_module_cannot_be_imported(monkeypatch):
-    spec = importlib.util.spec_from_file_location("on_no_path", write_script(WITH_LAMBDAS, "elsewhere.py"))
+def test_a_closure_in_another_modules_variable_sees_what_a_rank_sets(monkeypatch):
+    monkeypatch.syspath_prepend(Path.cwd())
+    write_script(WITH_LAMBDAS, "with_closures.py")
+    write_script("LOSS = None", "holding.py")
+    own, holding = map(importlib.import_module, ("with_closures", "holding"))
+    holding.LOSS = own.shifted(10)
+    assert run_on_ranks(lambda: from_every_rank(own.set_scale(3) or holding.LOSS()), devices=2) == [13, 13]
+
+
+def test_a_module_that_goes_by_value_has_its_classes_once(monkeypatch, request):
+    monkeypatch.syspath_prepend(Path.cwd())
+    write_script("class Own: pass\ndef is_own(value): return isinstance(value, Own)", "by_value.py")
+    cloudpickle.register_pickle_by_value(own := importlib.import_module("by_value"))
+    request.addfinalizer(lambda: cloudpickle.unregister_pickle_by_value(own))
+    value, is_own = own.Own(), own.is_own
+    assert run_on_ranks(lambda: from_every_rank(is_own(value)), devices=2) == [True, True]
+
+
+@pytest.mark.parametrize("name", ["on_no_path", "a_folder"])
+def test_a_lambda_takes_its_variables_along_if_its_module_cannot_be_imported(monkeypatch, name):
+    monkeypatch.syspath_prepend(Path.cwd())
+    Path("a_folder").mkdir()
+    spec = importlib.util.spec_from_file_location(name, write_script(WITH_LAMBDAS, "elsewhere.py"))
     monkeypatch.setitem(sys.modules, spec.name, own := importlib.util.module_from_spec(spec))
     spec.loader.exec_module(own)
     own.SCALE, held = 2, own.shifted(10)

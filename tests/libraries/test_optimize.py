@@ -148,18 +148,21 @@ def test_what_the_script_has_set_up_reaches_the_objective(tmp_path, monkeypatch)
     class Choice:
         pass
 
+    own_settings.GENERATORS = {"noise": np.random.default_rng()}
     own_settings.SIZE, generator, choices = 100, np.random.default_rng(), [Choice(), Choice()]
 
     def objective(trial):
         meet(tmp_path / "together", 2)
         trial.set_user_attr("seen", [own_settings.size(), sys.argv, trial.suggest_categorical("c", choices) in choices])
         trial.set_user_attr("drawn", generator.random())
+        trial.set_user_attr("drawn in a module", own_settings.GENERATORS["noise"].random())
         return threading.Lock() if trial.number == 3 else 0
 
     with pytest.warns(UserWarning, match="Choices"):
         optimize(study := optuna.create_study(), objective, n_trials=4, n_jobs=2)
     assert [trial.user_attrs["seen"] for trial in study.trials] == [[100, sys.argv, True]] * 4
-    assert len({trial.user_attrs["drawn"] for trial in study.trials}) == 4
+    for name in ("drawn", "drawn in a module"):
+        assert len({trial.user_attrs[name] for trial in study.trials}) == 4
     assert states(study) == ["COMPLETE"] * 3 + ["FAIL"]
 
 

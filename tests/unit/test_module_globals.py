@@ -79,6 +79,13 @@ CASES = {
         "B = A[1:]",
         "B[0] == 1",
     ),
+    "a chosen module": (
+        "import json as F",
+        "import pickle as F",
+        "F is __import__('pickle') and F.__name__ == 'pickle'",
+    ),
+    "one in a config": ("import json; C = [json]", "import csv; C[0] = csv", "C[0].QUOTE_ALL and json.dumps(1) == '1'"),
+    "a private name": ("__C = {'a': 1}", "__C['a'] = 2", "__C['a'] == 2"),
     "a new sentinel": ("", "AUTO = object()", "type(AUTO) is object"),
 }
 LARGE = {

@@ -1,7 +1,6 @@
 """A lambda or an inner function travels by value, and would read a copy of its module's variables that no hook sets."""
 
 import builtins
-import os
 import sys
 from collections.abc import Callable, Iterable
 from contextlib import suppress
@@ -32,7 +31,7 @@ def _is_a_library(value: Any) -> bool:
 def in_its_module(module: ModuleType, reduction: Any) -> Any:
     """`reduction` is cloudpickle's. Its copies serve only where the module cannot be imported, as on another node."""
     make, arguments, *state, set_state = reduction
-    return _made, (module.__name__, _file_of(module), make, *arguments), *state, partial(_set_state, set_state)
+    return _made, (module.__name__, make, *arguments), *state, partial(_set_state, set_state)
 
 
 def with_the_known(variables: dict[str, Any], reduction: Any) -> Any:
@@ -45,18 +44,13 @@ def _made_with(known: Any, make: Callable[..., Any], code: Any, variables: dict[
     return make(code, known if type(known) is dict else variables, *rest)
 
 
-def _file_of(module: ModuleType) -> str:
-    """One that was loaded by its path may have a name that leads elsewhere."""
-    return os.path.basename(vars(module).get("__file__") or "")
-
-
-def _made(name: str, file: str, make: Callable[..., Any], code: Any, variables: dict[str, Any], *rest: Any) -> Any:
+def _made(name: str, make: Callable[..., Any], code: Any, variables: dict[str, Any], *rest: Any) -> Any:
     with suppress(ImportError):
-        variables = vars(module) if _file_of(module := import_module(name)) == file else variables
+        variables = vars(import_module(name))
     return make(code, variables, *rest)
 
 
 def _set_state(set_state: Callable[..., None], function: FunctionType, state: Any) -> None:
-    """Even a module may lack a name, if it has been edited since this process imported it."""
+    """Even a module may lack a name: it may have been edited since, or the sender has loaded another by its path."""
     lacking = {name: value for name, value in state[1]["__globals__"].items() if name not in function.__globals__}
     set_state(function, (state[0], state[1] | {"__globals__": lacking}))
