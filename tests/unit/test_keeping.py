@@ -52,11 +52,31 @@ USED = {
 }
 
 
-def is_kept(folder, case, also_running=()):
+LOGGED = {
+    "straight": ("self.log('n', len(set(ids)))", True),
+    "by a local set": ("seen = set()\nfor each in ids:\n    seen.add(each)\nself.log('n', len(seen))", True),
+    "by a helper": (("self.note(len(ids))", "def note(self, value):\n    self.log('n', value)"), True),
+    "beside another value": ("self.seen += ids\nself.log('n', weights)", False),
+    "beside a local with a function's name": ("step = 1\nself.seen += [ids, step]\nself.log('n', step)", False),
+}
+
+
+def lines_of(folder, case, also_running=()):
     body, helpers = (case, "") if isinstance(case, str) else case
     (file := folder / "program.py").write_text(STEP.format(textwrap.indent(body, "    ")) + helpers)
     exec(compile(file.read_text(), str(file), "exec"), made := {})
-    return (str(file), 3) in keeping.lines_in([made["step"].__code__, *also_running]).only_keep
+    return (str(file), 3), keeping.lines_in([made["step"].__code__, *also_running])
+
+
+def is_kept(*arguments):
+    read, lines = lines_of(*arguments)
+    return read in lines.only_keep
+
+
+@pytest.mark.parametrize(("case", "expected"), LOGGED.values(), ids=LOGGED)
+def test_logged(tmp_path, case, expected):
+    read, lines = lines_of(tmp_path, case)
+    assert (read not in lines.lead_to_no_log) == expected
 
 
 @pytest.mark.parametrize("name", KEPT)

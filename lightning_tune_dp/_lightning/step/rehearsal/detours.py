@@ -132,7 +132,7 @@ def may_come_from_a_list(flow: Flow, logged: Any) -> bool:
         return False
     of_samples = {at for at in flow.paired if flow.takes(at, Holds.ROWS)}.union(_in_a_loop(flow))
     reads = [at for at in of_samples - flow.whole.handed_back if operations[at].name == READ]
-    return not _lines_around(flow, reads).lead_to_a_log.isdisjoint(operations[at].line for at in reads)
+    return not _lines_around(flow, reads).lead_to_no_log.issuperset(operations[at].line for at in reads)
 
 
 def _is_made_in_python(flow: Flow, behind: set[int]) -> bool:

@@ -92,8 +92,13 @@ def _check_flow(flow: Flow, whole: Outcome, found: dict[Path, list[Rule]]) -> se
     for path, each in (results | {LOSS: whole.values.get("loss")}).items():
         if found.get(path) and not _shows_its_rule(flow, each, found[path][0]):
             raise Objection(complaint_about(path))
-        is_a_logged_value = path[0] == "calls" and path[2:] == ("value",) and found.get(path)
-        if is_a_logged_value and found[path][0][0] != MEAN and detours.may_come_from_a_list(flow, each):
+        is_a_logged_number = path[0] == "calls" and path[2:] == ("value",) and rules.is_a_number(each)
+        if (
+            is_a_logged_number
+            and found.get(path)
+            and found[path][0][0] != MEAN
+            and detours.may_come_from_a_list(flow, each)
+        ):
             raise Objection(complaint_about(path))
     quotients = whole.head.shape.count("Div") - 1  # one is Lightning's, for accumulation
     takes_constants = SUM not in of_the_loss and quotients <= 0

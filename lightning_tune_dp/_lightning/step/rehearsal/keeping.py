@@ -1,7 +1,7 @@
 """Where a line's values go: to the step's result, to a log, or only into keeping, as by `self.seen += ids.tolist()`.
 
 The source shows the ways. They go by names, and an attribute is the same whatever object it is on, so a doubtful line
-does not count as one that only keeps.
+counts as one that leads there.
 """
 
 import ast
@@ -33,7 +33,7 @@ class _Statement(NamedTuple):
 
 class Lines(NamedTuple):
     only_keep: set[Line]
-    lead_to_a_log: set[Line]
+    lead_to_no_log: set[Line]
 
 
 def lines_in(running: Iterable[CodeType]) -> Lines:
@@ -58,7 +58,7 @@ def _lines_in(running: frozenset[tuple[str, str, int]]) -> Lines:
             statements += _Reader(file, function, name, set(defined), name in ran).statements()
             names += {each.lstrip(".") for each in _names_in(function)}.intersection(defined).difference(names)
     lines = {line for each in statements for line in each.lines}
-    return Lines(lines - _leading_to({_RETURNED, _ANYTHING}, statements), _leading_to({_LOGGED}, statements))
+    return Lines(*(lines - _leading_to(ends, statements) for ends in ({_RETURNED, _ANYTHING}, {_LOGGED})))
 
 
 def _leading_to(needed: set[str], statements: list[_Statement]) -> set[Line]:
@@ -98,7 +98,7 @@ class _Reader:
                 case ast.With():
                     yield self._statement([*heads, *(each.context_expr for each in node.items)], {_ANYTHING})
                     yield from self._among(node.body, heads)
-                case ast.Expr() if guards.only_logs(node):  # its own values are judged elsewhere, but not kept ones
+                case ast.Expr() if guards.only_logs(node):  # its own values may be samples, but not kept ones
                     logged = self._statement([node], set())
                     yield _Statement(set(), {each for each in logged.reads if ":" not in each}, {_ANYTHING})
                     yield self._statement([*heads, node], {_LOGGED})
@@ -107,7 +107,7 @@ class _Reader:
 
     def _statement(self, nodes: Sequence[ast.expr | ast.stmt], writes: set[str]) -> _Statement:
         names = {name for node in nodes for name in _names_in(node)}
-        effects = {f"{name.lstrip('.')}()" for name in names if name.lstrip(".") in self._helpers}
+        effects = {f"{name.lstrip('.')}()" for name in names - self._locals if name.lstrip(".") in self._helpers}
         bound = (each.target for node in nodes for each in ast.walk(node) if isinstance(each, ast.NamedExpr))
         writes = writes.union(effects, *map(self._assigned, bound))
         stays_inside = all(":" in each for each in writes - self._returns)
