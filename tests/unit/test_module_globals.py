@@ -86,6 +86,11 @@ CASES = {
     ),
     "one in a config": ("import json; C = [json]", "import csv; C[0] = csv", "C[0].QUOTE_ALL and json.dumps(1) == '1'"),
     "a private name": ("__C = {'a': 1}", "__C['a'] = 2", "__C['a'] == 2"),
+    "what a compiler has left": (
+        "A = 1",
+        "A = 2; __compiled_fn_1 = 3",
+        "A == 2 and '__compiled_fn_1' not in globals()",
+    ),
     "a new sentinel": ("", "AUTO = object()", "type(AUTO) is object"),
 }
 LARGE = {

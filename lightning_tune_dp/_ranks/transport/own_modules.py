@@ -1,10 +1,11 @@
 """Which modules are the user's own, and which variables they have."""
 
+import linecache
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from enum import Enum
-from functools import reduce
+from functools import lru_cache, reduce
 from pathlib import Path
 from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
@@ -62,7 +63,9 @@ def _variables_of(owner: Any, module: str, in_class: str) -> Iterator[tuple[Vari
     for name, value in list(vars(owner).items()):
         kind, qualname = type(value), f"{in_class}.{name}".lstrip(".")
         is_private = name.startswith("_") and (has_foreign_base or name[:2] == name[-2:] == "__")
-        if is_private or (issubclass(kind, ModuleType) and not _may_be_chosen(name, value)):
+        if is_private or ((is_a_module := issubclass(kind, ModuleType)) and not _may_be_chosen(name, value)):
+            continue
+        if (is_a_module or name.startswith("__")) and not _is_written_in(sys.modules[module].__file__ or "", name):
             continue
         if cached_results.has_its_one_result(value) and value.__module__ == module:
             yield VariablePath(module, RESULT, qualname), value()
@@ -80,6 +83,12 @@ def _may_be_chosen(name: str, module: ModuleType) -> bool:
     """As by `config = import_module(size)`. One that has its own name comes from an import statement."""
     own = vars(module).get("__name__", name)
     return type(module) is ModuleType and sys.modules.get(own) is module and name not in own.split(".")
+
+
+@lru_cache(maxsize=4096)
+def _is_written_in(file: str, name: str) -> bool:
+    """`torch.compile` leaves modules and large objects in the module of a function, under names of its own."""
+    return any(name in line for line in linecache.getlines(file))
 
 
 def is_code(value: Any) -> bool:
