@@ -30,14 +30,17 @@ def _is_a_library(value: Any) -> bool:
 
 def in_its_module(module: ModuleType, reduction: Any) -> Any:
     """`reduction` is cloudpickle's. Its copies serve only where the module cannot be imported, as on another node."""
-    make, arguments, *state, set_state = reduction
-    return _made, (module.__name__, make, *arguments), *state, partial(_set_state, set_state)
+    return _sharing(_made, module.__name__, reduction)
 
 
 def with_the_known(variables: dict[str, Any], reduction: Any) -> Any:
     """The pickle names those `variables`, which may be a script's. The receiver may fail to find them."""
+    return _sharing(_made_with, variables, reduction)
+
+
+def _sharing(made: Callable[..., Any], home: object, reduction: Any) -> Any:
     make, arguments, *state, set_state = reduction
-    return _made_with, (variables, make, *arguments), *state, partial(_set_state, set_state)
+    return made, (home, make, *arguments), *state, partial(_set_state, set_state)
 
 
 def _made_with(known: Any, make: Callable[..., Any], code: Any, variables: dict[str, Any], *rest: Any) -> Any:

@@ -90,15 +90,7 @@ def _check_flow(flow: Flow, whole: Outcome, found: dict[Path, list[Rule]]) -> se
     if flow.has_a_bend_behind(list(results.values())):
         raise Objection(complaint_about(next(path for path, each in results.items() if flow.has_a_bend_behind([each]))))
     for path, each in (results | {LOSS: whole.values.get("loss")}).items():
-        if found.get(path) and not _shows_its_rule(flow, each, found[path][0]):
-            raise Objection(complaint_about(path))
-        is_a_logged_number = path[0] == "calls" and path[2:] == ("value",) and rules.is_a_number(each)
-        if (
-            is_a_logged_number
-            and found.get(path)
-            and found[path][0][0] != MEAN
-            and detours.may_come_from_a_list(flow, each)
-        ):
+        if found.get(path) and not _shows_its_rule(flow, path, each, found[path][0]):
             raise Objection(complaint_about(path))
     quotients = whole.head.shape.count("Div") - 1  # one is Lightning's, for accumulation
     takes_constants = SUM not in of_the_loss and quotients <= 0
@@ -111,8 +103,11 @@ def _check_flow(flow: Flow, whole: Outcome, found: dict[Path, list[Rule]]) -> se
     return masks
 
 
-def _shows_its_rule(flow: Flow, value: Any, rule: Rule) -> bool:
+def _shows_its_rule(flow: Flow, path: Path, value: Any, rule: Rule) -> bool:
     """Whether the operations behind it leave no room for another, in other batches."""
+    is_a_logged_number = path[0] == "calls" and path[2:] == ("value",) and rules.is_a_number(value)
+    if is_a_logged_number and rule[0] != MEAN and detours.may_come_from_a_list(flow, value):
+        return False
     if isinstance(value, torch.Tensor) and rule in (MAX, MIN):
         return not any(map(flow.may_lie_beyond_the_parts, flow.whole.places_of([value])))
     if isinstance(value, torch.Tensor) and flow.bends_a_count(value):
