@@ -1,6 +1,7 @@
 """`micro_batch_size="auto"`: a step that runs out of memory is run again, as if nothing had happened."""
 
 import re
+from collections import defaultdict
 from datetime import timedelta
 
 import lightning.pytorch as pl
@@ -173,9 +174,11 @@ class Shrinking(Regression):
         return super().loss(batch)
 
 
-def keeping(update):
+def keeping(update, start=lambda: 1e7):
     class Keeping(Regression):
-        seen, total = 0, 1e7
+        def __init__(self):
+            super().__init__()
+            self.seen, self.total = 0, start()
 
         def loss(self, batch):
             loss = super().loss(batch)
@@ -186,11 +189,32 @@ def keeping(update):
     return Keeping
 
 
+def adding(amounts):
+    def update(self, total, loss, rows):
+        for key, amount in amounts(loss.item(), len(rows)).items():
+            total[key] += amount
+        return total
+
+    return update
+
+
 ONCE_FOR_A_BATCH = {
     "a scheduler": (StepsItsSchedulers, "`.*param_groups"),
     "a weight": (Shrinking, "`.*weight"),
     "a slow decay": (keeping(lambda _, total, *__: total * (1 - 1e-8)), "`model.total"),
     "a large sum of means": (keeping(lambda _, total, loss, __: total + loss.item()), "`model.total"),
+    "a mean beside a large count": (
+        keeping(adding(lambda loss, rows: {"tokens": 1e9 * rows, "loss": loss}), lambda: {"tokens": 0.0, "loss": 0.0}),
+        r"`model.total\['loss'\]",
+    ),
+    "the same in a new list": (
+        keeping(lambda _, total, loss, rows: [total[0] + 1e9 * len(rows), total[1] + loss.item()], lambda: [0.0, 0.0]),
+        r"`model.total\[1\]",
+    ),
+    "a large sum of means in a dict": (
+        keeping(adding(lambda loss, _: {"loss": loss}), lambda: {"loss": 1e9}),
+        r"`model.total\['loss'\]",
+    ),
     "in one step only": (keeping(lambda self, total, *_: total + (self.global_step == 2)), "`model.total"),
     "a rare flag": (
         keeping(lambda _, total, __, rows: total + (rows // 2 % 2 * (rows > 42)).any().item()),
@@ -211,6 +235,13 @@ def test_pieces_in_sequence_add_to_a_large_sum_over_samples(where):
     base = keeping(lambda _, total, loss, rows: total + loss.item() * len(rows))
     program = fitting(cramped(base, where, 4), lambda: loader(64, 16), lambda: loader(32, 16), keep=["total", "seen"])
     assert_one_answer(program, 1, strategy=in_pieces("auto"), warns=["ran out of memory"], tolerance=1e-7)
+
+
+def test_pieces_in_sequence_add_to_sums_of_any_kind_in_a_dict():
+    update = adding(lambda loss, rows: {"samples": rows, "tokens": 1e3 * rows, "loss": loss * rows})
+    base = keeping(update, lambda: defaultdict(int))
+    program = fitting(cramped(base, "forward", 4), lambda: loader(64, 16), keep=["total"])
+    assert_one_answer(program, 1, strategy=in_pieces("auto"), warns=["ran out of memory"])
 
 
 class AddingErrors(Regression):
