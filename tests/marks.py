@@ -1,6 +1,10 @@
-"""Keeping `.ci/run` within its time."""
+"""Which tests run: `.ci/run` must keep within its time, and torch drops features."""
 
 import pytest
+import torch
+
+HAS_TORCHSCRIPT = hasattr(torch.jit, "script")
+needs_torchscript = pytest.mark.skipif(not HAS_TORCHSCRIPT, reason="this torch has no TorchScript")
 
 
 def slow_after(count, cases):

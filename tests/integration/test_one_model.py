@@ -13,6 +13,7 @@ from torch.nn.utils import prune
 
 from lightning_tune_dp import run_on_ranks
 from tests.integration.test_collected import OWN_BATCHES
+from tests.marks import needs_torchscript
 from tests.models import Regression, build, from_every_rank, loader, rows
 from tests.one_device import assert_one_answer, assert_warns, fitting, run
 
@@ -225,6 +226,7 @@ class ScriptedAndWeaklyHeld(Regression):
         self.scale *= 0.9
 
 
+@needs_torchscript
 def test_a_scripted_layer_and_a_proxy_of_the_model_reach_all_ranks():
     assert_one_answer(fitting(ScriptedAndWeaklyHeld, lambda: loader(12, 4), lambda: loader(8, 4), max_epochs=2))
 

@@ -14,6 +14,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from lightning_tune_dp._ranks.failures import errors
 from lightning_tune_dp._ranks.transport import pickling
+from tests.marks import needs_torchscript
 
 CPU = pickling.Receiver(torch.device("cpu"))
 
@@ -137,6 +138,7 @@ def swish(x: torch.Tensor, slope: float = 2.0):
     return x * torch.sigmoid(slope * x)
 
 
+@needs_torchscript
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
 def test_torchscript_keeps_its_results_and_shares_its_weights():
     net, x = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.BatchNorm1d(2)).eval(), torch.rand(3, 2)

@@ -25,6 +25,7 @@ import lightning_tune_dp
 from lightning_tune_dp import TuneDDPStrategy, _upstream, run_on_ranks
 from lightning_tune_dp._lightning.internals import construction
 from lightning_tune_dp._ranks.internals import ray_internals, torch_internals
+from tests.marks import HAS_TORCHSCRIPT
 from tests.models import Regression, build, loader, trainer_for
 from tests.steps import Fused
 
@@ -89,7 +90,6 @@ OF_TORCH = {
     "torch.utils.checkpoint": "_StopRecomputationError",
     "optimizer.step": "_wrapped_by_lr_sched",
     "rnn": "_flat_weight_refs _flat_weights _flat_weights_names",
-    "scripted": "_concrete_type",
     "scheduler": "_last_lr _schedulers",
     "sharded": "_fsdp_use_orig_params _get_fsdp_state _is_fsdp_managed_module",
     "sharding": "_post_forward_hook_handle _pre_forward_hook_handle",
@@ -105,6 +105,7 @@ OF_TORCH = {
     "torch.utils": "_pytree",
     "torch.utils._python_dispatch": "_disable_current_modes",
 }
+OF_TORCHSCRIPT = {"scripted": "_concrete_type"}
 SINCE_TORCH_2_11 = {"mesh": "_pg_registry"}
 OF_THE_OTHERS = {
     "metric": "_cache _computed _defaults _device _enable_grad _reductions _should_unsync _to_sync _update_count "
@@ -162,8 +163,10 @@ def test_torch_has_each_name_on_its_object():
         nn.parallel.DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(ignoring := nn.Module(), [])
         iter(data := loader(2, 2, num_workers=1, persistent_workers=True))
         missing = gone(
-            OF_TORCH | (SINCE_TORCH_2_11 if torch.__version__ >= "2.11" else {}),
-            scripted=torch.jit.script(nn.Linear(1, 1)),
+            OF_TORCH
+            | (OF_TORCHSCRIPT if HAS_TORCHSCRIPT else {})
+            | (SINCE_TORCH_2_11 if torch.__version__ >= "2.11" else {}),
+            scripted=HAS_TORCHSCRIPT and torch.jit.script(nn.Linear(1, 1)),
             rnn=nn.GRU(1, 1),
             attention=nn.MultiheadAttention(2, 1),
             compiled=torch.compile(lambda: None, backend="eager"),
@@ -217,7 +220,7 @@ def private_names(path):
 
 
 def test_the_tables_above_are_complete():
-    tables = (OF_LIGHTNING, SINCE_LIGHTNING_2_6, OF_TORCH, SINCE_TORCH_2_11, OF_THE_OTHERS)
+    tables = (OF_LIGHTNING, SINCE_LIGHTNING_2_6, OF_TORCH, OF_TORCHSCRIPT, SINCE_TORCH_2_11, OF_THE_OTHERS)
     checked = {name for table in tables for path, names in table.items() for name in (*path.split("."), *names.split())}
     assert set().union(*map(private_names, HOMES)) - checked == NO_ATTRIBUTES | OF_TRANSFORMERS
 
