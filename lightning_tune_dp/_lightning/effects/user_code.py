@@ -162,6 +162,8 @@ class Reader:
         """Where names may lead: the attributes, those that have been followed, and whether they are methods."""
         self.classes: list[type] = []
         """Those of the user's that the code names."""
+        self.functions: list[FunctionType] = []
+        """All that have been read."""
 
     def read_all(self, hooks: Iterable[FunctionType], owners: Iterable[object]) -> Reading:
         self._waiting += hooks
@@ -181,6 +183,7 @@ class Reader:
 
     def _read(self, function: FunctionType) -> None:
         if self._is_new(id(function)):
+            self.functions.append(function)
             self._take_in(function, scan(function.__code__))
 
     def _take_in(self, function: FunctionType, found: Reading) -> None:

@@ -30,6 +30,10 @@ def preparation_seam(trainer: Trainer) -> Seam:
     return Seam(trainer._data_connector, "prepare_data")
 
 
+def shards_its_own_data(trainer: Trainer) -> bool:
+    return not trainer._accelerator_connector.use_distributed_sampler
+
+
 @contextmanager
 def without_sampler_injection(trainer: Trainer) -> Iterator[bool]:
     """Yields the user's `use_distributed_sampler`. Injection would hide the user's own sampler from us."""

@@ -131,18 +131,20 @@ class TuneDDPStrategy(Reusable):
         options = {"split_batches": self.split_batches, "sharded": self.shards, "may_grow": may_grow}
         run = RankRun(Parts(trainer, this_call, piece_size=piece_size, loss_weight=self.loss_weight, **options))
         self._run, self._announced, this_call.has_trainer = run, False, True
-        own_devices = self.parallel_devices
+        own_devices, own_nodes = self.parallel_devices, self.num_nodes
         if this_call.rank or may_grow:
             self.parallel_devices = binding.devices_of(this_call.own.node)
         self.set_world_ranks()
+        if this_call.world_size == 1:  # it may have been held back, and the Trainer counts by these
+            self.parallel_devices, self.num_nodes = (self.parallel_devices or [])[:1], 1
         try:
             with run.attached():
                 yield run
                 self.finish_together()
         finally:
             self._run, this_call.has_trainer = None, False
-            if may_grow:
-                self.parallel_devices = own_devices
+            if may_grow or this_call.world_size == 1:
+                self.parallel_devices, self.num_nodes = own_devices, own_nodes
 
     def impose_pieces(self) -> None:
         """For a trial that has run out of memory under `devices="auto"`."""

@@ -15,7 +15,7 @@ from lightning_tune_dp._lightning.internals import sending
 from lightning_tune_dp._lightning.internals.namespaces import Trainer, namespace_of
 from lightning_tune_dp._lightning.resize.resizer import Resizer
 from lightning_tune_dp._lightning.stored_paths import stored
-from lightning_tune_dp._lightning.strategies import growing, own_folders, probe
+from lightning_tune_dp._lightning.strategies import growing, own_folders, probe, scaling
 from lightning_tune_dp._ranks import call, leader, local_ray
 from lightning_tune_dp._ranks.process import environment
 from lightning_tune_dp._ranks.process.devices import from_torch
@@ -74,6 +74,7 @@ def _launch(contents: dict[str, Any]) -> tuple[bool, Any]:
             strategy.impose_pieces()
     else:
         layout = local_ray.layout_for(devices[:1]) if alone else local_ray.layout_for(devices, strategy.num_nodes)
+    is_held_back = is_held_back or (layout.world_size > 1 and scaling.needs_one_rank(trainer, contents.values()))
     if alone or is_held_back:
         layout = layout.first_rank_only()
     data_module = namespace_of(trainer).LightningDataModule

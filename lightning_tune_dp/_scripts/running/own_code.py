@@ -2,7 +2,6 @@
 
 import ast
 import os
-import re
 import sys
 from collections.abc import Iterable
 from contextlib import suppress
@@ -12,11 +11,11 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from lightning_tune_dp._lightning.effects.factors import factors_in
 from lightning_tune_dp._ranks.process.ownership import is_installed
 
 _SET_BY_NAME = {"setattr", "delattr", "patch", "object"}
 """The last two are of `unittest.mock`."""
-_CHANGES_NO_SCORE = re.compile(r"worker|thread|cpu_count|^(n?_?cpus|print|info|debug)$", re.IGNORECASE)
 
 
 @dataclass
@@ -98,44 +97,8 @@ def _words_in(file: str) -> Words:
             words.texts.add(node.value)
     if any(_sets_by_name(node, imported) for node in ast.walk(tree)):
         words.assigned |= {text.rpartition(".")[2] for text in words.texts}
-    words.factors = _factors_in(tree)
+    words.factors = factors_in(tree)
     return words
-
-
-def _factors_in(tree: ast.AST) -> set[str]:
-    found, waiting = set[str](), [tree]
-    for node in waiting:
-        if isinstance(getattr(node, "op", None), ast.Mult | ast.Div | ast.FloorDiv):
-            found |= set() if any(map(_CHANGES_NO_SCORE.search, names := _names_in(node))) else names
-        else:
-            waiting += [part for label, part in _labelled_parts(node) if not any(map(_CHANGES_NO_SCORE.search, label))]
-    sources = [pair for node in waiting if not isinstance(node, ast.Call) for pair in _labelled_parts(node)]
-    while more := {name for label, part in sources if label & found for name in _names_in(part)} - found:
-        found |= more
-    return found
-
-
-def _labelled_parts(node: ast.AST) -> list[tuple[set[str], ast.AST]]:
-    """Each with the names that say what it is for: what it is assigned to, its keyword or key, or its function."""
-    if isinstance(node, ast.Assign | ast.AnnAssign) and node.value is not None:
-        targets = node.targets if isinstance(node, ast.Assign) else [node.target]
-        return [(set[str]().union(*map(_names_in, targets)), node.value)]
-    if isinstance(node, ast.keyword):
-        return [({node.arg or ""}, node.value)]
-    if isinstance(node, ast.Dict):
-        return [(_names_in(key or value), value) for key, value in zip(node.keys, node.values, strict=True)]
-    label = _names_in(node.func) if isinstance(node, ast.Call) else set()
-    if isinstance(node, ast.Call) and "add_argument" in label:
-        label = label.union(*map(_names_in, node.args))
-    return [(label, each) for each in ast.iter_child_nodes(node)]
-
-
-def _names_in(tree: ast.AST) -> set[str]:
-    """Of `args.gpus`, only the last."""
-    owners = {node.value for node in ast.walk(tree) if isinstance(node, ast.Attribute)}
-    nodes = (node for node in ast.walk(tree) if node not in owners)
-    names = (getattr(node, field, None) for node in nodes for field in ("attr", "id", "value"))
-    return {each for each in names if isinstance(each, str)}
 
 
 def _sets_by_name(node: ast.AST, imported: set[str]) -> bool:

@@ -14,6 +14,7 @@ import lightning.pytorch
 import pytorch_lightning
 import torch
 
+from lightning_tune_dp._lightning.effects.factors import COUNTS_OF_RANKS
 from lightning_tune_dp._lightning.internals.namespaces import Trainer
 from lightning_tune_dp._lightning.strategies.ddp import TuneDDPStrategy
 from lightning_tune_dp._log import count
@@ -28,7 +29,6 @@ from lightning_tune_dp._upstream import set_for_a_while
 _PACKAGES: tuple[Any, ...] = (lightning.pytorch, pytorch_lightning)
 _PLAIN = tuple(getattr(each.strategies, name) for each in _PACKAGES for name in ("DDPStrategy", "SingleDeviceStrategy"))
 _ENVIRONMENTS = tuple(import_module(f"{each.__name__}.plugins.environments").ClusterEnvironment for each in _PACKAGES)
-_COUNTS_OF_RANKS = {"world_size", "get_world_size", "num_devices", "WORLD_SIZE"}
 
 
 class Trainers:
@@ -115,7 +115,7 @@ class Trainers:
                 "may not be that of one device. Give each trial one device, or let the search choose."
             )
         if written_for > 1:
-            if asked := _COUNTS_OF_RANKS & (words.used | words.texts):
+            if asked := COUNTS_OF_RANKS & (words.used | words.texts):
                 raise ValueError(
                     f"The script's Trainer was written for {written_for} devices, and its code reads `{min(asked)}`. "
                     f"So on {reservation.devices} its batch may not be the same. Give each trial {written_for} "
@@ -129,7 +129,7 @@ class Trainers:
             problem = f"The script changes `{change}` in a library, and the other ranks of a trial would not see that."
         elif (module := self._libraries.import_writes.module) and not self._has_a_batch_for_each_rank:
             problem = f"`{module}` empties or removes a file as it is imported, and other ranks would do so again."
-        elif self._is_for_one_device and (counts := _COUNTS_OF_RANKS & self._code.words().factors):
+        elif self._is_for_one_device and (counts := COUNTS_OF_RANKS & self._code.words().factors):
             problem = f"The script computes with `{min(counts)}`, so its score would depend on the number of ranks."
         else:
             return False

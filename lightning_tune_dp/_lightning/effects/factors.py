@@ -1,0 +1,43 @@
+"""The names by which some source multiplies or divides, also through a variable, as in `lr * self.world_size`."""
+
+import ast
+import re
+
+COUNTS_OF_RANKS = {"world_size", "get_world_size", "num_devices", "WORLD_SIZE"}
+_CHANGES_NO_SCORE = re.compile(r"worker|thread|cpu_count|^(n?_?cpus|print|info|debug)$", re.IGNORECASE)
+
+
+def factors_in(tree: ast.AST) -> set[str]:
+    found, waiting = set[str](), [tree]
+    for node in waiting:
+        if isinstance(getattr(node, "op", None), ast.Mult | ast.Div | ast.FloorDiv):
+            found |= set() if any(map(_CHANGES_NO_SCORE.search, names := _names_in(node))) else names
+        else:
+            waiting += [part for label, part in _labelled_parts(node) if not any(map(_CHANGES_NO_SCORE.search, label))]
+    sources = [pair for node in waiting if not isinstance(node, ast.Call) for pair in _labelled_parts(node)]
+    while more := {name for label, part in sources if label & found for name in _names_in(part)} - found:
+        found |= more
+    return found
+
+
+def _labelled_parts(node: ast.AST) -> list[tuple[set[str], ast.AST]]:
+    """Each with the names that say what it is for: what it is assigned to, its keyword or key, or its function."""
+    if isinstance(node, ast.Assign | ast.AnnAssign) and node.value is not None:
+        targets = node.targets if isinstance(node, ast.Assign) else [node.target]
+        return [(set[str]().union(*map(_names_in, targets)), node.value)]
+    if isinstance(node, ast.keyword):
+        return [({node.arg or ""}, node.value)]
+    if isinstance(node, ast.Dict):
+        return [(_names_in(key or value), value) for key, value in zip(node.keys, node.values, strict=True)]
+    label = _names_in(node.func) if isinstance(node, ast.Call) else set()
+    if isinstance(node, ast.Call) and "add_argument" in label:
+        label = label.union(*map(_names_in, node.args))
+    return [(label, each) for each in ast.iter_child_nodes(node)]
+
+
+def _names_in(tree: ast.AST) -> set[str]:
+    """Of `args.gpus`, only the last."""
+    owners = {node.value for node in ast.walk(tree) if isinstance(node, ast.Attribute)}
+    nodes = (node for node in ast.walk(tree) if node not in owners)
+    names = (getattr(node, field, None) for node in nodes for field in ("attr", "id", "value"))
+    return {each for each in names if isinstance(each, str)}
