@@ -60,9 +60,9 @@ class Batch:
         """None if `collate_fn` has made nothing of one."""
         return self._zipped([each.pieces(spans) for each in self._parts], spans)
 
-    def to_try(self, spans: list[range]) -> list[Piece] | str | None:
-        """For a rehearsal. A text says what speaks against collating in parts."""
-        made = [each.to_try(spans) for each in self._parts]
+    def to_try(self, spans: list[range], *, with_a_twin: bool = False) -> list[Piece] | str | None:
+        """For a rehearsal. A text says what speaks against collating in parts. A twin is the first sample, as last."""
+        made = [each.to_try(spans, with_a_twin=with_a_twin) for each in self._parts]
         return next((each for each in made if isinstance(each, str)), None) or self._zipped(made, spans)
 
     def _zipped(self, made: Sequence[Sequence[Collated]], spans: list[range]) -> list[Piece] | None:

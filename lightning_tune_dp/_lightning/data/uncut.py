@@ -1,5 +1,6 @@
 """A batch that has been fetched, and is loaded once its step has chosen the pieces."""
 
+import copy
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -60,8 +61,11 @@ class Uncut:
         self.has_drawn |= any(each.has_drawn for each in loaded)
         return loaded
 
-    def to_try(self, spans: list[range]) -> list[Collated] | str:
-        made: list[Collated] | str = self.load(self.order._replace(spans=spans, is_for_a_rehearsal=True))
+    def to_try(self, spans: list[range], *, with_a_twin: bool) -> list[Collated] | str:
+        items: Any = copy.copy(self.order.items)
+        if with_a_twin:
+            items[spans[0][-1]] = items[spans[0][0]]
+        made: list[Collated] | str = self.load(self.order._replace(items=items, spans=spans, is_for_a_rehearsal=True))
         if isinstance(made, str):
             return made
         self.has_drawn |= made[0].has_drawn

@@ -87,7 +87,7 @@ def put_back(node: Node, copy: Any) -> None:
     """In place wherever that can be done, since there may be several ways to the object."""
     if isinstance(obj := node.obj, torch.Tensor):
         own = state_of(node)
-        if (own.shape, own.dtype, own.layout) == (copy.shape, copy.dtype, torch.strided):
+        if (own.shape, own.dtype, own.layout) == (copy.shape, copy.dtype, torch.strided) and 0 not in own.stride():
             own.data.copy_(copy)
         else:
             obj.data = copy.to(own.device, copy=True)

@@ -5,7 +5,7 @@ nothing but the ends of lists.
 """
 
 import operator
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from itertools import chain
 from typing import Any
 
@@ -92,6 +92,10 @@ class Glance:
         self._saved: dict[Node, tuple[Any, copies.Saved]] = {}
         self._rest: dict[Node, copies.Saved] = {}
         self._values = self._all_values()
+
+    def walk_anew(self, more: Mapping[str, object]) -> list[Node]:
+        """What it has in sight, and `more` objects, each with what it refers to now."""
+        return list(self._watch.walk(walk.roots({**self._watch.roots, **more}), {}, self._passes_over))
 
     def _passes_over(self, node: Node) -> bool:
         return node.is_metric_state or (

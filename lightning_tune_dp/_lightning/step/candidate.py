@@ -1,5 +1,6 @@
 """Runs a step on a part of its batch, and gathers all that it gives, logs and appends. None of that takes effect."""
 
+import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple
@@ -46,6 +47,7 @@ class Candidate:
     def __init__(self, parts: Parts, reach: Reach) -> None:
         self.reach, self.is_training, self.is_new = reach, reach.stage == "train", True
         self._parts, self._held = parts, Held(reach)
+        self.weights = {id(each): zlib.crc32(name.encode()) for name, each in reach.parameters.items()}
         self._wants_the_batch = bool(parts.hooks.read_the_batch_afterwards(reach.stage))
         self._wants_outputs = reach.stage == "predict" or parts.hooks.read_the_outputs(reach.stage)
         self.glance = Glance(reach, optimizer_settings.tables(parts.trainer) if self.is_training else [])

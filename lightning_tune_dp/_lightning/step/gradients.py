@@ -243,13 +243,7 @@ class Gradients:
 
     def has_hooks(self) -> bool:
         """Of the user's. They would see one rank's part of a gradient."""
-        tables = (
-            table
-            for each in all_parameters(self._trainer)
-            for table in torch_internals.gradient_hooks_of(each).values()
-        )
-        owners = (getattr(hook, "__self__", None) for table in tables for hook in table.values())
-        return any(owner is not self for owner in owners)
+        return any(map(has_a_hook, all_parameters(self._trainer)))
 
     def _optimized(self) -> list[torch.Tensor]:
         groups = (group for optimizer in self._trainer.optimizers for group in optimizer.param_groups)
@@ -300,6 +294,12 @@ def all_parameters(trainer: Trainer) -> list[torch.Tensor]:
     """The model's, and any others that an optimizer has."""
     groups = (group["params"] for optimizer in trainer.optimizers for group in optimizer.param_groups)
     return list(dict.fromkeys(chain(autograd_internals.parameters_in(trainer.lightning_module), *groups)))
+
+
+def has_a_hook(parameter: torch.Tensor) -> bool:
+    """Of the user's, on its gradient."""
+    hooks = (hook for table in torch_internals.gradient_hooks_of(parameter).values() for hook in table.values())
+    return any(not isinstance(getattr(hook, "__self__", None), Gradients) for hook in hooks)
 
 
 def _anchor_of(parameter: torch.Tensor) -> object:

@@ -2,7 +2,7 @@
 
 import math
 import zlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -25,7 +25,7 @@ class Message(NamedTuple):
     """Of one rank."""
 
     signatures: set[tuple[int, int]]
-    """For each piece: a number for what it has done, and one for its words and flags."""
+    """For each piece: a number for what it has done, and one for its words, flags and weights."""
     rows: list[list[Any]]
     """The values of each piece."""
 
@@ -39,8 +39,9 @@ def _number_for(value: tuple[Any, ...]) -> int:
 class Joining:
     """For one try at one step."""
 
-    def __init__(self, findings: dict[str, Findings], team: Team) -> None:
-        self._all_findings, self._team = findings, team
+    def __init__(self, findings: dict[str, Findings], team: Team, weights: Mapping[int, int]) -> None:
+        """By their ids, the `weights` have numbers that are the same on all ranks."""
+        self._all_findings, self._team, self._weights = findings, team, weights
         self.checkpoints = False
         """In the reentrant way, in which a parameter may get its gradient in several goes."""
         self._signatures: set[tuple[int, int]] = set()
@@ -61,10 +62,13 @@ class Joining:
         if not known.keys() >= leaves.keys():
             raise Objection(SOMETHING_NEW)
         self._paths = [path for path, leaf in leaves.items() if known[path] and _travels(leaf, known[path])]
-        operations, sizes = graph.operations_of(outcome.loss) if outcome.loss is not None else ({}, set())
+        nodes = list(graph.nodes_of([] if outcome.loss is None else [outcome.loss]))
+        operations, sizes = graph.operations_of(nodes)
         self.checkpoints |= "CheckpointFunctionBackward" in operations
         done: tuple[Any, ...] = tuple(sorted(operations.items() if findings["graph_has_one_size"] else operations))
-        words = tuple(leaf for leaf in leaves.values() if isinstance(leaf, str | bool | None))
+        words: tuple[Any, ...] = tuple(leaf for leaf in leaves.values() if isinstance(leaf, str | bool | None))
+        if findings["graph_has_one_size"]:  # as with `self.heads[tasks[0]]`, whose graphs are alike but for these
+            words += (sum(self._weights.get(id(each), 0) for each in graph.leaves_among(nodes)),)
         if outcome.values["samples"]:
             self._signatures.add((_number_for((*leaves, *done)), _number_for(words)))
             self._rows.append([leaves[path] for path in self._paths])

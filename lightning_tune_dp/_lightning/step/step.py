@@ -96,16 +96,9 @@ class Step:
             self._rehearsal.try_borders(self._task, borders)
 
     def _rehearse(self) -> None:
-        """The thorough ones are the first, those that a step has called for, and those at steps 4, 16, 64 and so on."""
-        number = self._number
-        is_thorough = not self._plan.signatures or self._has_met_something_new or number == self._plan.next_try
-        is_thorough |= number.bit_count() == 1 and number.bit_length() % 2 == 1
-        self._rehearsal.run(
-            self._task,
-            self._cutting.size,
-            self._cutting.size or len(self._cutting.spans[0][0]),
-            is_thorough=is_thorough,
-        )
+        size, plan = self._cutting.size, self._plan
+        is_new = not plan.signatures or self._has_met_something_new or self._number == plan.next_try
+        self._rehearsal.run(self._task, size, size or len(self._cutting.spans[0][0]), is_of_something_new=is_new)
 
     def _may_be_divided(self) -> bool:
         return not self._lightning_has_it and self._plan.tries_the_step(self._number) and self._has_parts()
@@ -159,7 +152,7 @@ class Step:
     def _in_pieces(self) -> Any:
         if (pieces := self._cutting.take()) is None:
             raise Objection("`collate_fn` fails on a part of the batch")
-        joining = Joining(self._plan.findings, self._cutting.sharers)
+        joining = Joining(self._plan.findings, self._cutting.sharers, self._candidate.weights)
         for piece in self._guard(pieces)[:-1]:
             self._after_piece(joining, self._run_piece(joining, piece))
         outcome = self._run_piece(joining, pieces[-1])

@@ -1,6 +1,7 @@
 """The private names of torch's autograd graph and dispatcher that rehearsals use."""
 
 import math
+import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import wraps
@@ -11,6 +12,7 @@ import torch.utils.checkpoint
 from torch import nn
 from torch.autograd import forward_ad
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 __all__ = ["TorchDispatchMode"]
 
@@ -117,9 +119,10 @@ def with_parameters(slots: Mapping[Slot, torch.Tensor]) -> Iterator[None]:
             table[name] = own
 
 
-def settings_of(layers: Sequence[nn.Module]) -> list[dict[str, Any]]:
-    """The dicts that hold their attributes and buffers."""
-    return [table for layer in layers for table in (vars(layer), layer._buffers)]
+def is_asked_for(tensor: torch.Tensor) -> bool:
+    """Whether the running backward pass is a call of `autograd.grad` with it among the inputs."""
+    calls = (frame for frame, _ in traceback.walk_stack(None) if frame.f_code is torch.autograd.grad.__code__)
+    return any(each is tensor for frame in calls for each in tree_leaves(frame.f_locals["inputs"]))
 
 
 def is_in_a_transform() -> bool:

@@ -2,7 +2,7 @@
 
 import traceback
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from enum import Enum
@@ -21,8 +21,10 @@ from lightning_tune_dp._lightning.effects.reach import Reach
 from lightning_tune_dp._lightning.effects.walk import elements_in
 from lightning_tune_dp._lightning.step import batch_norm
 from lightning_tune_dp._lightning.step.calls import crossings, cuts, in_pieces
-from lightning_tune_dp._lightning.step.calls.crossings import Crossing, Rows
+from lightning_tune_dp._lightning.step.calls.crossings import Crossing
 from lightning_tune_dp._lightning.step.calls.cuts import Cut, LayerCall
+from lightning_tune_dp._lightning.step.calls.own_part import OwnPart
+from lightning_tune_dp._lightning.step.gradients import has_a_hook
 from lightning_tune_dp._lightning.step.parts import Parts
 from lightning_tune_dp._lightning.step.rehearsal import rules, trees
 from lightning_tune_dp._lightning.step.rehearsal.leaving_no_trace import Inconclusive, Objection
@@ -60,6 +62,7 @@ class Calls:
         self._branches: defaultdict[tuple[Any, ...], Branches] = defaultdict(Branches)
         self._variants: Counter[str] = Counter()
         self._seen_with_many: dict[tuple[Any, ...], cuts.Axes] = {}
+        self._rewritten: set[str] = set()
         self._is_inside = self._are_apart = False
         self._first: int | None = None
 
@@ -180,6 +183,8 @@ class Calls:
         rows, team = call.rows(cut.inputs) or 1, self._sharers
         if cut.has_dropout and team.size > 1 and self._parts.plans[self._reach.stage].draws_as_one_device:
             return None
+        if any(has_a_hook(each) for slot, each in call.parameters.items() if slot in cut.without_gradients):
+            return None  # it would be called with None
         size = self._piece_size and max(1, self._piece_size * max(rows, self._samples) // self._samples)
         spans = self._parts.dealer(team.size).pieces(rows, size)
         if sum(map(len, spans)) == 1 or not (size or all(spans)):
@@ -191,13 +196,14 @@ class Calls:
         go_back, merging = batch_norm.bookmark(layers), RunningStatistics(layers) if layers and size else None
         crossing, own, report = Crossing(team, place), None, None
         branches, is_rehearsed = self._branches[key], self._verdicts[key].number == self._number
+        moment = partial(in_pieces.Moment, call, cut, team.device, self._rewritten, self.is_due or is_rehearsed)
         cut.glance.take()
         try:
             with (
                 batch_norm.taking(layers, None if size else batch_norm.of_all_ranks(team)),
                 branches.followed(cut.glance.copy_the_rest, is_rehearsed=is_rehearsed) as news,
             ):
-                own = _OwnPart(self._parts, call, cut, crossing, spans[team.rank])
+                own = OwnPart(self._parts, call, cut, crossing, spans[team.rank], moment)
             if is_rehearsed:
                 branches.accept(news)
             if not (cut.glance.changes() or own.has_drawn) and (is_rehearsed or not news):
@@ -219,69 +225,6 @@ class Calls:
             merging.merge(team)
         self.has_dropout |= cut.has_dropout
         return (own.gathered(everyone if team is self._sharers else [report]),)
-
-
-class _OwnPart:
-    """This rank's rows of one call."""
-
-    def __init__(self, parts: Parts, call: LayerCall, cut: Cut, crossing: Crossing, spans: list[range]) -> None:
-        self._parts, self._call, self._cut, self._crossing, self.has_drawn = parts, call, cut, crossing, False
-        # A checkpoint draws the same again, in a backward pass, where a default device does not hold.
-        self._seed = int(torch.randint(2**62, (), device="cpu")) if cut.has_dropout else None
-        self._axes = {id(call.tensors[path]): axis for path, axis in cut.inputs.items()}
-        given = {id(each): each for each in (*call.tensors.values(), *call.parameters.values())}
-        trained = {key: each for key, each in given.items() if each.requires_grad and torch.is_grad_enabled()}
-        self._fixed = {key: each for key, each in given.items() if key in self._axes and key not in trained}
-        start, length = spans[0].start, spans[-1].stop - spans[0].start
-        rows = [Rows(self._axes[key], start, length) if key in self._axes else None for key in trained]
-        # It ties the way out to the way in, so that every rank comes to both in the backward pass.
-        self._tie = torch.zeros((), device=crossing.team.device, requires_grad=True) if trained else None
-        self._tie, *taken = crossings.In.apply(crossing, [None, *rows], self._tie, *trained.values())
-        self._keys, self.numbers = list(trained), list[Any]()
-        if len(spans) == 1:
-            self.outputs = list(self._run(spans[0], taken))
-            return
-        as_it_was, made = in_pieces.circumstances(call.layer, crossing.team.device), []
-        is_trained = [path in cut.with_gradients for path in cut.outputs]
-        for span in spans:
-            pairs = zip(taken, rows, strict=True)
-            inputs = [
-                each if own is None else each.narrow(own.axis, span.start - start, len(span)).contiguous()
-                for each, own in pairs
-            ]
-            run = partial(self._run, span)
-            made.append(in_pieces.Again.apply(run, as_it_was, is_trained, *inputs) if trained else run(inputs))
-        self.outputs = [
-            torch.cat(each, axis) for each, axis in zip(zip(*made, strict=True), cut.outputs.values(), strict=True)
-        ]
-
-    def _run(self, span: range, trained: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        tensors = dict(zip(self._keys, trained, strict=True))
-        for key, each in self._fixed.items():
-            tensors[key] = crossings.own_rows(each, Rows(self._axes[key], span.start, len(span)))
-        noise = self._parts.noise.only_dropout(self._seed, span.start, expected=self._cut.has_dropout)
-        with noise as drawn:
-            result = self._call.run(tensors)
-        found, numbers = trees.tensors(result), cuts.numbers_in(result)
-        self.has_drawn |= bool(drawn)
-        if [path for path, each in found.items() if each.numel() or path in self._cut.outputs] != list(
-            self._cut.outputs
-        ):
-            raise Objection("returns something new")
-        self.numbers += [numbers] * (numbers not in self.numbers)
-        self._example = trees.with_leaves(
-            result, {path: each.new_empty(0) for path, each in found.items() if each.numel()}
-        )
-        return [found[path] for path in self._cut.outputs]
-
-    def gathered(self, everyone: list[Any]) -> Any:
-        forms = [[None, *theirs] for theirs, *_ in everyone]
-        axes = [None, *self._cut.outputs.values()]
-        _, *whole = crossings.Out.apply(self._crossing, axes, forms, self._tie, *self.outputs)
-        are_trained = map(any, zip(*(theirs for *_, theirs in everyone), strict=True))
-        whole = [each if is_trained else each.detach() for each, is_trained in zip(whole, are_trained, strict=True)]
-        self.outputs, self._tie = [], None  # the pieces' graph refers to this object
-        return trees.with_leaves(self._example, dict(zip(self._cut.outputs, whole, strict=True)))
 
 
 def _can_be_gathered(everyone: list[Any], cut: Cut) -> bool:

@@ -15,6 +15,7 @@ from lightning_tune_dp._lightning.effects.glance import Glance
 from lightning_tune_dp._lightning.effects.reach import Reach
 from lightning_tune_dp._lightning.effects.watch import Watch, is_kept_by_lightning
 from lightning_tune_dp._lightning.step import batch_norm, shortage
+from lightning_tune_dp._lightning.step.calls import results
 from lightning_tune_dp._lightning.step.calls.arguments import left_as_they_were
 from lightning_tune_dp._lightning.step.calls.crossings import Rows, own_rows
 from lightning_tune_dp._lightning.step.parts import Parts
@@ -54,6 +55,11 @@ class LayerCall(NamedTuple):
     """Of the step's batch."""
     tried_paddings: list[str]
 
+    @property
+    def given(self) -> dict[Any, torch.Tensor]:
+        """By their paths or slots."""
+        return {**self.tensors, **self.parameters}
+
     def run(self, tensors: dict[int, torch.Tensor]) -> Any:
         """With other tensors in the place of its own, by their ids. One that it was given twice stays one."""
         new = {path: tensors[id(each)] for path, each in self.tensors.items() if id(each) in tensors}
@@ -79,6 +85,9 @@ class Cut:
     outputs: Axes
     with_gradients: set[Path]
     """Among the outputs."""
+    without_gradients: set[Any]
+    """The keys of those among the `given` tensors to which no output leads."""
+    traits: dict[Path, results.Traits]
     has_dropout: bool
     glance: Glance
     has_untried_hooks: bool
@@ -87,6 +96,8 @@ class Cut:
 class _Run(NamedTuple):
     result: Any
     with_gradients: set[Path]
+    without_gradients: set[Any]
+    traits: dict[Path, results.Traits]
     dropped: int
     trace: Trace
     gradients: torch.Tensor | None
@@ -104,9 +115,12 @@ def rehearse(
         first: Objection | None = None
         for axes in _guesses(call):
             try:
-                return _rehearse_with(parts, watch, call, axes, piece_size, share * (axes != known))
+                cut = _rehearse_with(parts, watch, call, axes, piece_size, share * (axes != known))
             except Objection as objection:
                 first = first or objection.without_frames()
+                continue
+            results.check(cut.traits.values(), parts.hooks.in_steps(reach.stage).names)
+            return cut
         raise first or Inconclusive("has too few rows")
 
 
@@ -226,25 +240,29 @@ def _run_one(
             if noise.has_a_shared_embedding:
                 raise Objection("has an embedding with `scale_grad_by_freq` or `max_norm`")
             outputs = {path: each for path, each in trees.tensors(result).items() if each.requires_grad}
-            _check_graph(list(outputs.values()), trained, trace)
+            reached = _leaves_behind(list(outputs.values()), trained, trace)
+            traits = results.traits_of(trees.tensors(result)) if is_whole else {}
             sketch = _gradients(call, list(outputs.values()), trained) if with_gradients and outputs else None
     except Exception as error:
         if memory.ran_out(error) or isinstance(error, calm.CombinesRanksError):
             raise
         raise Inconclusive(f"fails on a part of its rows ({type(error).__name__}: {error})") from None
     result = trees.with_leaves(result, {path: each.detach() for path, each in outputs.items()})
-    return _Run(result, set(outputs), noise.dropped, trace, sketch)
+    unreached = {place for place, each in call.given.items() if id(copies[id(each)]) not in reached}
+    return _Run(result, set(outputs), unreached, traits, noise.dropped, trace, sketch)
 
 
-def _check_graph(outputs: Sequence[torch.Tensor], trained: Sequence[torch.Tensor], trace: Trace) -> None:
-    """A gradient that leaves the call by any other way would be only this rank's."""
-    known = set(map(id, trained))
-    for node in graph.nodes_of(outputs):
+def _leaves_behind(outputs: Sequence[torch.Tensor], trained: Sequence[torch.Tensor], trace: Trace) -> set[int]:
+    """Their ids. A gradient that leaves the call by any but the `trained` ones would be only this rank's."""
+    nodes = list(graph.nodes_of(outputs))
+    for node in nodes:
         if "Checkpoint" in type(node).__name__:
             raise Objection("runs layers again in its backward pass")
         trace.note_node(node)
-        if hasattr(node, "variable") and id(node.variable) not in known:
-            raise Objection("uses a tensor that is neither an argument nor a parameter of its own")
+    found = {id(each) for each in (*graph.leaves_among(nodes), *outputs) if each.is_leaf}
+    if not found.issubset(map(id, trained)):
+        raise Objection("uses a tensor that is neither an argument nor a parameter of its own")
+    return found
 
 
 def _gradients(call: LayerCall, outputs: Sequence[torch.Tensor], trained: Sequence[torch.Tensor]) -> torch.Tensor:
@@ -281,4 +299,5 @@ def _judge(watch: Watch, call: LayerCall, axes: Axes, runs: list[_Run]) -> Cut:
     if whole.trace.has_changed_a_gradient:
         raise Objection("has a hook that changes a gradient, and would see that of some rows")
     has_untried_hooks = whole.trace.has_gradient_hooks and whole.gradients is None
-    return Cut(axes, outputs, whole.with_gradients, whole.dropped > 0, Glance(watch), has_untried_hooks)
+    gradients = whole.with_gradients, whole.without_gradients
+    return Cut(axes, outputs, *gradients, whole.traits, whole.dropped > 0, Glance(watch), has_untried_hooks)

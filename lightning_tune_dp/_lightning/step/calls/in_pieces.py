@@ -1,67 +1,122 @@
 """A piece of a call keeps no activations: it runs without gradients, and again in the backward pass."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence, Set
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
-from torch import nn
 
-from lightning_tune_dp._lightning.effects import walk
+from lightning_tune_dp._lightning.effects import copies, record, walk
+from lightning_tune_dp._lightning.effects.record import STATE, Change
+from lightning_tune_dp._lightning.effects.walk import Node
 from lightning_tune_dp._lightning.step import batch_norm
-from lightning_tune_dp._ranks.internals import autograd_internals
+from lightning_tune_dp._lightning.step.calls.cuts import Cut, LayerCall
+from lightning_tune_dp._lightning.step.rehearsal import graph, rules
+from lightning_tune_dp._ranks.internals.autograd_internals import layers_in, version_of
 
 Run = Callable[[Sequence[torch.Tensor]], Sequence[torch.Tensor]]
 
 
+class Moment:
+    """What a call finds. The step may change that before the backward pass, as when it adds keys to a queue."""
+
+    def __init__(
+        self, call: LayerCall, cut: Cut, device: torch.device, rewritten: set[str], is_due: bool, trained: Set[int]
+    ) -> None:
+        """Large arrays are copied only if a rehearsal `is_due`, or if their names are among those seen `rewritten`."""
+        self.name, self.device, self.pieces = call.name, device, 0
+        self.is_in_doubt = self._is_due = is_due
+        """Whether the pieces are to be compared with their first runs, for which the host waits."""
+        self._rewritten, self._runs_again, self._changes = rewritten, 0, list[Change]()
+        self._batch_norms = batch_norm.layers_among(layers_in(call.layer))
+        self._autocast = torch.get_autocast_dtype(device.type), torch.is_autocast_enabled(device.type)
+        self._default_device = torch.get_default_device()  # it does not hold in a backward pass
+        self._nodes = cut.glance.walk_anew({f"{call.name}()": call.arguments})
+        arrays = [node for node in self._nodes if copies.has_state(node) and not node.is_a_running_statistic]
+        self._versions = {node: version_of(node.obj) for node in arrays if isinstance(node.obj, torch.Tensor)}
+        self._saved: dict[Node, copies.Saved] = {}
+        for node in (node for node in arrays if node.kind is walk.Kind.ARRAY and id(node.obj) not in trained):
+            is_at_hand = copies.is_small(node) or node.name in rewritten
+            if is_at_hand or is_due:
+                self._saved[node] = copies.copy_of(node, on_the_host=not is_at_hand)
+
+    @property
+    def precisions(self) -> list[torch.Tensor]:
+        return [torch.empty(0, dtype=self._autocast[0])] * self._autocast[1]
+
+    @contextmanager
+    def again(self) -> Iterator[None]:
+        """For each of its `pieces` in turn."""
+        if self._runs_again % self.pieces == 0:
+            self._changes = self._changes_since()
+        self._runs_again += 1
+        go_back = batch_norm.bookmark(self._batch_norms)
+        now = [
+            each._replace(old=copies.copy_of(each.node) if each.key is STATE else each.new) for each in self._changes
+        ]
+        try:
+            for change in self._changes:
+                record.put_back(change)
+            with (
+                torch.autocast(self.device.type, *self._autocast),
+                nullcontext() if self._default_device.type == "cpu" else self._default_device,
+            ):
+                yield
+        finally:
+            for change in now:
+                record.put_back(change)
+            go_back()
+
+    def _changes_since(self) -> list[Change]:
+        written = {node for node, version in self._versions.items() if version_of(node.obj) != version}
+        for node, saved in self._saved.items():  # a write through `.data` changes no version
+            can_be_read = self._is_due or not getattr(node.obj, "is_cuda", False)
+            if node not in written and (node.name in self._rewritten or (can_be_read and not saved.holds_for(node))):
+                written.add(node)
+        self._rewritten.update(node.name for node in written)
+        self.is_in_doubt |= not written <= self._saved.keys()
+        arrays = [Change(node, STATE, saved, node.obj) for node, saved in self._saved.items() if node in written]
+        return [*record.changes_among(self._nodes), *arrays]
+
+
 class Again(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, run: Run, as_it_was: Any, is_trained: list[bool], *inputs: torch.Tensor) -> Any:
-        ctx.run, ctx.as_it_was = run, as_it_was
+    def forward(ctx: Any, run: Run, moment: Moment, is_trained: list[bool], *inputs: torch.Tensor) -> Any:
+        ctx.run, ctx.moment = run, moment
         ctx.save_for_backward(*inputs)
         ctx.set_materialize_grads(False)
         outputs = run([each.detach() for each in inputs])
+        ctx.sketch = _sketch_of(outputs, moment)
+        moment.pieces += 1
         ctx.mark_non_differentiable(*(each for each, wanted in zip(outputs, is_trained, strict=True) if not wanted))
         return tuple(outputs)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Any) -> Any:
         goes_on = torch.is_grad_enabled()  # as under `create_graph`
-        with torch.enable_grad(), ctx.as_it_was():
+        with torch.enable_grad(), ctx.moment.again():
             inputs = [each.view_as(each) if goes_on else each.detach().requires_grad_() for each in ctx.saved_tensors]
-            pairs = zip(ctx.run(inputs), gradients, strict=True)
-            wanted = [(output, gradient) for output, gradient in pairs if gradient is not None and output.requires_grad]
+            made = ctx.run(inputs)
+            if ctx.moment.is_in_doubt:
+                _compare(ctx.sketch, made, ctx.moment)
+        pairs = zip(made, gradients, strict=True)
+        wanted = [(output, gradient) for output, gradient in pairs if gradient is not None and output.requires_grad]
         if not wanted:
             return (None,) * (3 + len(inputs))
         outputs, weights = zip(*wanted, strict=True)
         return None, None, None, *torch.autograd.grad(outputs, inputs, weights, allow_unused=True, create_graph=goes_on)
 
 
-def circumstances(layer: nn.Module, device: torch.device) -> Callable[[], Any]:
-    """Makes contexts in which the layer runs as it does now, whatever the step has switched since."""
-    tables = autograd_internals.settings_of(layers := autograd_internals.layers_in(layer))
-    then = list(map(dict.copy, tables))
-    autocast = torch.is_autocast_enabled(device.type), torch.get_autocast_dtype(device.type)
-    default = torch.get_default_device()  # it does not hold in a backward pass
-
-    @contextmanager
-    def as_it_was() -> Iterator[None]:
-        now = list(map(dict.copy, tables))
-        _fill(tables, then)
-        go_back = batch_norm.bookmark(batch_norm.layers_among(layers))
-        try:
-            with (
-                torch.autocast(device.type, autocast[1], autocast[0]),
-                nullcontext() if default.type == "cpu" else default,
-            ):
-                yield
-        finally:
-            go_back()
-            _fill(tables, now)
-
-    return as_it_was
+def _sketch_of(outputs: Sequence[torch.Tensor], moment: Moment) -> torch.Tensor:
+    fractions = (each if each.is_floating_point() else None for each in outputs)
+    return graph.sketch(fractions, moment.device).nan_to_num(0, 0, 0)
 
 
-def _fill(tables: list[dict[str, Any]], contents: list[dict[str, Any]]) -> None:
-    for table, content in zip(tables, contents, strict=True):
-        walk.fill(table, content)
+def _compare(first: torch.Tensor, outputs: Sequence[torch.Tensor], moment: Moment) -> None:
+    if not graph.adds_up(first, [_sketch_of(outputs, moment)], rules.tolerance_for([*outputs, *moment.precisions])):
+        raise RuntimeError(
+            f"The call of `{moment.name}` runs in pieces, and so again in the backward pass, where it has given other "
+            "values. The step has changed something in between that cannot be put back, such as `global_step`, a "
+            "trained weight, or a large tensor that earlier steps have left alone. Make that change after the backward "
+            "pass, as in `on_train_batch_end`."
+        )

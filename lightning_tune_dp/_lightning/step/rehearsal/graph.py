@@ -83,9 +83,12 @@ def nodes_of(outputs: Iterable[torch.Tensor]) -> Iterator[Any]:
         yield node
 
 
-def operations_of(loss: torch.Tensor) -> tuple[Counter[str], set[tuple[str, str]]]:
-    """How many there are of each, and the shapes that its sums and means are taken over."""
-    nodes = list(nodes_of([loss]))
+def leaves_among(nodes: Iterable[Any]) -> list[torch.Tensor]:
+    return [node.variable for node in nodes if type(node).__name__ == "AccumulateGrad"]
+
+
+def operations_of(nodes: list[Any]) -> tuple[Counter[str], set[tuple[str, str]]]:
+    """How many there are of each, and the shapes that the sums and means are taken over."""
     counts = Counter(map(type, nodes))
     reducing = {kind for kind in counts if kind.__name__.startswith(_REDUCTIONS) or "Loss" in kind.__name__}
     reductions = enumerate(node for node in nodes if type(node) in reducing)

@@ -58,7 +58,7 @@ def _lines_in(running: frozenset[tuple[str, str, int]]) -> Lines:
             statements += _Reader(file, function, name, set(defined), name in ran).statements()
             names += {each.lstrip(".") for each in _names_in(function)}.intersection(defined).difference(names)
     lines = {line for each in statements for line in each.lines}
-    return Lines(*(lines - _leading_to(ends, statements) for ends in ({_RETURNED, _ANYTHING}, {_LOGGED})))
+    return Lines(*(lines - _leading_to({_RETURNED, _ANYTHING, *more}, statements) for more in ((), (_LOGGED,))))
 
 
 def _leading_to(needed: set[str], statements: list[_Statement]) -> set[Line]:

@@ -1,7 +1,8 @@
 """The rehearsal of a step: a few samples of its batch together, and in two parts. All three runs are undone."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -10,12 +11,13 @@ from lightning_tune_dp._lightning.data.pieces import Piece
 from lightning_tune_dp._lightning.effects import optimizer_settings, tripwires
 from lightning_tune_dp._lightning.effects.metric_objects import Share
 from lightning_tune_dp._lightning.effects.reach import Reach
+from lightning_tune_dp._lightning.effects.walk import Node
 from lightning_tune_dp._lightning.internals import results, sending
 from lightning_tune_dp._lightning.step import batch_norm, loss_weight
-from lightning_tune_dp._lightning.step.candidate import Candidate, Task
+from lightning_tune_dp._lightning.step.candidate import Candidate, Outcome, Task
 from lightning_tune_dp._lightning.step.gradients import Aside, all_parameters
 from lightning_tune_dp._lightning.step.parts import Parts
-from lightning_tune_dp._lightning.step.rehearsal import calm, graph, in_sequence, rules
+from lightning_tune_dp._lightning.step.rehearsal import calm, graph, in_sequence, rules, trees
 from lightning_tune_dp._lightning.step.rehearsal.judging import Passed, Run, judge
 from lightning_tune_dp._lightning.step.rehearsal.leaving_no_trace import (
     FEW,
@@ -47,6 +49,8 @@ class Setting(NamedTuple):
     """At its end, ranks that need each other for their passes raise an objection that any has had."""
     losses: dict[int, float]
     """By their number, it gets that of the samples together, whatever the verdict."""
+    has_a_twin: bool = False
+    """Whether one sample is in both parts. Only values are compared then."""
 
 
 def rehearse(setting: Setting, pieces: list[Piece]) -> Passed:
@@ -69,10 +73,13 @@ def _run_all(setting: Setting, pieces: list[Piece]) -> list[Run]:
     parts, candidate = setting.parts, setting.candidate
     reach, glance, device = candidate.reach, candidate.glance, parts.call.device
     statistics, drawn = batch_norm.OfTheFirstRun(), RandomState.capture(device)
+    added_up = set(map(id, all_parameters(parts.trainer)))
 
-    def run(piece: Piece) -> Run:
+    def run(piece: Piece, held: Mapping[int, Node]) -> Run:
         statistics.start_run()
-        made = _run_one(setting, piece, statistics, is_whole=piece is pieces[0], is_traced=pieces[0].samples <= FEW)
+        is_whole, is_traced = piece is pieces[0], pieces[0].samples <= FEW and not setting.has_a_twin
+        check = partial(_check_the_leaves, added_up, held)
+        made = _run_one(setting, piece, statistics, check, is_whole=is_whole, is_traced=is_traced)
         if RandomState.capture(device) != drawn:
             raise Objection("it draws random numbers")
         if piece is pieces[0] and made.outcome.loss is not None:
@@ -85,7 +92,7 @@ def _run_all(setting: Setting, pieces: list[Piece]) -> list[Run]:
         stack.enter_context(nullcontext() if setting.with_gradients else calm.without_activations())
         stack.callback(drawn.restore, device)
         if candidate.runs_in_sequence:
-            return _run_in_sequence(reach, parts, run, pieces)
+            return _run_in_sequence(reach, parts, partial(run, held={}), pieces)
         if not candidate.is_new:  # arrays that hooks have made since are not in its sight
             glance.renew()
         glance.take()
@@ -94,7 +101,7 @@ def _run_all(setting: Setting, pieces: list[Piece]) -> list[Run]:
         counted = [(metric, Share.of(metric)) for metric in reach.metrics.values()]
         for piece in pieces:
             with setting.together():
-                runs.append(run(piece))
+                runs.append(run(piece, record.nodes))
                 for metric, share in counted if piece is pieces[0] else ():
                     share.install(metric)
                 changes = [] if piece is pieces[1] else [*record.results(), *glance.changes()]
@@ -126,7 +133,13 @@ def _run_in_sequence(reach: Reach, parts: Parts, run: Callable[[Piece], Run], pi
 
 
 def _run_one(
-    setting: Setting, piece: Piece, statistics: batch_norm.OfTheFirstRun, *, is_whole: bool, is_traced: bool
+    setting: Setting,
+    piece: Piece,
+    statistics: batch_norm.OfTheFirstRun,
+    check_the_leaves: Callable[[set[int], Outcome], None],
+    *,
+    is_whole: bool,
+    is_traced: bool,
 ) -> Run:
     parts, noise = setting.parts, calm.Calm()
     trace = Trace(is_whole=is_whole, is_trained=setting.candidate.is_training)
@@ -148,6 +161,7 @@ def _run_one(
         nodes, sketch = list(graph.nodes_of([outcome.loss])), None
         for node in nodes:
             trace.note_node(node)
+        check_the_leaves(set(map(id, graph.leaves_among(nodes))), outcome)
         if setting.with_gradients:
             may_overflow = parts.sharded or any(each.dtype == torch.float16 for each in trained)
             scale = _MAGNIFIED if trace.has_gradient_hooks and not (is_whole or may_overflow) else 1
@@ -155,6 +169,15 @@ def _run_one(
                 outcome.loss.backward(torch.full_like(outcome.loss, scale))
             sketch = graph.sketch((each.grad for each in trained), parts.call.device) / scale
     return Run(outcome._replace(loss=outcome.loss.detach()), noise, trace, len(nodes), sketch)
+
+
+def _check_the_leaves(added_up: set[int], held: Mapping[int, Node], leaves: set[int], outcome: Outcome) -> None:
+    """By their ids. A gradient that the ranks do not add up must not outlast the step."""
+    others = leaves - added_up
+    if names := sorted(held[each].name for each in others & held.keys()):
+        raise Objection(f"it computes a gradient for `{names[0]}`, which is in neither the model nor an optimizer")
+    if not others.isdisjoint(map(id, trees.tensors(outcome.values["batch"]).values())):
+        raise Objection("it computes a gradient for the batch, which a hook may read")
 
 
 @contextmanager

@@ -1,7 +1,8 @@
 """Holds a step's rehearsal in as much memory as there is, and gives all ranks the same plan from it."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any
 
 from lightning_tune_dp._lightning.data.batch import Batch
@@ -51,11 +52,17 @@ class Rehearsal:
 
         return self._agree(self._verdict(collate))
 
-    def run(self, task: Task, piece_size: int | None, at_a_time: int, *, is_thorough: bool) -> None:
-        """Every rank calls this. If it `is_thorough`, many samples follow the few."""
+    def run(self, task: Task, piece_size: int | None, at_a_time: int, *, is_of_something_new: bool) -> None:
+        """Every rank calls this. Many samples follow the few if the step is new, and at steps 4, 16, 64 and so on."""
+        looks: list[Callable[[], Passed | None]] = [partial(self._few_samples, task, piece_size)]
         many = many_rows(self._batch.samples, at_a_time, 2 if self._parts.sharded else 4)
-        if self._agree(self._verdict(self._few_samples, task, piece_size)) and is_thorough and many:
-            self._agree(self._verdict(self._look_again, task, self._spans(many)))
+        if many and (is_of_something_new or (self._number.bit_count() == 1 and self._number.bit_length() % 2)):
+            looks.append(lambda: self._look_again(task, self._spans(many)))
+        if is_of_something_new:
+            looks.append(partial(self._look_at_twins, task, at_a_time))
+        for look in looks:
+            if not self._agree(self._verdict(look)):
+                return
 
     def check_the_state(self, task: Task) -> None:
         """Every rank calls this, for pieces in sequence."""
@@ -99,11 +106,18 @@ class Rehearsal:
         except FailsTogether:  # as with a buffer that is made for one piece
             return None
 
+    def _look_at_twins(self, task: Task, at_a_time: int) -> Passed | None:
+        """One sample is in both parts. No trace sees Python group strings or ids, and distinct ones add up."""
+        rows = min(self._batch.samples, FEW + 1, max(4 * at_a_time, 3))
+        with suppress(Inconclusive):
+            return shortage.if_it_fits(self._parts, self._once_awake, task, self._spans(rows), False, True)
+        return None
+
     def _spans(self, rows: int) -> list[range]:
         return spans_to_try(rows, min(self._start, self._batch.samples - rows))
 
-    def _pieces(self, spans: list[range]) -> list[Piece]:
-        made, self._collated = self._collated or self._batch.to_try(spans), None
+    def _pieces(self, spans: list[range], *, with_a_twin: bool = False) -> list[Piece]:
+        made, self._collated = self._collated or self._batch.to_try(spans, with_a_twin=with_a_twin), None
         if made is None:
             raise Inconclusive("`collate_fn` fails on a part of the batch")
         if isinstance(made, str):
@@ -124,14 +138,16 @@ class Rehearsal:
             parts.no_way_out = shortage.not_even(parts, "two samples do")
         return self._once_awake(task, self._spans(last[0]), last[1])
 
-    def _once_awake(self, task: Task, spans: list[range], with_gradients: bool) -> Passed:
+    def _once_awake(self, task: Task, spans: list[range], with_gradients: bool, with_a_twin: bool = False) -> Passed:
         """A long list comes into sight only when a step touches it, and that step is not seen to append to it."""
         candidate = self._candidate
-        setting = of_a_step.Setting(self._parts, candidate, task, with_gradients, self._together, self._losses.own)
+        setting = of_a_step.Setting(
+            self._parts, candidate, task, with_gradients, self._together, self._losses.own, with_a_twin
+        )
         while True:
             awake = len(candidate.reach.woken)
             try:
-                return of_a_step.rehearse(setting, self._pieces(spans))
+                return of_a_step.rehearse(setting, self._pieces(spans, with_a_twin=with_a_twin))
             except Inconclusive:
                 if not any(self._in_step(len(candidate.reach.woken) > awake)):
                     raise

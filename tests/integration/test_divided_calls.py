@@ -1,0 +1,238 @@
+"""A divided call must look like an ordinary one to the step around it, whatever that does before and after."""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+from torch.nn import functional
+
+from tests.models import loader
+from tests.one_device import fitting, in_pieces, run
+from tests.steps import Classifier, dense
+from tests.ways import CALLS, assert_exact
+
+pytestmark = [pytest.mark.broad, pytest.mark.usefixtures("cluster")]
+
+
+def training(mixin):
+    return fitting(mixin, lambda: loader(48, 8), max_epochs=1, limit_val_batches=0)
+
+
+class Rooted(Classifier):
+    def criterion(self, logits, labels, batch):
+        return functional.cross_entropy(logits, labels).sqrt()
+
+
+class KeepsItsOutput(Classifier):
+    def loss(self, batch):
+        self.logits = self(batch[0])
+        return self.criterion(self.logits, self.labels(batch), batch)
+
+
+class DetachesItsStateInside(Classifier):
+    state = torch.zeros(8, 3, dtype=torch.float64)
+
+    def forward(self, x, state):
+        return self.net(x) + state.detach().tanh()
+
+    def loss(self, batch):
+        self.state = self(batch[0], self.state.to(self.device))
+        return self.criterion(self.state, self.labels(batch), batch)
+
+
+@pytest.mark.parametrize("size", [None, 2], ids=["slices", "pieces"])
+@pytest.mark.parametrize("mixin", [KeepsItsOutput, DetachesItsStateInside])
+def test_a_tensor_from_an_earlier_step_whose_graph_has_been_freed(mixin, size):
+    assert_exact(training(mixin), CALLS, strategy=in_pieces(size), because="`model` (100%")
+
+
+def queueing(length, write, start=0):
+    class Model(Rooted):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("queue", torch.randn(length, 3, dtype=torch.float64))
+
+        def forward(self, x):
+            return self.net(x) @ self.queue[:8].clone().T
+
+        def loss(self, batch):
+            loss = super().loss(batch)
+            if self.global_step >= start:
+                write(self.queue, batch[0][:, :3])
+            return loss
+
+    return Model
+
+
+class AveragesATarget(Rooted):
+    def __init__(self):
+        super().__init__()
+        self.target = dense(4, 3)
+
+    def forward(self, x):
+        with torch.no_grad():
+            target = self.target(x)
+        return self.net(x) * target
+
+    def loss(self, batch):
+        loss = super().loss(batch)
+        for old, new in zip(self.target.parameters(), self.net.parameters(), strict=True):
+            old.data = old.data.lerp(new.data, 0.3)
+        return loss
+
+
+class OverwritesItsInput(Rooted):
+    def forward(self, x):
+        return self.net(x.sin())
+
+    def loss(self, batch):
+        x = batch[0].clone()
+        first = self(x)
+        x[:, :2] = 0
+        return self.criterion(first + self(x), self.labels(batch), batch)
+
+
+class ChangesItsConfig(Rooted):
+    def __init__(self):
+        super().__init__()
+        self.config = SimpleNamespace(width=0.5)
+
+    def forward(self, x):
+        return self.net(x * self.config.width)
+
+    def loss(self, batch):
+        loss = super().loss(batch)
+        self.config.width *= 1.1
+        return loss
+
+
+class HooksOneCall(Rooted):
+    def loss(self, batch):
+        with self.net[1].register_forward_hook(lambda layer, given, made: made / 2):
+            return super().loss(batch)
+
+
+LARGE = 100_000
+CHANGES = {
+    "a queue": queueing(8, lambda queue, keys: queue[:8].copy_(keys)),
+    "a small one, from the third step": queueing(8, lambda queue, keys: queue[:8].copy_(keys), start=2),
+    "a large one, through data": queueing(LARGE, lambda queue, keys: queue.data[:8].copy_(keys)),
+    "a large one, where it is not read": queueing(LARGE, lambda queue, keys: queue[-8:].copy_(keys), start=2),
+    "a target network": AveragesATarget,
+    "the input": OverwritesItsInput,
+    "a config": ChangesItsConfig,
+    "a hook": HooksOneCall,
+}
+
+
+@pytest.mark.parametrize("name", CHANGES)
+def test_pieces_run_again_with_what_the_step_has_changed_since(name):
+    assert_exact(training(CHANGES[name]), CALLS, 1, in_pieces(3), because="`model` (100%")
+
+
+def test_pieces_that_cannot_run_again_as_they_did_are_refused():
+    program = training(queueing(LARGE, lambda queue, keys: queue[:8].copy_(keys), start=2))
+    with pytest.raises(RuntimeError, match=r"`model` runs in pieces.*after the backward pass"):
+        run(program, 1, in_pieces(3))
+
+
+def with_features(use):
+    class Model(Classifier):
+        def forward(self, x):
+            features = self.net[1](self.net[0](x))
+            return self.net[2](features), features
+
+        def loss(self, batch):
+            logits, features = self(batch[0])
+            return use(self.criterion(logits, self.labels(batch), batch).sqrt() + features.square().mean(), features)
+
+    return Model
+
+
+def with_a_hook(loss, features):
+    features.register_hook(lambda gradient: gradient / 10)
+    return loss
+
+
+def with_a_penalty(loss, features):
+    return loss + torch.autograd.grad(loss, features, create_graph=True)[0].square().sum()
+
+
+@pytest.mark.parametrize("use", [with_a_hook, with_a_penalty])
+def test_the_gradient_of_an_output_from_which_another_is_computed(use):
+    assert_exact(training(with_features(use)), CALLS, because="`model.net.0`")
+
+
+def test_such_outputs_leave_the_call_divided_while_nothing_looks_at_that_gradient():
+    assert_exact(training(with_features(lambda loss, _: loss)), CALLS, because="`model` (100%")
+
+
+@pytest.mark.parametrize("use", [with_a_hook, with_a_penalty])
+def test_a_look_at_it_that_the_code_does_not_show_is_refused(use):
+    hidden = [use]
+    with pytest.raises(RuntimeError, match="`model` returns a tensor along with one that is computed from it"):
+        run(training(with_features(lambda *args: hidden[0](*args))), 2)
+
+
+class TwoNetworks(Rooted):
+    def __init__(self):
+        super().__init__()
+        self.critic = dense(4, 1)
+
+
+def test_outputs_that_get_a_backward_pass_each():
+    class Model(TwoNetworks):
+        def __init__(self):
+            super().__init__()
+            self.automatic_optimization = False
+
+        def forward(self, x):
+            return self.net(x), self.critic(x)
+
+        def training_step(self, batch, batch_idx):
+            self.optimizers().zero_grad()
+            for output in self(batch[0]):
+                self.manual_backward(output.square().mean())
+            self.optimizers().step()
+
+    assert_exact(training(Model), CALLS, because="`model.critic`")
+
+
+@pytest.mark.parametrize("size", [None, 2], ids=["slices", "pieces"])
+def test_gradient_hooks_on_weights_that_a_call_does_not_use(size):
+    class Model(TwoNetworks):
+        def on_train_start(self):
+            for each in self.parameters():
+                each.register_hook(lambda gradient: gradient.clamp(-0.05, 0.05))
+                each.register_post_accumulate_grad_hook(lambda weight: self.kept.append(weight.grad.sum().item()))
+
+        def on_train_end(self):
+            self.kept.sort()
+
+    program = fitting(Model, lambda: loader(48, 8), keep=["kept"], max_epochs=1, limit_val_batches=0)
+    assert_exact(program, CALLS, strategy=in_pieces(size))
+
+
+@pytest.mark.parametrize("second", [lambda logits: logits, lambda logits: logits[:, :2]], ids=["itself", "a view"])
+def test_outputs_that_share_their_memory(second):
+    class Model(Rooted):
+        def forward(self, x):
+            return (logits := self.net(x)), second(logits)
+
+        def loss(self, batch):
+            logits, scaled = self(batch[0])
+            scaled *= 2
+            return self.criterion(logits, self.labels(batch), batch)
+
+    assert_exact(training(Model), CALLS)
+
+
+def test_an_output_keeps_its_order_in_memory():
+    class Model(Rooted):
+        def forward(self, x):
+            return self.net(torch.stack([x, x.sin()])).transpose(0, 1)
+
+        def loss(self, batch):
+            return self.criterion(self(batch[0]).transpose(0, 1).view(-1, 3), self.labels(batch).repeat(2), batch)
+
+    assert_exact(training(Model), CALLS, because="`model` (100%")

@@ -1,0 +1,151 @@
+"""What a step takes from outside its tensors and its model: strings, other trained tensors, the number of ranks."""
+
+from collections import Counter
+
+import lightning.pytorch as pl
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.utils.data import DataLoader
+
+from lightning_tune_dp import TuneDDPStrategy
+from tests.models import Regression, Witness, build, loader, rows, trainer_for
+from tests.one_device import assert_one_answer, evaluating, fitting, in_pieces, warnings_said
+from tests.steps import Classifier, each_loss
+from tests.ways import CALLS, STEP, assert_exact
+
+pytestmark = [pytest.mark.broad, pytest.mark.usefixtures("cluster")]
+
+
+def named(name_of):
+    return lambda: DataLoader([(*sample, name_of(int(sample[2]))) for sample in rows(48)], 8)
+
+
+def user_of(row):
+    """Only the sixth batch has one twice."""
+    return f"user {41 if row == 45 else row}"
+
+
+def training(criterion, data=None, **options):
+    class Model(Classifier):
+        def criterion(self, logits, labels, batch):
+            return criterion(self, each_loss(logits, labels), batch[3])
+
+    return fitting(Model, data or named(user_of), keep=["kept"], max_epochs=1, limit_val_batches=0, **options)
+
+
+def weighted_by_user(_, losses, users):
+    counts = Counter(users)
+    weights = losses.new_tensor([1 / counts[each] for each in users])
+    return (losses * weights).sum() / weights.sum()
+
+
+def logging_their_number(model, losses, users):
+    model.log("users", float(len(set(users))))
+    return losses.mean()
+
+
+def keeping_their_number(model, losses, users):
+    model.kept.append(len(np.unique(users)))
+    return losses.mean()
+
+
+@pytest.mark.parametrize("criterion", [weighted_by_user, logging_their_number, keeping_their_number])
+def test_strings_that_are_all_distinct_in_the_rehearsals(criterion):
+    assert_exact(training(criterion), CALLS)
+
+
+def test_strings_that_each_count_by_themselves_leave_the_step_divided():
+    def criterion(model, losses, users):
+        model.kept.extend(map(len, users))
+        return (losses * losses.new_tensor([len(each) for each in users])).mean()
+
+    assert_exact(training(criterion), STEP)
+
+
+def test_an_evaluation_in_pieces_that_counts_distinct_strings():
+    class Model(Classifier):
+        def validation_step(self, batch, batch_idx):
+            self.log("users", float(len(set(batch[3]))))
+            self.log("error", self.loss(batch))
+
+    assert_one_answer(evaluating("validate", Model, named(user_of)), strategy=in_pieces(4), tolerance=1e-6)
+
+
+def test_a_head_that_the_first_samples_task_chooses():
+    class Model(Classifier):
+        def __init__(self):
+            super().__init__()
+            self.heads = nn.ModuleDict({task: nn.Linear(3, 3) for task in ("usual", "rare")}).double()
+
+        def criterion(self, logits, labels, batch):
+            return super().criterion(self.heads[batch[3][0]](logits), labels, batch)
+
+    data = named(lambda row: "rare" if row == 44 else "usual")
+    assert_one_answer(fitting(Model, data, max_epochs=1, limit_val_batches=0))
+
+
+def test_a_tensor_that_a_hook_trains_by_itself():
+    class Model(Regression):
+        def on_train_start(self):
+            self.shift = torch.zeros(4, dtype=torch.float64, device=self.device, requires_grad=True)
+
+        def forward(self, x):
+            return self.net(x + self.shift)
+
+        def on_train_batch_end(self, *_):
+            self.shift.data += self.shift.grad
+            self.shift.grad = None
+
+    program = fitting(Model, lambda: loader(48, 8), keep=["shift"], max_epochs=1, limit_val_batches=0)
+    assert_exact(program, CALLS, because="gradient for `model.shift`")
+
+
+def test_a_hook_that_reads_the_gradient_of_the_batch():
+    class Model(Classifier):
+        def loss(self, batch):
+            batch[0].requires_grad_()
+            return super().loss(batch)
+
+        def on_train_batch_end(self, outputs, batch, batch_idx):
+            self.kept.append(batch[0].grad)
+
+    assert_exact(fitting(Model, lambda: loader(48, 8), keep=["kept"], max_epochs=1, limit_val_batches=0), CALLS)
+
+
+class ScheduledByItsDevices(Witness):
+    def configure_optimizers(self):
+        devices = max(1, self.trainer.num_devices)
+        optimizer = super().configure_optimizers()
+        schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 6 // devices)
+        return [optimizer], [{"scheduler": schedule, "interval": "step"}]
+
+
+class BatchedByItsDevices(pl.LightningDataModule):
+    def train_dataloader(self):
+        return loader(48, 8 // self.trainer.world_size)
+
+
+@pytest.mark.parametrize(
+    ("mixin", "data", "name"),
+    [(ScheduledByItsDevices, lambda: loader(48, 8), "num_devices"), (Regression, BatchedByItsDevices, "world_size")],
+    ids=["a schedule", "a batch size"],
+)
+def test_a_set_up_that_scales_by_the_number_of_ranks_gets_one(mixin, data, name):
+    program = fitting(mixin, data, max_epochs=1, limit_val_batches=0)
+    assert_one_answer(program, warns=[f"one device, since its set-up computes with `{name}`"])
+
+
+class AsksWhetherItIsAlone(Witness):
+    def setup(self, stage):
+        self.syncs = self.trainer.world_size > 1
+        self.workers = 8 // self.trainer.num_devices
+
+
+@pytest.mark.parametrize(("mixin", "splits"), [(ScheduledByItsDevices, False), (AsksWhetherItIsAlone, True)])
+def test_other_uses_of_that_number_keep_all_ranks(mixin, splits):
+    trainer = trainer_for(pl, 2, strategy=TuneDDPStrategy(split_batches=splits), max_epochs=1, limit_val_batches=0)
+    with warnings_said() as said:
+        trainer.fit(model := build(pl, mixin), loader(16, 8))
+    assert (len(model.slices[0]), said) == (2, [])
