@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import importlib
 import importlib.util
 import os
 import pickle
@@ -101,7 +102,7 @@ def test_a_subclass_keeps_its_behaviour(pl):
 
     trainer = trainer_for(pl, 2, strategy=Counting(10))
     trainer.fit(build(pl), loader(8, 4))
-    assert trainer.strategy.count == 10 + 6 + 3 * 5  # the steps 1 to 5 are rehearsed
+    assert trainer.strategy.count == 10 + 6 + 3 * 6  # the steps 1 to 5 are rehearsed, and the first twice
 
 
 def test_loggers_and_progress_bars_act_once(pl, tmp_path, capfd):
@@ -308,6 +309,15 @@ def test_a_module_that_each_rank_imports_keeps_its_rank(monkeypatch):
     module = importlib.import_module("for_torchrun")
     module.SCALE = 2
     assert run_on_ranks(lambda _: function(), module, devices=2) == [("0", 2), ("1", 2)]
+
+
+def test_ranks_read_truncated_images_if_the_script_does(monkeypatch):
+    def look():
+        return from_every_rank(importlib.import_module("PIL.ImageFile").LOAD_TRUNCATED_IMAGES)
+
+    for value in (True, False):
+        monkeypatch.setattr(pytest.importorskip("PIL.ImageFile"), "LOAD_TRUNCATED_IMAGES", value)
+        assert run_on_ranks(look, devices=2) == [value] * 2
 
 
 def test_ranks_follow_the_older_switch_for_matmul_precision():

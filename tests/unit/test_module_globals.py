@@ -44,6 +44,26 @@ CASES = {
         "get()['a'] = 2",
         "get() == {'a': 2}",
     ),
+    "one with a default argument": (
+        "import functools\n@functools.lru_cache\ndef get(path='a'): return {path: 1}",
+        "get()['a'] = 2",
+        "get() == {'a': 2} and get('b') == {'b': 1}",
+    ),
+    "one that has been given an argument": (
+        "import functools\nRUNS = []\n@functools.lru_cache\ndef get(path='a'): RUNS.append(path); return {path: 1}",
+        "get('b')",
+        "RUNS == ['b'] and get() == {'a': 1}",
+    ),
+    "a replaced static method": (
+        "class A:\n @staticmethod\n def f(): return 1\ndef g(): return 2",
+        "A.f = staticmethod(g)",
+        "A().f() == 2",
+    ),
+    "a replaced property": (
+        "class A:\n @property\n def f(self): return 1\n @property\n def g(self): return 3",
+        "A.f = property(lambda self: 2)",
+        "(A().f, A().g) == (2, 3)",
+    ),
     "a function that is cached to run once": (
         "import functools\nRUNS = 0\n@functools.cache\ndef once(): globals()['RUNS'] += 1",
         "once(); RUNS = 0",

@@ -8,14 +8,18 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
+from types import ModuleType
 from typing import Any
 
 from lightning_tune_dp._log import log
 from lightning_tune_dp._ranks.internals import hydra_internals
-from lightning_tune_dp._ranks.process import environment
+from lightning_tune_dp._ranks.process import environment, importing
 from lightning_tune_dp._ranks.process.spawning import Spawning
 
 _AT_IMPORT = dict(os.environ)
+_OF_PILLOW = {"PIL.ImageFile": "LOAD_TRUNCATED_IMAGES", "PIL.Image": "MAX_IMAGE_PIXELS"}
+"""Scripts set these at their top, and without them a rank cannot read some of the images."""
 _Filter = tuple[Any, str, str, str, str, int]
 _filters_in_force: tuple[_Filter, ...] = ()
 
@@ -31,6 +35,7 @@ class ProcessState:
     log_levels: dict[str, int]
     torch_settings: bytes
     """Pickled, since reading a dtype imports torch."""
+    pillow_settings: dict[str, Any]
     warning_filters: tuple[_Filter, ...]
     resolvers: hydra_internals.Registered
     spawning: Spawning
@@ -49,6 +54,11 @@ class ProcessState:
             tuple(sys.argv),
             _log_levels(),
             pickle.dumps(settings),
+            {
+                module: getattr(sys.modules[module], name)
+                for module, name in _OF_PILLOW.items()
+                if module in sys.modules
+            },
             _warning_filters(),
             hydra_internals.capture(),
             Spawning.capture(),
@@ -64,6 +74,8 @@ class ProcessState:
         """Those inside libraries."""
         self.adopt_torch_settings()
         self.adopt_logging()
+        for name, value in self.pillow_settings.items():
+            importing.whenever_imported(name, partial(_set_in_pillow, value))
 
     def adopt_torch_settings(self) -> None:
         for name, value in pickle.loads(self.torch_settings).items():
@@ -100,6 +112,10 @@ class ProcessState:
             sys.path[:], sys.argv = own_path, own_arguments
             with suppress(OSError):
                 os.chdir(own_directory)
+
+
+def _set_in_pillow(value: Any, module: ModuleType) -> None:
+    setattr(module, _OF_PILLOW[module.__name__], value)
 
 
 def _travels(name: str) -> bool:
@@ -177,6 +193,8 @@ def _torch_settings() -> dict[str, tuple[Callable[[], Any], Callable[[Any], Any]
         "deterministic": (torch.get_deterministic_debug_mode, torch.set_deterministic_debug_mode),
         "anomaly": (torch.is_anomaly_enabled, torch.set_anomaly_enabled),
         "sharing": (torch.multiprocessing.get_sharing_strategy, torch.multiprocessing.set_sharing_strategy),
+        "fast path": (backends.mha.get_fastpath_enabled, backends.mha.set_fastpath_enabled),
+        "mkldnn.enabled": attribute(backends.mkldnn, "enabled"),
         "cudnn.enabled": attribute(backends.cudnn, "enabled"),
         "cudnn.benchmark": attribute(backends.cudnn, "benchmark"),
         "cudnn.deterministic": attribute(backends.cudnn, "deterministic"),

@@ -1,9 +1,9 @@
-"""A cached function without arguments, such as `get_config()`, is a variable: programs change what it gives."""
+"""A cached function that is called as in `get_config()` is a variable: programs change what it gives."""
 
 import functools
-import inspect
 from argparse import Namespace
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from types import FunctionType, SimpleNamespace
 from typing import Any
 
@@ -21,14 +21,28 @@ def has_its_one_result(function: Any) -> bool:
     """Of a kind that holds settings. Any other function is left to run in each process, for what else it may do."""
     if not (is_cached(function) and type(inner := function.__wrapped__) is FunctionType) or inner.__closure__:
         return False
-    if inspect.signature(inner, follow_wrapped=False).parameters or function.cache_info().currsize != 1:
+    if function.cache_info().currsize != 1:
         return False
-    return issubclass(kind := type(function()), Mapping | Namespace | SimpleNamespace) or is_users(kind)
+    with suppress(LookupError), _with_other_code(inner, _miss):  # its one result may be for some arguments
+        return issubclass(kind := type(function()), Mapping | Namespace | SimpleNamespace) or is_users(kind)
+    return False
+
+
+def _miss() -> None:
+    raise LookupError
 
 
 def prime(function: Any, result: Any) -> None:
     """The only way into its cache is a call, so for that one it has other code."""
-    inner, returning = function.__wrapped__, lambda result: result
     function.cache_clear()
-    with set_for_a_while(inner, "__code__", returning.__code__), set_for_a_while(inner, "__defaults__", (result,)):
+    with _with_other_code(function.__wrapped__, lambda result=result: result):
         function()
+
+
+@contextmanager
+def _with_other_code(function: FunctionType, other: Any) -> Iterator[None]:
+    with (
+        set_for_a_while(function, "__code__", other.__code__),
+        set_for_a_while(function, "__defaults__", other.__defaults__),
+    ):
+        yield

@@ -56,6 +56,8 @@ class Merge:
             return bool(own.__code__ == theirs.__code__) and self._all_stay(_held_by(own), _held_by(theirs))
         if kind in (MethodType, BuiltinMethodType):
             return bool(own.__name__ == theirs.__name__) and self._all_stay([own.__self__], [theirs.__self__])
+        if kind in (staticmethod, classmethod):
+            return self._all_stay([own.__func__], [theirs.__func__])
         if issubclass(kind, tuple):
             return self._all_stay(own, theirs)
         if issubclass(kind, dict | list):

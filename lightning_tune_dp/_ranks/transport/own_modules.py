@@ -75,8 +75,15 @@ def _variables_of(owner: Any, module: str, in_class: str) -> Iterator[tuple[Vari
             # All of a function's or none, or a flag could say that a table is loaded which has stayed behind.
             elif kind is FunctionType and _PLAIN.issuperset(map(type, vars(value).values())):
                 yield from ((VariablePath(module, key, qualname), each) for key, each in vars(value).items())
-        elif not in_class or kind is FunctionType or not hasattr(kind, "__get__"):
+        elif not in_class or kind is FunctionType or not hasattr(kind, "__get__") or _is_put_in(value, qualname):
             yield VariablePath(module, name, in_class), value
+
+
+def _is_put_in(value: Any, qualname: str) -> bool:
+    """As by `Loss.weight = staticmethod(f)`, and not defined in its class."""
+    kind = type(value)
+    inner = value.fget if kind is property else value.__func__ if kind in (staticmethod, classmethod) else None
+    return type(inner) is FunctionType and is_users(inner) and inner.__qualname__ != qualname
 
 
 def _may_be_chosen(name: str, module: ModuleType) -> bool:
