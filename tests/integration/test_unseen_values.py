@@ -56,10 +56,18 @@ def test_strings_that_are_all_distinct_in_the_rehearsals(criterion):
     assert_exact(training(criterion), CALLS)
 
 
+def test_weights_from_numpy_that_are_all_alike_in_the_rehearsals():
+    def criterion(_, losses, languages):
+        weights = np.array([3.0 if each == "rare" else 1.0 for each in languages])
+        return (losses * torch.from_numpy(weights / weights.mean()).to(losses)).mean()
+
+    assert_exact(training(criterion, named(lambda row: "rare" if row == 44 else "usual")), CALLS)
+
+
 def test_strings_that_each_count_by_themselves_leave_the_step_divided():
     def criterion(model, losses, users):
         model.kept.extend(map(len, users))
-        return (losses * losses.new_tensor([len(each) for each in users])).mean()
+        return (losses * losses.new_tensor([sum(each.encode()) / 500 for each in users])).mean()
 
     assert_exact(training(criterion), STEP)
 

@@ -45,6 +45,10 @@ def first_in(flow: Flow, *, loss_is_a_mean: bool = False) -> str:
         return "takes its samples into NumPy or a list, where they may affect each other"
     if any(operations[at].use in (Use.MEASURED, Use.GROUPED, Use.CLAMPED) for at in _in_a_loop(flow)):
         return "takes a size or a value of each sample into Python, and may compare them, as in `max(map(len, rows))`"
+    if any(
+        each.has_one_fraction and flow.counts(at) and flow.takes(at, Holds.ROWS) for at, each in enumerate(operations)
+    ):
+        return "computes a weight for each sample in Python, and those that were tried are all alike"
     if _ends_a_loop(flow, deciding):
         return "ends a loop by a value of the whole batch"
     return ""

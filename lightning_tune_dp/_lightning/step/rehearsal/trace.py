@@ -87,6 +87,8 @@ class Operation(NamedTuple):
     """Its last argument, if that is a number: what it compares with, or the target that a cross-entropy ignores."""
     bounded: Sequence[Any] = ()
     """The single number that it clamps, and the bounds."""
+    has_one_fraction: bool = False
+    """Whether it brings fractions from Python that are all the same."""
 
 
 class Trace:
@@ -207,6 +209,7 @@ class Trace:
             is_a_mean=name == "aten::mean"
             or (name in _LOSSES and _flat(args[_LOSSES[name] :])[:1] in ([], [_AS_A_MEAN])),
             would_cut_off_rows=name == "aten::slice" and _would_cut_off_rows(*args),
+            has_one_fraction=name == FROM_PYTHON and made[0].is_floating_point() and len(made[0].unique()) == 1,
             constant=args[-1] if args and type(args[-1]) in (int, float) else None,
             bounded=_bounded_in(name, args) if name.startswith(_CLAMPS) and made and made[0].numel() == 1 else (),
         )
