@@ -1,9 +1,12 @@
 """A divided call must look like an ordinary one to the step around it, whatever that does before and after."""
 
+import gc
+import weakref
 from types import SimpleNamespace
 
 import pytest
 import torch
+from torch import nn
 from torch.nn import functional
 
 from tests.models import loader
@@ -44,6 +47,49 @@ class DetachesItsStateInside(Classifier):
 @pytest.mark.parametrize("mixin", [KeepsItsOutput, DetachesItsStateInside])
 def test_a_tensor_from_an_earlier_step_whose_graph_has_been_freed(mixin, size):
     assert_exact(training(mixin), CALLS, strategy=in_pieces(size), because="`model` (100%")
+
+
+def test_an_output_that_the_model_keeps_holds_no_earlier_one():
+    outputs = []
+
+    class Model(KeepsItsOutput):
+        def on_train_batch_end(self, *_):
+            outputs.append(weakref.ref(self.logits))
+
+        def on_train_end(self):
+            gc.collect()
+            self.kept = [each() is not None for each in outputs]
+
+    program = fitting(Model, lambda: loader(32, 8), keep=["kept"], max_epochs=1, limit_val_batches=0)
+    assert run(program, 1, in_pieces(3))[0][-1] == [[False, False, False, True]]
+
+
+@pytest.mark.parametrize("size", [None, 2], ids=["slices", "pieces"])
+def test_an_argument_that_a_call_uses_only_between_rehearsals(size):
+    class Choosing(nn.Linear):
+        def forward(self, levels):
+            return super().forward(levels[self.level[0] % 2])
+
+    class Model(Rooted):
+        def __init__(self):
+            super().__init__()
+            self.head = Choosing(3, 3).double()
+
+        def loss(self, batch):
+            self.head.level = [10 + (self.global_step == 4)]
+            logits = self.net(batch[0])
+            return self.criterion(self.head([logits, logits.sin()]), self.labels(batch), batch)
+
+    assert_exact(training(Model), CALLS, strategy=in_pieces(size))
+
+
+def test_pieces_of_a_call_that_computes_otherwise_without_gradients():
+    class Model(Rooted):
+        def forward(self, x):
+            logits = self.net(x)
+            return logits.tanh() if logits.requires_grad else logits.sign()
+
+    assert_exact(training(Model), CALLS, 1, in_pieces(3), because="`model` (100%")
 
 
 def queueing(length, write, start=0):
@@ -196,6 +242,28 @@ def test_outputs_that_get_a_backward_pass_each():
             self.optimizers().step()
 
     assert_exact(training(Model), CALLS, because="`model.critic`")
+
+
+def test_pieces_of_two_heads_of_which_one_has_stepped():
+    class Model(Rooted):
+        def __init__(self):
+            super().__init__()
+            self.heads, self.automatic_optimization = nn.ModuleList([dense(3, 1), dense(3, 1)]), False
+
+        def forward(self, x):
+            features = self.net(x)
+            return [head(features) for head in self.heads]
+
+        def training_step(self, batch, batch_idx):
+            for output, optimizer in zip(self(batch[0]), self.optimizers(), strict=True):
+                optimizer.zero_grad()
+                self.manual_backward(output.square().mean(), retain_graph=True)
+                optimizer.step()
+
+        def configure_optimizers(self):
+            return [torch.optim.SGD(head.parameters(), lr=0.1) for head in self.heads]
+
+    assert_exact(training(Model), CALLS, 1, in_pieces(3), because="`model` (100%")
 
 
 @pytest.mark.parametrize("size", [None, 2], ids=["slices", "pieces"])

@@ -92,22 +92,38 @@ def test_a_head_that_the_first_samples_task_chooses():
 
     data = named(lambda row: "rare" if row == 44 else "usual")
     assert_one_answer(fitting(Model, data, max_epochs=1, limit_val_batches=0))
+    assert_one_answer(evaluating("validate", Model, data), strategy=in_pieces(4), tolerance=1e-6)
 
 
-def test_a_tensor_that_a_hook_trains_by_itself():
+def test_an_evaluation_in_pieces_that_pads_its_texts_in_python():
+    class Model(Classifier):
+        def validation_step(self, batch, batch_idx):
+            longest = max(map(len, batch[3]))
+            tokens = torch.tensor([list(each.ljust(longest).encode()) for each in batch[3]]).to(batch[0])
+            self.log("mean", self(batch[0] * tokens.mean(1, keepdim=True) / 100).mean())
+
+    data = named(lambda row: "a longer text" if row == 44 else "text")
+    assert_one_answer(evaluating("validate", Model, data), strategy=in_pieces(4), tolerance=1e-6)
+
+
+@pytest.mark.parametrize(("start", "size"), [(0, None), (4, 2)], ids=["slices", "pieces, from the fifth step"])
+def test_a_tensor_that_a_hook_trains_by_itself(start, size):
     class Model(Regression):
         def on_train_start(self):
-            self.shift = torch.zeros(4, dtype=torch.float64, device=self.device, requires_grad=True)
+            self.shift = torch.zeros(4, dtype=torch.float64, device=self.device)
+
+        def on_train_batch_start(self, batch, batch_idx):
+            self.shift.requires_grad_(self.global_step >= start)
 
         def forward(self, x):
             return self.net(x + self.shift)
 
         def on_train_batch_end(self, *_):
-            self.shift.data += self.shift.grad
+            self.shift.data += self.shift.grad if self.shift.requires_grad else 0
             self.shift.grad = None
 
     program = fitting(Model, lambda: loader(48, 8), keep=["shift"], max_epochs=1, limit_val_batches=0)
-    assert_exact(program, CALLS, because="gradient for `model.shift`")
+    assert_exact(program, CALLS, strategy=in_pieces(size), because="gradient for `model.shift`")
 
 
 def test_a_hook_that_reads_the_gradient_of_the_batch():
@@ -123,16 +139,24 @@ def test_a_hook_that_reads_the_gradient_of_the_batch():
 
 
 class ScheduledByItsDevices(Witness):
+    @property
+    def devices(self):
+        return max(1, self.trainer.num_devices)
+
+    def steps_on(self, count):
+        return 6 // count
+
     def configure_optimizers(self):
-        devices = max(1, self.trainer.num_devices)
         optimizer = super().configure_optimizers()
-        schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 6 // devices)
+        schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, self.steps_on(self.devices))
         return [optimizer], [{"scheduler": schedule, "interval": "step"}]
 
 
 class BatchedByItsDevices(pl.LightningDataModule):
     def train_dataloader(self):
         return loader(48, 8 // self.trainer.world_size)
+
+    test_dataloader = train_dataloader
 
 
 @pytest.mark.parametrize(
@@ -143,6 +167,14 @@ class BatchedByItsDevices(pl.LightningDataModule):
 def test_a_set_up_that_scales_by_the_number_of_ranks_gets_one(mixin, data, name):
     program = fitting(mixin, data, max_epochs=1, limit_val_batches=0)
     assert_one_answer(program, warns=[f"one device, since its set-up computes with `{name}`"])
+
+
+def test_so_does_that_of_a_test():
+    class Model(Regression):
+        def loss(self, batch):
+            return super().loss(batch).sqrt()
+
+    assert_one_answer(evaluating("test", Model, BatchedByItsDevices), warns=["`test` runs on one device"])
 
 
 class AsksWhetherItIsAlone(Witness):

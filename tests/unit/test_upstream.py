@@ -85,7 +85,8 @@ OF_TORCH = {
     "custom": "_forward_cls",
     "operation": "_schema",
     "torch": "_add_batch_dim _dynamo _foreach_norm _remove_batch_dim",
-    "torch._C": "_DisableTorchDispatch _are_functorch_transforms_active _functorch",
+    "torch._C": "_DisableTorchDispatch _are_functorch_transforms_active _autograd _functorch",
+    "torch._C._autograd": "_get_current_graph_task_keep_graph",
     "torch.autograd.forward_ad": "_current_level",
     "torch.utils.checkpoint": "_StopRecomputationError",
     "optimizer.step": "_wrapped_by_lr_sched",
@@ -129,7 +130,16 @@ OF_THE_OTHERS = {
     "config": "_flags_cache",
     "hydra.core.singleton.Singleton": "_instances",
 }
-NO_ATTRIBUTES = {"_hooks", "_loops", "_registry", "_saved_", "_skip_once", "_upstream", "_restart_loaders"}
+NO_ATTRIBUTES = {
+    "_hooks",
+    "_loops",
+    "_raw_saved_",
+    "_registry",
+    "_saved_",
+    "_skip_once",
+    "_upstream",
+    "_restart_loaders",
+}
 OF_TRANSFORMERS = {"_CAN_RECORD_REGISTRY", "_can_record_outputs"}
 """The test of hidden states in test_transformers.py fails without them."""
 

@@ -2,8 +2,9 @@
 
 import ast
 import re
+from collections.abc import Iterator
 
-COUNTS_OF_RANKS = {"world_size", "get_world_size", "num_devices", "WORLD_SIZE"}
+COUNTS_OF_RANKS = {"world_size", "get_world_size", "num_devices", "device_ids", "WORLD_SIZE"}
 _CHANGES_NO_SCORE = re.compile(r"worker|thread|cpu_count|^(n?_?cpus|print|info|debug)$", re.IGNORECASE)
 
 
@@ -15,9 +16,22 @@ def factors_in(tree: ast.AST) -> set[str]:
         else:
             waiting += [part for label, part in _labelled_parts(node) if not any(map(_CHANGES_NO_SCORE.search, label))]
     sources = [pair for node in waiting if not isinstance(node, ast.Call) for pair in _labelled_parts(node)]
+    sources += _through_functions(waiting)
     while more := {name for label, part in sources if label & found for name in _names_in(part)} - found:
         found |= more
     return found
+
+
+def _through_functions(nodes: list[ast.AST]) -> Iterator[tuple[set[str], ast.AST]]:
+    """What a function returns goes by its name, and what it is given by those of its parameters."""
+    parameters: dict[str, list[str]] = {}
+    for function in (node for node in nodes if isinstance(node, ast.FunctionDef)):
+        parameters[function.name] = [each.arg for each in function.args.args if each.arg not in ("self", "cls")]
+        returns = (node for node in ast.walk(function) if isinstance(node, ast.Return))
+        yield from (({function.name}, each) for each in returns)
+    for call in (node for node in nodes if isinstance(node, ast.Call)):
+        names = parameters.get(getattr(call.func, "attr", None) or getattr(call.func, "id", ""), [])
+        yield from (({name}, each) for name, each in zip(names, call.args, strict=False))
 
 
 def _labelled_parts(node: ast.AST) -> list[tuple[set[str], ast.AST]]:

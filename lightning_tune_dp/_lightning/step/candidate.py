@@ -1,7 +1,7 @@
 """Runs a step on a part of its batch, and gathers all that it gives, logs and appends. None of that takes effect."""
 
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Set
 from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple
 
@@ -28,6 +28,8 @@ class Outcome(NamedTuple):
     """No graph hangs on them."""
     loss: torch.Tensor | None = None
     head: graph.Head = graph.Head("", [], [], False)
+    marks: Set[int] = frozenset()
+    """Of an evaluation: what its pieces must have in common, and a graph would have shown."""
 
 
 class Task(NamedTuple):
@@ -62,12 +64,12 @@ class Candidate:
             values["weight"] = loss_weight.of(self._parts.loss_weight, piece.batch)
         if task.shows_shapes:
             values["shapes"] = _shapes_in(piece.batch)
-        divisors: list[Any] = []
+        divisors, marks = list[Any](), set[int]()
         with self._held.holding(divisors, passes_on=passes_on) as calls, self._without_stopping(), self._shards_kept():
             batch = transfer.run(self._parts.trainer, piece.batch, task.loader)
             values["size"] = size_of(batch) or 1
             with (
-                nullcontext() if self.is_training else calm.Divisors(divisors),
+                nullcontext() if self.is_training else calm.Divisors(divisors, self.weights, marks),
                 tracing.padded_shapes(are_expected=(plan := self._parts.plans[self.reach.stage]).pads) as padded,
             ):
                 output = task.run(batch)
@@ -77,9 +79,11 @@ class Candidate:
                 f"padding {at}": list(each) for at, each in enumerate(padded)
             }
         appended = {} if self.runs_in_sequence else self.glance.take_appended()
-        values |= {"calls": calls, "appended": _detached(appended), "batch": batch if self._wants_the_batch else None}
+        batch = _detached(batch) if self._wants_the_batch else None
+        values |= {"calls": calls, "appended": _detached(appended), "batch": batch}
         if not self.is_training:
-            return Outcome(values | {"divisors": divisors, "output": output if self._wants_outputs else None})
+            values |= {"divisors": divisors, "output": output if self._wants_outputs else None}
+            return Outcome(values, marks=marks)
         result = self._parts.loop.result_of(output, is_normalized=True)
         if (loss := result.closure_loss) is None or loss.numel() != 1 or not loss.requires_grad:
             raise Inconclusive("it returns no loss to train on")
@@ -122,8 +126,10 @@ def _shapes_in(batch: Any) -> dict[str, list[Any]]:
 
 
 def _detached(value: Any) -> Any:
-    if not value:
+    """For the hooks."""
+    if value is None or (type(value) is dict and not value):
         return value
-    return trees.with_leaves(
-        value, {at: each.detach() for at, each in trees.tensors(value).items() if each.requires_grad}
-    )
+    with_graphs = {at: each for at, each in trees.tensors(value).items() if each.requires_grad}
+    if any(each.is_leaf and not isinstance(each, torch.nn.Parameter) for each in with_graphs.values()):
+        raise Inconclusive("it computes a gradient for an input, which a hook may read")
+    return trees.with_leaves(value, {at: each.detach() for at, each in with_graphs.items()})

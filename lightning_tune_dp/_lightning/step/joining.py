@@ -67,8 +67,10 @@ class Joining:
         self.checkpoints |= "CheckpointFunctionBackward" in operations
         done: tuple[Any, ...] = tuple(sorted(operations.items() if findings["graph_has_one_size"] else operations))
         words: tuple[Any, ...] = tuple(leaf for leaf in leaves.values() if isinstance(leaf, str | bool | None))
+        weights = [self._weights.get(id(each), 0) for each in graph.leaves_among(nodes)]
+        sizes.add(("other leaves than weights", str(0 in weights)))
         if findings["graph_has_one_size"]:  # as with `self.heads[tasks[0]]`, whose graphs are alike but for these
-            words += (sum(self._weights.get(id(each), 0) for each in graph.leaves_among(nodes)),)
+            words += (sum(weights), *sorted(outcome.marks))
         if outcome.values["samples"]:
             self._signatures.add((_number_for((*leaves, *done)), _number_for(words)))
             self._rows.append([leaves[path] for path in self._paths])

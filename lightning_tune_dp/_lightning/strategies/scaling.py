@@ -9,8 +9,9 @@ import inspect
 import textwrap
 from collections.abc import Iterable
 from contextlib import suppress
+from enum import Enum
 from types import FunctionType
-from typing import Any
+from typing import Any, cast
 
 from lightning_tune_dp._lightning.effects import hooks, user_code
 from lightning_tune_dp._lightning.effects.factors import COUNTS_OF_RANKS, factors_in
@@ -19,26 +20,31 @@ from lightning_tune_dp._lightning.internals.namespaces import Trainer, namespace
 from lightning_tune_dp._lightning.internals.sending import callbacks_of
 from lightning_tune_dp._lightning.notices import Notices
 
-_SETTING_UP = (*hooks.OF_THE_SET_UP, "train_dataloader", "val_dataloader", "on_fit_start", "on_train_start")
+_SETTING_UP = {
+    "fit": (*hooks.OF_THE_SET_UP, "train_dataloader", "val_dataloader", "on_fit_start", "on_train_start"),
+    "validate": ("setup", "val_dataloader"),
+    "test": ("setup", "test_dataloader"),
+    "predict": ("setup", "predict_dataloader"),
+}
 
 
 def needs_one_rank(trainer: Trainer, arguments: Iterable[Any]) -> bool:
     """Before a call with those `arguments` is launched. If so, it warns."""
-    if trainer.state.fn != "fit" or not trainer.strategy.split_batches or shards_its_own_data(trainer):  # type: ignore[attr-defined]
+    if not trainer.strategy.split_batches or shards_its_own_data(trainer):  # type: ignore[attr-defined]
         return False
-    data_modules = (each for each in arguments if isinstance(each, namespace_of(trainer).LightningDataModule))
+    stage, given = cast(Enum, trainer.state.fn).value, [*arguments, getattr(trainer, "datamodule", None)]
+    data_modules = (each for each in given if isinstance(each, namespace_of(trainer).LightningDataModule))
     owners = [trainer.lightning_module, *data_modules, *callbacks_of(trainer)]
-    set_up = (reader := user_code.Reader()).read_all(_hooks_of(owners, _SETTING_UP), owners)
+    set_up = (reader := user_code.Reader()).read_all(_hooks_of(owners, _SETTING_UP[stage]), owners)
     if not (counts := COUNTS_OF_RANKS & set_up.names):
         return False
     if not (counts := counts & factors_in(ast.Module(list(map(_source_of, reader.functions)), []))):
         return False
-    divides_its_data = set_up.asks_for_its_rank or any("DistributedSampler" in name for name in set_up.names)
-    if divides_its_data or hooks.Hooks(trainer).train_as_under_ddp:
+    if any("DistributedSampler" in name for name in set_up.names) or hooks.Hooks(trainer).train_as_under_ddp:
         return False
     Notices(0).warn(
         "scaling",
-        f"This fit trains on one device, since its set-up computes with `{min(counts)}`, and its result would depend "
+        f"`{stage}` runs on one device, since its set-up computes with `{min(counts)}`, and its result would depend "
         "on the number of devices. They share each batch, so leave that factor out. If each device is meant to have "
         "a batch of its own, pass `split_batches=False`.",
     )

@@ -40,6 +40,11 @@ def is_custom(node: Any) -> bool:
     return hasattr(node, "_forward_cls")
 
 
+def keeps_tensors(node: Any) -> bool:
+    """Which a backward pass frees."""
+    return is_custom(node) or any(name.startswith("_raw_saved_") for name in vars(type(node)))
+
+
 def is_a_mean(node: Any) -> bool:
     """Of one of torch's losses."""
     return is_a_loss(node) and node._saved_reduction == 1
@@ -117,6 +122,11 @@ def with_parameters(slots: Mapping[Slot, torch.Tensor]) -> Iterator[None]:
     finally:
         for table, (_, name), own in zip(tables, slots, before, strict=True):
             table[name] = own
+
+
+def keeps_the_graph() -> bool:
+    """The `retain_graph` of the running backward pass."""
+    return bool(torch._C._autograd._get_current_graph_task_keep_graph())
 
 
 def is_asked_for(tensor: torch.Tensor) -> bool:

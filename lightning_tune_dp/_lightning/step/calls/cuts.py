@@ -83,8 +83,6 @@ class Cut:
 
     inputs: Axes
     outputs: Axes
-    with_gradients: set[Path]
-    """Among the outputs."""
     without_gradients: set[Any]
     """The keys of those among the `given` tensors to which no output leads."""
     traits: dict[Path, results.Traits]
@@ -95,7 +93,6 @@ class Cut:
 
 class _Run(NamedTuple):
     result: Any
-    with_gradients: set[Path]
     without_gradients: set[Any]
     traits: dict[Path, results.Traits]
     dropped: int
@@ -249,7 +246,7 @@ def _run_one(
         raise Inconclusive(f"fails on a part of its rows ({type(error).__name__}: {error})") from None
     result = trees.with_leaves(result, {path: each.detach() for path, each in outputs.items()})
     unreached = {place for place, each in call.given.items() if id(copies[id(each)]) not in reached}
-    return _Run(result, set(outputs), unreached, traits, noise.dropped, trace, sketch)
+    return _Run(result, unreached, traits, noise.dropped, trace, sketch)
 
 
 def _leaves_behind(outputs: Sequence[torch.Tensor], trained: Sequence[torch.Tensor], trace: Trace) -> set[int]:
@@ -299,5 +296,5 @@ def _judge(watch: Watch, call: LayerCall, axes: Axes, runs: list[_Run]) -> Cut:
     if whole.trace.has_changed_a_gradient:
         raise Objection("has a hook that changes a gradient, and would see that of some rows")
     has_untried_hooks = whole.trace.has_gradient_hooks and whole.gradients is None
-    gradients = whole.with_gradients, whole.without_gradients
-    return Cut(axes, outputs, *gradients, whole.traits, whole.dropped > 0, Glance(watch), has_untried_hooks)
+    has_dropout = whole.dropped > 0
+    return Cut(axes, outputs, whole.without_gradients, whole.traits, has_dropout, Glance(watch), has_untried_hooks)

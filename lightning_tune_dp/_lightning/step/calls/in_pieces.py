@@ -1,4 +1,4 @@
-"""A piece of a call keeps no activations: it runs without gradients, and again in the backward pass."""
+"""A piece of a call keeps no activations: its graph is dropped, and it runs again in the backward pass."""
 
 from collections.abc import Callable, Iterator, Sequence, Set
 from contextlib import contextmanager, nullcontext
@@ -11,8 +11,8 @@ from lightning_tune_dp._lightning.effects.record import STATE, Change
 from lightning_tune_dp._lightning.effects.walk import Node
 from lightning_tune_dp._lightning.step import batch_norm
 from lightning_tune_dp._lightning.step.calls.cuts import Cut, LayerCall
-from lightning_tune_dp._lightning.step.rehearsal import graph, rules
-from lightning_tune_dp._ranks.internals.autograd_internals import layers_in, version_of
+from lightning_tune_dp._lightning.step.rehearsal import calm, graph, rules
+from lightning_tune_dp._ranks.internals.autograd_internals import keeps_the_graph, layers_in, version_of
 
 Run = Callable[[Sequence[torch.Tensor]], Sequence[torch.Tensor]]
 
@@ -66,6 +66,8 @@ class Moment:
             for change in now:
                 record.put_back(change)
             go_back()
+            if self._runs_again % self.pieces == 0:
+                self._changes = []  # they may hold the call's output, whose graph holds this object
 
     def _changes_since(self) -> list[Change]:
         written = {node for node, version in self._versions.items() if version_of(node.obj) != version}
@@ -81,30 +83,35 @@ class Moment:
 
 class Again(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, run: Run, moment: Moment, is_trained: list[bool], *inputs: torch.Tensor) -> Any:
+    def forward(ctx: Any, run: Run, moment: Moment, *inputs: torch.Tensor) -> Any:
         ctx.run, ctx.moment = run, moment
         ctx.save_for_backward(*inputs)
         ctx.set_materialize_grads(False)
-        outputs = run([each.detach() for each in inputs])
+        with torch.enable_grad(), calm.with_activations():  # without, attention takes a path with other values
+            made = run([each.detach().requires_grad_() for each in inputs])
+        outputs = [each.detach() for each in made]
         ctx.sketch = _sketch_of(outputs, moment)
         moment.pieces += 1
-        ctx.mark_non_differentiable(*(each for each, wanted in zip(outputs, is_trained, strict=True) if not wanted))
+        ctx.mark_non_differentiable(*(each for each, own in zip(outputs, made, strict=True) if not own.requires_grad))
         return tuple(outputs)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Any) -> Any:
         goes_on = torch.is_grad_enabled()  # as under `create_graph`
-        with torch.enable_grad(), ctx.moment.again():
-            inputs = [each.view_as(each) if goes_on else each.detach().requires_grad_() for each in ctx.saved_tensors]
-            made = ctx.run(inputs)
-            if ctx.moment.is_in_doubt:
-                _compare(ctx.sketch, made, ctx.moment)
+        saved, run, moment = ctx.saved_tensors, ctx.run, ctx.moment
+        if not keeps_the_graph():  # or an output that the model keeps would hold the one before it, and so on
+            del ctx.run, ctx.moment
+        with torch.enable_grad(), moment.again():
+            inputs = [each.view_as(each) if goes_on else each.detach().requires_grad_() for each in saved]
+            made = run(inputs)
+            if moment.is_in_doubt:
+                _compare(ctx.sketch, made, [each is not None for each in gradients], moment)
         pairs = zip(made, gradients, strict=True)
         wanted = [(output, gradient) for output, gradient in pairs if gradient is not None and output.requires_grad]
         if not wanted:
-            return (None,) * (3 + len(inputs))
+            return (None,) * (2 + len(inputs))
         outputs, weights = zip(*wanted, strict=True)
-        return None, None, None, *torch.autograd.grad(outputs, inputs, weights, allow_unused=True, create_graph=goes_on)
+        return None, None, *torch.autograd.grad(outputs, inputs, weights, allow_unused=True, create_graph=goes_on)
 
 
 def _sketch_of(outputs: Sequence[torch.Tensor], moment: Moment) -> torch.Tensor:
@@ -112,8 +119,10 @@ def _sketch_of(outputs: Sequence[torch.Tensor], moment: Moment) -> torch.Tensor:
     return graph.sketch(fractions, moment.device).nan_to_num(0, 0, 0)
 
 
-def _compare(first: torch.Tensor, outputs: Sequence[torch.Tensor], moment: Moment) -> None:
-    if not graph.adds_up(first, [_sketch_of(outputs, moment)], rules.tolerance_for([*outputs, *moment.precisions])):
+def _compare(first: torch.Tensor, outputs: Sequence[torch.Tensor], count: list[bool], moment: Moment) -> None:
+    """Those that `count` have a gradient. Another may come from a head whose optimizer has stepped since."""
+    tolerance = rules.tolerance_for([*outputs, *moment.precisions])
+    if not graph.adds_up(first[count], [_sketch_of(outputs, moment)[count]], tolerance):
         raise RuntimeError(
             f"The call of `{moment.name}` runs in pieces, and so again in the backward pass, where it has given other "
             "values. The step has changed something in between that cannot be put back, such as `global_step`, a "

@@ -10,7 +10,7 @@ from lightning_tune_dp._lightning.step.calls import crossings, cuts, in_pieces, 
 from lightning_tune_dp._lightning.step.calls.crossings import Crossing, Rows
 from lightning_tune_dp._lightning.step.calls.cuts import Cut, LayerCall
 from lightning_tune_dp._lightning.step.parts import Parts
-from lightning_tune_dp._lightning.step.rehearsal import trees
+from lightning_tune_dp._lightning.step.rehearsal import graph, trees
 from lightning_tune_dp._lightning.step.rehearsal.leaving_no_trace import Objection
 
 
@@ -30,9 +30,12 @@ class OwnPart:
         self._seed = int(torch.randint(2**62, (), device="cpu")) if cut.has_dropout else None
         self._axes = {id(call.tensors[path]): axis for path, axis in cut.inputs.items()}
         # One that the call ignores or detaches may come from an earlier step, whose graph has been freed.
-        given = [each for place, each in call.given.items() if each.is_leaf or place not in cut.without_gradients]
-        trained = {id(each): each for each in given if each.requires_grad and torch.is_grad_enabled()}
+        unreached = {id(each): each for place, each in call.given.items() if place in cut.without_gradients}
+        trained = {id(each): each for each in call.given.values() if each.requires_grad and torch.is_grad_enabled()}
+        left_out = [key for key, each in trained.items() if key in unreached and not each.is_leaf]
+        self._left_out = {key: trained.pop(key).detach().requires_grad_() for key in left_out}
         self._fixed = {id(each): each for each in call.tensors.values() if id(each) in self._axes.keys() - trained}
+        self._fixed |= self._left_out
         start, length = spans[0].start, spans[-1].stop - spans[0].start
         rows = [Rows(self._axes[key], start, length) if key in self._axes else None for key in trained]
         # It ties the way out to the way in, so that every rank comes to both in the backward pass.
@@ -42,9 +45,7 @@ class OwnPart:
         if len(spans) == 1:
             self.outputs = list(self._run(spans[0], taken))
             return
-        reached = {id(each) for place, each in call.given.items() if place not in cut.without_gradients}
-        moment, made = note_the_moment(reached & trained.keys()) if trained else None, []
-        is_trained = [path in cut.with_gradients for path in cut.outputs]
+        moment, made = note_the_moment(trained.keys() - unreached) if trained else None, []
         for span in spans:
             pairs = zip(taken, rows, strict=True)
             inputs = [
@@ -52,7 +53,7 @@ class OwnPart:
                 for each, own in pairs
             ]
             run = partial(self._run, span)
-            made.append(in_pieces.Again.apply(run, moment, is_trained, *inputs) if moment else run(inputs))
+            made.append(in_pieces.Again.apply(run, moment, *inputs) if moment else run(inputs))
         self.outputs = [
             torch.cat(each, axis) for each, axis in zip(zip(*made, strict=True), cut.outputs.values(), strict=True)
         ]
@@ -60,7 +61,8 @@ class OwnPart:
     def _run(self, span: range, trained: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         tensors = dict(zip(self._keys, trained, strict=True))
         for key, each in self._fixed.items():
-            tensors[key] = crossings.own_rows(each, Rows(self._axes[key], span.start, len(span)))
+            axis = self._axes.get(key)
+            tensors[key] = each if axis is None else crossings.own_rows(each, Rows(axis, span.start, len(span)))
         noise = self._parts.noise.only_dropout(self._seed, span.start, expected=self._cut.has_dropout)
         with noise as drawn:
             result = self._call.run(tensors)
@@ -69,6 +71,9 @@ class OwnPart:
         paths = [path for path, each in found.items() if each.numel() or path in self._cut.outputs]
         if paths != list(self._cut.outputs):
             raise Objection("returns something new")
+        leaves = graph.leaves_among(graph.nodes_of(found.values())) if self._left_out else []
+        if not set(map(id, leaves)).isdisjoint(map(id, self._left_out.values())):
+            raise Objection("uses a tensor that it has ignored so far")
         self.numbers += [numbers] * (numbers not in self.numbers)
         self._example = trees.with_leaves(
             result, {path: each.new_empty(0) for path, each in found.items() if each.numel()}

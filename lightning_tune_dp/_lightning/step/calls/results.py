@@ -38,8 +38,8 @@ def traits_of(outputs: Mapping[Path, torch.Tensor]) -> dict[Path, Traits]:
     firsts = {id(each): path for path, each in reversed(list(outputs.items()))}
     if any(id(internals.base_of(each)) in firsts for each in outputs.values()):
         raise Objection("returns a tensor and a view of it")
-    graphs = {path: {node for node in graph.nodes_of([each]) if node.next_functions} for path, each in outputs.items()}
-    edges = {edge for node in set().union(*graphs.values()) for edge in node.next_functions}
+    edges = {edge for node in graph.nodes_of(outputs.values()) for edge in node.next_functions}
+    graphs = {path: set(filter(internals.keeps_tensors, graph.nodes_of([each]))) for path, each in outputs.items()}
     return {
         path: Traits(
             firsts[id(each)],

@@ -1,6 +1,6 @@
 """The conditions of a rehearsal: no dropout, no rounding that could hide a wrong rule, and nothing compiled."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any, ClassVar
@@ -113,13 +113,17 @@ def without_activations() -> Any:
 class Divisors(internals.TorchDispatchMode):
     """For evaluation, which has no graph: notes what each single number was divided by."""
 
-    def __init__(self, found: list[Any]) -> None:
+    def __init__(self, found: list[Any], weights: Mapping[int, int], marks: set[Any]) -> None:
+        """`marks` gets the numbers of the `weights` that are used, and the widths to which Python has padded rows."""
         super().__init__()
-        self._found = found
+        self._found, self._weights, self._marks = found, weights, marks
 
     def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result, name = operation(*args, **kwargs or {}), internals.name_of(operation)
-        if name.startswith("aten::nll_loss") and args[3] == 1:
+        self._marks.update(self._weights[id(each)] for each in args if id(each) in self._weights)
+        if name == trace.FROM_PYTHON:
+            self._marks.update(result.shape[1:])
+        elif name.startswith("aten::nll_loss") and args[3] == 1:
             self._found.append(result[1])
         elif isinstance(result, torch.Tensor) and not result.is_nested:
             is_single = result.numel() == 1

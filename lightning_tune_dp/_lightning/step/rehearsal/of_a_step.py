@@ -14,10 +14,10 @@ from lightning_tune_dp._lightning.effects.reach import Reach
 from lightning_tune_dp._lightning.effects.walk import Node
 from lightning_tune_dp._lightning.internals import results, sending
 from lightning_tune_dp._lightning.step import batch_norm, loss_weight
-from lightning_tune_dp._lightning.step.candidate import Candidate, Outcome, Task
+from lightning_tune_dp._lightning.step.candidate import Candidate, Task
 from lightning_tune_dp._lightning.step.gradients import Aside, all_parameters
 from lightning_tune_dp._lightning.step.parts import Parts
-from lightning_tune_dp._lightning.step.rehearsal import calm, graph, in_sequence, rules, trees
+from lightning_tune_dp._lightning.step.rehearsal import calm, graph, in_sequence, rules
 from lightning_tune_dp._lightning.step.rehearsal.judging import Passed, Run, judge
 from lightning_tune_dp._lightning.step.rehearsal.leaving_no_trace import (
     FEW,
@@ -136,7 +136,7 @@ def _run_one(
     setting: Setting,
     piece: Piece,
     statistics: batch_norm.OfTheFirstRun,
-    check_the_leaves: Callable[[set[int], Outcome], None],
+    check_the_leaves: Callable[[set[int]], None],
     *,
     is_whole: bool,
     is_traced: bool,
@@ -161,7 +161,7 @@ def _run_one(
         nodes, sketch = list(graph.nodes_of([outcome.loss])), None
         for node in nodes:
             trace.note_node(node)
-        check_the_leaves(set(map(id, graph.leaves_among(nodes))), outcome)
+        check_the_leaves(set(map(id, graph.leaves_among(nodes))))
         if setting.with_gradients:
             may_overflow = parts.sharded or any(each.dtype == torch.float16 for each in trained)
             scale = _MAGNIFIED if trace.has_gradient_hooks and not (is_whole or may_overflow) else 1
@@ -171,13 +171,10 @@ def _run_one(
     return Run(outcome._replace(loss=outcome.loss.detach()), noise, trace, len(nodes), sketch)
 
 
-def _check_the_leaves(added_up: set[int], held: Mapping[int, Node], leaves: set[int], outcome: Outcome) -> None:
+def _check_the_leaves(added_up: set[int], held: Mapping[int, Node], leaves: set[int]) -> None:
     """By their ids. A gradient that the ranks do not add up must not outlast the step."""
-    others = leaves - added_up
-    if names := sorted(held[each].name for each in others & held.keys()):
+    if names := sorted(held[each].name for each in leaves - added_up if each in held):
         raise Objection(f"it computes a gradient for `{names[0]}`, which is in neither the model nor an optimizer")
-    if not others.isdisjoint(map(id, trees.tensors(outcome.values["batch"]).values())):
-        raise Objection("it computes a gradient for the batch, which a hook may read")
 
 
 @contextmanager
