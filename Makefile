@@ -13,7 +13,7 @@ CORE_TESTS := $(addprefix tests/unit/test_,$(addsuffix .py,upstream arguments pi
 	tests/libraries/test_optuna.py tests/libraries/test_optimize.py
 STEP_TESTS := $(addprefix tests/integration/test_,$(addsuffix .py,any_step hidden_differences late_differences differential collected pieces \
 	evaluation_noise guarded_evaluation counts placement))
-FOR_CORE_TESTS := -e . cmaes hydra-core optuna-integration pytest pytest-timeout tensorboard torchdata 'jsonargparse[signatures]'
+FOR_CORE_TESTS := -e . cmaes hydra-core optuna-integration pytest pytest-timeout tensorboard torchdata 'jsonargparse[signatures]<5'
 
 # Runs the command $(2) on the simulated machine $(1). The simulation needs a CPU build of torch.
 define on_simulated_gpus

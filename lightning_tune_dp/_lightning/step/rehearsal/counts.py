@@ -18,6 +18,8 @@ from lightning_tune_dp._lightning.step.rehearsal.trace import (
 _SLACK = 0.002
 _COMPARISONS = {IS_FINITE, *(f"aten::{name}" for name in ("eq", "ne", "lt", "le", "gt", "ge", "isnan", "isin"))}
 _MAKE_A_MASK = _COMPARISONS | {"aten::bitwise_and", "aten::logical_and"}
+_MARKINGS = ("aten::index_put_", "aten::masked_fill_")
+"""What `targets[mask] = -1` becomes, in older and in newer releases of torch."""
 
 
 class Mask(enum.Enum):
@@ -67,9 +69,7 @@ def _counts_of(flow: Flow, number: int, operations: tuple[Operation, ...]) -> li
 def _follows_a_marking(flow: Flow, number: int) -> bool:
     """That is how torchmetrics keeps the targets with an `ignore_index` out of its hits and misses."""
     earlier = ((at, flow.whole.operations[at]) for at in flow.whole.behind([number]))
-    return any(
-        each.name == "aten::index_put_" and not each.is_learned and flow.takes(at, Holds.ROWS) for at, each in earlier
-    )
+    return any(each.name in _MARKINGS and not each.is_learned and flow.takes(at, Holds.ROWS) for at, each in earlier)
 
 
 def _are_alike(counts: list[float]) -> bool:
