@@ -158,6 +158,20 @@ class HooksOneCall(Rooted):
             return super().loss(batch)
 
 
+class ClampsAScale(Rooted):
+    def __init__(self):
+        super().__init__()
+        self.scale = nn.Parameter(torch.ones((), dtype=torch.float64))
+
+    def forward(self, x):
+        return self.net(x) * self.scale.exp()
+
+    def loss(self, batch):
+        loss = super().loss(batch)
+        self.scale.data.clamp_(max=0.5 if self.global_step == 4 else 2)
+        return loss
+
+
 LARGE = 100_000
 CHANGES = {
     "a queue": queueing(8, lambda queue, keys: queue[:8].copy_(keys)),
@@ -165,6 +179,7 @@ CHANGES = {
     "a large one, through data": queueing(LARGE, lambda queue, keys: queue.data[:8].copy_(keys)),
     "a large one, where it is not read": queueing(LARGE, lambda queue, keys: queue[-8:].copy_(keys), start=2),
     "a target network": AveragesATarget,
+    "a trained weight, between rehearsals": ClampsAScale,
     "the input": OverwritesItsInput,
     "a config": ChangesItsConfig,
     "a hook": HooksOneCall,
@@ -174,6 +189,20 @@ CHANGES = {
 @pytest.mark.parametrize("name", CHANGES)
 def test_pieces_run_again_with_what_the_step_has_changed_since(name):
     assert_exact(training(CHANGES[name]), CALLS, 1, in_pieces(3), because="`model` (100%")
+
+
+def test_pieces_run_again_with_the_running_statistics_that_they_have_read():
+    class Model(Rooted):
+        def __init__(self):
+            super().__init__()
+            self.net = dense(4, 3, nn.BatchNorm1d(8)).eval()
+
+        def loss(self, batch):
+            loss = super().loss(batch)
+            self.net[1].running_mean.data += 0.1
+            return loss
+
+    assert_exact(training(Model), CALLS, 1, in_pieces(3), because="`model` (100%")
 
 
 def test_pieces_that_cannot_run_again_as_they_did_are_refused():
@@ -207,6 +236,14 @@ def with_a_penalty(loss, features):
 @pytest.mark.parametrize("use", [with_a_hook, with_a_penalty])
 def test_the_gradient_of_an_output_from_which_another_is_computed(use):
     assert_exact(training(with_features(use)), CALLS, because="`model.net.0`")
+
+
+def test_a_forward_hook_that_looks_at_such_a_gradient():
+    class Model(with_features(lambda loss, _: loss)):
+        def on_train_start(self):
+            self.register_forward_hook(lambda layer, given, made: (with_a_hook(*made), made[1]))
+
+    assert_exact(training(Model), CALLS, because="`model.net.0`")
 
 
 def test_such_outputs_leave_the_call_divided_while_nothing_looks_at_that_gradient():

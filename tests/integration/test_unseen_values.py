@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, Subset
 
 from lightning_tune_dp import TuneDDPStrategy
 from tests.models import Regression, Witness, build, loader, rows, trainer_for
@@ -70,6 +70,17 @@ def test_strings_that_each_count_by_themselves_leave_the_step_divided():
         return (losses * losses.new_tensor([sum(each.encode()) / 500 for each in users])).mean()
 
     assert_exact(training(criterion), STEP)
+
+
+def test_a_dataset_that_refuses_a_repeated_index():
+    class Increasing(Subset):
+        def __getitems__(self, indices):
+            if indices != sorted(set(indices)):
+                raise TypeError("Indexing elements must be in increasing order")
+            return super().__getitems__(indices)
+
+    program = fitting(Classifier, lambda: DataLoader(Increasing(rows(16), range(16)), 8), limit_val_batches=0)
+    assert_exact(program, STEP)
 
 
 def test_an_evaluation_in_pieces_that_counts_distinct_strings():
@@ -136,6 +147,31 @@ def test_a_hook_that_reads_the_gradient_of_the_batch():
             self.kept.append(batch[0].grad)
 
     assert_exact(fitting(Model, lambda: loader(48, 8), keep=["kept"], max_epochs=1, limit_val_batches=0), CALLS)
+
+
+def test_an_iterator_in_a_closure_is_not_used_up_by_rehearsals():
+    def program(make_trainer):
+        numbers = iter(range(1, 100))
+
+        class Model(Regression):
+            def loss(self, batch):
+                return super().loss(batch) / next(numbers)
+
+        return fitting(Model, lambda: loader(48, 8), max_epochs=1, limit_val_batches=0)(make_trainer)
+
+    assert_one_answer(program)
+
+
+def test_nor_is_one_that_an_evaluation_in_pieces_draws_from():
+    class Model(Regression):
+        def on_validation_start(self):
+            self.numbers = iter(range(1, 100))
+
+        def loss(self, batch):
+            return super().loss(batch) / next(self.numbers)
+
+    program = evaluating("validate", Model, lambda: loader(48, 8))
+    assert_one_answer(program, strategy=in_pieces(3), tolerance=1e-6, warns=["`model.numbers`"])
 
 
 class ScheduledByItsDevices(Witness):

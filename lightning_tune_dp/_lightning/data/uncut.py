@@ -2,8 +2,9 @@
 
 import copy
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 from lightning_tune_dp._lightning.data.batches import size_of
 from lightning_tune_dp._lightning.data.collating import Collated
@@ -65,7 +66,10 @@ class Uncut:
         items: Any = copy.copy(self.order.items)
         if with_a_twin:
             items[spans[0][-1]] = items[spans[0][0]]
-        made: list[Collated] | str = self.load(self.order._replace(items=items, spans=spans, is_for_a_rehearsal=True))
+        made: list[Collated] | str = [Collated(None)]
+        with suppress(Exception) if with_a_twin else nullcontext():  # h5py refuses an index that comes twice
+            order = self.order._replace(items=items, spans=spans, is_for_a_rehearsal=True)
+            made = cast(list[Collated] | str, self.load(order))
         if isinstance(made, str):
             return made
         self.has_drawn |= made[0].has_drawn

@@ -93,6 +93,10 @@ class Hooks:
     def _forward_hooks(self) -> list[FunctionType]:
         return user_code.own_functions(torch_internals.forward_hooks_in(self._module))
 
+    def of_the_layers(self) -> Reading:
+        """The forward hooks that they have now."""
+        return Reader().read_all(self._forward_hooks(), [self._module, *self._callbacks])
+
     def in_steps(self, stage: str) -> Reading:
         if stage not in self._readings:
             found = self._find((*_IN_STEPS[stage], *_TRANSFER, "forward"))

@@ -116,7 +116,9 @@ def rehearse(
             except Objection as objection:
                 first = first or objection.without_frames()
                 continue
-            results.check(cut.traits.values(), parts.hooks.in_steps(reach.stage).names)
+            if len(cut.traits) > 1:
+                names = parts.hooks.in_steps(reach.stage).names | parts.hooks.of_the_layers().names
+                results.check(cut.traits.values(), names)
             return cut
         raise first or Inconclusive("has too few rows")
 

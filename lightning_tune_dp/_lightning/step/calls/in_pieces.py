@@ -32,12 +32,12 @@ class Moment:
         self._autocast = torch.get_autocast_dtype(device.type), torch.is_autocast_enabled(device.type)
         self._default_device = torch.get_default_device()  # it does not hold in a backward pass
         self._nodes = cut.glance.walk_anew({f"{call.name}()": call.arguments})
-        arrays = [node for node in self._nodes if copies.has_state(node) and not node.is_a_running_statistic]
+        arrays = [node for node in self._nodes if node.kind is walk.Kind.ARRAY and _may_be_read(node)]
         self._versions = {node: version_of(node.obj) for node in arrays if isinstance(node.obj, torch.Tensor)}
         self._saved: dict[Node, copies.Saved] = {}
-        for node in (node for node in arrays if node.kind is walk.Kind.ARRAY and id(node.obj) not in trained):
+        for node in arrays:
             is_at_hand = copies.is_small(node) or node.name in rewritten
-            if is_at_hand or is_due:
+            if is_at_hand or (is_due and id(node.obj) not in trained):
                 self._saved[node] = copies.copy_of(node, on_the_host=not is_at_hand)
 
     @property
@@ -79,6 +79,11 @@ class Moment:
         self.is_in_doubt |= not written <= self._saved.keys()
         arrays = [Change(node, STATE, saved, node.obj) for node, saved in self._saved.items() if node in written]
         return [*record.changes_among(self._nodes), *arrays]
+
+
+def _may_be_read(array: Node) -> bool:
+    is_only_written = array.is_a_running_statistic and array.parent is not None and array.parent.owner.training
+    return copies.has_state(array) and not is_only_written
 
 
 class Again(torch.autograd.Function):
@@ -125,7 +130,7 @@ def _compare(first: torch.Tensor, outputs: Sequence[torch.Tensor], count: list[b
     if not graph.adds_up(first[count], [_sketch_of(outputs, moment)[count]], tolerance):
         raise RuntimeError(
             f"The call of `{moment.name}` runs in pieces, and so again in the backward pass, where it has given other "
-            "values. The step has changed something in between that cannot be put back, such as `global_step`, a "
-            "trained weight, or a large tensor that earlier steps have left alone. Make that change after the backward "
-            "pass, as in `on_train_batch_end`."
+            "values. The step has changed something in between that cannot be put back, such as `global_step`, or "
+            "a large tensor that earlier steps have left alone. Make that change after the backward pass, "
+            "as in `on_train_batch_end`."
         )

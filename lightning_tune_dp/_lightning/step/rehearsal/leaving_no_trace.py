@@ -49,6 +49,8 @@ def undone(watch: Watch, *, with_weights: bool = True) -> Iterator[Record]:
     record = Record(watch, save)
     is_running = True
     try:
+        if iterator := next((node for node in record.nodes.values() if node.kind is Kind.ITERATOR), None):
+            raise Objection(f"it may use `{iterator.name}`, whose changes cannot be seen")  # no wire guards it
         with watch.of_batch(watch.position or 0):
             yield record
     finally:
