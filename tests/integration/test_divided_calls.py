@@ -83,6 +83,17 @@ def test_an_argument_that_a_call_uses_only_between_rehearsals(size):
     assert_exact(training(Model), CALLS, strategy=in_pieces(size))
 
 
+def test_a_call_that_zips_its_rows_with_flags_that_are_rarely_set():
+    class Model(Rooted):
+        def forward(self, x, flags):
+            return self.net(torch.stack([row * (1 + flag) for row, flag in zip(x, flags.tolist(), strict=False)]))
+
+        def loss(self, batch):
+            return self.criterion(self(batch[0], batch[2] == 45), self.labels(batch), batch)
+
+    assert_exact(training(Model), CALLS, because="`model.net`")
+
+
 def test_pieces_of_a_call_that_computes_otherwise_without_gradients():
     class Model(Rooted):
         def forward(self, x):

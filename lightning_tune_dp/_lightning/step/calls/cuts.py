@@ -91,6 +91,10 @@ class Cut:
     has_untried_hooks: bool
 
 
+class _Detour(Inconclusive):
+    """Its rows go through Python."""
+
+
 class _Run(NamedTuple):
     result: Any
     without_gradients: set[Any]
@@ -113,6 +117,8 @@ def rehearse(
         for axes in _guesses(call):
             try:
                 cut = _rehearse_with(parts, watch, call, axes, piece_size, share * (axes != known))
+            except _Detour:  # with fewer arguments cut, it would only go out of sight
+                raise
             except Objection as objection:
                 first = first or objection.without_frames()
                 continue
@@ -198,7 +204,7 @@ def _run_all(parts: Parts, watch: Watch, call: LayerCall, axes: Axes, rows: int,
     if flow.mixing:
         raise Objection(flow.mixing)
     if detour := detours.first_in(flow) or detours.untried_padding(flow, call.tried_paddings, call.name):
-        raise Inconclusive(detour)
+        raise _Detour(detour)
     return runs
 
 
