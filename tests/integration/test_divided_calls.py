@@ -352,3 +352,15 @@ def test_an_output_keeps_its_order_in_memory():
             return self.criterion(self(batch[0]).transpose(0, 1).view(-1, 3), self.labels(batch).repeat(2), batch)
 
     assert_exact(training(Model), CALLS, because="`model` (100%")
+
+
+def test_that_order_may_follow_the_inputs():
+    class Model(Rooted):
+        def forward(self, x):
+            return x.sin() * self.net(x)[:, :1].detach().sign() + self.net[0].weight[0]
+
+        def loss(self, batch):
+            by_column, by_row = self(batch[0].T.contiguous().T), self(batch[0])
+            return (by_column.T.view(-1) * by_row.view(-1)).square().mean().sqrt()
+
+    assert_exact(training(Model), CALLS, because="`model` (100%")

@@ -30,15 +30,13 @@ class Saved(NamedTuple):
     def holds_for(self, node: Node) -> bool:
         if self.is_blind:
             return False
-        return _are_equal_on_the_host(state := state_of(node), self.copy) or self.digest() == digest(state)
+        return _are_equal_where_they_are(state := state_of(node), self.copy) or self.digest() == digest(state)
 
 
-def _are_equal_on_the_host(one: Any, other: Any) -> bool:
+def _are_equal_where_they_are(one: Any, other: Any) -> bool:
     """Much faster than two digests, which are still needed where there is a NaN."""
-    are_plain = all(
-        type(each) is torch.Tensor and each.layout == torch.strided and each.is_cpu for each in (one, other)
-    )
-    return are_plain and one.dtype == other.dtype and torch.equal(one, other)
+    are_plain = all(type(each) is torch.Tensor and each.layout == torch.strided for each in (one, other))
+    return are_plain and (one.dtype, one.device) == (other.dtype, other.device) and torch.equal(one, other)
 
 
 def has_state(node: Node) -> bool:

@@ -20,7 +20,7 @@ from lightning_tune_dp._lightning.effects.kinds import Kind, kind_of
 from lightning_tune_dp._lightning.effects.reach import Reach
 from lightning_tune_dp._lightning.effects.walk import elements_in
 from lightning_tune_dp._lightning.step import batch_norm
-from lightning_tune_dp._lightning.step.calls import crossings, cuts, in_pieces
+from lightning_tune_dp._lightning.step.calls import crossings, cuts, in_pieces, results
 from lightning_tune_dp._lightning.step.calls.crossings import Crossing
 from lightning_tune_dp._lightning.step.calls.cuts import Cut, LayerCall
 from lightning_tune_dp._lightning.step.calls.own_part import OwnPart
@@ -128,6 +128,7 @@ class Calls:
             _settings_of(layer),
             len(parameters),
             *((path, _kind_of(each)) for path, each in leaves.items()),
+            *(tuple(results.order_of(each)) for each in tensors.values()),
         )
         place = name, _lines_of_the_callers(), len(parameters), [each.requires_grad for each in tensors.values()]
         if (cut := self._cut_for(call, key, place)) is not None and (result := self._divide(call, cut, key, place)):

@@ -25,8 +25,8 @@ class Moment:
     ) -> None:
         """Large arrays are copied only if a rehearsal `is_due`, or if their names are among those seen `rewritten`."""
         self.name, self.device, self.pieces = call.name, device, 0
-        self.is_in_doubt = self._is_due = is_due
-        """Whether the pieces are to be compared with their first runs, for which the host waits."""
+        self.is_in_doubt = is_due
+        """Whether the pieces are to be compared with their first runs."""
         self._rewritten, self._runs_again, self._changes = rewritten, 0, list[Change]()
         self._batch_norms = batch_norm.layers_among(layers_in(call.layer))
         self._autocast = torch.get_autocast_dtype(device.type), torch.is_autocast_enabled(device.type)
@@ -71,10 +71,8 @@ class Moment:
 
     def _changes_since(self) -> list[Change]:
         written = {node for node, version in self._versions.items() if version_of(node.obj) != version}
-        for node, saved in self._saved.items():  # a write through `.data` changes no version
-            can_be_read = self._is_due or not getattr(node.obj, "is_cuda", False)
-            if node not in written and (node.name in self._rewritten or (can_be_read and not saved.holds_for(node))):
-                written.add(node)
+        # A write through `.data` changes no version.
+        written |= {node for node, saved in self._saved.items() if node not in written and not saved.holds_for(node)}
         self._rewritten.update(node.name for node in written)
         self.is_in_doubt |= not written <= self._saved.keys()
         arrays = [Change(node, STATE, saved, node.obj) for node, saved in self._saved.items() if node in written]

@@ -43,7 +43,7 @@ def traits_of(outputs: Mapping[Path, torch.Tensor]) -> dict[Path, Traits]:
     return {
         path: Traits(
             firsts[id(each)],
-            _order_of(each),
+            order_of(each),
             each.requires_grad and (each.is_leaf or (each.grad_fn, each.output_nr) in edges),
             bool(graphs[path]) and any(other and other.isdisjoint(graphs[path]) for other in graphs.values()),
         )
@@ -51,7 +51,7 @@ def traits_of(outputs: Mapping[Path, torch.Tensor]) -> dict[Path, Traits]:
     }
 
 
-def _order_of(tensor: torch.Tensor) -> list[int]:
+def order_of(tensor: torch.Tensor) -> list[int]:
     if not trees.is_dense(tensor) or tensor.is_contiguous() or 0 in tensor.stride():
         return []
     return sorted(range(tensor.ndim), key=tensor.stride().__getitem__, reverse=True)
