@@ -288,6 +288,23 @@ def test_the_size_that_was_found_pins_noise_and_batchnorm():
     torch.testing.assert_close(found, run(program(Noisy), 1, in_pieces(4))[0], rtol=0, atol=1e-9)
 
 
+class History(list):
+    pass
+
+
+def test_a_list_with_attributes_and_an_input_that_the_model_keeps():
+    class Model(Root):
+        def on_train_start(self):
+            self.history = History([0.0])
+
+        def loss(self, batch):
+            self.inputs = batch[0].clone().requires_grad_()
+            return super().loss([self.inputs, *batch[1:]])
+
+    program = fitting(narrowed(Model, 0), lambda: loader(32, 16), max_epochs=1)
+    assert_one_answer(program, 1, strategy=in_pieces("auto"), warns=["ran out of memory"])
+
+
 def test_predictions():
     program = evaluating("predict", cramped(Regression, "evaluation", 4, from_step=-1), lambda: loader(10, 10))
     assert_one_answer(program, 2, strategy=in_pieces("auto"), warns=["in pieces of 3"])

@@ -188,6 +188,20 @@ class ScheduledByItsDevices(Witness):
         return [optimizer], [{"scheduler": schedule, "interval": "step"}]
 
 
+class Linearly(torch.optim.lr_scheduler.LRScheduler):
+    def __init__(self, optimizer, devices):
+        self.devices = devices
+        super().__init__(optimizer)
+
+    def get_lr(self):
+        return [each * self.devices for each in self.base_lrs]
+
+
+class WithItsOwnScheduler(Regression):
+    def configure_optimizers(self):
+        return [optimizer := super().configure_optimizers()], [Linearly(optimizer, devices=self.trainer.world_size)]
+
+
 class BatchedByItsDevices(pl.LightningDataModule):
     def train_dataloader(self):
         return loader(48, 8 // self.trainer.world_size)
@@ -197,8 +211,12 @@ class BatchedByItsDevices(pl.LightningDataModule):
 
 @pytest.mark.parametrize(
     ("mixin", "data", "name"),
-    [(ScheduledByItsDevices, lambda: loader(48, 8), "num_devices"), (Regression, BatchedByItsDevices, "world_size")],
-    ids=["a schedule", "a batch size"],
+    [
+        (ScheduledByItsDevices, lambda: loader(48, 8), "num_devices"),
+        (WithItsOwnScheduler, lambda: loader(48, 8), "world_size"),
+        (Regression, BatchedByItsDevices, "world_size"),
+    ],
+    ids=["a schedule", "a scheduler", "a batch size"],
 )
 def test_a_set_up_that_scales_by_the_number_of_ranks_gets_one(mixin, data, name):
     program = fitting(mixin, data, max_epochs=1, limit_val_batches=0)
@@ -216,6 +234,7 @@ def test_so_does_that_of_a_test():
 class AsksWhetherItIsAlone(Witness):
     def setup(self, stage):
         self.syncs = self.trainer.world_size > 1
+        self.results = [None] * self.trainer.world_size
         self.workers = 8 // self.trainer.num_devices
 
 

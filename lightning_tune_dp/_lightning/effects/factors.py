@@ -11,7 +11,8 @@ _CHANGES_NO_SCORE = re.compile(r"worker|thread|cpu_count|^(n?_?cpus|print|info|d
 def factors_in(tree: ast.AST) -> set[str]:
     found, waiting = set[str](), [tree]
     for node in waiting:
-        if isinstance(getattr(node, "op", None), ast.Mult | ast.Div | ast.FloorDiv):
+        is_room_for_results = isinstance(node, ast.BinOp) and ast.unparse(node.left) == "[None]"
+        if isinstance(getattr(node, "op", None), ast.Mult | ast.Div | ast.FloorDiv) and not is_room_for_results:
             found |= set() if any(map(_CHANGES_NO_SCORE.search, names := _names_in(node))) else names
         else:
             waiting += [part for label, part in _labelled_parts(node) if not any(map(_CHANGES_NO_SCORE.search, label))]

@@ -197,7 +197,7 @@ def _can_be_assigned(node: Node) -> bool:
     assert node.parent is not None
     if type(content := node.parent.content) is dict:
         return content.get(node.key) is node.obj
-    return type(content) is list and content[node.key] is node.obj
+    return type(content) is list and type(node.key) is int and content[node.key] is node.obj
 
 
 def put_all_back(changes: list[Change]) -> list[str]:

@@ -13,6 +13,8 @@ from enum import Enum
 from types import FunctionType
 from typing import Any, cast
 
+from torch.optim.lr_scheduler import LRScheduler
+
 from lightning_tune_dp._lightning.effects import hooks, user_code
 from lightning_tune_dp._lightning.effects.factors import COUNTS_OF_RANKS, factors_in
 from lightning_tune_dp._lightning.internals.data import shards_its_own_data
@@ -20,8 +22,9 @@ from lightning_tune_dp._lightning.internals.namespaces import Trainer, namespace
 from lightning_tune_dp._lightning.internals.sending import callbacks_of
 from lightning_tune_dp._lightning.notices import Notices
 
+_SCHEDULING = ("on_fit_start", "on_train_start", "optimizer_step", "lr_scheduler_step")
 _SETTING_UP = {
-    "fit": (*hooks.OF_THE_SET_UP, "train_dataloader", "val_dataloader", "on_fit_start", "on_train_start"),
+    "fit": (*hooks.OF_THE_SET_UP, "train_dataloader", "val_dataloader", *_SCHEDULING),
     "validate": ("setup", "val_dataloader"),
     "test": ("setup", "test_dataloader"),
     "predict": ("setup", "predict_dataloader"),
@@ -38,9 +41,11 @@ def needs_one_rank(trainer: Trainer, arguments: Iterable[Any]) -> bool:
     set_up = (reader := user_code.Reader()).read_all(_hooks_of(owners, _SETTING_UP[stage]), owners)
     if not (counts := COUNTS_OF_RANKS & set_up.names):
         return False
-    if not (counts := counts & factors_in(ast.Module(list(map(_source_of, reader.functions)), []))):
+    code = [*reader.functions, *(each for cls in reader.classes for each in _methods_of_a_scheduler(cls))]
+    if not (counts := counts & factors_in(ast.Module(list(map(_source_of, code)), []))):
         return False
-    if any("DistributedSampler" in name for name in set_up.names) or hooks.Hooks(trainer).train_as_under_ddp:
+    is_for_ddp = set_up.gathers or any("DistributedSampler" in name for name in set_up.names)
+    if is_for_ddp or hooks.Hooks(trainer).train_as_under_ddp:
         return False
     Notices(0).warn(
         "scaling",
@@ -53,6 +58,10 @@ def needs_one_rank(trainer: Trainer, arguments: Iterable[Any]) -> bool:
 
 def _hooks_of(owners: list[object], names: Iterable[str]) -> list[FunctionType]:
     return user_code.own_functions(getattr(owner, name, None) for owner in owners for name in names)
+
+
+def _methods_of_a_scheduler(cls: type) -> list[FunctionType]:
+    return user_code.own_functions(vars(cls).values()) if issubclass(cls, LRScheduler) else []
 
 
 def _source_of(function: FunctionType) -> Any:

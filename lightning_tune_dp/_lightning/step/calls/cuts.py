@@ -220,14 +220,14 @@ def _outside_a_checkpoint(forward: Callable[..., Any], *args: Any, **kwargs: Any
 
 def _copies(call: LayerCall, axes: Axes, span: range, *, widens: bool) -> dict[int, torch.Tensor]:
     """They have a graph of their own, and none of the hooks on the originals."""
-    made = {id(each): each.detach().requires_grad_() for each in call.parameters.values()}
+    made: dict[int, torch.Tensor] = {}
     for path, each in call.tensors.items():
         own = (
             own_rows(each.detach(), Rows(axes[path], span.start, len(span))) if path in axes else each.detach().clone()
         )
         own = own.float() if widens and own.dtype in (torch.float16, torch.bfloat16) else own
         made.setdefault(id(each), own.requires_grad_(each.requires_grad and torch.is_grad_enabled()))
-    return made
+    return {id(each): each.detach().requires_grad_() for each in call.parameters.values()} | made
 
 
 def _run_one(
