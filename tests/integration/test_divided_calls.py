@@ -94,11 +94,31 @@ def test_a_call_that_zips_its_rows_with_flags_that_are_rarely_set():
     assert_exact(training(Model), CALLS, because="`model.net`")
 
 
-def test_pieces_of_a_call_that_computes_otherwise_without_gradients():
+def test_pieces_of_an_encoder_that_has_other_values_without_gradients():
+    class Model(Rooted):
+        def __init__(self):
+            super().__init__()
+            self.encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(4, 2, 8, batch_first=True), 1).double()
+            self.encoder.eval()
+
+        def forward(self, x, is_padding):
+            return self.net(self.encoder(torch.stack([x, x.sin()], 1), src_key_padding_mask=is_padding).mean(1))
+
+        def loss(self, batch):
+            is_padding = torch.stack([batch[2] < 0, batch[2] % 3 == 1], 1)
+            return self.criterion(self(batch[0], is_padding), self.labels(batch), batch)
+
+    assert_exact(training(Model), CALLS, 1, in_pieces(3), because="`model` (100%")
+
+
+def test_pieces_of_a_call_that_begins_to_have_a_gradient():
     class Model(Rooted):
         def forward(self, x):
-            logits = self.net(x)
-            return logits.tanh() if logits.requires_grad else logits.sign()
+            with torch.set_grad_enabled(self.global_step >= 4):
+                return self.net(x)
+
+        def loss(self, batch):
+            return super().loss(batch) + self.net[0].weight.square().mean()
 
     assert_exact(training(Model), CALLS, 1, in_pieces(3), because="`model` (100%")
 

@@ -1,10 +1,11 @@
-"""A piece of a call keeps no activations: its graph is dropped, and it runs again in the backward pass."""
+"""A piece of a call keeps no activations: it runs without gradients, and again in the backward pass."""
 
 from collections.abc import Callable, Iterator, Sequence, Set
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
+from torch import nn
 
 from lightning_tune_dp._lightning.effects import copies, record, walk
 from lightning_tune_dp._lightning.effects.record import STATE, Change
@@ -15,6 +16,11 @@ from lightning_tune_dp._lightning.step.rehearsal import calm, graph, rules
 from lightning_tune_dp._ranks.internals.autograd_internals import keeps_the_graph, layers_in, version_of
 
 Run = Callable[[Sequence[torch.Tensor]], Sequence[torch.Tensor]]
+_HAS_CHANGED = (
+    "The call of `{}` runs in pieces, and so again in the backward pass, where it has given another result. It must "
+    "not depend on `requires_grad`, nor on a change that cannot be put back, as to `global_step` or to a large tensor "
+    "that earlier steps have left alone. Make such a change after the backward pass, as in `on_train_batch_end`."
+)
 
 
 class Moment:
@@ -28,7 +34,11 @@ class Moment:
         self.is_in_doubt = is_due
         """Whether the pieces are to be compared with their first runs."""
         self._rewritten, self._runs_again, self._changes = rewritten, 0, list[Change]()
-        self._batch_norms = batch_norm.layers_among(layers_in(call.layer))
+        self._batch_norms = batch_norm.layers_among(layers := layers_in(call.layer))
+        self.with_gradients = [each.has_a_gradient for each in cut.traits.values()]
+        """For each output. Empty if the first runs must build a graph: to find that out, or to get the same values."""
+        if not any(self.with_gradients) or any(map(_has_a_fast_path, layers)):
+            self.with_gradients = []
         self._autocast = torch.get_autocast_dtype(device.type), torch.is_autocast_enabled(device.type)
         self._default_device = torch.get_default_device()  # it does not hold in a backward pass
         self._nodes = cut.glance.walk_anew({f"{call.name}()": call.arguments})
@@ -79,6 +89,11 @@ class Moment:
         return [*record.changes_among(self._nodes), *arrays]
 
 
+def _has_a_fast_path(layer: nn.Module) -> bool:
+    """Without gradients it gives zeros at padded places."""
+    return isinstance(layer, nn.TransformerEncoder) and not layer.training
+
+
 def _may_be_read(array: Node) -> bool:
     is_only_written = array.is_a_running_statistic and array.parent is not None and array.parent.owner.training
     return copies.has_state(array) and not is_only_written
@@ -90,12 +105,17 @@ class Again(torch.autograd.Function):
         ctx.run, ctx.moment = run, moment
         ctx.save_for_backward(*inputs)
         ctx.set_materialize_grads(False)
-        with torch.enable_grad(), calm.with_activations():  # without, attention takes a path with other values
-            made = run([each.detach().requires_grad_() for each in inputs])
+        with torch.enable_grad(), calm.with_activations():
+            given = [each.detach() for each in inputs]
+            # Views, since autocast would keep a copy of each leaf until the step ends.
+            made = run(given if moment.with_gradients else [each.requires_grad_().view_as(each) for each in given])
+        ctx.with_gradients = moment.with_gradients or [each.requires_grad for each in made]
         outputs = [each.detach() for each in made]
         ctx.sketch = _sketch_of(outputs, moment)
         moment.pieces += 1
-        ctx.mark_non_differentiable(*(each for each, own in zip(outputs, made, strict=True) if not own.requires_grad))
+        ctx.mark_non_differentiable(
+            *(each for each, wanted in zip(outputs, ctx.with_gradients, strict=True) if not wanted)
+        )
         return tuple(outputs)
 
     @staticmethod
@@ -107,8 +127,9 @@ class Again(torch.autograd.Function):
         with torch.enable_grad(), moment.again():
             inputs = [each.view_as(each) if goes_on else each.detach().requires_grad_() for each in saved]
             made = run(inputs)
-            if moment.is_in_doubt:
-                _compare(ctx.sketch, made, [each is not None for each in gradients], moment)
+        has_lost_one = any(each.requires_grad > had for each, had in zip(made, ctx.with_gradients, strict=True))
+        if has_lost_one or (moment.is_in_doubt and not _are_as_at_first(ctx.sketch, made, gradients, moment)):
+            raise RuntimeError(_HAS_CHANGED.format(moment.name))
         pairs = zip(made, gradients, strict=True)
         wanted = [(output, gradient) for output, gradient in pairs if gradient is not None and output.requires_grad]
         if not wanted:
@@ -122,13 +143,7 @@ def _sketch_of(outputs: Sequence[torch.Tensor], moment: Moment) -> torch.Tensor:
     return graph.sketch(fractions, moment.device).nan_to_num(0, 0, 0)
 
 
-def _compare(first: torch.Tensor, outputs: Sequence[torch.Tensor], count: list[bool], moment: Moment) -> None:
-    """Those that `count` have a gradient. Another may come from a head whose optimizer has stepped since."""
-    tolerance = rules.tolerance_for([*outputs, *moment.precisions])
-    if not graph.adds_up(first[count], [_sketch_of(outputs, moment)[count]], tolerance):
-        raise RuntimeError(
-            f"The call of `{moment.name}` runs in pieces, and so again in the backward pass, where it has given other "
-            "values. The step has changed something in between that cannot be put back, such as `global_step`, or "
-            "a large tensor that earlier steps have left alone. Make that change after the backward pass, "
-            "as in `on_train_batch_end`."
-        )
+def _are_as_at_first(first: torch.Tensor, outputs: Sequence[torch.Tensor], gradients: Any, moment: Moment) -> bool:
+    """Those with a gradient. Another may come from a head whose optimizer has stepped since."""
+    count, tolerance = [each is not None for each in gradients], rules.tolerance_for([*outputs, *moment.precisions])
+    return graph.adds_up(first[count], [_sketch_of(outputs, moment)[count]], tolerance)

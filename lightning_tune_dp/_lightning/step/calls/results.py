@@ -20,6 +20,7 @@ class Traits(NamedTuple):
     """Where the same tensor is first returned."""
     order: list[int]
     """Of its axes in memory, by which `view` and `randn_like` go. Empty if it is the usual one."""
+    has_a_gradient: bool
     feeds_another: bool
     """As features do, beside the logits. Once they are gathered, the other's gradient no longer comes through it."""
     has_its_own_graph: bool
@@ -44,6 +45,7 @@ def traits_of(outputs: Mapping[Path, torch.Tensor]) -> dict[Path, Traits]:
         path: Traits(
             firsts[id(each)],
             order_of(each),
+            each.requires_grad,
             each.requires_grad and (each.is_leaf or (each.grad_fn, each.output_nr) in edges),
             bool(graphs[path]) and any(other and other.isdisjoint(graphs[path]) for other in graphs.values()),
         )
@@ -60,7 +62,7 @@ def order_of(tensor: torch.Tensor) -> list[int]:
 def with_traits(gathered: dict[Path, torch.Tensor], traits: dict[Path, Traits], name: str) -> dict[Path, torch.Tensor]:
     made: dict[Path, torch.Tensor] = {}
     for path, tensor in gathered.items():
-        first, order, feeds_another, _ = traits[path]
+        first, order, _, feeds_another, _ = traits[path]
         if first != path and first in made:
             tensor = made[first]
         elif len(order) == tensor.ndim:
