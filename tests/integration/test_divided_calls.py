@@ -384,3 +384,14 @@ def test_that_order_may_follow_the_inputs():
             return (by_column.T.view(-1) * by_row.view(-1)).square().mean().sqrt()
 
     assert_exact(training(Model), CALLS, because="`model` (100%")
+
+
+def test_pieces_of_a_call_that_returns_an_empty_tensor_too():
+    class Model(Rooted):
+        def forward(self, x):
+            return x.new_empty(0), self.net(x)
+
+        def loss(self, batch):
+            return self.criterion(self(batch[0])[1], self.labels(batch), batch)
+
+    assert_exact(training(Model), CALLS, 1, in_pieces(3), because="`model` (100%")

@@ -35,7 +35,7 @@ class Moment:
         """Whether the pieces are to be compared with their first runs."""
         self._rewritten, self._runs_again, self._changes = rewritten, 0, list[Change]()
         self._batch_norms = batch_norm.layers_among(layers := layers_in(call.layer))
-        self.with_gradients = [each.has_a_gradient for each in cut.traits.values()]
+        self.with_gradients = [cut.traits[path].has_a_gradient for path in cut.outputs]
         """For each output. Empty if the first runs must build a graph: to find that out, or to get the same values."""
         if not any(self.with_gradients) or any(map(_has_a_fast_path, layers)):
             self.with_gradients = []
