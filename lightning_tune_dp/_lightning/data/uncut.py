@@ -63,8 +63,9 @@ class Uncut:
         return loaded
 
     def to_try(self, spans: list[range], *, with_a_twin: bool) -> list[Collated] | str:
-        items: Any = copy.copy(self.order.items)
+        items: Any = self.order.items
         if with_a_twin:
+            items = copy.copy(items)
             items[spans[0][-1]] = items[spans[0][0]]
         made: list[Collated] | str = [Collated(None)]
         with suppress(Exception) if with_a_twin else nullcontext():  # h5py refuses an index that comes twice
