@@ -115,7 +115,8 @@ def test_trials_side_by_side_keep_their_checkpoints_apart(tmp_path):
 
         paths = []
         for logger, folder in ((True, None), (False, None), (False, "given")):
-            saver = lightning.pytorch.callbacks.ModelCheckpoint(folder)
+            # Two that chose the same free name at once would have one start over alone, with nobody to meet.
+            saver = lightning.pytorch.callbacks.ModelCheckpoint(folder, folder and f"trial {trial.number}")
             options = {"logger": logger, "enable_checkpointing": True, "callbacks": [Together(), saver]}
             trainer_for(lightning.pytorch, 1, max_epochs=1, **options).fit(build(lightning.pytorch), loader(4, 2))
             paths.append(saver.dirpath)
