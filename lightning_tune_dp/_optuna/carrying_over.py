@@ -12,6 +12,7 @@ from functools import partial
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
+from lightning_tune_dp._ranks.process import sources
 from lightning_tune_dp._ranks.process.ownership import is_users
 
 _ORDERS = (ast.Lt, ast.LtE, ast.Gt, ast.GtE)
@@ -77,11 +78,9 @@ def _codes_in(code: CodeType) -> list[CodeType]:
 
 def _read(function: FunctionType, is_bound: bool) -> _Reading:
     code = function.__code__
-    try:
-        source = inspect.getsource(code)
-        nodes = list(ast.walk(ast.parse("if True:\n" * source[0].isspace() + source)))
-    except (OSError, SyntaxError):  # it was typed at a prompt, or is a lambda in a longer line
+    if (source := sources.of_function(function)) is None:
         return _Reading(set(), [])
+    nodes = list(ast.walk(source))
     own = {name for each in _codes_in(code) for name in (*each.co_varnames, *each.co_cellvars)}
     declared = (name for node in nodes if isinstance(node, ast.Global) for name in node.names)
     outer = {*function.__globals__, *declared, *code.co_freevars} - own | {*code.co_varnames[:is_bound]}

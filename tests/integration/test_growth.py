@@ -150,6 +150,24 @@ def test_a_model_that_does_not_gain_shrinks_for_good(tmp_path):
     assert re.search(r"shrinks from 2 to 1 device at step \d+, for good", said.read_text())
 
 
+class ScalesItsRate(pl.Callback):
+    def on_train_epoch_start(self, trainer, module):
+        trainer.optimizers[0].param_groups[0]["lr"] = 0.003 * trainer.world_size
+
+
+@pytest.mark.slow
+def test_a_fit_that_scales_by_its_ranks_does_not_grow(tmp_path):
+    path, said = tmp_path / "ranks", tmp_path / "said"
+
+    def train(config):
+        return growth.fit([Log(path), ScalesItsRate()], epochs=25, said=said)
+
+    results = search(with_devices(train, 1, max_devices=2, **FOUR_DEVICES))
+    assert_no_errors(results)
+    assert sizes(path) == [1]
+    assert "runs on one device" in said.read_text()
+
+
 class WaitsForATask(pl.Callback):
     def on_train_epoch_end(self, trainer, module):
         if trainer.world_size == 2 and trainer.is_global_zero:

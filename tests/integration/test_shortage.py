@@ -21,13 +21,13 @@ def fit(mixin, size="auto", ranks=1, strategy=TuneDDPStrategy):
     trainer.fit(build(pl, mixin), loader(16, 16), loader(4, 4))
 
 
-def raising_once(error, rank=0):
+def raising_once(error):
     """On more samples than a rehearsal's parts have, so that another try would get through."""
     tries = []
 
     class Raising(Regression):
         def training_step(self, batch, batch_idx):
-            if self.global_rank == rank and len(batch[0]) == 16 // self.trainer.world_size and not tries:
+            if len(batch[0]) == 16 and not tries:
                 tries.append(batch_idx)
                 raise error
             return super().training_step(batch, batch_idx)

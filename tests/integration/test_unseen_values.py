@@ -209,18 +209,41 @@ class BatchedByItsDevices(pl.LightningDataModule):
     test_dataloader = train_dataloader
 
 
+class WarmedUpBySamples(Regression):
+    def loss(self, batch):
+        samples = self.global_step * 8 * self.trainer.world_size
+        return super().loss(batch) * min(1, (samples + 8) / 64)
+
+    def on_train_epoch_end(self):
+        self.log("mean", self.all_gather(torch.ones((), device=self.device)).mean())
+
+
+def typed_at_a_prompt(source):
+    exec(source, names := {"Regression": Regression, "__name__": "__main__"})
+    return names["Model"]
+
+
+WITHOUT_A_SOURCE = """
+class Model(Regression):
+    def loss(self, batch):
+        return super().loss(batch) * self.trainer.world_size
+"""
+
+
 @pytest.mark.parametrize(
     ("mixin", "data", "name"),
     [
         (ScheduledByItsDevices, lambda: loader(48, 8), "num_devices"),
         (WithItsOwnScheduler, lambda: loader(48, 8), "world_size"),
         (Regression, BatchedByItsDevices, "world_size"),
+        (WarmedUpBySamples, lambda: loader(48, 8), "world_size"),
+        (typed_at_a_prompt(WITHOUT_A_SOURCE), lambda: loader(48, 8), "world_size"),
     ],
-    ids=["a schedule", "a scheduler", "a batch size"],
+    ids=["a schedule", "a scheduler", "a batch size", "a count of samples", "no source"],
 )
-def test_a_set_up_that_scales_by_the_number_of_ranks_gets_one(mixin, data, name):
+def test_a_fit_that_scales_by_the_number_of_ranks_gets_one(mixin, data, name):
     program = fitting(mixin, data, max_epochs=1, limit_val_batches=0)
-    assert_one_answer(program, warns=[f"one device, since its set-up computes with `{name}`"])
+    assert_one_answer(program, warns=[f"one device, since its code computes with `{name}`"])
 
 
 def test_so_does_that_of_a_test():
@@ -236,6 +259,11 @@ class AsksWhetherItIsAlone(Witness):
         self.syncs = self.trainer.world_size > 1
         self.results = [None] * self.trainer.world_size
         self.workers = 8 // self.trainer.num_devices
+        total = 8 * self.trainer.world_size
+        print(total)
+
+    def test_dataloader(self):
+        return loader(48, 8 // self.trainer.world_size)
 
 
 @pytest.mark.parametrize(("mixin", "splits"), [(ScheduledByItsDevices, False), (AsksWhetherItIsAlone, True)])

@@ -3,24 +3,55 @@
 import ast
 import re
 from collections.abc import Iterator
+from typing import Any
 
 COUNTS_OF_RANKS = {"world_size", "get_world_size", "num_devices", "device_ids", "WORLD_SIZE"}
-_CHANGES_NO_SCORE = re.compile(r"worker|thread|cpu_count|^(n?_?cpus|print|info|debug)$", re.IGNORECASE)
+_OF_THE_HOST = r"(\b_?|n_?|num_?|nb_|max_|loader_|data_)(workers?|threads|cpus)\b|\bworkers_per|cpu_count"
+_CHANGES_NO_SCORE = re.compile(f"{_OF_THE_HOST}|^(print|info|debug|sleep)$", re.IGNORECASE)
 
 
 def factors_in(tree: ast.AST) -> set[str]:
-    found, waiting = set[str](), [tree]
-    for node in waiting:
-        is_room_for_results = isinstance(node, ast.BinOp) and ast.unparse(node.left) == "[None]"
-        if isinstance(getattr(node, "op", None), ast.Mult | ast.Div | ast.FloorDiv) and not is_room_for_results:
-            found |= set() if any(map(_CHANGES_NO_SCORE.search, names := _names_in(node))) else names
-        else:
-            waiting += [part for label, part in _labelled_parts(node) if not any(map(_CHANGES_NO_SCORE.search, label))]
-    sources = [pair for node in waiting if not isinstance(node, ast.Call) for pair in _labelled_parts(node)]
-    sources += _through_functions(waiting)
+    functions = (node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef))
+    nodes = _that_may_count(tree, {each for function in functions for each in _idle_assignments_in(function)})
+    found = set[str]().union(
+        *(_names_in(node) for node in filter(_is_a_product, nodes) if not _deals_out_workers(node))
+    )
+    sources = [pair for node in nodes if not isinstance(node, ast.Call) for pair in _labelled_parts(node)]
+    sources += _through_functions(nodes)
     while more := {name for label, part in sources if label & found for name in _names_in(part)} - found:
         found |= more
     return found
+
+
+def _that_may_count(tree: ast.AST, idle: set[ast.AST]) -> list[ast.AST]:
+    """A product stands for its parts."""
+    nodes = [tree]
+    for node in nodes:
+        if not (_is_a_product(node) or isinstance(node, ast.Assert) or node in idle):
+            nodes += [part for label, part in _labelled_parts(node) if not any(map(_CHANGES_NO_SCORE.search, label))]
+    return nodes
+
+
+def _idle_assignments_in(function: ast.FunctionDef) -> set[ast.AST]:
+    """Those of some arithmetic to a local variable that is only printed, or the like."""
+    nodes, everything = _that_may_count(function, set()), list(ast.walk(function))
+    nodes += [part for node in filter(_is_a_product, nodes) for part in ast.walk(node)]
+    needed = {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load)}
+    needed.update(name for node in everything if isinstance(node, ast.Global | ast.Nonlocal) for name in node.names)
+    sums = (node for node in everything if isinstance(node, ast.Assign) and isinstance(node.value, ast.BinOp))
+    idle = (node for node in sums if all(isinstance(to, ast.Name) and to.id not in needed for to in node.targets))
+    return set(() if "locals" in needed else idle)
+
+
+def _is_a_product(node: ast.AST) -> bool:
+    is_room_for_results = isinstance(node, ast.BinOp) and ast.unparse(node.left) == "[None]"
+    return isinstance(getattr(node, "op", None), ast.Mult | ast.Div | ast.FloorDiv) and not is_room_for_results
+
+
+def _deals_out_workers(node: Any) -> bool:
+    """As `cpu_count() // world_size` does. In `lr * num_workers`, a worker is what Horovod and Ray call a rank."""
+    dealt = node.left if isinstance(node, ast.BinOp) else node.target
+    return not isinstance(node.op, ast.Mult) and any(map(_CHANGES_NO_SCORE.search, _names_in(dealt)))
 
 
 def _through_functions(nodes: list[ast.AST]) -> Iterator[tuple[set[str], ast.AST]]:

@@ -1,7 +1,7 @@
 """Which of Lightning's hooks the model and the callbacks of one call have, and what kind of code is in them."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable
 from functools import cache, cached_property
 from types import FunctionType
 from typing import Any
@@ -38,12 +38,14 @@ _BETWEEN_STEPS = (
 )
 
 
-def of(trainer: Trainer, names: Iterable[str]) -> Iterator[tuple[object, str, FunctionType]]:
+def among(owners: Iterable[object], names: Collection[str]) -> list[tuple[object, str, FunctionType]]:
     """Those that the user or the user's library wrote, each with its owner and its name."""
-    for owner in (trainer.lightning_module, getattr(trainer, "datamodule", None), *callbacks_of(trainer)):
-        for name in names:
-            if callable(getattr(type(owner), name, None)) and (hook := user_code.own_hook(owner, name)):
-                yield owner, name, hook
+    found = ((owner, name) for owner in owners for name in names if callable(getattr(type(owner), name, None)))
+    return [(owner, name, hook) for owner, name in found if (hook := user_code.own_hook(owner, name))]
+
+
+def of(trainer: Trainer, names: Collection[str]) -> list[tuple[object, str, FunctionType]]:
+    return among((trainer.lightning_module, getattr(trainer, "datamodule", None), *callbacks_of(trainer)), names)
 
 
 @cache
@@ -68,15 +70,14 @@ class Hooks:
         self.read_each_gradient = bool(self._find(("on_after_backward",)))
 
     def _find(self, names: tuple[str, ...]) -> list[tuple[object, str, FunctionType]]:
-        owners = (self._module, *self._callbacks)
-        return [(owner, name, hook) for owner in owners for name in names if (hook := user_code.own_hook(owner, name))]
+        return among((self._module, *self._callbacks), names)
 
     def read(self, hooks: list[FunctionType], owners: list[object]) -> Reading:
         """A collective that a flag turns off does not count."""
         if not (reading := Reader().read_all(hooks, owners)).gathers:
             return reading
         if self._live is None:
-            later = list(of(self._trainer, (*after_the_set_up(namespace_of(self._trainer)), *STEPS, "forward")))
+            later = of(self._trainer, (*after_the_set_up(namespace_of(self._trainer)), *STEPS, "forward"))
             held = [self._module, self._datamodule, *self._callbacks]
             self._live = LiveCode(held, [hook for *_, hook in later] + self._forward_hooks(), OF_THE_SET_UP)
         return self._live.corrected(reading, hooks, owners)

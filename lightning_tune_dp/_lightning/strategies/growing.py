@@ -14,9 +14,14 @@ from lightning_tune_dp._tune.growth.borrower import Borrower
 CallResult = tuple[bool, Any]
 
 
+def is_possible(trainer: Trainer) -> bool:
+    this_trial = trial.current()
+    return this_trial is not None and this_trial.reservation.may_grow and trainer.state.fn == "fit"
+
+
 def borrower_for(trainer: Trainer, layout: Layout) -> Borrower | None:
     this_trial, strategy = trial.current(), trainer.strategy
-    if this_trial is None or not this_trial.reservation.may_grow or trainer.state.fn != "fit":
+    if this_trial is None or not is_possible(trainer):
         return None
     if this_trial.reservation.is_automatic and (strategy.shards or not strategy.split_batches):  # type: ignore[attr-defined]
         return None

@@ -74,7 +74,8 @@ def _launch(contents: dict[str, Any]) -> tuple[bool, Any]:
             strategy.impose_pieces()
     else:
         layout = local_ray.layout_for(devices[:1]) if alone else local_ray.layout_for(devices, strategy.num_nodes)
-    is_held_back = is_held_back or (layout.world_size > 1 and scaling.needs_one_rank(trainer, contents.values()))
+    if not is_held_back and (layout.world_size > 1 or growing.is_possible(trainer)):
+        is_held_back = scaling.needs_one_rank(trainer, contents.values())
     if alone or is_held_back:
         layout = layout.first_rank_only()
     data_module = namespace_of(trainer).LightningDataModule

@@ -1,14 +1,12 @@
-"""A set-up that scales by the number of ranks, as in `len(loader) // trainer.num_devices`.
+"""Code that scales by the number of ranks, as in `len(loader) // trainer.num_devices`.
 
 It counts on a step having a batch for each rank. Where the ranks share one batch, only a single rank gives it the
-schedule, rate or batch size that one device would.
+schedule, rate, count of samples or batch size that one device would.
 """
 
 import ast
-import inspect
-import textwrap
+import re
 from collections.abc import Iterable
-from contextlib import suppress
 from enum import Enum
 from types import FunctionType
 from typing import Any, cast
@@ -21,13 +19,14 @@ from lightning_tune_dp._lightning.internals.data import shards_its_own_data
 from lightning_tune_dp._lightning.internals.namespaces import Trainer, namespace_of
 from lightning_tune_dp._lightning.internals.sending import callbacks_of
 from lightning_tune_dp._lightning.notices import Notices
+from lightning_tune_dp._ranks.process import sources
 
-_SCHEDULING = ("on_fit_start", "on_train_start", "optimizer_step", "lr_scheduler_step")
-_SETTING_UP = {
-    "fit": (*hooks.OF_THE_SET_UP, "train_dataloader", "val_dataloader", *_SCHEDULING),
-    "validate": ("setup", "val_dataloader"),
-    "test": ("setup", "test_dataloader"),
-    "predict": ("setup", "predict_dataloader"),
+_OF_A_FIT = "fit|train|optimizer|backward|grad|scheduler|sanity"
+_OF_OTHER_CALLS = {
+    "fit": "test|predict",
+    "validate": f"{_OF_A_FIT}|test|predict",
+    "test": f"{_OF_A_FIT}|val|predict",
+    "predict": f"{_OF_A_FIT}|val|test",
 }
 
 
@@ -38,33 +37,34 @@ def needs_one_rank(trainer: Trainer, arguments: Iterable[Any]) -> bool:
     stage, given = cast(Enum, trainer.state.fn).value, [*arguments, getattr(trainer, "datamodule", None)]
     data_modules = (each for each in given if isinstance(each, namespace_of(trainer).LightningDataModule))
     owners = [trainer.lightning_module, *data_modules, *callbacks_of(trainer)]
-    set_up = (reader := user_code.Reader()).read_all(_hooks_of(owners, _SETTING_UP[stage]), owners)
-    if not (counts := COUNTS_OF_RANKS & set_up.names):
+    names = (*hooks.OF_THE_SET_UP, *hooks.after_the_set_up(namespace_of(trainer)), *hooks.STEPS, "forward")
+    found = hooks.among(owners, [name for name in names if not re.search(_OF_OTHER_CALLS[stage], name)])
+    everything = user_code.Reader().read_all((hook for *_, hook in found), owners)
+    if not (counts := COUNTS_OF_RANKS & everything.names) or any("DistributedSampler" in n for n in everything.names):
         return False
-    code = [*reader.functions, *(each for cls in reader.classes for each in _methods_of_a_scheduler(cls))]
-    if not (counts := counts & factors_in(ast.Module(list(map(_source_of, code)), []))):
-        return False
-    is_for_ddp = set_up.gathers or any("DistributedSampler" in name for name in set_up.names)
-    if is_for_ddp or hooks.Hooks(trainer).train_as_under_ddp:
+    code = {function for *_, hook in found for function in _code_for_one_device(hook, owners)}
+    if not (counts := counts & _factors_in(code)) or hooks.Hooks(trainer).train_as_under_ddp:
         return False
     Notices(0).warn(
         "scaling",
-        f"`{stage}` runs on one device, since its set-up computes with `{min(counts)}`, and its result would depend "
+        f"`{stage}` runs on one device, since its code computes with `{min(counts)}`, and its result would depend "
         "on the number of devices. They share each batch, so leave that factor out. If each device is meant to have "
         "a batch of its own, pass `split_batches=False`.",
     )
     return True
 
 
-def _hooks_of(owners: list[object], names: Iterable[str]) -> list[FunctionType]:
-    return user_code.own_functions(getattr(owner, name, None) for owner in owners for name in names)
+def _code_for_one_device(hook: FunctionType, owners: list[object]) -> list[FunctionType]:
+    """What the hook may run. Nothing if it gathers, since it then does count parts."""
+    if (reader := user_code.Reader()).read_all([hook], owners).gathers:
+        return []
+    schedulers = (cls for cls in reader.classes if issubclass(cls, LRScheduler))
+    return reader.functions + user_code.own_functions(each for cls in schedulers for each in vars(cls).values())
 
 
-def _methods_of_a_scheduler(cls: type) -> list[FunctionType]:
-    return user_code.own_functions(vars(cls).values()) if issubclass(cls, LRScheduler) else []
-
-
-def _source_of(function: FunctionType) -> Any:
-    with suppress(OSError, SyntaxError):
-        return ast.parse(textwrap.dedent(inspect.getsource(function)))
-    return ast.Pass()
+def _factors_in(code: set[FunctionType]) -> set[str]:
+    """Without a source, any use of the number but a comparison may be one."""
+    trees = {function: sources.of_function(function) for function in code}
+    unread = (user_code.scan(function.__code__) for function, tree in trees.items() if tree is None)
+    whole = ast.Module([each for tree in trees.values() if tree for each in tree.body], [])
+    return factors_in(whole).union(*(each.names for each in unread if each.counts_ranks))

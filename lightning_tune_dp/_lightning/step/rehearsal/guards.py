@@ -6,7 +6,6 @@ A check such as `assert not x.isnan().any()` can stop a step or print, but canno
 import ast
 import enum
 import inspect
-import linecache
 import re
 import traceback
 from collections import defaultdict
@@ -16,6 +15,7 @@ from itertools import takewhile
 from types import CodeType, FrameType
 from typing import Any, NamedTuple, TypeGuard
 
+from lightning_tune_dp._ranks.process import sources
 from lightning_tune_dp._ranks.process.ownership import is_installed
 
 _CLAMPS = ("max", "min", "abs", "np.maximum", "np.minimum", "np.clip")
@@ -81,19 +81,7 @@ def has_one_taker(caller: FrameType) -> bool:
 @lru_cache(maxsize=256)
 def _lines_in(code: CodeType) -> _Lines:
     """Of its file. There are none where the source is not at hand."""
-    return _lines_among(nodes_in(code.co_filename))
-
-
-def nodes_in(file: str) -> tuple[ast.AST, ...]:
-    return _parsed("".join(linecache.getlines(file)))
-
-
-@lru_cache(maxsize=64)
-def _parsed(source: str) -> tuple[ast.AST, ...]:
-    try:
-        return tuple(ast.walk(ast.parse(source))) if source else ()
-    except SyntaxError:  # a notebook's cell, or a file that has been edited since
-        return ()
+    return _lines_among(sources.nodes_in(code.co_filename))
 
 
 @lru_cache(maxsize=64)

@@ -13,6 +13,7 @@ from types import CodeType
 from typing import NamedTuple
 
 from lightning_tune_dp._lightning.step.rehearsal import guards
+from lightning_tune_dp._ranks.process import sources
 from lightning_tune_dp._ranks.process.ownership import is_installed
 
 _RETURNED, _LOGGED, _ANYTHING = "what a function has returned", "a logged value", "any object"
@@ -46,7 +47,7 @@ def lines_in(running: Iterable[CodeType]) -> Lines:
 def _lines_in(running: frozenset[tuple[str, str, int]]) -> Lines:
     defined, ran = _ByName(list), _ByName(list)
     for file in {file for file, *_ in running}:
-        if not (nodes := guards.nodes_in(file)):
+        if not (nodes := sources.nodes_in(file)):
             return Lines(set(), set())
         for node in (each for each in nodes if isinstance(each, _Function)):
             name, first = getattr(node, "name", "<lambda>"), [*getattr(node, "decorator_list", ()), node][0].lineno
