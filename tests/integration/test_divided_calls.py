@@ -222,6 +222,29 @@ def test_pieces_run_again_with_what_the_step_has_changed_since(name):
     assert_exact(training(CHANGES[name]), CALLS, 1, in_pieces(3), because="`model` (100%")
 
 
+def test_pieces_run_again_at_the_global_step_that_they_have_read():
+    class Model(Rooted):
+        def __init__(self):
+            super().__init__()
+            self.automatic_optimization, self.other = False, nn.Parameter(torch.ones((), dtype=torch.float64))
+
+        def forward(self, x):
+            return self.net(x * (1 + self.global_step / 8))
+
+        def training_step(self, batch, batch_idx):
+            first, second = self.optimizers()
+            loss = self.loss(batch)
+            for optimizer, own in ((first, self.other.square()), (second, loss)):
+                optimizer.zero_grad()
+                self.manual_backward(own)
+                optimizer.step()
+
+        def configure_optimizers(self):
+            return torch.optim.SGD([self.other], 0.1), torch.optim.SGD(self.net.parameters(), 0.1)
+
+    assert_exact(training(Model), CALLS, 1, in_pieces(3), because="`model` (100%")
+
+
 def test_pieces_run_again_with_the_running_statistics_that_they_have_read():
     class Model(Rooted):
         def __init__(self):

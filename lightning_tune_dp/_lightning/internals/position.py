@@ -10,6 +10,16 @@ from lightning_tune_dp._lightning.internals.training import Fetcher
 from lightning_tune_dp._upstream import Seam, assign, replaced
 
 
+@contextmanager
+def at_global_step(trainer: Trainer, step: int) -> Iterator[None]:
+    epoch = trainer.fit_loop.epoch_loop
+    with (
+        replaced(epoch.automatic_optimization.optim_progress.optimizer.step.total, "completed", step),
+        replaced(epoch.manual_optimization.optim_step_progress.total, "completed", step),
+    ):
+        yield
+
+
 class Position:
     def __init__(self, trainer: Trainer) -> None:
         self._trainer = trainer
@@ -62,8 +72,7 @@ class Position:
     @contextmanager
     def at_step(self, global_step: int, callback_metrics: dict[str, Any]) -> Iterator[None]:
         with (
-            replaced(self._epoch.automatic_optimization.optim_progress.optimizer.step.total, "completed", global_step),
-            replaced(self._epoch.manual_optimization.optim_step_progress.total, "completed", global_step),
+            at_global_step(self._trainer, global_step),
             replaced(self._trainer._logger_connector, "_callback_metrics", dict(callback_metrics)),
         ):
             yield

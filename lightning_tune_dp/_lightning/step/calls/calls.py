@@ -197,7 +197,7 @@ class Calls:
         go_back, merging = batch_norm.bookmark(layers), RunningStatistics(layers) if layers and size else None
         crossing, own, report = Crossing(team, place), None, None
         branches, is_rehearsed = self._branches[key], self._verdicts[key].number == self._number
-        moment = partial(in_pieces.Moment, call, cut, team.device, self._rewritten, self.is_due or is_rehearsed)
+        moment = partial(in_pieces.Moment, self._parts, call, cut, self._rewritten, self.is_due or is_rehearsed)
         cut.glance.take()
         try:
             with (

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence, Set
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,16 +11,18 @@ from torch import nn
 from lightning_tune_dp._lightning.effects import copies, record, walk
 from lightning_tune_dp._lightning.effects.record import STATE, Change
 from lightning_tune_dp._lightning.effects.walk import Node
+from lightning_tune_dp._lightning.internals import position
 from lightning_tune_dp._lightning.step import batch_norm
 from lightning_tune_dp._lightning.step.calls.cuts import Cut, LayerCall
+from lightning_tune_dp._lightning.step.parts import Parts
 from lightning_tune_dp._lightning.step.rehearsal import calm, graph, rules
 from lightning_tune_dp._ranks.internals.autograd_internals import keeps_the_graph, layers_in, version_of
 
 Run = Callable[[Sequence[torch.Tensor]], Sequence[torch.Tensor]]
 _HAS_CHANGED = (
     "The call of `{}` runs in pieces, and so again in the backward pass, where it has given another result. It must "
-    "not depend on `requires_grad`, nor on a change that cannot be put back, as to `global_step` or to a large tensor "
-    "that earlier steps have left alone. Make such a change after the backward pass, as in `on_train_batch_end`."
+    "not depend on `requires_grad`, nor on a change that cannot be put back, as to a large tensor that earlier steps "
+    "have left alone. Make such a change after the backward pass, as in `on_train_batch_end`."
 )
 
 
@@ -27,10 +30,12 @@ class Moment:
     """What a call finds. The step may change that before the backward pass, as when it adds keys to a queue."""
 
     def __init__(
-        self, call: LayerCall, cut: Cut, device: torch.device, rewritten: set[str], is_due: bool, trained: Set[int]
+        self, parts: Parts, call: LayerCall, cut: Cut, rewritten: set[str], is_due: bool, trained: Set[int]
     ) -> None:
         """Large arrays are copied only if a rehearsal `is_due`, or if their names are among those seen `rewritten`."""
-        self.name, self.device, self.pieces = call.name, device, 0
+        device = self.device = parts.call.device
+        self.name, self.pieces = call.name, 0
+        self._at_its_step = partial(position.at_global_step, parts.trainer, parts.trainer.global_step)
         self.is_in_doubt = is_due
         """Whether the pieces are to be compared with their first runs."""
         self._rewritten, self._runs_again, self._changes = rewritten, 0, list[Change]()
@@ -68,6 +73,7 @@ class Moment:
             for change in self._changes:
                 record.put_back(change)
             with (
+                self._at_its_step(),
                 torch.autocast(self.device.type, *self._autocast),
                 nullcontext() if self._default_device.type == "cpu" else self._default_device,
             ):
