@@ -204,3 +204,21 @@ def test_functions_that_share_a_variable_still_do():
 def test_a_tensor_that_was_sent_can_still_be_resized():
     copy = travelled(original := torch.zeros(1))
     assert (len(original.resize_(4)), len(copy.resize_(4))) == (4, 4)
+
+
+def test_an_object_whose_new_needs_arguments():
+    class Average(torch.nn.Module):
+        def __new__(cls, model):
+            return super().__new__(cls)
+
+        def __init__(self, model):
+            super().__init__()
+            self.model = model
+
+    class Table(dict):
+        def __new__(cls, entries):
+            return super().__new__(cls)
+
+    average, table = travelled((sent := Average(torch.nn.Linear(2, 2)), Table({"size": 3})))
+    assert torch.equal(average.model.weight, sent.model.weight)
+    assert (type(table).__name__, table) == ("Table", {"size": 3})

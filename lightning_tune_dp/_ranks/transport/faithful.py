@@ -4,7 +4,9 @@ STORED FORMAT: the pickle of a fit's changes may name the functions here and in 
 `cached_results.prime`.
 """
 
+import copyreg
 import dis
+import inspect
 import io
 import os
 import pkgutil
@@ -52,7 +54,8 @@ class Faithful:
         if name := self._names_of_singletons.get(id(obj)):
             return _singleton, (name,)
         reduction = _reduce_a_decorated_function(obj, adds_more=self.adds_more) or _reduce_a_decorator(obj)
-        if reduction := reduction or _reduce_a_native_class(obj) or weak_references.reduce(obj) or scripted.reduce(obj):
+        reduction = reduction or _reduce_a_native_class(obj) or _reduce_without_its_new(obj)
+        if reduction := reduction or weak_references.reduce(obj) or scripted.reduce(obj):
             return reduction
         reduction = super().reducer_override(obj)  # type: ignore[misc]
         if type(obj) is not FunctionType or reduction is NotImplemented:
@@ -129,6 +132,19 @@ def _reduce_a_native_class(obj: Any) -> Any:
         return None
     names = [name for name, each in vars(sys.modules[obj.__module__]).items() if each is obj]
     return (pkgutil.resolve_name, (f"{obj.__module__}:{names[0]}",)) if names else None
+
+
+def _reduce_without_its_new(obj: Any) -> Any:
+    """pickle calls `__new__` without the arguments that it may need, as that of ema-pytorch's `EMA` does."""
+    kind: Any = type(obj)
+    if type(new := kind.__new__) is not FunctionType or issubclass(kind, type) or kind in copyreg.dispatch_table:
+        return None
+    if new.__code__.co_argcount - len(new.__defaults__ or ()) < 2 or hasattr(kind, "__getnewargs__"):
+        return None
+    parts = obj.__reduce_ex__(5)
+    if parts[0] is not copyreg.__newobj__ or len(parts[1]) > 1:  # type: ignore[attr-defined]
+        return None
+    return next(each.__new__ for each in kind.__mro__ if inspect.isbuiltin(each.__new__)), *parts[1:]
 
 
 def _called(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
