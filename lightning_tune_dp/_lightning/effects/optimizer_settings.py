@@ -1,10 +1,11 @@
 """Learning rates and the like. A watch leaves optimizers and schedulers out, but a step may change their settings."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 
 import torch
 
-from lightning_tune_dp._lightning.effects import walk
+from lightning_tune_dp._lightning.effects import record, tripwires, walk
 from lightning_tune_dp._lightning.effects.walk import Node
 from lightning_tune_dp._lightning.internals.namespaces import Trainer
 
@@ -25,12 +26,23 @@ def _is_no_part_of_a_scheduler(node: Node) -> bool:
     return is_of_the_fit or walk.is_code(node) or walk.is_long(node)
 
 
-def bookmark(trainer: Trainer) -> Callable[[], None]:
-    """Returns a function that puts them back."""
-    saved = [(node.obj, dict(node.obj)) for node in tables(trainer)]
+class Bookmark:
+    def __init__(self, trainer: Trainer) -> None:
+        self._saved = [(node.obj, dict(node.obj)) for node in tables(trainer)]
 
-    def go_back() -> None:
-        for table, content in saved:
+    @property
+    def is_outdated(self) -> bool:
+        return not all(record.holds(table, content) for table, content in self._saved)
+
+    def go_back(self) -> None:
+        for table, content in self._saved:
             walk.fill(table, content)
 
-    return go_back
+
+@contextmanager
+def state_guarded(trainer: Trainer, refuse: Callable[[], None]) -> Iterator[None]:
+    """No copy is kept of an optimizer's state, which a schedule-free one swaps with the weights in its `eval`."""
+    with ExitStack() as stack:
+        for optimizer in trainer.optimizers:
+            stack.enter_context(tripwires.laid(vars(optimizer), {"state": refuse}))
+        yield

@@ -52,7 +52,7 @@ class Candidate:
         self.weights = {id(each): zlib.crc32(name.encode()) for name, each in reach.parameters.items()}
         self._wants_the_batch = bool(parts.hooks.read_the_batch_afterwards(reach.stage))
         self._wants_outputs = reach.stage == "predict" or parts.hooks.read_the_outputs(reach.stage)
-        self.glance = Glance(reach, optimizer_settings.tables(parts.trainer) if self.is_training else [])
+        self.glance = Glance(reach, optimizer_settings.tables(parts.trainer))
 
     @property
     def runs_in_sequence(self) -> bool:
@@ -71,6 +71,7 @@ class Candidate:
             with (
                 nullcontext() if self.is_training else calm.Divisors(divisors, self.weights, marks),
                 tracing.padded_shapes(are_expected=(plan := self._parts.plans[self.reach.stage]).pads) as padded,
+                optimizer_settings.state_guarded(self._parts.trainer, _refuse_the_state),
             ):
                 output = task.run(batch)
         if padded:
@@ -116,6 +117,10 @@ class Candidate:
             results.set_batch_size(self._parts.trainer, joined["size"])
         self.glance.append(joined["appended"])
         self._held.make(joined["calls"])
+
+
+def _refuse_the_state() -> None:
+    raise Inconclusive("it uses an optimizer's state")
 
 
 def _shapes_in(batch: Any) -> dict[str, list[Any]]:

@@ -245,7 +245,7 @@ class TrainingStep(Step):
 
     def _keep_a_way_back(self, batch: Any) -> None:
         super()._keep_a_way_back(batch)
-        self._ways_back.append(optimizer_settings.bookmark(self._trainer))
+        self._ways_back.append(optimizer_settings.Bookmark(self._trainer).go_back)
 
     def _run_whole(self, batch: Any) -> Any:
         self._parts.logged.muted |= self._plan.ranks_differ and self._team.rank > 0

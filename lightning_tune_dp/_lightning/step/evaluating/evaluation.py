@@ -17,6 +17,7 @@ from typing import Any
 from lightning_tune_dp._lightning.data import loaders
 from lightning_tune_dp._lightning.data.batch import Batch
 from lightning_tune_dp._lightning.data.evaluation_loaders import ELSEWHERE, Loader
+from lightning_tune_dp._lightning.effects import optimizer_settings
 from lightning_tune_dp._lightning.effects.of_evaluation import OfEvaluation, OutOfSight
 from lightning_tune_dp._lightning.effects.reach import Reach
 from lightning_tune_dp._lightning.internals import data as lightning_data
@@ -56,6 +57,8 @@ class _Run:
     collected: OfEvaluation | None = None
     """From the first divided batch on."""
     ways_back: list[Callable[[], None]] = field(default_factory=list)
+    settings: optimizer_settings.Bookmark | None = None
+    """Before the first divided batch, if the batches are dealt out."""
     error: str | None = None
     numbers: RandomState | None = None
     """Before the first divided batch, if that can be undone."""
@@ -162,6 +165,9 @@ class Evaluation:
         )
         run.collected = run.watching.enter_context(closing(collected))
         run.ways_back = [self._loop.bookmark(), *([] if self._loop.predicts else [parts.logged.bookmark()])]
+        if run.is_dealt:
+            run.settings = optimizer_settings.Bookmark(parts.trainer)
+            run.ways_back.append(run.settings.go_back)
 
     @property
     def _is_written_for_ddp(self) -> bool:
@@ -200,8 +206,13 @@ class Evaluation:
         def has_drawn() -> bool:
             return run.has_drawn or (before is not None and RandomState.capture(device) != before)
 
+        def refuse_the_state() -> None:
+            if collected.can_stop:
+                raise OutOfSight("optimizer.state")
+
         try:
             with (
+                optimizer_settings.state_guarded(self._parts.trainer, refuse_the_state),
                 self._parts.collectives.in_evaluation_batch(alone=not self._is_written_for_ddp),
                 self._outputs.of_batch(position),
                 self._outputs.unwritten_if(has_drawn),
@@ -253,6 +264,8 @@ class Evaluation:
         collected = run.collected
         assert collected is not None
         changed = collected.compare()
+        if run.settings is not None and run.settings.is_outdated:
+            run.error = run.error or "they change a setting of an optimizer or a scheduler"
         own = run.error, run.has_drawn, max(run.logger_uses or [0])
         errors, draws, logger_uses = zip(*self._parts.channel.gather(own, "looking for errors"), strict=True)
         error, run.has_drawn = next(filter(None, errors), None), any(draws)

@@ -116,7 +116,7 @@ def _run_all(setting: Setting, pieces: list[Piece]) -> list[Run]:
 def _run_in_sequence(reach: Reach, parts: Parts, run: Callable[[Piece], Run], pieces: list[Piece]) -> list[Run]:
     runs, left, trainer = list[Run](), [], parts.trainer
     for group in (pieces[:1], pieces[1:]):
-        record, put_back_settings = reach.record_step(None), optimizer_settings.bookmark(trainer)
+        record, settings = reach.record_step(None), optimizer_settings.Bookmark(trainer)
         try:
             with reach.of_batch(reach.position or 0):
                 for piece in group:
@@ -124,7 +124,7 @@ def _run_in_sequence(reach: Reach, parts: Parts, run: Callable[[Piece], Run], pi
                     left.append(in_sequence.state_left(record, optimizer_settings.tables(trainer)))
         finally:
             lost = record.undo()
-            put_back_settings()
+            settings.go_back()
         if lost:
             raise Objection(f"it changes `{lost[0]}`")
     tolerance = rules.tolerance_for(reach.parameters.values())
