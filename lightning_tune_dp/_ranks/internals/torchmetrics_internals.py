@@ -10,6 +10,8 @@ from lightning_tune_dp._upstream import assign, replaced
 NO_STATE = {"update", "compute", "_update_signature", "_to_sync", "_should_unsync", "_enable_grad", "_cache", "_device"}
 """A metric's attributes that say nothing of what it has counted."""
 GUESSES_AT_LOGITS = "normalize_logits_if_needed"
+DIVIDES_BY_THE_SAMPLES = "_accuracy_reduce"
+"""Their number is that of the hits and the misses there."""
 _MEANS_IN_SQUARES = {
     "var_x": ("mean_x", "mean_x"),
     "var_y": ("mean_y", "mean_y"),

@@ -98,6 +98,26 @@ def _is_read_in_each_step(flow: Flow, number: int) -> bool:
     return True
 
 
+def is_a_ratio_of_counts(flow: Flow, value: object) -> bool:
+    """Such as an F1 score. It has so few values for a few samples that some rule often fits by chance.
+
+    A mean has one divisor, which adds up. One that a library has counted from predictions may go with the samples only
+    for now, as a precision's does while every prediction is positive.
+    """
+    behind = flow.whole.behind_values([value]) - flow.behind_the_end
+    for number, operations in flow.deciding():
+        first = operations[0]
+        if number not in behind or first.name not in QUOTIENTS or flow.inputs[number][-1] is not Holds.A_TOTAL:
+            continue
+        if first.given[-1].numel() > 1:
+            return True
+        if flow.whole.is_learned(first.origins[-1]) and not first.is_an_accuracy:
+            whole, *parts = (math.nan if each.number is None else float(each.number) for each in operations)
+            if not (first.is_by_the_user and math.isclose(whole, sum(parts), rel_tol=_SLACK)):
+                return True
+    return False
+
+
 def has_a_mask_of_its_own(flow: Flow, mean: object) -> bool:
     """Of a value beside the loss, for which the loss's divisor has fitted. The loss's mask may be made anew for it."""
     operations = flow.whole.operations

@@ -110,7 +110,7 @@ def _shows_its_rule(flow: Flow, path: Path, value: Any, rule: Rule) -> bool:
         return False
     if isinstance(value, torch.Tensor) and rule in (MAX, MIN):
         return not any(map(flow.may_lie_beyond_the_parts, flow.whole.places_of([value])))
-    if isinstance(value, torch.Tensor) and flow.bends_a_count(value):
+    if (isinstance(value, torch.Tensor) and flow.bends_a_count(value)) or counts.is_a_ratio_of_counts(flow, value):
         return False
     if rule[0] != MEAN:
         return True

@@ -89,6 +89,8 @@ class Operation(NamedTuple):
     """The single number that it clamps, and the bounds."""
     has_one_fraction: bool = False
     """Whether it brings fractions from Python that are all the same."""
+    is_an_accuracy: bool = False
+    """The quotient in torchmetrics' function for that."""
 
 
 class Trace:
@@ -210,6 +212,7 @@ class Trace:
             or (name in _LOSSES and _flat(args[_LOSSES[name] :])[:1] in ([], [_AS_A_MEAN])),
             would_cut_off_rows=name == "aten::slice" and _would_cut_off_rows(*args),
             has_one_fraction=name == FROM_PYTHON and made[0].is_floating_point() and len(made[0].unique()) == 1,
+            is_an_accuracy=name in QUOTIENTS and _is_within(torchmetrics_internals.DIVIDES_BY_THE_SAMPLES),
             constant=args[-1] if args and type(args[-1]) in (int, float) else None,
             bounded=_bounded_in(name, args) if name.startswith(_CLAMPS) and made and made[0].numel() == 1 else (),
         )
