@@ -352,6 +352,36 @@ def test_a_rate_that_is_scaled_by_the_number_of_ranks_is_that_of_one_device(capl
 
 
 @pytest.mark.slow
+def test_a_script_that_would_shard_its_data_keeps_the_batch_of_one_device(caplog):
+    rest = """
+    class Sharding(Model):
+        def train_dataloader(self):
+            data = loader().dataset
+            sampler = torch.utils.data.DistributedSampler(data) if self.trainer.world_size > 1 else None
+            return DataLoader(data, 4, sampler=sampler)
+
+    pl.Trainer(max_epochs=2).fit(Sharding(), val_dataloaders=loader())
+    """
+    assert sweep(write(rest), "--lr", "choice(0.1)", devices=2) == 0
+    assert trials()[0].value == pytest.approx(by_hand(rest="fit(batch=4)"), rel=1e-5)
+    assert "deals out its data by itself" in caplog.text
+
+
+@pytest.mark.slow
+def test_a_stream_that_shards_itself_is_refused_a_second_rank():
+    rest = """
+    class Stream(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            rank, ranks = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+            return iter(list(loader().dataset)[rank::ranks])
+
+    pl.Trainer(max_epochs=1).fit(Model(), DataLoader(Stream(), 4), loader())
+    """
+    assert sweep(write(rest), "--lr", "choice(0.1)", devices=2) != 0
+    assert "each further rank would add to its batch" in Path("sweep/trial_0/output.log").read_text()
+
+
+@pytest.mark.slow
 def test_no_other_rank_clears_a_folder_again_by_importing_a_module(caplog):
     Path("output.py").write_text("import os, shutil\nshutil.rmtree('out', True)\nos.mkdir('out')\nSCALE = 1")
     rest = """

@@ -102,6 +102,12 @@ class Training:
     def _open(self, stack: ExitStack, number: int, fetched: Any) -> Any:
         """What Lightning is to take for the batch."""
         parts, batch = self._parts, Batch(fetched)
+        is_for_one_device = getattr(self._trainer.strategy, "is_for_one_device", False)
+        if batch.is_this_ranks_own and is_for_one_device and parts.call.world_size > 1:
+            raise ValueError(
+                "The script's training loader shards itself, so each further rank would add to its batch, and the "
+                "score would not be that of one device. Give each trial one device, or let the search choose."
+            )
         if batch.is_this_ranks_own or (parts.call.world_size > 1 and parts.hooks.train_as_under_ddp):
             return self._open_own(stack, number, batch)
         if self._shared_run is None:

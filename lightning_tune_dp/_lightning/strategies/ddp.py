@@ -67,6 +67,8 @@ class TuneDDPStrategy(Reusable):
     shards = False
     batches_in_a_step = 1
     """For a script that was written for so many devices, and runs on another number."""
+    is_for_one_device = False
+    """The script is, and so has not asked for a batch on each rank."""
     has_imposed_pieces = False
     _found_sizes: dict[str, int] = {}  # noqa: RUF012
     _run: RankRun | None = None

@@ -34,7 +34,7 @@ _ENVIRONMENTS = tuple(import_module(f"{each.__name__}.plugins.environments").Clu
 class Trainers:
     def __init__(self, this: Trial, code: OwnCode, libraries: Libraries) -> None:
         self._this, self._code, self._libraries = this, code, libraries
-        self._has_a_batch_for_each_rank = self._is_for_one_device = False
+        self._has_a_batch_for_each_rank = self._is_for_one_device = self._shards_its_data = False
 
     @contextmanager
     def on_the_trials_devices(self, after_each: Callable[[Trainer], None] = lambda trainer: None) -> Iterator[None]:
@@ -66,6 +66,8 @@ class Trainers:
         written_for = _count(given.get("devices")) * int(given.get("num_nodes", 1))
         overrides: dict[str, Any] = {"devices": "auto", "num_nodes": 1}
         self._is_for_one_device = written_for == 1 and not _is_ours(strategy)
+        has_a_sampler = any("DistributedSampler" in name for name in self._code.words().used)
+        self._shards_its_data = has_a_sampler or not given.get("use_distributed_sampler", True)
         if not _is_ours(strategy):
             overrides["strategy"] = self._in_place_of(strategy, written_for)
         elif written_for > 1 and not getattr(strategy, "split_batches", True):
@@ -108,6 +110,7 @@ class Trainers:
             self._has_a_batch_for_each_rank = True
             return TuneDDPStrategy(split_batches=False)
         ours, words = TuneDDPStrategy(), self._code.words()
+        ours.is_for_one_device = written_for == 1
         sees_more = written_for == 1 and reservation.devices > 1 and self._this.can_use_its_gpus()
         if sees_more and "device_count" in words.factors:
             raise ValueError(
@@ -129,6 +132,8 @@ class Trainers:
             problem = f"The script changes `{change}` in a library, and the other ranks of a trial would not see that."
         elif (module := self._libraries.import_writes.module) and not self._has_a_batch_for_each_rank:
             problem = f"`{module}` empties or removes a file as it is imported, and other ranks would do so again."
+        elif self._is_for_one_device and self._shards_its_data:
+            problem = "The script deals out its data by itself, so each further rank would add to its batch."
         elif self._is_for_one_device and (counts := COUNTS_OF_RANKS & self._code.words().factors):
             problem = f"The script computes with `{min(counts)}`, so its score would depend on the number of ranks."
         else:
