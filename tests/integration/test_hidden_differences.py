@@ -11,7 +11,7 @@ import torch
 import torchmetrics
 from torch import nn
 from torch.nn import functional
-from torch.utils.data import DataLoader, Dataset, default_collate
+from torch.utils.data import DataLoader, Dataset, Subset, default_collate
 
 from lightning_tune_dp import TuneFSDPStrategy
 from tests.marks import slow_after
@@ -448,6 +448,18 @@ def test_samples_that_differ_between_the_ranks_are_noticed_while_the_weights_are
             return self.data
 
     assert_one_answer(fitting(Model), warns=["load different values"])
+
+
+@FORMS
+@pytest.mark.parametrize("workers", [0, 1])
+def test_evaluation_samples_that_each_rank_has_in_another_order(workers, size):
+    class Model(Regression):
+        def val_dataloader(self):
+            order = np.random.default_rng(self.global_rank).permutation(23)  # as of a set of names
+            return DataLoader(Subset(rows(23), order.tolist()), 4, num_workers=workers)
+
+    program = fitting(Model, lambda: loader(24, 8), max_epochs=2)
+    assert_one_answer(program, strategy=in_pieces(size), warns=["different samples for the same indices"])
 
 
 def test_a_later_evaluation_of_such_a_model_is_rank_0s_too():

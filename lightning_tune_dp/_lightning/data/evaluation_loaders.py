@@ -114,8 +114,8 @@ class _IndexedLoader(loaders.IndexedLoader):
 
 class _StreamedLoader(Stream):
     shared = wants_shared = math.inf
-    must_be_read_in_order = False
-    """It is in any case."""
+    must_be_read_in_order = differs_between_ranks = False
+    """It is read in order in any case, and its first batch settles whose samples count."""
 
     def __init__(
         self, loader: Any, call: Call, noise: Noise, piece_loading: PieceLoading | None, *, deal: bool

@@ -1,8 +1,8 @@
-"""Whether a batch depends on those that were loaded before it, as with a cursor or a vocabulary that grows."""
+"""A test batch of a loader: what it holds, and whether it changes later ones, as with a cursor or a new word."""
 
 from contextlib import suppress
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.utils.data import DataLoader
@@ -18,31 +18,38 @@ from lightning_tune_dp._ranks.transport.digests import digest
 REASON = "loading a batch changes what the later ones are"
 
 
-def must_be_loaded_in_order(loader: DataLoader[Any], device: torch.device) -> bool:
+class Tried(NamedTuple):
+    must_be_read_in_order: bool
+    samples: bytes = b""
+    """A digest, under a seed that is always the same."""
+
+
+def try_out(loader: DataLoader[Any], device: torch.device) -> Tried:
     """Both ends of the dataset are tried, since one that reshuffles itself does so there. That is then undone."""
     if Attributes(loader).has_an_iterator:
-        return True
+        return Tried(True)
     with suppress(Exception):  # its keys are no numbers, or a real fault comes again when it is read
         last = (length := len(loader.dataset)) - 1  # type: ignore[arg-type]
         size = max(min(loader.batch_size or 8, length // 3), 1)
         ends, second = [*range(max(size - 1, 1)), last], [*range(size, 2 * size)]
         earlier, later = (ends, second[0]) if loader.batch_sampler is None else ([ends], second)
         if not loader.num_workers:
-            return _depends(loader, device, earlier, later)
+            return _try_here(loader, device, earlier, later)
         here = for_one_use(loader, [], num_workers=0, timeout=0, sampler=None, generator=None)
         batched = torch_internals.copy_of_loader(loader, batch_sampler=[])
-        (depends,) = for_one_use(batched, [[]], collate_fn=partial(_in_a_worker, here, earlier, later))
-        return bool(depends)
-    return False
+        (tried,) = for_one_use(batched, [[]], collate_fn=partial(_in_a_worker, here, earlier, later))
+        return Tried(*tried)
+    return Tried(False)
 
 
-def _in_a_worker(loader: DataLoader[Any], earlier: list[Any], later: Any, _: object) -> bool:
-    return _depends(loader, randomness.CPU, earlier, later)
+def _in_a_worker(loader: DataLoader[Any], earlier: list[Any], later: Any, _: object) -> Tried:
+    return _try_here(loader, randomness.CPU, earlier, later)
 
 
-def _depends(loader: DataLoader[Any], device: torch.device, earlier: list[Any], later: Any) -> bool:
-    _, has_changed = _last_of(loader, device, earlier)
-    return has_changed and _last_of(loader, device, [*earlier, later])[0] != _last_of(loader, device, [later])[0]
+def _try_here(loader: DataLoader[Any], device: torch.device, earlier: list[Any], later: Any) -> Tried:
+    samples, has_changed = _last_of(loader, device, earlier)
+    depends = has_changed and _last_of(loader, device, [*earlier, later])[0] != _last_of(loader, device, [later])[0]
+    return Tried(depends, samples)
 
 
 def _last_of(loader: DataLoader[Any], device: torch.device, batches: list[Any]) -> tuple[bytes, bool]:

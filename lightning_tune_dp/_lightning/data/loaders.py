@@ -9,8 +9,8 @@ from typing import Any
 
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset
 
+from lightning_tune_dp._lightning.data import in_order
 from lightning_tune_dp._lightning.data.collating import Collated, Collator
-from lightning_tune_dp._lightning.data.in_order import must_be_loaded_in_order
 from lightning_tune_dp._lightning.data.loader_copies import with_indices
 from lightning_tune_dp._lightning.data.noise import Noise
 from lightning_tune_dp._lightning.data.piece_loading import PieceLoading
@@ -148,10 +148,18 @@ class IndexedLoader(RankLoader):
         self._source: DataLoader[Any] | None = None
 
     @cached_property
+    def _tried(self) -> list[in_order.Tried]:
+        return self.call.channel.gather(in_order.try_out(self.original, self.call.device), "trying a dataset")
+
+    @property
     def must_be_read_in_order(self) -> bool:
         """Every rank asks this."""
-        own = must_be_loaded_in_order(self.original, self.call.device)
-        return any(self.call.channel.gather(own, "trying a dataset"))
+        return any(each.must_be_read_in_order for each in self._tried)
+
+    @property
+    def differs_between_ranks(self) -> bool:
+        """Every rank asks this. An index may stand for another sample on each, as after `list(set(names))`."""
+        return len({each.samples for each in self._tried}) > 1
 
     def load(self, indices: Callable[[], Iterator[Any]], collator: Collator, **attributes: Any) -> Iterator[Collated]:
         if self._source is None or not torch_internals.has_live_workers(self._source):

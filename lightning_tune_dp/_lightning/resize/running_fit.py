@@ -103,7 +103,7 @@ class RunningFit:
                     "new ranks could not take up its training loader in mid-epoch. That needs a plain DataLoader "
                     "with a length, over a dataset with indices that is not sharded by hand."
                 )
-            if loader.original.num_workers and in_order.must_be_loaded_in_order(loader.original, parts.call.device):
+            if loader.original.num_workers and in_order.try_out(loader.original, parts.call.device)[0]:
                 return f"{in_order.REASON}, and new ranks' workers would start over."
         if outdated := self._run.loading.workers.outdated():
             return (

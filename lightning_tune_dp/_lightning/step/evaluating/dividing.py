@@ -17,6 +17,7 @@ from lightning_tune_dp._lightning.step.parts import Parts
 _FIRST_FEW = 8
 """Pictures are usually made of the first batches only."""
 _TO_DIVIDE = " To divide them, let the steps only call `self.log`, update torchmetrics objects and append to lists."
+_OF_A_SET = " The usual causes are a generator without a seed, and the order of a set of strings, which `sorted` mends."
 
 
 class Dividing:
@@ -70,6 +71,8 @@ class Dividing:
             )
         elif names := self._counts_while_it_writes():
             self._stop(f"they change {listed(names)}, and a prediction writer must get each batch only once")
+        elif not self._has_stopped and any(each.differs_between_ranks for each in loaders):
+            self._leave_it_to_rank_0("the ranks load different samples for the same indices", _OF_A_SET)
         elif not self._has_stopped and (reason := max(parts.channel.gather(self._obstacle_in(loaders), "loaders"))):
             self._stop(reason)
 
@@ -131,9 +134,9 @@ class Dividing:
             "`torch.Generator(self.device).manual_seed(batch_idx)`.",
         )
 
-    def _leave_it_to_rank_0(self, reason: str) -> None:
+    def _leave_it_to_rank_0(self, reason: str, cure: str = "") -> None:
         self._ranks_differ = True
-        self._stop(reason, " Only the values of rank 0 count.")
+        self._stop(reason, f" Only the values of rank 0 count.{cure}")
 
     def _stop(self, reason: str, cure: str = "") -> None:
         self._has_stopped = True
