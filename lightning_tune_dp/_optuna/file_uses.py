@@ -8,7 +8,7 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -41,7 +41,8 @@ class FileUses:
         """
         self.created: set[str] = set()
         """The files and folders that the last objective has made."""
-        self._tell, self._since, self._pid = tell, since, os.getpid()
+        self._tell_or_stop, self._since, self._pid = tell, since, os.getpid()
+        self._objectives_thread: threading.Thread | None = None
         self._began: float | None = None
         self._read: set[str] = set()
         self._changed: dict[str, Use] = {}
@@ -68,7 +69,7 @@ class FileUses:
             *(os.path.join(os.path.realpath(each), "") for each in folders),
             *("/proc/", "/sys/", os.path.join(tempfile.gettempdir(), "torchinductor_")),
         )
-        self._began = time.time() - _SECONDS_OF_A_TICK
+        self._began, self._objectives_thread = time.time() - _SECONDS_OF_A_TICK, threading.current_thread()
         try:
             with ExitStack() as stack:
                 listeners = {event: functools.partial(self._hear, event) for event in _EVENTS | _NEW_PROCESS}
@@ -96,6 +97,11 @@ class FileUses:
             yield
         finally:
             self._thread.is_deaf = before
+
+    def _tell(self, use: Use, path: str) -> None:
+        """Another thread goes on, or the objective might wait for it for ever, as for TensorBoard's writer."""
+        with nullcontext() if threading.current_thread() is self._objectives_thread else suppress(Clash):
+            self._tell_or_stop(use, path)
 
     def _hear(self, event: str, *arguments: Any) -> None:
         began = self._began

@@ -259,6 +259,27 @@ def test_the_best_model_is_kept_by_an_objective_that_remembers_the_best_score(ca
     assert "keeps `best` from one trial to the next" in caplog.text
 
 
+def test_a_trial_that_must_start_over_does_not_lose_the_thread_that_it_waits_for():
+    def objective(trial):
+        if trial.number == 0:
+            Path("model").write_text("0")
+            Path("model").read_text()
+            os.makedirs("written", exist_ok=True)
+            wait_until(lambda: os.path.exists("stopped"))
+            return 0
+        if os.path.exists("stopped"):
+            return 1
+        wait_until(lambda: os.path.exists("written"))
+        done = threading.Event()
+        threading.Thread(target=lambda: (Path("model").write_text("1"), done.set())).start()
+        os.symlink(str(done.wait(30)), "has gone on")
+        os.symlink(".", "stopped")
+        return 1
+
+    optimize(study := optuna.create_study(), objective, n_trials=2)
+    assert (os.readlink("has gone on"), [each.value for each in study.trials]) == ("True", [0, 1])
+
+
 def test_the_timeout_counts_from_the_first_trial():
     optimize(study := optuna.create_study(), lambda trial: time.sleep(0.6) or 0, n_jobs=1, timeout=0.5)
     assert states(study) == ["COMPLETE"]
