@@ -87,8 +87,22 @@ class Drawing(Regression):
         self.net[0].reset_parameters()
 
 
+class ValidatesOtherWeights(Regression):
+    def on_validation_start(self):
+        self.backup = [each.data for each in self.parameters()]
+        for each in self.parameters():
+            each.data = each.data / 2
+
+    def on_validation_end(self):
+        for each in self.parameters():
+            each.data = self.backup.pop(0)
+
+
+MODELS = WithATeacher, WithALateTeacher, WithAMask, WithALimit, WithAClampedScale, Drawing, ValidatesOtherWeights
+
+
 @POLICIES
-@pytest.mark.parametrize("model", [WithATeacher, WithALateTeacher, WithAMask, WithALimit, WithAClampedScale, Drawing])
+@pytest.mark.parametrize("model", MODELS)
 def test_the_one_device_answer(model, policy):
     assert_same(model, 1e-6 if model is WithALimit else 1e-9, auto_wrap_policy=policy)
 

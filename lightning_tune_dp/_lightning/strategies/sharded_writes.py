@@ -57,7 +57,26 @@ class Writes:
 
     def call(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """Of torch, in a hook."""
+        result = self._carry_out(function, args, kwargs)
+        weight = self._weight_behind(_target(args, kwargs))
+        is_another = isinstance(result, torch.Tensor) and not isinstance(result, nn.Parameter)
+        if weight is not None and is_another and _share_memory(result, weight):
+            self._aliases[result] = weight
+        return result
+
+    def _part_from_aliases(self, weight: torch.Tensor, new: torch.Tensor) -> None:
+        """An assignment to `.data` is carried out as a write. What `backup = weight.data` has kept must not change."""
+        if _share_memory(new, weight):  # as after `weight.data -= step`
+            return
+        for alias in [each for each, of in self._aliases.items() if of is weight and not each.requires_grad]:
+            with torch.no_grad():
+                local: Any = alias.to_local() if isinstance(alias, DTensor) else alias
+                local.set_(local.clone())
+            del self._aliases[alias]
+
+    def _carry_out(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if function == _DATA.__set__ and isinstance(args[0], DTensor):  # which would leave the shard as it is
+            self._part_from_aliases(*args)
             args[0].data.copy_(sharded_like(args[1], args[0]) if type(args[1]) is not DTensor else args[1])
             return None
         if getattr(function, "__name__", "") in _DRAWS and isinstance(target := _target(args, kwargs), DTensor):
@@ -78,8 +97,6 @@ class Writes:
         if weights and (_writes(function) or "out" in kwargs):
             return self._write(weights, function, args, kwargs)
         result = self.call(function, args, kwargs)
-        if weights and isinstance(result, torch.Tensor) and _share_memory(result, weights[0]):
-            self._aliases[result] = weights[0]
         if function in _BACKWARD_PASSES and not self._model.automatic_optimization:
             self.settle_gradients()
             sharding.reshard(self._model)  # or the copies would outlast the optimizer's step
@@ -125,6 +142,7 @@ class Writes:
         evaluated = [] if self._parts.trainer.training else [slot for slot, _ in written]
         before = [slot.shard.to_local().detach().clone() for slot in evaluated]
         if written and function == _DATA.__set__ and not isinstance(args[0], DTensor):  # FSDP needs the copy's memory
+            self._part_from_aliases(*args)
             function, args = torch.Tensor.copy_, (args[0].data, args[1].detach())
         result = self.call(function, args, kwargs)
         for slot, whole in ((slot, weight) for slot, weight in written if weight is not slot.shard):
