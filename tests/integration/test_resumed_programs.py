@@ -14,13 +14,14 @@ import pytest
 import torch
 import torchmetrics
 from lightning.pytorch.callbacks import (
+    GradientAccumulationScheduler,
     LambdaCallback,
     LearningRateFinder,
     ModelCheckpoint,
     OnExceptionCheckpoint,
     StochasticWeightAveraging,
 )
-from lightning.pytorch.loggers import CSVLogger
+from lightning.pytorch.loggers import CSVLogger, Logger
 from torch.nn.utils import parameters_to_vector, prune, vector_to_parameters
 from torch.optim import lr_scheduler
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset
@@ -329,6 +330,42 @@ def test_loaders_that_are_made_from_the_state_of_the_training():
     assert_resumes(partial(program, data=ByTheProgress, **reloads), [1])
     assert_resumes(partial(program, data=Mined, val_check_interval=1.0, max_epochs=3, **reloads), [1])
     assert_ends_alike(*paused_and_unbroken(partial(program, data=Mined, **reloads), [1]))
+
+
+def test_reloaded_loaders_beside_a_schedule_of_accumulation():
+    def program(ranks):
+        callbacks = [TuneReportCallback(), NotesItsSteps(), GradientAccumulationScheduler({1: 2})]
+        trainer = trainer_for(pl, ranks, callbacks=callbacks, max_epochs=4, reload_dataloaders_every_n_epochs=1)
+        trainer.fit(model := build(pl, Regression), datamodule=ByTheProgress())
+        return model
+
+    assert_resumes(program, [1])
+
+
+class History(Logger):
+    name, version = "history", 0
+
+    def __init__(self):
+        super().__init__()
+        self.losses = []
+
+    def log_metrics(self, metrics, step=None):
+        self.losses.extend(value for name, value in metrics.items() if name == "val_loss")
+
+    def log_hyperparams(self, params):
+        pass
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_the_history_in_a_logger_of_the_users(ranks):
+    def program(ranks):
+        trainer = trainer_for(pl, ranks, callbacks=[TuneReportCallback(), NotesItsSteps()], logger=History())
+        trainer.fit(model := build(pl, Regression), datamodule=Data())
+        with torch.no_grad():
+            model.net[0].bias += sum(trainer.logger.losses)
+        return model
+
+    assert_resumes(program, [ranks])
 
 
 class KeepsItsBest(Regression):

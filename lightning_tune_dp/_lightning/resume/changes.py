@@ -27,10 +27,12 @@ from lightning_tune_dp._lightning.resume.packing import NOT_FOUND, Packed, Packi
 from lightning_tune_dp._lightning.resume.sources import can_be_rewound
 from lightning_tune_dp._lightning.resume.start_values import StartValues
 from lightning_tune_dp._lightning.resume.weights import FirstWeights
+from lightning_tune_dp._ranks.process.ownership import is_users
 from lightning_tune_dp._ranks.transport.digests import digest
 
 _IN_LIGHTNINGS_FILE = ("state", "param_groups", "defaults", "step")
 """Of an optimizer's attributes."""
+_BASES_OF_A_LOGGER = ("Logger", "ABC", "object")
 
 
 class FitChanges:
@@ -41,6 +43,7 @@ class FitChanges:
         self._optimizers = [each for each in trainer.optimizers if kinds.can_hold_state(type(each))]
         schedules = [getattr(each.scheduler, "lr_lambdas", None) for each in trainer.lr_scheduler_configs]
         more = {"tickets": pruning.lottery_tickets(trainer), "lr_lambdas": schedules, "optimizers": self._optimizers}
+        more |= {"loggers": [_histories_in(each) for each in trainer.loggers]}
         is_kept, own = is_kept_by_lightning(trainer), set(map(id, self._optimizers))
         self._watch = Watch(
             held_by(trainer) | more,
@@ -195,6 +198,14 @@ class FitChanges:
         }
         self._start.restored |= {(node, key): mark for node, key, mark, _ in held if (node, key) not in refused}
         return {(node, key): NOT_FOUND if (node, key) in refused else value for node, key, _, value in held}
+
+
+def _histories_in(logger: object) -> dict[str, Any]:
+    """The containers of one that the user has written from scratch. What else it holds leads outside the process."""
+    is_own = all(is_users(cls) or cls.__name__ in _BASES_OF_A_LOGGER for cls in type(logger).__mro__)
+    return {
+        name: each for name, each in vars(logger).items() if is_own and kinds.kind_of(type(each)) in kinds.CONTAINERS
+    }
 
 
 def _stretch_of(tensor: torch.Tensor) -> object:

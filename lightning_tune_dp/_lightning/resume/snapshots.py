@@ -123,12 +123,14 @@ class Snapshots:
         return lightning_data.loaders_of(self._trainer.fit_loop)
 
     def _request(self, name: str, request: Callable[[], Any]) -> Any:
-        trainer, around = self._trainer, ExitStack()
+        trainer, around, accumulated = self._trainer, ExitStack(), self._trainer.accumulate_grad_batches
         if name not in self._to_repeat:
             seen = {"samplers": {}, "global_step": trainer.global_step, "metrics": tensors_among(last_logged(trainer))}
             self._requests[name] = trainer.current_epoch, self._draws.capture() | seen
             around.enter_context(self.moments.of_a_request(name))
         elif self.moments.go_to_request(name):
+            # `GradientAccumulationScheduler` has yet to start, and refuses any but the first value.
+            around.callback(setattr, trainer, "accumulate_grad_batches", accumulated)
             epoch, then = self._requests[name]
             self._draws.restore(then)
             around.enter_context(self._position.in_epoch(epoch))
