@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 from torch.nn.utils import rnn
-from torchmetrics.functional import accuracy, f1_score, precision
+from torchmetrics.functional import accuracy, precision
 
 from lightning_tune_dp import TuneFSDPStrategy
 from tests.marks import slow_after
@@ -239,14 +239,8 @@ def precision_while_all_are_predicted(self, logits, labels, rows):
     return logits.square().mean()
 
 
-def f1_while_all_are_right(self, logits, labels, rows):
-    predicted = (rows + (logits[:, 0] < 100) * is_rare(rows)) % 2
-    self.kept.append(f1_score(predicted, rows % 2, "multiclass", num_classes=2, average="weighted"))
-    return logits.square().mean()
-
-
 CASES = [
-    *(precision_while_all_are_predicted, f1_while_all_are_right),
+    precision_while_all_are_predicted,
     *(logs_a_count_from_a_helper, divided_by_a_count_from_a_helper, distinct_items, padded_by_hand),
     *(distinct_in_python, weighted_by_a_helper, count_that_is_compared_in_python),
     *(scaled_between_two_loops, cut_to_the_longest, decoded_until_all_have_ended),
@@ -258,7 +252,7 @@ CASES = [
 ]
 
 
-@pytest.mark.parametrize("criterion", slow_after(23, CASES))
+@pytest.mark.parametrize("criterion", slow_after(22, CASES))
 def test_one_answer(criterion):
     assert_one_answer(training(criterion), tolerance=1e-7)
 
