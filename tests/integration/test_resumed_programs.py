@@ -59,6 +59,35 @@ def test_the_best_checkpoint_stays_the_best_when_the_logger_takes_a_new_folder()
     assert_resumes(program, [1])
 
 
+def test_the_best_checkpoint_in_a_folder_that_the_trial_clears_first():
+    def program(ranks):
+        shutil.rmtree("saved", ignore_errors=True)
+        report = TuneReportCallback(on=["validation_end", "test_end"])
+        callbacks = [report, NotesItsSteps(), ModelCheckpoint("saved", monitor="score")]
+        trainer = trainer_for(pl, ranks, callbacks=callbacks, enable_checkpointing=True, max_epochs=4)
+        trainer.fit(model := build(pl, Worsening), datamodule=Data())
+        trainer.test(model, loader(4, 4), ckpt_path="best", verbose=False)
+        return model
+
+    assert_ends_alike(*paused_and_unbroken(program, [1]))
+
+
+def test_folds_that_save_their_best_weights_in_one_file():
+    class Model(Regression):
+        def on_train_epoch_end(self):
+            if self.current_epoch == 0:
+                torch.save(self.state_dict(), "best.pt")
+
+    def program(ranks):
+        for rate in (0.05, 0.1):
+            trainer = trainer_for(pl, ranks, callbacks=[TuneReportCallback(), NotesItsSteps()], max_epochs=3)
+            trainer.fit(model := build(pl, Model, lr=rate), datamodule=Data())
+            model.load_state_dict(torch.load("best.pt"))
+        return model
+
+    assert_ends_alike(*paused_and_unbroken(program, [1]))
+
+
 class LoggingEarly(Regression):
     def __init__(self):
         super().__init__()

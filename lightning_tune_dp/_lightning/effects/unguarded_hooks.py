@@ -6,7 +6,7 @@ hook that is wrongly named here costs only the trial's growth.
 
 import re
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from lightning_tune_dp._lightning.effects import hooks
 from lightning_tune_dp._lightning.effects.user_code import Reading, is_for_rank_zero
@@ -26,11 +26,21 @@ def _writes(code: Reading) -> bool:
     return any(are_together) or any(map(_WRITES.fullmatch, code.names))
 
 
-def first_among(trainer: Trainer, read: hooks.Hooks, does: Callable[[Reading], bool] = _writes) -> str:
-    """The name of one that a fit which has begun may still run, and that `does` it on every rank. Or ""."""
+def _during_a_fit(trainer: Trainer, read: hooks.Hooks) -> Iterator[tuple[object, str, Reading]]:
     names = list(filter(_DURING_A_FIT.fullmatch, hooks.after_the_set_up(namespace_of(trainer))))
     for owner, name, hook in hooks.of(trainer, [*names, "validation_step"]):
-        code = read.read_one(owner, hook)
+        yield owner, name, read.read_one(owner, hook)
+
+
+def first_that_writes(trainer: Trainer) -> str:
+    """With or without a guard. Or ""."""
+    found = _during_a_fit(trainer, hooks.Hooks(trainer))
+    return next((f"{type(owner).__name__}.{name}" for owner, name, code in found if _writes(code)), "")
+
+
+def first_among(trainer: Trainer, read: hooks.Hooks, does: Callable[[Reading], bool] = _writes) -> str:
+    """The name of one that a fit which has begun may still run, and that `does` it on every rank. Or ""."""
+    for owner, name, code in _during_a_fit(trainer, read):
         knows_of_ranks = code.asks_for_ranks or code.tells_rank_0_apart or code.names & {"world_size", "getpid"}
         if does(code) and not (knows_of_ranks or is_for_rank_zero(getattr(type(owner), name))):
             return f"{type(owner).__name__}.{name}"

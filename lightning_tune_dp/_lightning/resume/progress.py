@@ -5,6 +5,7 @@ wrote it. Calls before that one run again in silence, since the code after them 
 """
 
 import os
+import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
@@ -16,7 +17,7 @@ import torch
 from lightning_tune_dp._lightning.internals import checkpoints
 from lightning_tune_dp._lightning.internals.namespaces import Trainer, namespace_of
 from lightning_tune_dp._lightning.internals.sending import callbacks_of
-from lightning_tune_dp._lightning.resume import mutations, optimizers, packing, steps, weights
+from lightning_tune_dp._lightning.resume import mutations, optimizers, own_files, packing, steps, weights
 from lightning_tune_dp._lightning.resume.draw_state import tensors_among
 from lightning_tune_dp._lightning.resume.late_loading import LateLoading
 from lightning_tune_dp._lightning.resume.snapshots import Snapshots
@@ -66,8 +67,10 @@ class Progress:
         self._reports_of_all = self._reports_to_skip = 0
         was_begun_so = note is not None and note.get("has_whole_batches", note["format"] < 3)
         self._has_whole_batches = was_begun_so and getattr(trainer.strategy, "go_on_with_whole_batches", bool)()
+        if self._note and not (self._note.get("unstored") or self._has_another_trials_past):
+            self._note = note | {"unstored": trainer.strategy.broadcast(own_files.at_risk(trainer, note))}
         if self._note.get("unstored"):
-            self._reports_to_skip = note["reports"]
+            self._reports_to_skip = note["reports"] if note["call"] == self._number else sys.maxsize
         elif self._note:
             self._reports_of_all = note.get("reports", 0)
             with this.checkpoint.as_directory() if this else nullcontext("") as directory:  # only rank 0 reads
@@ -97,14 +100,16 @@ class Progress:
         return bool(note.get("is_inherited") or note.get("trial_id", self._trial_id) != self._trial_id)
 
     def _start_over(self) -> None:
-        what = (each if each.startswith("the ") else f"`{each}`" for each in self._note["unstored"][:3])
+        names = self._note["unstored"][:3]
+        what = (each if each.startswith("the ") else f"`{each}`" for each in names)
         cause = f"A checkpoint cannot hold what the fit has changed ({'; '.join(what)})"
-        cure = "Keep such state in objects that can be pickled, such as an index in the place of a generator."
+        cure = " Keep such state in objects that can be pickled, such as an index in the place of a generator."
+        cure *= not all(each.startswith("the ") for each in names)
         if self._has_another_trials_past:
-            raise RuntimeError(f"{cause}, so this trial cannot continue from another trial's checkpoint. {cure}")
+            raise RuntimeError(f"{cause}, so this trial cannot continue from another trial's checkpoint.{cure}")
         if (this := trial.of_tune()) is not None:
             this.warn_once(
-                f"{cause}, so the trial starts over, and reports only the results that Tune does not have yet. {cure}"
+                f"{cause}, so the trial starts over, and reports only the results that Tune does not have yet.{cure}"
             )
 
     def attach(self) -> None:
@@ -212,6 +217,7 @@ class Progress:
                 note |= {"trial_id": self._trial_id, "is_inherited": self._has_another_trials_past}
                 note |= {"reports": self._lead._reports_of_all, "unstored": changes["unstored"] if changes else []}
                 note["has_whole_batches"] = self._has_whole_batches
+                note["folders_with_a_best"] = own_files.folders_with_a_best(trainer)
                 if changes:
                     with fsspec.open(f"{url}/{packing.FILENAME}", "wb") as file:
                         torch.save(changes | {"weights": places}, file)
