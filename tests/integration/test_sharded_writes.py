@@ -203,6 +203,11 @@ class WithFastWeights(Regression):
         return torch.func.functional_call(self.net, {"0.bias": x.new_zeros(8)}, x)
 
 
+class ZeroingARow(Regression):
+    def on_train_epoch_end(self):
+        self.net[0].weight.data[5].zero_()
+
+
 ROUNDED = {"mp_policy": MixedPrecisionPolicy(torch.float32)}
 
 
@@ -215,6 +220,7 @@ ROUNDED = {"mp_policy": MixedPrecisionPolicy(torch.float32)}
         (WithAnEmbeddingThatLimitsItself, {}, "`table`, an embedding with `sparse` or `max_norm`"),
         (WithAnOddComplexWeight, {}, "`phase`, a complex parameter"),
         (WithFastWeights, {}, "called with another tensor as `model.net.0.bias`"),
+        (ZeroingARow, {}, "A part of a sharded weight"),
         (WithAMask, ROUNDED, "changes `model.net.0.weight`, which `mp_policy` has rounded"),
     ],
 )

@@ -18,6 +18,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from lightning_tune_dp._lightning.step.parts import Parts
 from lightning_tune_dp._lightning.strategies import sharding
+from lightning_tune_dp._ranks.internals.autograd_internals import base_of
 from lightning_tune_dp._ranks.transport.shards import sharded_like
 
 _DATA = inspect.getattr_static(torch.Tensor, "data")
@@ -57,6 +58,11 @@ class Writes:
 
     def call(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """Of torch, in a hook."""
+        if _writes(function) and _is_a_gathered_view(_target(args, kwargs)):
+            raise RuntimeError(
+                "A part of a sharded weight or gradient is written to, as in `weight.data[0].zero_()`, but taking that "
+                "part has made a copy. Use a mask on all of it, or `TuneDDPStrategy`."
+            )
         result = self._carry_out(function, args, kwargs)
         weight = self._weight_behind(_target(args, kwargs))
         is_another = isinstance(result, torch.Tensor) and not isinstance(result, nn.Parameter)
@@ -181,6 +187,11 @@ def _share_memory(one: torch.Tensor, other: torch.Tensor) -> bool:
         local = (each.to_local() if isinstance(each, DTensor) else each for each in (one, other))
         return len({each.untyped_storage().data_ptr() for each in local}) == 1
     return False
+
+
+def _is_a_gathered_view(value: Any) -> bool:
+    """On one device, a write to it would reach the tensor that it was taken from."""
+    return isinstance(value, DTensor) and (base := base_of(value)) is not None and not _share_memory(value, base)
 
 
 def _writes(function: Any) -> bool:
