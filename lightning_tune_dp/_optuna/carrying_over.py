@@ -1,4 +1,4 @@
-"""Whether an objective keeps a best score or a count from trial to trial, of which each process would have its own.
+"""Whether an objective keeps a best score, a count or a list from trial to trial. Each process would have its own.
 
 Trials that ran side by side would each take themselves for the best so far, and the worse one's model could be saved
 last. That would show only once it has happened, so it is read from the source.
@@ -30,7 +30,7 @@ class _Reading(NamedTuple):
 
     assigned: set[str]
     carried: list[str]
-    """Those that it compares or adds to before it first assigns to them."""
+    """Those that it compares or adds to before it first assigns to them, and lists that it appends to and reads."""
 
 
 def _functions_behind(objective: Any) -> Iterator[tuple[FunctionType, bool]]:
@@ -92,7 +92,22 @@ def _read(function: FunctionType, is_bound: bool) -> _Reading:
     parts = (part for node in nodes for each in _weighed_in(node) for part in ast.walk(each))
     weighed = (part for part in parts if isinstance(part, ast.expr))
     carried = [text for each in weighed if each.lineno <= assigned.get(text := ast.unparse(each), 0)]
-    return _Reading(set(assigned), carried)
+    lists = [each for each in _read_after_appending(nodes) if each not in assigned]
+    carried += [each for each in lists if each in outer or (is_bound and each.partition(".")[0] == code.co_varnames[0])]
+    return _Reading({*assigned, *_receivers_of(nodes, "clear").values()}, carried)
+
+
+def _read_after_appending(nodes: list[ast.AST]) -> list[str]:
+    """As a whole, as in `min(scores)` or `DataFrame(results)`, and so with the entries of earlier trials."""
+    appended, cleared = _receivers_of(nodes, "append", "extend"), _receivers_of(nodes, "clear").values()
+    in_part = {*appended, *(node.value for node in nodes if isinstance(node, ast.Subscript))}
+    reads = (ast.unparse(node) for node in nodes if isinstance(node, ast.Name | ast.Attribute) and node not in in_part)
+    return [each for each in reads if each in appended.values() and each not in cleared]
+
+
+def _receivers_of(nodes: list[ast.AST], *methods: str) -> dict[ast.AST, str]:
+    uses = (node for node in nodes if isinstance(node, ast.Attribute) and node.attr in methods)
+    return {node.value: ast.unparse(node.value) for node in uses}
 
 
 def _targets_of(node: ast.AST) -> list[ast.expr]:

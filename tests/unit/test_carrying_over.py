@@ -1,5 +1,6 @@
 """Which objectives keep a value from one trial to the next."""
 
+import sys
 from functools import partial
 from types import SimpleNamespace
 
@@ -79,6 +80,26 @@ def resets_the_best(trial):
     return Hooks()
 
 
+scores = []
+
+
+def compares_with_earlier_scores(trial):
+    scores.append(trial.number)
+    return trial.number == min(scores)
+
+
+def only_notes_its_score(trial):
+    scores.append(trial.number)
+    if "here" not in sys.path:
+        sys.path.append("here")
+    return scores[-1]
+
+
+def clears_its_scores(trial):
+    scores.clear()
+    return compares_with_earlier_scores(trial)
+
+
 @pytest.mark.parametrize(
     ("objective", "variable"),
     [
@@ -89,6 +110,9 @@ def resets_the_best(trial):
         (keeps_it_in_a_hook, "best"),
         (Objective(), "self.best"),
         (lambda trial: stopper.check(trial), "self.best"),
+        (compares_with_earlier_scores, "scores"),
+        (only_notes_its_score, None),
+        (clears_its_scores, None),
         (resets_the_best, None),
         (sets_its_arguments, None),
         (loads_once, None),
