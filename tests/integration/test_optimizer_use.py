@@ -1,10 +1,11 @@
-"""Steps that change an optimizer or a scheduler, which no record of the user's objects holds."""
+"""Steps that change an optimizer, a scheduler or the gradients, which no record of the user's objects holds."""
 
 import pytest
 import torch
 
 from tests.models import Regression, loader
 from tests.one_device import assert_one_answer, fitting, in_pieces
+from tests.ways import STEP, assert_exact
 
 pytestmark = [pytest.mark.broad, pytest.mark.usefixtures("cluster")]
 in_slices_and_pieces = pytest.mark.parametrize("size", [None, 2], ids=["slices", "pieces"])
@@ -58,3 +59,31 @@ def test_validation_steps_that_step_a_scheduler(size, batches, warns):
             ]
 
     assert_one_answer(training(Model), strategy=in_pieces(size), warns=warns)
+
+
+USES_OF_THE_GRADIENTS = {
+    "clearing": lambda model: model.optimizers().zero_grad(),
+    "clipping": lambda model: torch.nn.utils.clip_grad_norm_(model.parameters(), 0.05),
+    "logging": lambda model: model.log(
+        "sum", sum(each.grad.sum() for each in model.parameters() if each.grad is not None) + 0.0, on_epoch=True
+    ),
+}
+
+
+@in_slices_and_pieces
+@pytest.mark.parametrize("use", USES_OF_THE_GRADIENTS)
+def test_a_training_step_that_uses_the_gradients_of_earlier_passes(use, size):
+    class Model(Regression):
+        def training_step(self, batch, batch_idx):
+            USES_OF_THE_GRADIENTS[use](self)
+            return self.loss(batch)
+
+    assert_one_answer(training(Model, accumulate_grad_batches=2), strategy=in_pieces(size), tolerance=1e-7)
+
+
+def test_a_step_that_only_moves_a_layer_is_divided():
+    class Model(Regression):
+        def forward(self, x):
+            return self.net.to(x.device)(x)
+
+    assert_exact(training(Model), STEP)

@@ -151,6 +151,8 @@ def _run_one(
             outcome = setting.candidate.run(setting.task, piece, passes_on=is_whole)
             if any(each.grad is not None for each in trained):
                 raise Objection("it makes a backward pass of its own")
+            if trace.uses_a_gradient:
+                raise Inconclusive("it reads or clears the gradients of earlier passes")
             if statistics.has_had_a_gradient:
                 raise Objection("it takes a gradient through BatchNorm")
         if noise.has_combined_ranks and not parts.sharded:

@@ -105,6 +105,8 @@ class Trace:
         """An `autograd.Function`, whose backward pass may give that number a gradient of its own."""
         self.has_changed_a_gradient = False
         """By a hook in the backward pass. A clamp would act on other values in a part than in the batch."""
+        self.uses_a_gradient = False
+        """That of a weight, as `zero_grad` does. A part would find other ones than the batch."""
         self.ends: list[Place] = []
         """Of the loss, or of a layer's outputs. An evaluation has none."""
         self.caller: FrameType | None = None

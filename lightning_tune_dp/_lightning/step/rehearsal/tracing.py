@@ -27,6 +27,8 @@ _IN_PYTHON = (
     *(torch.Tensor.__contains__, torch.Tensor.__array__, torch.nn.functional.pad),
 )
 """They read values for their caller, and torch has frames in between."""
+_GRADIENT = inspect.getattr_static(torch.Tensor, "grad")
+_USES_OF_A_GRADIENT = (_GRADIENT.__get__, _GRADIENT.__set__)
 _RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
 _BY_SEQUENCE = (*_RECURRENT, "_pack_padded_sequence", "_pad_packed_sequence")
 _current: ContextVar[Trace | None] = ContextVar("trace", default=None)
@@ -75,6 +77,8 @@ class _Callers(TorchFunctionMode):
         is_the_users = caller is not None and not is_installed(caller.f_code.co_filename)
         self._trace.caller = caller if is_the_users and function is not torch.nn.functional.one_hot else None
         self._trace.site, self._trace.callers = _site_and_callers_of(caller)
+        if function in _USES_OF_A_GRADIENT and caller is not None:
+            self._trace.uses_a_gradient |= _is_the_steps_use(args[0], caller)
         name, lists = getattr(function, "__name__", ""), self._trace.lists
         for number, reader, _ in (lists[id(each)] for each in args if id(each) in lists):
             self._trace.handed_back |= {number} if reader is _users_code_at(caller) else set()
@@ -97,6 +101,13 @@ class _Callers(TorchFunctionMode):
         finally:
             self._trace.caller = None
         return result
+
+
+def _is_the_steps_use(tensor: torch.Tensor, caller: FrameType) -> bool:
+    """Of a weight's gradient. `Module.to`, FSDP and this package look at those too."""
+    is_ours = caller.f_globals.get("__name__", "").startswith(("lightning_tune_dp.", "torch.distributed."))
+    is_trained = isinstance(tensor, torch.nn.Parameter) and tensor.requires_grad
+    return is_trained and not is_ours and caller.f_code.co_name != "_apply"
 
 
 def _users_code_at(frame: FrameType | None) -> CodeType | None:
