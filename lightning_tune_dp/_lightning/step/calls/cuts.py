@@ -5,6 +5,7 @@ import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
+from functools import partial
 from numbers import Real
 from typing import Any, NamedTuple
 
@@ -115,8 +116,10 @@ def rehearse(
         watch.logs = reach.logs
         first: Objection | None = None
         for axes in _guesses(call):
-            try:
-                cut = _rehearse_with(parts, watch, call, axes, piece_size, share * (axes != known))
+            rehearse_it = partial(_rehearse_with, parts, watch, call, axes, piece_size, share * (axes != known))
+            try:  # a later guess may leave all of the samples together, and then need not fit
+                if (cut := shortage.if_it_fits(parts, rehearse_it) if first else rehearse_it()) is None:
+                    continue
             except _Detour:  # with fewer arguments cut, it would only go out of sight
                 raise
             except Objection as objection:
