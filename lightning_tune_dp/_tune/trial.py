@@ -91,6 +91,10 @@ class Trial:
     """How many have been fitted in a row that report the same metrics, as the folds of a cross-validation do."""
     last_fit: tuple[Callable[[], Any], set[str]] = field(default_factory=lambda: (lambda: None, set()))
     """A weak reference to the model that reported last, and the names of its metrics."""
+    first_draws: str = ""
+    """The state of the global generators as its function first began, for its checkpoints."""
+    repeated_seed: int | None = None
+    """torch's, if that state was put back."""
     used_its_ranks: bool = False
     reporting_calls: int = 0
     last_checkpoint_id: str | None = None

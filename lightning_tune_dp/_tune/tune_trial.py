@@ -1,5 +1,6 @@
 """What happens before and after the user's function in a trial of Tune's."""
 
+import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -25,6 +26,10 @@ def running(trainable: Trainable, config: Config) -> Iterator[Callable[..., Any]
     trainable.adopt_log_level()
     lost_checkpoints.catch_up(this)
     with trainable.ready_for(this) as function, tune_tenancy.around(this):
+        if "torch" in sys.modules:
+            from lightning_tune_dp._tune import first_draws
+
+            first_draws.note_or_repeat(this)
         began = time.time()
 
         def comment() -> None:

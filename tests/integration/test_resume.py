@@ -1,11 +1,14 @@
 """A trial that Tune starts again goes on where it was."""
 
 import os
+import random
 import shutil
 import signal
+from collections import Counter
 from pathlib import Path
 
 import lightning.pytorch
+import numpy as np
 import pytest
 import torch
 from ray import tune
@@ -66,6 +69,16 @@ def unbroken(shuffle=False, **options):
 class PauseAfterEveryReport(FIFOScheduler):
     def on_trial_result(self, tune_controller, trial, result):
         return self.PAUSE
+
+
+def test_a_split_without_a_seed_is_the_same_after_a_pause(tmp_path):
+    def train(config):
+        note(tmp_path / "splits", [torch.randperm(20).tolist(), np.random.permutation(20).tolist(), random.random()])
+        fit_in_trial(build(PL, Regression), loader(14, 7), max_epochs=2)
+
+    assert_no_errors(search(with_devices(train, 1), scheduler=PauseAfterEveryReport(), num_samples=2))
+    splits = Counter(map(str, notes(tmp_path / "splits")))
+    assert list(splits.values()) == [3, 3]
 
 
 def test_pauses_change_nothing_and_an_explicit_ckpt_path_wins(tmp_path):

@@ -72,6 +72,19 @@ def test_the_best_checkpoint_in_a_folder_that_the_trial_clears_first():
     assert_ends_alike(*paused_and_unbroken(program, [1]))
 
 
+def test_folds_whose_best_checkpoints_have_one_name():
+    def program(ranks):
+        for rate in (0.05, 0.1):
+            saver = ModelCheckpoint("saved", "best", monitor="score", enable_version_counter=False)
+            callbacks = [TuneReportCallback(), NotesItsSteps(), saver]
+            trainer = trainer_for(pl, ranks, callbacks=callbacks, enable_checkpointing=True, max_epochs=4)
+            trainer.fit(model := build(pl, Worsening, lr=rate), datamodule=Data())
+            trainer.test(model, loader(4, 4), ckpt_path="best", verbose=False)
+        return model
+
+    assert_ends_alike(*paused_and_unbroken(program, [1]))
+
+
 def test_folds_that_save_their_best_weights_in_one_file():
     class Model(Regression):
         def on_train_epoch_end(self):

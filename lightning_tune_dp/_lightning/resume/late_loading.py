@@ -15,6 +15,7 @@ from lightning_tune_dp._lightning.internals.namespaces import Trainer
 from lightning_tune_dp._lightning.resume import first_buffers, weights
 from lightning_tune_dp._ranks.process.randomness import RandomState
 from lightning_tune_dp._ranks.transport.digests import digest
+from lightning_tune_dp._tune import first_draws
 from lightning_tune_dp._upstream import Seam
 
 
@@ -58,7 +59,8 @@ class LateLoading:
         def call_the_hook(hook: Callable[..., None], checkpoint: dict[str, Any]) -> None:
             trainer = self._trainer
             if checkpoint is self._file and self._is_own:
-                self.starts_alike = trainer.strategy.broadcast(mark_of_the_start(trainer) == self._first_start)
+                is_alike = mark_of_the_start(trainer) == self._first_start and not first_draws.are_only_repeated()
+                self.starts_alike = trainer.strategy.broadcast(is_alike)
             if self.starts_alike:
                 self._data_state = checkpoint.pop(type(getattr(trainer, "datamodule", None)).__qualname__, None)
             else:

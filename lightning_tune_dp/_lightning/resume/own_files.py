@@ -8,26 +8,24 @@ from lightning_tune_dp._lightning.internals.namespaces import Trainer, namespace
 from lightning_tune_dp._lightning.internals.sending import callbacks_of
 
 
-def folders_with_a_best(trainer: Trainer) -> list[str]:
+def best_files(trainer: Trainer) -> list[str]:
     """The local ones in which a `ModelCheckpoint` has saved its best model."""
-    savers = (
-        each for each in callbacks_of(trainer) if isinstance(each, namespace_of(trainer).callbacks.ModelCheckpoint)
-    )
-    return [
-        os.path.dirname(each.best_model_path)
-        for each in savers
-        if each.monitor and os.path.isfile(each.best_model_path)
-    ]
+    kind = namespace_of(trainer).callbacks.ModelCheckpoint
+    paths = (each.best_model_path for each in callbacks_of(trainer) if isinstance(each, kind) and each.monitor)
+    return list(filter(os.path.isfile, paths))
 
 
-def at_risk(trainer: Trainer, note: dict[str, Any]) -> list[str]:
-    """The fit would go on with its best score so far, and never save that model again."""
-    folders = note.get("folders_with_a_best", ())
-    found = [
-        f"the checkpoints in {each}, which are gone"
-        for each in folders
-        if not (os.path.isdir(each) and os.listdir(each))
-    ]
+def at_risk(trainer: Trainer, note: dict[str, Any], since: float) -> list[str]:
+    """`since` the trial has started again. The fit would keep its best score, and never save that model again."""
+    undone = (path for path in note.get("best_files", ()) if _is_undone(path, since))
+    found = [f"the file {path}, which has been removed or replaced" for path in undone]
     if note["fit"] and "reports" in note and (hook := unguarded_hooks.first_that_writes(trainer)):
         found.append(f"the files that `{hook}` writes, which an earlier fit may have replaced")
     return found
+
+
+def _is_undone(path: str, since: float) -> bool:
+    """The fit itself may have gone on after its checkpoint, and saved a better model in that one's place."""
+    if os.path.isfile(path):
+        return os.path.getmtime(path) > since
+    return not (os.path.isdir(folder := os.path.dirname(path)) and os.listdir(folder))

@@ -68,7 +68,8 @@ class Progress:
         was_begun_so = note is not None and note.get("has_whole_batches", note["format"] < 3)
         self._has_whole_batches = was_begun_so and getattr(trainer.strategy, "go_on_with_whole_batches", bool)()
         if self._note and not (self._note.get("unstored") or self._has_another_trials_past):
-            self._note = note | {"unstored": trainer.strategy.broadcast(own_files.at_risk(trainer, note))}
+            at_risk = this is not None and own_files.at_risk(trainer, note, this.started_at)
+            self._note = note | {"unstored": trainer.strategy.broadcast(at_risk)}
         if self._note.get("unstored"):
             self._reports_to_skip = note["reports"] if note["call"] == self._number else sys.maxsize
         elif self._note:
@@ -217,7 +218,8 @@ class Progress:
                 note |= {"trial_id": self._trial_id, "is_inherited": self._has_another_trials_past}
                 note |= {"reports": self._lead._reports_of_all, "unstored": changes["unstored"] if changes else []}
                 note["has_whole_batches"] = self._has_whole_batches
-                note["folders_with_a_best"] = own_files.folders_with_a_best(trainer)
+                note["best_files"] = own_files.best_files(trainer)
+                note["first_draws"] = this.first_draws if (this := trial.of_tune()) else ""
                 if changes:
                     with fsspec.open(f"{url}/{packing.FILENAME}", "wb") as file:
                         torch.save(changes | {"weights": places}, file)
