@@ -161,6 +161,7 @@ def test_predictions_with_dropout_in_pieces_differ_from_call_to_call():
 
 class ByBatch(pl.callbacks.BasePredictionWriter):
     def write_on_batch_end(self, trainer, module, prediction, indices, *_):
+        note("writers", os.getpid())  # one that knows of no processes would get a single rank
         note("written", list(zip(indices, prediction[:, 0].tolist(), strict=True)))
 
 
@@ -178,6 +179,7 @@ def test_a_writer_that_counts_gets_each_prediction_once():
 
         def write_on_batch_end(self, *args):
             self.count += 1
+            note("writers", os.getpid())
             note("written", self.count)
 
     def program(make_trainer):

@@ -2,6 +2,7 @@
 
 import json
 import os
+import time
 from pathlib import Path
 
 import lightning.pytorch as pl
@@ -80,3 +81,28 @@ def test_ranks_that_meet_in_a_file_are_told_why_and_a_missing_checkpoint_is_not(
     with pytest.raises(FileNotFoundError) as raised:
         run(lambda make: make().fit(build(pl, Making), loader(8, 4), ckpt_path=tmp_path / "none.ckpt"), 2)
     assert "Every rank runs" not in str(raised.getrepr(style="native"))
+
+
+class WritesToItsOpenFile(pl.Callback):
+    def on_predict_start(self, *_):
+        self.file = open("log.csv", "w")  # noqa: SIM115
+
+    def on_predict_batch_end(self, trainer, module, outputs, batch, *_):
+        self.file.writelines(f"{row}\n" for row in batch[2].tolist())
+
+    def on_predict_end(self, *_):
+        self.file.close()
+
+
+class AppendsItsRows(pl.callbacks.BasePredictionWriter):
+    def write_on_batch_end(self, trainer, module, prediction, indices, *_):
+        time.sleep(0.2 * (indices[0] == 0))  # another rank would come first
+        for row in indices:
+            append(row)
+
+
+@pytest.mark.usefixtures("cluster")
+@pytest.mark.parametrize("writer", [WritesToItsOpenFile, AppendsItsRows])
+def test_a_file_of_predictions_has_all_rows_in_order(writer):
+    run(lambda make_trainer: make_trainer(callbacks=[writer()]).predict(build(pl), loader(23, 4)), 2)
+    assert Path("log.csv").read_text().split() == list(map(str, range(23)))

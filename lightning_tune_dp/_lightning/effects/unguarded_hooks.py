@@ -1,7 +1,7 @@
 """Hooks that act outside their process and know nothing of ranks. On several, each would write or remove the file.
 
 A write cannot be taken back, and may first come in the last epoch. So this goes by what a hook's code mentions, and a
-hook that is wrongly named here costs only the trial's growth.
+hook that is wrongly named here costs only speed.
 """
 
 import re
@@ -18,12 +18,25 @@ _WRITES = re.compile(
     r"save(z|z_compressed|txt|fig|_image|_pretrained|_file|_model)?|to_(csv|json|parquet|pickle|excel|onnx)"
     r"|write_(text|bytes)|im(write|save)|unlink|rmtree|shutil|joblib|subprocess"
 )
-_ONLY_TOGETHER = {"open": {"w", "wb", "wt", "w+", "a", "ab", "at", "a+", "x"}, "os": {"remove", "rename", "mkdir"}}
+_TO_APPEND = {"a", "ab", "at", "a+"}
+_ONLY_TOGETHER = {"open": {"w", "wb", "wt", "w+", "x", *_TO_APPEND}, "os": {"remove", "rename", "mkdir"}}
+_NO_OPEN_FILE = {"open", "tqdm", "stdout", "stderr"}
 
 
 def _writes(code: Reading) -> bool:
     are_together = (name in code.names and code.names & others for name, others in _ONLY_TOGETHER.items())
     return any(are_together) or any(map(_WRITES.fullmatch, code.names))
+
+
+def _knows_its_process(code: Reading) -> bool:
+    return code.asks_for_ranks or code.asks_for_its_rank or not code.names.isdisjoint({"world_size", "getpid"})
+
+
+def add_to_a_file(code: Reading) -> bool:
+    """Of an evaluation's batches. Ranks would add their rows out of order, or write over each other's."""
+    writes_on = code.names & {"write", "writelines", "writerow", "writerows"} and code.names.isdisjoint(_NO_OPEN_FILE)
+    appends = code.names & {"open", "to_csv"} and code.names & _TO_APPEND
+    return bool(writes_on or appends) and not (_knows_its_process(code) or code.gathers)
 
 
 def _during_a_fit(trainer: Trainer, read: hooks.Hooks) -> Iterator[tuple[object, str, Reading]]:
@@ -41,7 +54,7 @@ def first_that_writes(trainer: Trainer) -> str:
 def first_among(trainer: Trainer, read: hooks.Hooks, does: Callable[[Reading], bool] = _writes) -> str:
     """The name of one that a fit which has begun may still run, and that `does` it on every rank. Or ""."""
     for owner, name, code in _during_a_fit(trainer, read):
-        knows_of_ranks = code.asks_for_ranks or code.tells_rank_0_apart or code.names & {"world_size", "getpid"}
+        knows_of_ranks = _knows_its_process(code) or code.tells_rank_0_apart
         if does(code) and not (knows_of_ranks or is_for_rank_zero(getattr(type(owner), name))):
             return f"{type(owner).__name__}.{name}"
     return ""

@@ -5,14 +5,19 @@ import logging
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from enum import Enum
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 from lightning_utilities.core.overrides import is_overridden
 
 from lightning_tune_dp._lightning.data import loaders
+from lightning_tune_dp._lightning.effects import unguarded_hooks
+from lightning_tune_dp._lightning.effects.hooks import Hooks
 from lightning_tune_dp._lightning.internals import sending
+from lightning_tune_dp._lightning.internals.data import shards_its_own_data
 from lightning_tune_dp._lightning.internals.namespaces import Trainer, namespace_of
+from lightning_tune_dp._lightning.notices import Notices
 from lightning_tune_dp._lightning.resize.resizer import Resizer
 from lightning_tune_dp._lightning.stored_paths import stored
 from lightning_tune_dp._lightning.strategies import growing, own_folders, probe, scaling
@@ -75,7 +80,7 @@ def _launch(contents: dict[str, Any]) -> tuple[bool, Any]:
     else:
         layout = local_ray.layout_for(devices[:1]) if alone else local_ray.layout_for(devices, strategy.num_nodes)
     if not is_held_back and (layout.world_size > 1 or growing.is_possible(trainer)):
-        is_held_back = scaling.needs_one_rank(trainer, contents.values())
+        is_held_back = scaling.needs_one_rank(trainer, contents.values()) or _evaluates_into_one_file(trainer)
     if alone or is_held_back:
         layout = layout.first_rank_only()
     data_module = namespace_of(trainer).LightningDataModule
@@ -93,6 +98,20 @@ def _launch(contents: dict[str, Any]) -> tuple[bool, Any]:
         if is_held_back or (borrower := growing.borrower_for(trainer, layout)) is None:
             return run(contents, layout)
         return growing.fit(run, contents, layout, borrower)
+
+
+def _evaluates_into_one_file(trainer: Trainer) -> bool:
+    """If so, it says so."""
+    stage = {"validate": "validation", "test": "test", "predict": "predict"}.get(cast(Enum, trainer.state.fn).value)
+    if stage is None or trainer.strategy.shards or shards_its_own_data(trainer):  # type: ignore[attr-defined]
+        return False
+    if does := unguarded_hooks.add_to_a_file(Hooks(trainer).in_steps(stage)):
+        Notices(0).say(
+            "one file",
+            f"The {stage} steps run on one device, since they add to a file, whose rows must come in order. To divide "
+            "them, return the rows or append them to a list, and write the file at the end.",
+        )
+    return does
 
 
 def _has_one_batch_to_predict(contents: dict[str, Any]) -> bool:
