@@ -44,8 +44,15 @@ def _idle_assignments_in(function: ast.FunctionDef) -> set[ast.AST]:
 
 
 def _is_a_product(node: ast.AST) -> bool:
-    is_room_for_results = isinstance(node, ast.BinOp) and ast.unparse(node.left) == "[None]"
-    return isinstance(getattr(node, "op", None), ast.Mult | ast.Div | ast.FloorDiv) and not is_room_for_results
+    """Of numbers, as against a path with the rank in its name, or a list with room for each rank."""
+    if isinstance(node, ast.BinOp) and (_is_a_text_or_a_list(node.left) or _is_a_text_or_a_list(node.right)):
+        return False
+    return isinstance(getattr(node, "op", None), ast.Mult | ast.Div | ast.FloorDiv)
+
+
+def _is_a_text_or_a_list(node: ast.expr) -> bool:
+    is_a_text = isinstance(node, ast.Constant) and isinstance(node.value, str)
+    return is_a_text or isinstance(node, ast.JoinedStr | ast.List) or ast.unparse(getattr(node, "func", node)) == "str"
 
 
 def _deals_out_workers(node: Any) -> bool:

@@ -100,6 +100,9 @@ def _check_flow(flow: Flow, whole: Outcome, found: dict[Path, list[Rule]]) -> se
         raise Inconclusive(f"it {detour}")
     if Mask.OUT_OF_SIGHT in (masks := counts.untried_masks(flow)):
         raise Inconclusive("one of its masks counts alike for all samples that were tried, which shows nothing")
+    for path, each in results.items():
+        if found.get(path) and counts.is_a_ratio_of_counts(flow, each):
+            raise Objection(complaint_about(path))
     return masks
 
 
@@ -110,7 +113,7 @@ def _shows_its_rule(flow: Flow, path: Path, value: Any, rule: Rule) -> bool:
         return False
     if isinstance(value, torch.Tensor) and rule in (MAX, MIN):
         return not any(map(flow.may_lie_beyond_the_parts, flow.whole.places_of([value])))
-    if (isinstance(value, torch.Tensor) and flow.bends_a_count(value)) or counts.is_a_ratio_of_counts(flow, value):
+    if isinstance(value, torch.Tensor) and flow.bends_a_count(value):
         return False
     if rule[0] != MEAN:
         return True
