@@ -106,8 +106,10 @@ def _read_after_appending(nodes: list[ast.AST]) -> list[str]:
 
 
 def _receivers_of(nodes: list[ast.AST], *methods: str) -> dict[ast.AST, str]:
-    uses = (node for node in nodes if isinstance(node, ast.Attribute) and node.attr in methods)
-    return {node.value: ast.unparse(node.value) for node in uses}
+    """Of calls whose result is not used, unlike that of `np.append`."""
+    calls = (getattr(node.value, "func", None) for node in nodes if isinstance(node, ast.Expr))
+    uses = (each for each in calls if isinstance(each, ast.Attribute) and each.attr in methods)
+    return {each.value: ast.unparse(each.value) for each in uses}
 
 
 def _targets_of(node: ast.AST) -> list[ast.expr]:

@@ -462,6 +462,16 @@ def test_evaluation_samples_that_each_rank_has_in_another_order(workers, size):
     assert_one_answer(program, strategy=in_pieces(size), warns=["different samples for the same indices"])
 
 
+def test_so_are_those_of_different_sizes_in_batches_of_one():
+    class Model(Regression):
+        def test_dataloader(self):
+            order = np.random.default_rng(self.global_rank).permutation(9)
+            return DataLoader([rows(9)[: size + 1] for size in order], 1)
+
+    program = evaluating("test", Model, lambda: None)
+    assert_one_answer(program, warns=["different samples for the same indices"])
+
+
 def test_a_later_evaluation_of_such_a_model_is_rank_0s_too():
     class Model(Numbering):
         pass

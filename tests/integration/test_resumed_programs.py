@@ -7,6 +7,7 @@ import random
 import shutil
 import uuid
 from functools import partial
+from pathlib import Path
 
 import lightning.pytorch as pl
 import numpy as np
@@ -62,6 +63,7 @@ def test_the_best_checkpoint_stays_the_best_when_the_logger_takes_a_new_folder()
 def test_the_best_checkpoint_in_a_folder_that_the_trial_clears_first():
     def program(ranks):
         shutil.rmtree("saved", ignore_errors=True)
+        Path("saved/plots").mkdir(parents=True)
         report = TuneReportCallback(on=["validation_end", "test_end"])
         callbacks = [report, NotesItsSteps(), ModelCheckpoint("saved", monitor="score")]
         trainer = trainer_for(pl, ranks, callbacks=callbacks, enable_checkpointing=True, max_epochs=4)

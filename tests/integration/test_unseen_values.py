@@ -214,6 +214,10 @@ class WarmedUpBySamples(Regression):
         samples = self.global_step * 8 * self.trainer.world_size
         return super().loss(batch) * min(1, (samples + 8) / 64)
 
+    def on_train_epoch_start(self):
+        if isinstance(sampler := self.trainer.train_dataloader.sampler, torch.utils.data.DistributedSampler):
+            sampler.set_epoch(self.current_epoch)
+
     def on_train_epoch_end(self):
         self.log("mean", self.all_gather(torch.ones((), device=self.device)).mean())
 

@@ -9,7 +9,7 @@ import optuna
 import pytest
 import torch
 from ray import tune
-from tokenizers import Tokenizer, models, pre_tokenizers
+from tokenizers import Tokenizer, models, pre_tokenizers, processors
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader
 from transformers import (
@@ -26,6 +26,7 @@ from transformers import (
 )
 
 from lightning_tune_dp import run_on_ranks, with_devices
+from lightning_tune_dp._ranks.transport.digests import digest
 from tests.loopback import ROOT
 from tests.one_device import in_pieces
 from tests.searches import assert_no_errors, run_example, search
@@ -171,3 +172,10 @@ def test_trials_with_pruning_as_the_manual_has_them(tiny_model):
         study.enqueue_trial({"lr": rate})
     study.optimize(lambda trial: run_on_ranks(fine_tune, trial, devices=2), n_trials=3)
     assert [trial.state.name for trial in study.trials] == ["COMPLETE", "PRUNED", "COMPLETE"]
+
+
+def test_a_pair_of_sentences_has_one_digest_so_that_the_ranks_samples_agree():
+    words = Tokenizer(models.WordLevel({"a": 0, "b": 1}, "a"))
+    words.post_processor = processors.TemplateProcessing(single="$A", pair="$A $B:1")
+    assert len({digest(words.encode("a", "b")) for _ in range(30)}) == 1
+    assert digest(words.encode("a", "b")) != digest(words.encode("b", "a"))

@@ -4,6 +4,7 @@ import sys
 from functools import partial
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
 from lightning_tune_dp._optuna.carrying_over import variable_of
@@ -92,7 +93,7 @@ def only_notes_its_score(trial):
     scores.append(trial.number)
     if "here" not in sys.path:
         sys.path.append("here")
-    return scores[-1]
+    return scores[-1] + np.mean(np.append([], 1))
 
 
 def clears_its_scores(trial):

@@ -10,6 +10,7 @@ from torch.utils.data import DataLoader
 from lightning_tune_dp._lightning.data.attributes import Attributes
 from lightning_tune_dp._lightning.data.collating import generators_in
 from lightning_tune_dp._lightning.data.loader_copies import for_one_use
+from lightning_tune_dp._lightning.data.probes import collated_or_none
 from lightning_tune_dp._lightning.effects.of_data import record_of_data
 from lightning_tune_dp._ranks.internals import torch_internals
 from lightning_tune_dp._ranks.process import randomness
@@ -55,11 +56,16 @@ def _try_here(loader: DataLoader[Any], device: torch.device, earlier: list[Any],
 def _last_of(loader: DataLoader[Any], device: torch.device, batches: list[Any]) -> tuple[bytes, bool]:
     """Its digest, and whether loading has changed anything."""
     generators = generators_in(loader)
+
+    def collate(samples: Any) -> Any:
+        """Images of different sizes may never meet in a real batch."""
+        return samples if (batch := collated_or_none(loader.collate_fn, samples)) is None else batch
+
     with record_of_data({"dataset": loader.dataset, "collate_fn": loader.collate_fn}) as before:
         try:
             for indices in batches:
                 with randomness.seeded("a test", device, generators):
-                    (batch,) = for_one_use(loader, [indices])
+                    (batch,) = for_one_use(loader, [indices], collate_fn=collate)
             return digest(batch), bool(before.results())
         finally:
             before.undo()

@@ -29,12 +29,13 @@ def _writes(code: Reading) -> bool:
 
 
 def _knows_its_process(code: Reading) -> bool:
-    return code.asks_for_ranks or code.asks_for_its_rank or not code.names.isdisjoint({"world_size", "getpid"})
+    return code.asks_for_ranks or code.asks_for_its_rank or "getpid" in code.names
 
 
 def add_to_a_file(code: Reading) -> bool:
     """Of an evaluation's batches. Ranks would add their rows out of order, or write over each other's."""
-    writes_on = code.names & {"write", "writelines", "writerow", "writerows"} and code.names.isdisjoint(_NO_OPEN_FILE)
+    writes = code.names & {"write", "writelines", "writerow", "writerows"} or code.names >= {"print", "file"}
+    writes_on = writes and code.names.isdisjoint(_NO_OPEN_FILE)
     appends = code.names & {"open", "to_csv"} and code.names & _TO_APPEND
     return bool(writes_on or appends) and not (_knows_its_process(code) or code.gathers)
 
@@ -54,7 +55,7 @@ def first_that_writes(trainer: Trainer) -> str:
 def first_among(trainer: Trainer, read: hooks.Hooks, does: Callable[[Reading], bool] = _writes) -> str:
     """The name of one that a fit which has begun may still run, and that `does` it on every rank. Or ""."""
     for owner, name, code in _during_a_fit(trainer, read):
-        knows_of_ranks = _knows_its_process(code) or code.tells_rank_0_apart
+        knows_of_ranks = _knows_its_process(code) or code.tells_rank_0_apart or "world_size" in code.names
         if does(code) and not (knows_of_ranks or is_for_rank_zero(getattr(type(owner), name))):
             return f"{type(owner).__name__}.{name}"
     return ""

@@ -1,6 +1,7 @@
 """Files that a fit has saved for later. A resumed trial runs its function from the top, which may undo them."""
 
 import os
+from pathlib import Path
 from typing import Any
 
 from lightning_tune_dp._lightning.effects import unguarded_hooks
@@ -26,6 +27,6 @@ def at_risk(trainer: Trainer, note: dict[str, Any], since: float) -> list[str]:
 
 def _is_undone(path: str, since: float) -> bool:
     """The fit itself may have gone on after its checkpoint, and saved a better model in that one's place."""
-    if os.path.isfile(path):
-        return os.path.getmtime(path) > since
-    return not (os.path.isdir(folder := os.path.dirname(path)) and os.listdir(folder))
+    best = Path(path)
+    candidates = [best] if best.is_file() else best.parent.glob(f"*{best.suffix}")
+    return not any(each.lstat().st_mtime <= since for each in candidates)

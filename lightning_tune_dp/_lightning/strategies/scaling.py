@@ -39,8 +39,10 @@ def needs_one_rank(trainer: Trainer, arguments: Iterable[Any]) -> bool:
     owners = [trainer.lightning_module, *data_modules, *callbacks_of(trainer)]
     names = (*hooks.OF_THE_SET_UP, *hooks.after_the_set_up(namespace_of(trainer)), *hooks.STEPS, "forward")
     found = hooks.among(owners, [name for name in names if not re.search(_OF_OTHER_CALLS[stage], name)])
-    everything = user_code.Reader().read_all((hook for *_, hook in found), owners)
-    if not (counts := COUNTS_OF_RANKS & everything.names) or any("DistributedSampler" in n for n in everything.names):
+    if not (counts := COUNTS_OF_RANKS & user_code.Reader().read_all((hook for *_, hook in found), owners).names):
+        return False
+    loading = (hook for _, name, hook in found if name == "setup" or name.endswith("_dataloader"))
+    if any("DistributedSampler" in name for name in user_code.Reader().read_all(loading, owners).names):
         return False
     code = {function for *_, hook in found for function in _code_for_one_device(hook, owners)}
     if not (counts := counts & _factors_in(code)) or hooks.Hooks(trainer).train_as_under_ddp:

@@ -32,6 +32,8 @@ class _Digester(pickle.Pickler):
             return str, (_digest_of_array(obj),)
         if isinstance(obj, type | FunctionType) and obj is not str:  # a local one has no importable name
             return str, (obj.__qualname__,)
+        if (type(obj).__module__, type(obj).__name__) == ("tokenizers", "Encoding"):  # a pair's pickle has no one order
+            return str, (str((obj.ids, obj.type_ids, obj.offsets)),)
         return NotImplemented
 
 
