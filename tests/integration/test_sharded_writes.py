@@ -205,7 +205,7 @@ class WithFastWeights(Regression):
 
 class ZeroingARow(Regression):
     def on_train_epoch_end(self):
-        self.net[0].weight.data[5].zero_()
+        self.net[0].weight[5].data.zero_()
 
 
 ROUNDED = {"mp_policy": MixedPrecisionPolicy(torch.float32)}

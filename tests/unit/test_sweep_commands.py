@@ -164,6 +164,8 @@ def test_hydra_finds_the_launcher_at_no_cost():
         ("rate = scale_for_workers(0.1 * torch.cuda.device_count())", True),
         ("count = args.num_workers // torch.cuda.device_count()", False),
         ("path = folder / f'of {torch.cuda.device_count()}' / 'scores'", False),
+        ("own = items[rank :: torch.cuda.device_count()]\nloss = 2 * own", False),
+        ("loss = step(batch, sync=torch.cuda.device_count() > 1)\nloss = 2 * loss", False),
         ("assert size * torch.cuda.device_count() < 512", False),
         ("def main():\n    total = size * torch.cuda.device_count()\n    print(total)", False),
         ("def main():\n    total = size * torch.cuda.device_count()\n    print(total)\n    Model(total)", True),

@@ -121,6 +121,7 @@ OF_THE_OTHERS = {
     "_resource_manager",
     "task": "_on_error _tracked_actor",
     "sys": "_current_frames",
+    "accuracy": "_accuracy_reduce",
     "trial": "_trial_id",
     "trial.study": "_pop_waiting_trial_id _stop_flag _storage _thread_local",
     "trial.study.sampler": "_get_unvisited_grid_ids",
@@ -211,6 +212,7 @@ def test_the_other_libraries_have_each_name_on_its_object(tmp_path, monkeypatch)
     monkeypatch.setenv("TUNE_MAX_PENDING_TRIALS_PG", "1")  # or the controller asks a cluster
     storage = ray.train._internal.storage.StorageContext(str(tmp_path), "search")
     modules |= {"controller": TuneController(storage=storage), "task": TrackedActorTask(None)}
+    modules["accuracy"] = sys.modules["torchmetrics.functional.classification.accuracy"]
     config = sys.modules["omegaconf"].OmegaConf.create()
     assert gone(OF_THE_OTHERS, metric=torchmetrics.SumMetric(), trial=trial, config=config, **modules) == []
 

@@ -26,13 +26,14 @@ class Tried(NamedTuple):
 
 
 def try_out(loader: DataLoader[Any], device: torch.device) -> Tried:
-    """Both ends of the dataset are tried, since one that reshuffles itself does so there. That is then undone."""
+    """The samples reach to both ends of the dataset, where one that reshuffles itself does so. That is then undone."""
     if Attributes(loader).has_an_iterator:
         return Tried(True)
     with suppress(Exception):  # its keys are no numbers, or a real fault comes again when it is read
         last = (length := len(loader.dataset)) - 1  # type: ignore[arg-type]
         size = max(min(loader.batch_size or 8, length // 3), 1)
-        ends, second = [*range(max(size - 1, 1)), last], [*range(size, 2 * size)]
+        gaps = max(size - 1, 1)
+        ends, second = [last * each // gaps for each in range(gaps + 1)], [*range(size, 2 * size)]
         earlier, later = (ends, second[0]) if loader.batch_sampler is None else ([ends], second)
         if not loader.num_workers:
             return _try_here(loader, device, earlier, later)

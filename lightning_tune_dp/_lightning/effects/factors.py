@@ -7,7 +7,7 @@ from typing import Any
 
 COUNTS_OF_RANKS = {"world_size", "get_world_size", "num_devices", "device_ids", "WORLD_SIZE"}
 _OF_THE_HOST = r"(\b_?|n_?|num_?|nb_|max_|loader_|data_)(workers?|threads|cpus)\b|\bworkers_per|cpu_count"
-_CHANGES_NO_SCORE = re.compile(f"{_OF_THE_HOST}|^(print|info|debug|sleep)$", re.IGNORECASE)
+_CHANGES_NO_SCORE = re.compile(f"{_OF_THE_HOST}|^(print|info|debug|warn|warning|log_hyperparams|sleep)$", re.IGNORECASE)
 
 
 def factors_in(tree: ast.AST) -> set[str]:
@@ -88,9 +88,17 @@ def _labelled_parts(node: ast.AST) -> list[tuple[set[str], ast.AST]]:
     return [(label, each) for each in ast.iter_child_nodes(node)]
 
 
+def _is_a_stride(node: ast.AST) -> bool:
+    return isinstance(node, ast.Slice) and node.step is not None
+
+
 def _names_in(tree: ast.AST) -> set[str]:
-    """Of `args.gpus`, only the last."""
-    owners = {node.value for node in ast.walk(tree) if isinstance(node, ast.Attribute)}
-    nodes = (node for node in ast.walk(tree) if node not in owners)
+    """Of `args.gpus`, only the last. None of `items[rank::ranks]` but the first, nor of a flag that is passed on."""
+    left_out: set[ast.AST] = set()
+    for node in ast.walk(tree):
+        given = [*node.args, *(each.value for each in node.keywords)] if isinstance(node, ast.Call) else []
+        whole = [each for each in given if isinstance(each, ast.Compare)] + [node] * _is_a_stride(node)
+        left_out.update(*map(ast.walk, whole), [node.value] if isinstance(node, ast.Attribute) else ())
+    nodes = (node for node in ast.walk(tree) if node not in left_out)
     names = (getattr(node, field, None) for node in nodes for field in ("attr", "id", "value"))
     return {each for each in names if isinstance(each, str)}

@@ -20,7 +20,7 @@ _WRITES = re.compile(
 )
 _TO_APPEND = {"a", "ab", "at", "a+"}
 _ONLY_TOGETHER = {"open": {"w", "wb", "wt", "w+", "x", *_TO_APPEND}, "os": {"remove", "rename", "mkdir"}}
-_NO_OPEN_FILE = {"open", "tqdm", "stdout", "stderr"}
+_NO_OPEN_FILE = {"open", "stdout", "stderr"}
 
 
 def _writes(code: Reading) -> bool:

@@ -201,8 +201,9 @@ class FitChanges:
 
 
 def _histories_in(logger: object) -> dict[str, Any]:
-    """The containers of one that the user has written from scratch. What else it holds leads outside the process."""
-    is_own = all(is_users(cls) or cls.__name__ in _BASES_OF_A_LOGGER for cls in type(logger).__mro__)
+    """The containers of one that the user has written from scratch, unless it writes them out as the trial stops."""
+    own = [cls for cls in type(logger).__mro__ if cls.__name__ not in _BASES_OF_A_LOGGER]
+    is_own = all(is_users(cls) and vars(cls).keys().isdisjoint({"save", "finalize"}) for cls in own)
     return {
         name: each for name, each in vars(logger).items() if is_own and kinds.kind_of(type(each)) in kinds.CONTAINERS
     }

@@ -53,22 +53,35 @@ class Writes:
         self._by_shard = {id(slot.shard): slot for slot in self._slots}
         self._aliases = WeakIdKeyDictionary()
         """Such as `weight.data`, each with its weight."""
+        self._gathered_views = WeakIdKeyDictionary()
+        """Copies of some rows of a weight or a gradient, where one device would have a view."""
         self._evaluated: dict[str, tuple[int, Any]] = {}
         """For each weight that an evaluation has written to: which evaluation that was."""
 
     def call(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """Of torch, in a hook."""
-        if _writes(function) and _is_a_gathered_view(_target(args, kwargs)):
+        target = _target(args, kwargs)
+        if _writes(function) and isinstance(target, DTensor) and target in self._gathered_views:
             raise RuntimeError(
                 "A part of a sharded weight or gradient is written to, as in `weight.data[0].zero_()`, but taking that "
                 "part has made a copy. Use a mask on all of it, or `TuneDDPStrategy`."
             )
         result = self._carry_out(function, args, kwargs)
-        weight = self._weight_behind(_target(args, kwargs))
+        if isinstance(target, DTensor) and isinstance(result, DTensor) and self._is_a_gathered_view(result, target):
+            self._gathered_views[result] = None
+        weight = self._weight_behind(target)
         is_another = isinstance(result, torch.Tensor) and not isinstance(result, nn.Parameter)
         if weight is not None and is_another and _share_memory(result, weight):
             self._aliases[result] = weight
         return result
+
+    def _is_a_gathered_view(self, part: DTensor, whole: DTensor) -> bool:
+        if whole in self._gathered_views:
+            return _share_memory(part, whole)
+        if base_of(part) is None or _share_memory(part, whole):
+            return False
+        own = (each for slot in self._slots for each in (slot.shard, slot.shard.grad) if each is not None)
+        return any(_share_memory(whole, each) for each in own)
 
     def _part_from_aliases(self, weight: torch.Tensor, new: torch.Tensor) -> None:
         """An assignment to `.data` is carried out as a write. What `backup = weight.data` has kept must not change."""
@@ -187,11 +200,6 @@ def _share_memory(one: torch.Tensor, other: torch.Tensor) -> bool:
         local = (each.to_local() if isinstance(each, DTensor) else each for each in (one, other))
         return len({each.untyped_storage().data_ptr() for each in local}) == 1
     return False
-
-
-def _is_a_gathered_view(value: Any) -> bool:
-    """On one device, a write to it would reach the tensor that it was taken from."""
-    return isinstance(value, DTensor) and (base := base_of(value)) is not None and not _share_memory(value, base)
 
 
 def _writes(function: Any) -> bool:
