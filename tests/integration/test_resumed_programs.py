@@ -87,11 +87,34 @@ def test_folds_whose_best_checkpoints_have_one_name():
     assert_ends_alike(*paused_and_unbroken(program, [1]))
 
 
+class BestAtFirst(Regression):
+    def on_train_epoch_end(self):
+        if self.current_epoch == 0:
+            torch.save(self.state_dict(), "best.pt")
+
+
+@pytest.mark.parametrize("saves_first", [False, True])
+def test_a_hooks_best_weights_that_the_function_may_save_over(saves_first):
+    def program(ranks):
+        model = build(pl, BestAtFirst)
+        if saves_first:
+            torch.save(model.state_dict(), "best.pt")
+        trainer = trainer_for(pl, ranks, callbacks=[TuneReportCallback(), NotesItsSteps()], max_epochs=4)
+        trainer.fit(model, datamodule=Data())
+        model.load_state_dict(torch.load("best.pt"))
+        return model
+
+    paused, unbroken = paused_and_unbroken(program, [1])
+    assert_ends_alike(paused, unbroken)
+    assert (paused.steps == unbroken.steps) != saves_first
+
+
 def test_folds_that_save_their_best_weights_in_one_file():
     class Model(Regression):
         def on_train_epoch_end(self):
             if self.current_epoch == 0:
-                torch.save(self.state_dict(), "best.pt")
+                with open("best.pt", "wb") as file:
+                    torch.save(self.state_dict(), file)
 
     def program(ranks):
         for rate in (0.05, 0.1):

@@ -40,21 +40,15 @@ def add_to_a_file(code: Reading) -> bool:
     return bool(writes_on or appends) and not (_knows_its_process(code) or code.gathers)
 
 
-def _during_a_fit(trainer: Trainer, read: hooks.Hooks) -> Iterator[tuple[object, str, Reading]]:
+def during_a_fit(trainer: Trainer, read: hooks.Hooks) -> Iterator[tuple[object, str, Reading]]:
     names = list(filter(_DURING_A_FIT.fullmatch, hooks.after_the_set_up(namespace_of(trainer))))
     for owner, name, hook in hooks.of(trainer, [*names, "validation_step"]):
         yield owner, name, read.read_one(owner, hook)
 
 
-def first_that_writes(trainer: Trainer) -> str:
-    """With or without a guard. Or ""."""
-    found = _during_a_fit(trainer, hooks.Hooks(trainer))
-    return next((f"{type(owner).__name__}.{name}" for owner, name, code in found if _writes(code)), "")
-
-
 def first_among(trainer: Trainer, read: hooks.Hooks, does: Callable[[Reading], bool] = _writes) -> str:
     """The name of one that a fit which has begun may still run, and that `does` it on every rank. Or ""."""
-    for owner, name, code in _during_a_fit(trainer, read):
+    for owner, name, code in during_a_fit(trainer, read):
         knows_of_ranks = _knows_its_process(code) or code.tells_rank_0_apart or "world_size" in code.names
         if does(code) and not (knows_of_ranks or is_for_rank_zero(getattr(type(owner), name))):
             return f"{type(owner).__name__}.{name}"

@@ -61,6 +61,8 @@ class Progress:
         self._records = leads and self._fits and not self.is_silent
         if self._records:
             self._snapshots = Snapshots(trainer)
+        is_its_own = resumes and note.get("trial_id") == self._trial_id
+        self._saved_files: dict[str, None] = dict.fromkeys(note.get("kept_files", ()) if is_its_own else ())
         self.attach()
         self._lead: Progress = leader or self
         self._note = note if resumes and leads else {}
@@ -116,6 +118,7 @@ class Progress:
     def attach(self) -> None:
         if self._records and self._snapshots is not None:
             self.changes.enter_context(self._snapshots.attached())
+            self.changes.enter_context(own_files.noting_saves(self._saved_files))
 
     def _is_own(self, record: dict[str, Any]) -> bool:
         """As against a donor's under PBT."""
@@ -218,7 +221,7 @@ class Progress:
                 note |= {"trial_id": self._trial_id, "is_inherited": self._has_another_trials_past}
                 note |= {"reports": self._lead._reports_of_all, "unstored": changes["unstored"] if changes else []}
                 note["has_whole_batches"] = self._has_whole_batches
-                note["best_files"] = own_files.best_files(trainer)
+                note["kept_files"] = own_files.kept(trainer, self._lead._saved_files)
                 note["first_draws"] = this.first_draws if (this := trial.of_tune()) else ""
                 if changes:
                     with fsspec.open(f"{url}/{packing.FILENAME}", "wb") as file:
