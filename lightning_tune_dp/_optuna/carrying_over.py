@@ -22,7 +22,11 @@ def variable_of(objective: Any) -> str | None:
     """The first one, as it is written in the source. The objective itself may reset what its hooks then keep."""
     readings = [_read(function, is_bound) for function, is_bound in _functions_behind(objective)]
     reset = readings[0].assigned - {*readings[0].carried} if readings else set()
-    return next((name for each in readings for name in each.carried if name not in reset), None)
+    carried = [name for each in readings for name in each.carried if name not in reset]
+    lists = {name for each in readings for name in each.appended_to} - {
+        name for each in readings for name in each.assigned
+    }
+    return next(iter(carried or sorted(name for each in readings for name in lists & each.read_whole)), None)
 
 
 class _Reading(NamedTuple):
@@ -30,7 +34,10 @@ class _Reading(NamedTuple):
 
     assigned: set[str]
     carried: list[str]
-    """Those that it compares or adds to before it first assigns to them, and lists that it appends to and reads."""
+    """Those that it compares or adds to before it first assigns to them."""
+    appended_to: set[str]
+    read_whole: set[str]
+    """As in `min(scores)` or `DataFrame(results)`, and so with the entries of earlier trials."""
 
 
 def _functions_behind(objective: Any) -> Iterator[tuple[FunctionType, bool]]:
@@ -79,7 +86,7 @@ def _codes_in(code: CodeType) -> list[CodeType]:
 def _read(function: FunctionType, is_bound: bool) -> _Reading:
     code = function.__code__
     if (source := sources.of_function(function)) is None:
-        return _Reading(set(), [])
+        return _Reading(set(), [], set(), set())
     nodes = list(ast.walk(source))
     own = {name for each in _codes_in(code) for name in (*each.co_varnames, *each.co_cellvars)}
     declared = (name for node in nodes if isinstance(node, ast.Global) for name in node.names)
@@ -92,20 +99,19 @@ def _read(function: FunctionType, is_bound: bool) -> _Reading:
     parts = (part for node in nodes for each in _weighed_in(node) for part in ast.walk(each))
     weighed = (part for part in parts if isinstance(part, ast.expr))
     carried = [text for each in weighed if each.lineno <= assigned.get(text := ast.unparse(each), 0)]
-    lists = [each for each in _read_after_appending(nodes) if each not in assigned]
-    carried += [each for each in lists if each in outer or (is_bound and each.partition(".")[0] == code.co_varnames[0])]
-    return _Reading({*assigned, *_receivers_of(nodes, "clear").values()}, carried)
-
-
-def _read_after_appending(nodes: list[ast.AST]) -> list[str]:
-    """As a whole, as in `min(scores)` or `DataFrame(results)`, and so with the entries of earlier trials."""
     appended, cleared = _receivers_of(nodes, "append", "extend"), _receivers_of(nodes, "clear").values()
     in_part = {*appended, *(node.value for node in nodes if isinstance(node, ast.Subscript))}
-    reads = (ast.unparse(node) for node in nodes if isinstance(node, ast.Name | ast.Attribute) and node not in in_part)
-    return [each for each in reads if each in appended.values() and each not in cleared]
+    uses = (node for node in nodes if isinstance(node, ast.Name | ast.Attribute) and node not in in_part)
+    read = {
+        text
+        for text in map(ast.unparse, uses)
+        if text in outer or text.partition(".")[0] in code.co_varnames[:is_bound]
+    }
+    lists = {text for node, text in appended.items() if _root_of(node) in outer}
+    return _Reading({*assigned, *cleared}, carried, lists, read)
 
 
-def _receivers_of(nodes: list[ast.AST], *methods: str) -> dict[ast.AST, str]:
+def _receivers_of(nodes: list[ast.AST], *methods: str) -> dict[ast.expr, str]:
     """Of calls whose result is not used, unlike that of `np.append`."""
     calls = (getattr(node.value, "func", None) for node in nodes if isinstance(node, ast.Expr))
     uses = (each for each in calls if isinstance(each, ast.Attribute) and each.attr in methods)

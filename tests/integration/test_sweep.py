@@ -352,13 +352,19 @@ def test_a_rate_that_is_scaled_by_the_number_of_ranks_is_that_of_one_device(capl
 
 
 @pytest.mark.slow
-def test_a_script_that_would_shard_its_data_keeps_the_batch_of_one_device(caplog):
-    rest = """
+@pytest.mark.parametrize(
+    "sampler",
+    [
+        "torch.utils.data.DistributedSampler(data) if self.trainer.world_size > 1 else None",
+        "range(self.global_rank, len(data), self.trainer.world_size)",
+    ],
+)
+def test_a_script_that_would_shard_its_data_keeps_the_batch_of_one_device(sampler, caplog):
+    rest = f"""
     class Sharding(Model):
         def train_dataloader(self):
             data = loader().dataset
-            sampler = torch.utils.data.DistributedSampler(data) if self.trainer.world_size > 1 else None
-            return DataLoader(data, 4, sampler=sampler)
+            return DataLoader(data, 4, sampler={sampler})
 
     pl.Trainer(max_epochs=2).fit(Sharding(), val_dataloaders=loader())
     """

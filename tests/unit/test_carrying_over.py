@@ -1,5 +1,6 @@
 """Which objectives keep a value from one trial to the next."""
 
+import json
 import sys
 from functools import partial
 from types import SimpleNamespace
@@ -96,6 +97,15 @@ def only_notes_its_score(trial):
     return scores[-1] + np.mean(np.append([], 1))
 
 
+def saves_all_scores():
+    return json.dumps(scores)
+
+
+def has_a_helper_save_them(trial):
+    scores.append(trial.number)
+    saves_all_scores()
+
+
 def clears_its_scores(trial):
     scores.clear()
     return compares_with_earlier_scores(trial)
@@ -112,6 +122,7 @@ def clears_its_scores(trial):
         (Objective(), "self.best"),
         (lambda trial: stopper.check(trial), "self.best"),
         (compares_with_earlier_scores, "scores"),
+        (has_a_helper_save_them, "scores"),
         (only_notes_its_score, None),
         (clears_its_scores, None),
         (resets_the_best, None),

@@ -27,6 +27,8 @@ class Words:
     texts: set[str] = field(default_factory=set)
     factors: set[str] = field(default_factory=set)
     """The names by which something is multiplied or divided, also through a variable."""
+    strides: set[str] = field(default_factory=set)
+    """The last name in each step of a slice or a range, as in `files[rank::world_size]`."""
 
 
 def namespace_of(module: Any) -> dict[str, Any]:
@@ -51,6 +53,7 @@ class OwnCode:
             words.assigned |= each.assigned
             words.texts |= each.texts
             words.factors |= each.factors
+            words.strides |= each.strides
         return words
 
     def files(self) -> set[str]:
@@ -95,10 +98,18 @@ def _words_in(file: str) -> Words:
             words.used.add(node.id if isinstance(node, ast.Name) else node.name)
         elif isinstance(node, ast.Constant) and isinstance(node.value, str):
             words.texts.add(node.value)
+        elif isinstance(node, ast.Slice) and node.step:
+            words.strides.add(_last_name_in(node.step))
+        elif isinstance(node, ast.Call) and ast.unparse(node.func).endswith("range"):
+            words.strides.update(map(_last_name_in, node.args[2:]))
     if any(_sets_by_name(node, imported) for node in ast.walk(tree)):
         words.assigned |= {text.rpartition(".")[2] for text in words.texts}
     words.factors = factors_in(tree)
     return words
+
+
+def _last_name_in(node: ast.expr) -> str:
+    return ast.unparse(node).removesuffix("()").rpartition(".")[2]
 
 
 def _sets_by_name(node: ast.AST, imported: set[str]) -> bool:

@@ -66,8 +66,9 @@ class Trainers:
         written_for = _count(given.get("devices")) * int(given.get("num_nodes", 1))
         overrides: dict[str, Any] = {"devices": "auto", "num_nodes": 1}
         self._is_for_one_device = written_for == 1 and not _is_ours(strategy)
-        has_a_sampler = any("DistributedSampler" in name for name in self._code.words().used)
-        self._shards_its_data = has_a_sampler or not given.get("use_distributed_sampler", True)
+        words = self._code.words()
+        deals = any("DistributedSampler" in name for name in words.used) or bool(COUNTS_OF_RANKS & words.strides)
+        self._shards_its_data = deals or not given.get("use_distributed_sampler", True)
         if not _is_ours(strategy):
             overrides["strategy"] = self._in_place_of(strategy, written_for)
         elif written_for > 1 and not getattr(strategy, "split_batches", True):
