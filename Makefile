@@ -10,10 +10,10 @@ CORE_TESTS := $(addprefix tests/unit/test_,$(addsuffix .py,upstream arguments pi
 	$(addprefix tests/integration/test_,$(addsuffix .py,strategy evaluation training split_batches sharding trials resume \
 		step collected loaders regrouping one_model differential failures functions names turned_off new_metrics packing \
 		hidden_differences late_differences evaluation_noise guarded_evaluation resumed_programs mutations sharded_writes \
-		any_step counts divided_calls unseen_values)) \
+		any_step counts divided_calls unseen_values optimizer_use)) \
 	tests/libraries/test_optuna.py tests/libraries/test_optimize.py
 STEP_TESTS := $(addprefix tests/integration/test_,$(addsuffix .py,any_step hidden_differences late_differences differential collected pieces \
-	evaluation_noise guarded_evaluation counts placement divided_calls unseen_values))
+	evaluation_noise guarded_evaluation counts placement divided_calls unseen_values optimizer_use))
 FOR_CORE_TESTS := -e . cmaes hydra-core optuna-integration pytest pytest-timeout tensorboard torchdata 'jsonargparse[signatures]<5'
 
 # Runs the command $(2) on the simulated machine $(1). The simulation needs a CPU build of torch.
