@@ -7,6 +7,7 @@ import sqlite3
 import subprocess
 import sys
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 
 import lightning.pytorch
@@ -46,9 +47,10 @@ def scored_from_a_file(keep, fetch):
         trial.report(1, 0)
         try:
             keep(trial.number)
-        finally:
-            mark(f"kept/{trial.number}")
-        wait_until(lambda: len(os.listdir("kept")) >= 2)
+        finally:  # by a link, which is not heard of: a trial that must start over can no longer start a program
+            with suppress(FileExistsError):
+                os.symlink(".", f"kept {trial.number}")
+        wait_until(lambda: os.path.lexists("kept 0") and os.path.lexists("kept 1"))
         return float(fetch(trial.number))
 
     return objective

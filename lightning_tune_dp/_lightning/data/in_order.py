@@ -32,8 +32,8 @@ def try_out(loader: DataLoader[Any], device: torch.device) -> Tried:
     with suppress(Exception):  # its keys are no numbers, or a real fault comes again when it is read
         last = (length := len(loader.dataset)) - 1  # type: ignore[arg-type]
         size = max(min(loader.batch_size or 8, length // 3), 1)
-        gaps = max(size - 1, 1)
-        ends, second = [last * each // gaps for each in range(gaps + 1)], [*range(size, 2 * size)]
+        between, second = (last * each // (size - 1) for each in range(1, size - 1)), [*range(size, 2 * size)]
+        ends = [0, *(each for each in between if each not in second), last]  # a `collate_fn` may use a sample up
         earlier, later = (ends, second[0]) if loader.batch_sampler is None else ([ends], second)
         if not loader.num_workers:
             return _try_here(loader, device, earlier, later)
